@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "treadle/tensor.h"
+
+namespace treadle {
+
+/// Which key lies on the diagonal of query i: key i, or key i + kv_length - q_length.
+enum class Diagonal { kTopLeft, kBottomRight };
+
+/// Options of softmax attention over Q (B, Hq, Sq, Dqk), K (B, Hk, Skv, Dqk), V (B, Hv, Skv, Dv).
+/// Scores pass through the scale, soft cap, bias, ALiBi and masks, in that order.
+struct AttentionOptions {
+  /// Unset means 1 / sqrt(Dqk).
+  std::optional<double> scale = {};
+  /// Hides every key right of the diagonal, whatever `window_right` says.
+  bool causal = false;
+  Diagonal diagonal = Diagonal::kTopLeft;
+  /// Visible keys on each side of the diagonal, not counting it. Unset means all.
+  std::optional<std::int64_t> window_left = {};
+  std::optional<std::int64_t> window_right = {};
+  /// Positive. Scores become softcap * tanh(score / softcap).
+  std::optional<double> softcap = {};
+  /// int32 or int64 (B), read on the device and clamped to the tensors. Unset means the whole
+  /// extent, or for a ragged Q or K the distance to the next offset.
+  std::optional<Tensor> q_lengths = {};
+  std::optional<Tensor> kv_lengths = {};
+  /// Broadcasts to (B, Hq, Sq, Skv). A float type is added; kBool keeps a score where true.
+  std::optional<Tensor> bias = {};
+  /// Any float type, (Hq) or (B, Hq). Adds -slope * |distance from the diagonal|.
+  std::optional<Tensor> alibi_slopes = {};
+  /// Any float type, (Hq). One more logit for each row, unscaled and with no value.
+  std::optional<Tensor> sinks = {};
+  /// Writes O = 0 and LSE = -inf to the rows of ragged results that no sequence uses; otherwise
+  /// they are left alone. The results must share one offset tensor that counts tokens, and give
+  /// the same `total_rows`.
+  bool fill_unused_rows = false;
+};
+
+struct AttentionResult {
+  /// (B, Hq, Sq, Dv) in Q's type, by default in Q's dimension order. 0 where a row sees no key.
+  Tensor output;
+  /// (B, Hq, Sq): natural-log log-sum-exp of each row, sink included. float32, or float64 for
+  /// float64 inputs. Computed only if marked as an output.
+  Tensor lse;
+};
+
+}  // namespace treadle

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+#include "treadle/attention.h"
+#include "treadle/plan.h"
+#include "treadle/tensor.h"
+
+namespace treadle {
+
+/// A description of a computation. Shapes are neither checked nor inferred until `validate`.
+class Graph {
+ public:
+  Graph();
+  Graph(Graph&& other) noexcept;
+  Graph& operator=(Graph&& other) noexcept;
+  ~Graph();
+
+  Tensor input(TensorSpec spec);
+  AttentionResult attention(Tensor q, Tensor k, Tensor v, const AttentionOptions& options = {});
+  /// Has a result written to a buffer of the caller's.
+  void output(Tensor result, OutputLayout layout = {});
+
+  /// Checks every operation and infers its results. Needs no GPU.
+  void validate();
+  /// A tensor's description, complete once the graph is validated.
+  [[nodiscard]] const TensorSpec& spec(Tensor tensor) const;
+
+  /// Validates, chooses an engine for each operation, and compiles or loads its kernels.
+  [[nodiscard]] Plan build(const PlanOptions& options = {});
+
+  struct State;
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace treadle

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "treadle/tensor.h"
+
+namespace treadle {
+
+struct Device {
+  enum class Kind { kCpu, kCuda };
+  Kind kind = Kind::kCpu;
+  int index = 0;
+
+  static Device cpu() { return {Kind::kCpu, 0}; }
+  static Device cuda(int index = 0) { return {Kind::kCuda, index}; }
+};
+
+/// An engine's tuning choices, by name.
+using Knobs = std::map<std::string, std::int64_t>;
+
+struct PlanOptions {
+  Device device = {};
+  /// Use this engine or fail. Empty means the first that accepts.
+  std::string engine = {};
+  /// Overrides of the engine's own choices.
+  Knobs knobs = {};
+};
+
+/// Where a tensor lies during one execution.
+struct Binding {
+  Tensor tensor;
+  const void* data = nullptr;
+};
+
+/// Scratch memory on the plan's device, aligned to 16 bytes. Its contents do not matter.
+struct Workspace {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// A compiled graph. Immutable, cheap to copy, safe to share between threads, and independent of
+/// the Graph that built it.
+class Plan {
+ public:
+  [[nodiscard]] std::size_t workspace_bytes() const;
+  /// The engine of each operation, in order.
+  [[nodiscard]] const std::vector<std::string>& engines() const;
+
+  /// Runs the plan on `stream` (a cudaStream_t; ignored on the CPU, where the call blocks). On a
+  /// GPU it never allocates, compiles or synchronises, so it can be captured in a CUDA graph.
+  void execute(const std::vector<Binding>& bindings, Workspace workspace = {},
+               void* stream = nullptr) const;
+
+  struct State;
+
+ private:
+  friend class Graph;
+  explicit Plan(std::shared_ptr<const State> state);
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace treadle

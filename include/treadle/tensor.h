@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace treadle {
+
+enum class DataType { kFloat64, kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kBool };
+
+/// Bytes in one element.
+int size_of(DataType type);
+/// "float32", "bfloat16" and so on.
+const char* name_of(DataType type);
+
+/// A tensor of the Graph that returned it, and of that graph's plans.
+struct Tensor {
+  int id = -1;
+};
+
+/// Packed storage: batch entry b starts at element `offsets[b] * multiplier`, not `b * strides[0]`.
+struct Ragged {
+  /// int32 or int64, batch + 1 entries, read on the device.
+  Tensor offsets;
+  /// The row stride if offsets count tokens; 1 if they count elements.
+  std::int64_t multiplier = 1;
+  /// Rows in the whole buffer. Sequences are clamped to it; without it the offsets are trusted.
+  std::optional<std::int64_t> total_rows = {};
+};
+
+struct TensorSpec {
+  DataType type = DataType::kFloat32;
+  std::vector<std::int64_t> dims = {};
+  /// In elements, never negative. Empty means row-major.
+  std::vector<std::int64_t> strides = {};
+  std::optional<Ragged> ragged = {};
+  /// Appears in error messages only.
+  std::string name = {};
+};
+
+/// How a result is stored. What is left unset is inferred.
+struct OutputLayout {
+  std::vector<std::int64_t> strides = {};
+  std::optional<Ragged> ragged = {};
+  std::string name = {};
+};
+
+}  // namespace treadle

@@ -1,0 +1,9 @@
+// Everything public in Treadle's C++ API.
+#pragma once
+
+#include "treadle/attention.h"
+#include "treadle/error.h"
+#include "treadle/graph.h"
+#include "treadle/plan.h"
+#include "treadle/system.h"
+#include "treadle/tensor.h"

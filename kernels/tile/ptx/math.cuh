@@ -1,0 +1,57 @@
+// Single-instruction arithmetic and conversions.
+#pragma once
+
+#include "tile/scalars.h"
+
+namespace treadle::tile {
+
+__forceinline__ float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+__forceinline__ int count_set_bits(u32 bits) { return __popc(bits); }
+__forceinline__ int count_leading_zeros(u32 bits) { return __clz(static_cast<int>(bits)); }
+__forceinline__ u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+
+/// Ignores a NaN operand.
+__forceinline__ float maximum(float a, float b) { return fmaxf(a, b); }
+__forceinline__ float absolute(float x) { return fabsf(x); }
+__forceinline__ float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// Good to about 22 bits, with subnormals flushed to 0.
+__forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__forceinline__ float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__forceinline__ float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Good to 11 bits.
+__forceinline__ float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Two values rounded to nearest even, `low` at the lower address.
+template <class Element>
+__forceinline__ u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (kSameType<Element, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+__forceinline__ float to_float(BFloat16 x) { return float_from_bits(u32{x.bits} << 16); }
+__forceinline__ float to_float(Float16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+}  // namespace treadle::tile

@@ -1,0 +1,46 @@
+// Barriers in shared memory that count arrivals and bytes. Each is named by its shared address.
+#pragma once
+
+#include "tile/scalars.h"
+
+namespace treadle::tile {
+
+__forceinline__ void mbarrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+/// Follows the last `mbarrier_init`, before the block or cluster syncs.
+__forceinline__ void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__forceinline__ void mbarrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Arrives on the barrier at the same address in block `rank` of the cluster.
+__forceinline__ void mbarrier_arrive_at(u32 barrier, int rank) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+      "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
+}
+
+/// Arrives, and holds the phase open until `bytes` more have landed.
+__forceinline__ void mbarrier_arrive_expecting(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+/// Returns once the current phase's parity differs from `parity`.
+__forceinline__ void mbarrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "  @!done bra retry; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+}  // namespace treadle::tile

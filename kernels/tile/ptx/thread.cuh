@@ -1,0 +1,77 @@
+// Who a thread is, and how threads of a warp, block, cluster or grid meet.
+#pragma once
+
+#include "tile/scalars.h"
+
+namespace treadle::tile {
+
+inline constexpr u32 kWholeWarp = 0xffffffff;
+
+__forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
+__forceinline__ int block_index() { return static_cast<int>(blockIdx.x); }
+__forceinline__ int block_count() { return static_cast<int>(gridDim.x); }
+
+/// The block's dynamic shared memory, aligned to 1024 bytes.
+__forceinline__ u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared_memory[];
+  return dynamic_shared_memory;
+}
+
+/// The 32-bit address by which instructions name shared memory.
+__forceinline__ u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Every lane of the warp takes part in these. T is a 32-bit type.
+template <class T>
+__forceinline__ T shuffle(T value, int lane) {
+  return __shfl_sync(kWholeWarp, value, lane);
+}
+template <class T>
+__forceinline__ T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(kWholeWarp, value, mask);
+}
+__forceinline__ u32 ballot(bool vote) { return __ballot_sync(kWholeWarp, vote); }
+__forceinline__ bool any_lane(bool vote) { return __any_sync(kWholeWarp, vote) != 0; }
+__forceinline__ void sync_warp() { __syncwarp(); }
+
+/// True in one lane, always the same. Unlike `lane == 0`, it keeps operands in uniform registers.
+__forceinline__ bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+__forceinline__ void sync_block() { __syncthreads(); }
+
+__forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// Named barriers 1 to 15. `threads` counts those that arrive and those that sync.
+__forceinline__ void named_barrier_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+__forceinline__ void named_barrier_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+/// A whole warpgroup gives registers to the block's pool, or waits until it can take them.
+template <int kRegisters>
+__forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// On global or shared memory. Returns the value before.
+__forceinline__ int atomic_add(int* address, int value) { return atomicAdd(address, value); }
+
+/// In a launch that overlaps the previous one: returns once that grid's writes are visible.
+__forceinline__ void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__forceinline__ void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace treadle::tile

@@ -1,0 +1,176 @@
+// Tiles of 16-bit elements in shared memory and in registers, and the products between them.
+#pragma once
+
+#include "tile/ptx/math.cuh"
+#include "tile/ptx/matrix.cuh"
+#include "tile/ptx/thread.cuh"
+#include "tile/ptx/wgmma.cuh"
+#include "tile/scalars.h"
+#include "tile/tile_layout.h"
+
+namespace treadle::tile {
+
+__forceinline__ int lane_index() { return thread_index() % 32; }
+
+/// Taken through a shuffle, so that the compiler knows it is the same in every lane.
+__forceinline__ int warp_index() { return shuffle(thread_index() / 32, 0); }
+
+/// A view of `kRows` x `kColumns` elements in the layout of tile_layout.h, aligned to 1024 bytes.
+template <class Element, int kRows, int kColumns>
+struct SharedTile {
+  static_assert(kRows % 8 == 0, "the swizzle repeats every 8 rows");
+  static constexpr int kPanels = panel_count(kColumns);
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+  static constexpr int kBytes = tile_bytes(kRows, kColumns);
+
+  u32 address;
+
+  /// The tile `index` places after this one.
+  [[nodiscard]] __forceinline__ SharedTile operator[](int index) const {
+    return {address + index * kBytes};
+  }
+
+  [[nodiscard]] __forceinline__ u32 panel(int index) const { return address + index * kPanelBytes; }
+
+  /// The eight elements from `column`, a multiple of 8.
+  [[nodiscard]] __forceinline__ u32 chunk(int row, int column) const {
+    const int swizzled = (column % kPanelColumns / 8) ^ (row % 8);
+    return panel(column / kPanelColumns) + row * kPanelRowBytes + swizzled * 16;
+  }
+
+  /// The wgmma operand that sums over columns 16 * step and on.
+  [[nodiscard]] __forceinline__ u64 descriptor_along_columns(int step) const {
+    return descriptor(step / 4 * kPanelBytes + step % 4 * 32, 16);
+  }
+
+  /// The transposed wgmma operand that sums over rows 16 * step and on.
+  [[nodiscard]] __forceinline__ u64 descriptor_along_rows(int step) const {
+    return descriptor(step * 16 * kPanelRowBytes, kPanelBytes);
+  }
+
+ private:
+  [[nodiscard]] __forceinline__ u64 descriptor(int offset, int leading_bytes) const {
+    constexpr u32 kSwizzle128 = 1U << 30;
+    constexpr u32 kEightRows = 8 * kPanelRowBytes / 16;
+    // In a cluster the upper bits of a shared address hold the block's rank.
+    const u32 low = (address & 0x3ffff) / 16 + (offset / 16 + (leading_bytes / 16 << 16));
+    return u64{kSwizzle128 | kEightRows} << 32 | low;
+  }
+};
+
+/// A warpgroup's 64 x `kColumns` fp32 tile. Each thread holds parts of two rows, 8 apart; the four
+/// lanes of a quad share those rows.
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kCount = kColumns / 2;
+  float values[kCount];
+
+  /// Which of the thread's two rows `values[i]` is in.
+  static constexpr int half(int i) { return i / 2 % 2; }
+  /// Its column, less `fragment_column()`.
+  static constexpr int column(int i) { return i / 4 * 8 + i % 2; }
+};
+
+/// The row, among its warp's 16, of a thread's first or second half.
+__forceinline__ int fragment_row(int half) { return lane_index() / 4 + 8 * half; }
+__forceinline__ int fragment_column() { return lane_index() % 4 * 2; }
+
+/// A warpgroup's 64 x `kColumns` 16-bit tile, as the left operand of a product. Register i holds
+/// what an accumulator has in values 2i and 2i + 1.
+template <class Element, int kColumns>
+struct RegisterTile {
+  static_assert(kColumns % 16 == 0);
+  static constexpr int kCount = kColumns / 4;
+  u32 values[kCount];
+};
+
+/// Pins the registers of the first `kColumns` columns; by default, all.
+template <int kColumns = -1, int kAll>
+__forceinline__ void pin(Accumulator<kAll>& tile) {
+#pragma unroll
+  for (int i = 0; i < (kColumns < 0 ? kAll : kColumns) / 2; ++i) pin(tile.values[i]);
+}
+template <class Element, int kColumns>
+__forceinline__ void pin(RegisterTile<Element, kColumns>& tile) {
+#pragma unroll
+  for (u32& value : tile.values) pin(value);
+}
+
+/// Rounds the first `kColumns` columns.
+template <int kColumns, class Element, int kTo, int kFrom>
+__forceinline__ void convert(RegisterTile<Element, kTo>& to, const Accumulator<kFrom>& from) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) {
+    to.values[i] = pack<Element>(from.values[2 * i], from.values[2 * i + 1]);
+  }
+}
+
+/// Each warp reads the 16 rows from `first_row`.
+template <class Element, int kColumns, int kRows>
+__forceinline__ void load(RegisterTile<Element, kColumns>& to,
+                          SharedTile<Element, kRows, kColumns> from, int first_row) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int step = 0; step < kColumns / 16; ++step) {
+    load_matrices(&to.values[4 * step],
+                  from.chunk(first_row + lane % 16, 16 * step + lane / 16 * 8));
+  }
+}
+
+/// Each warp writes the 16 rows from `first_row`.
+template <class Element, int kColumns, int kRows>
+__forceinline__ void store(SharedTile<Element, kRows, kColumns> to, int first_row,
+                           const RegisterTile<Element, kColumns>& from) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int step = 0; step < kColumns / 16; ++step) {
+    store_matrices(to.chunk(first_row + lane % 16, 16 * step + lane / 16 * 8),
+                   &from.values[4 * step]);
+  }
+}
+
+/// Issues d = a * transpose(b), for the first `kWidth` rows of b.
+template <int kWidth, int kColumns, class Element, int kDepth>
+__forceinline__ void multiply_transposed(Accumulator<kColumns>& d,
+                                         SharedTile<Element, 64, kDepth> a,
+                                         SharedTile<Element, kColumns, kDepth> b) {
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    Wgmma<kWidth>::template from_shared<Element, false, false>(
+        d.values, a.descriptor_along_columns(step), b.descriptor_along_columns(step), step > 0);
+  }
+}
+template <int kWidth, int kColumns, class Element, int kDepth>
+__forceinline__ void multiply_transposed(Accumulator<kColumns>& d,
+                                         const RegisterTile<Element, kDepth>& a,
+                                         SharedTile<Element, kColumns, kDepth> b) {
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    Wgmma<kWidth>::template from_registers<Element, false>(
+        d.values, &a.values[4 * step], b.descriptor_along_columns(step), step > 0);
+  }
+}
+
+/// Issues d += a * b, summing over [kBegin, kEnd), both multiples of 16.
+template <int kBegin, int kEnd, int kColumns, class Element, int kDepth>
+__forceinline__ void multiply_accumulate(Accumulator<kColumns>& d,
+                                         const RegisterTile<Element, kDepth>& a,
+                                         SharedTile<Element, kDepth, kColumns> b) {
+#pragma unroll
+  for (int step = kBegin / 16; step < kEnd / 16; ++step) {
+    Wgmma<kColumns>::template from_registers<Element, true>(d.values, &a.values[4 * step],
+                                                            b.descriptor_along_rows(step), true);
+  }
+}
+
+// Reductions over the four lanes that share a row.
+__forceinline__ float quad_maximum(float value) {
+  value = maximum(value, shuffle_xor(value, 1));
+  return maximum(value, shuffle_xor(value, 2));
+}
+__forceinline__ float quad_sum(float value) {
+  value += shuffle_xor(value, 1);
+  return value + shuffle_xor(value, 2);
+}
+
+}  // namespace treadle::tile

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "graph/attention.h"
+#include "treadle/plan.h"
+
+namespace treadle::engines {
+
+struct Execution {
+  /// The address of each tensor, indexed by `Operand::id`. Null only for an empty tensor.
+  std::span<void* const> addresses;
+  /// Aligned to 16 bytes, with arbitrary contents.
+  void* workspace = nullptr;
+  void* stream = nullptr;
+};
+
+/// One operation, ready to run. On a GPU the plan has made its device current.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  [[nodiscard]] virtual std::size_t workspace_bytes() const { return 0; }
+  /// Bytes to which this operand's address must be aligned. The plan checks it before any launch.
+  [[nodiscard]] virtual int alignment(const graph::Operand& operand) const {
+    return size_of(operand.type);
+  }
+  virtual void run(const Execution& execution) const = 0;
+};
+
+template <class Problem>
+struct Engine {
+  std::string_view name;
+  /// Why the engine does not serve the problem, and what would work; nothing if it does.
+  std::optional<std::string> (*decline)(const Problem& problem, Device device);
+  /// Throws InvalidArgument for a knob that is unknown or out of range.
+  std::unique_ptr<Executable> (*build)(const Problem& problem, Device device, const Knobs& knobs);
+};
+
+using AttentionEngine = Engine<graph::AttentionProblem>;
+
+/// Best first.
+std::span<const AttentionEngine* const> attention_engines();
+
+}  // namespace treadle::engines

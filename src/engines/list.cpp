@@ -1,0 +1,14 @@
+#include <array>
+
+#include "engines/attention/cpu.h"
+#include "engines/attention/sm90.h"
+#include "engines/engine.h"
+
+namespace treadle::engines {
+
+std::span<const AttentionEngine* const> attention_engines() {
+  static constexpr std::array kEngines = {&kSm90Attention, &kCpuAttention};
+  return kEngines;
+}
+
+}  // namespace treadle::engines

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "treadle/attention.h"
+#include "treadle/tensor.h"
+
+namespace treadle::graph {
+
+/// A validated tensor as an engine sees it. Strides are filled in, and are 0 where the dim is 1
+/// (except the row stride of a ragged tensor, which measures its offsets).
+struct Operand {
+  /// Index into the addresses an executable is given.
+  int id = -1;
+  DataType type = DataType::kFloat32;
+  std::vector<std::int64_t> dims;
+  std::vector<std::int64_t> strides;
+};
+
+struct RaggedOperand {
+  Operand offsets;
+  std::int64_t multiplier = 1;
+  std::optional<std::int64_t> total_rows;
+};
+
+/// A (batch, head, row[, column]) tensor that may be packed.
+struct SequenceOperand : Operand {
+  std::optional<RaggedOperand> ragged;
+};
+
+/// A validated attention node, with every default resolved. Batch, head counts and sequence
+/// extents are below 2^30.
+struct AttentionProblem {
+  SequenceOperand q, k, v, output;
+  std::optional<SequenceOperand> lse;
+  /// Rank 1, as are the ragged offsets.
+  std::optional<Operand> q_lengths, kv_lengths;
+  /// Rank 4, (B or 1, Hq or 1, Sq or 1, Skv or 1).
+  std::optional<Operand> bias;
+  /// Rank 2, (B or 1, Hq).
+  std::optional<Operand> alibi_slopes;
+  /// Rank 1.
+  std::optional<Operand> sinks;
+
+  double scale = 1;
+  std::optional<double> softcap;
+  Diagonal diagonal = Diagonal::kTopLeft;
+  /// Causal attention has `window_right` 0. Neither is negative.
+  std::optional<std::int64_t> window_left, window_right;
+  bool fill_unused_rows = false;
+
+  [[nodiscard]] std::int64_t batch() const { return q.dims[0]; }
+  [[nodiscard]] std::int64_t heads() const { return q.dims[1]; }
+  [[nodiscard]] std::int64_t q_extent() const { return q.dims[2]; }
+  [[nodiscard]] std::int64_t kv_extent() const { return k.dims[2]; }
+  [[nodiscard]] std::int64_t qk_size() const { return q.dims[3]; }
+  [[nodiscard]] std::int64_t v_size() const { return v.dims[3]; }
+};
+
+}  // namespace treadle::graph

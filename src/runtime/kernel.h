@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+
+namespace treadle::runtime {
+
+/// A few lines that include embedded headers (by their path below kernels/) and instantiate one
+/// `extern "C" __global__` function with one parameter. Compiled as C++20, with unannotated
+/// functions taken as device code, and with no system headers.
+struct KernelSource {
+  std::string entry;
+  std::string text;
+  /// "sm_90a".
+  std::string architecture;
+};
+
+struct LaunchShape {
+  unsigned blocks = 1;
+  unsigned threads = 1;
+  unsigned cluster = 1;
+  /// May start before the previous kernel on the stream ends; see `wait_for_previous_grid`.
+  bool overlaps_previous = false;
+};
+
+/// A kernel loaded on one device.
+class Kernel {
+ public:
+  Kernel(void* function, int shared_bytes) : function_(function), shared_bytes_(shared_bytes) {}
+
+  /// The kernel's device must be current.
+  void launch(const LaunchShape& shape, const void* parameters, void* stream) const;
+
+ private:
+  void* function_;
+  int shared_bytes_;
+};
+
+/// From memory, else from disk, else compiled. The kernel lives as long as the process. A hit in
+/// memory costs one look-up of `source.text`.
+const Kernel& load_kernel(const KernelSource& source, int shared_bytes, int device);
+
+}  // namespace treadle::runtime

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "tile/tensor_map.h"
+#include "treadle/tensor.h"
+
+namespace treadle::runtime {
+
+/// A tiled TMA view of global memory, innermost dimension first. Reads out of bounds give 0.
+struct TensorMapSpec {
+  DataType type = DataType::kBFloat16;
+  int rank = 0;
+  std::array<std::uint64_t, 5> extents = {};
+  /// In bytes, of dimensions 1 and up.
+  std::array<std::uint64_t, 4> strides = {};
+  std::array<std::uint32_t, 5> box = {};
+  /// 0, 32, 64 or 128.
+  int swizzle_bytes = 0;
+  /// Bytes of real memory behind the view, whose extents may overstate it.
+  std::uint64_t footprint = 0;
+};
+
+/// Cheap enough to call at every launch.
+void encode_tensor_map(const TensorMapSpec& spec, const void* base, tile::TensorMap& map);
+
+}  // namespace treadle::runtime
