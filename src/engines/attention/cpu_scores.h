@@ -1,0 +1,72 @@
+// The steps that turn one row of scores into softmax weights, in the order they apply.
+#pragma once
+
+#include <cstdint>
+
+#include "engines/cpu/vector.h"
+#include "engines/cpu/vector_math.h"
+
+namespace treadle::engines::cpu {
+TREADLE_BEGIN_VECTOR_CODE
+
+/// `count` is a multiple of kLanes.
+template <class T>
+struct ScoreRow {
+  T* scores;
+  int count;
+
+  /// The scores have already been divided by the cap.
+  void apply_cap(T cap) const {
+    for (int i = 0; i < count; i += kLanes<T>) store(scores + i, tanh<T>(load(scores + i)) * cap);
+  }
+
+  void add(const T* bias) const {
+    for (int i = 0; i < count; i += kLanes<T>) store(scores + i, load(scores + i) + load(bias + i));
+  }
+
+  /// The first score lies `ahead` keys to the right of the diagonal.
+  void add_alibi(T slope, std::int64_t ahead) const {
+    for (int i = 0; i < count; i += kLanes<T>) {
+      const Vector<T> distance = lane_numbers<T>() + static_cast<T>(ahead + i);
+      store(scores + i, load(scores + i) - slope * larger(distance, -distance));
+    }
+  }
+
+  /// Hidden scores are replaced rather than added to, because they may be NaN or +inf.
+  void keep_where(const T* mask) const {
+    for (int i = 0; i < count; i += kLanes<T>) {
+      store(scores + i, load(mask + i) > T{0} ? load(scores + i) : broadcast(-kInfinity<T>));
+    }
+  }
+
+  void keep_between(std::int64_t begin, std::int64_t end) const {
+    if (begin <= 0 && end >= count) return;
+    const Vector<T> hidden = broadcast(-kInfinity<T>);
+    for (int i = 0; i < count; i += kLanes<T>) {
+      const Vector<T> column = lane_numbers<T>() + static_cast<T>(i);
+      const Vector<T> kept = column >= static_cast<T>(begin) ? load(scores + i) : hidden;
+      store(scores + i, column < static_cast<T>(end) ? kept : hidden);
+    }
+  }
+
+  /// Passes over NaN, which reaches the result through the weights.
+  [[nodiscard]] T peak(T so_far) const {
+    Vector<T> peaks = broadcast(so_far);
+    for (int i = 0; i < count; i += kLanes<T>) peaks = larger(peaks, load(scores + i));
+    return largest_lane<T>(peaks);
+  }
+
+  /// Replaces each score by e^(score - reference), and returns their sum.
+  [[nodiscard]] T exponentiate(T reference) const {
+    Vector<T> sums = {};
+    for (int i = 0; i < count; i += kLanes<T>) {
+      const Vector<T> weights = exp_nonpositive<T>(load(scores + i) - reference);
+      store(scores + i, weights);
+      sums += weights;
+    }
+    return sum_of_lanes<T>(sums);
+  }
+};
+
+TREADLE_END_VECTOR_CODE
+}  // namespace treadle::engines::cpu

@@ -1,0 +1,186 @@
+// Moves elements between tensors of any type and stride, and dense rows of float or double.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "engines/cpu/vector.h"
+#include "tile/scalars.h"
+#include "treadle/tensor.h"
+
+namespace treadle::engines::cpu {
+
+/// Keeps a finite value finite: the lowest double, used as a mask, must not become -inf.
+template <class T>
+T saturate(double value) {
+  constexpr double kLargest = std::numeric_limits<T>::max();
+  return static_cast<T>(std::isinf(value) ? value : std::clamp(value, -kLargest, kLargest));
+}
+
+template <class T>
+inline constexpr DataType kDataType = sizeof(T) == 4 ? DataType::kFloat32 : DataType::kFloat64;
+
+/// Evenly spaced elements of a tensor of floats or booleans.
+struct Elements {
+  void* base;
+  DataType type;
+  std::int64_t first;
+  std::int64_t stride;
+};
+
+TREADLE_BEGIN_VECTOR_CODE
+
+/// One 16-bit or 32-bit pattern for each lane of a float vector.
+using Words = Vector<std::uint32_t>;
+using HalfWords = Vector<std::uint16_t, kLanes<float>>;
+
+inline Words bits_of(Vector<float> x) { return __builtin_bit_cast(Words, x); }
+inline Vector<float> from_bits(Words bits) { return __builtin_bit_cast(Vector<float>, bits); }
+
+/// What turns a float16 exponent into a float one, and the bits of some float16 limits as floats.
+inline constexpr std::uint32_t kRebias = (127U - 15U) << 23U;
+inline constexpr std::uint32_t kLeastNormalFloat16 = (127U - 14U) << 23U;
+inline constexpr std::uint32_t kBeyondFloat16 = (127U + 16U) << 23U;
+inline constexpr std::uint32_t kInfinityBits = 0xFFU << 23U;
+
+inline Vector<float> from_float16(Words half) {
+  const Words normal = ((half & 0x7FFFU) << 13U) + kRebias;
+  // Gives a subnormal the leading one of the least exponent, then subtracts it.
+  const Words subnormal = bits_of(from_bits(normal + (1U << 23U)) - 0x1p-14F);
+  const Words finite = normal < kLeastNormalFloat16 ? subnormal : normal;
+  const Words magnitude = normal >= kBeyondFloat16 ? normal | kInfinityBits : finite;
+  return from_bits(magnitude | ((half & 0x8000U) << 16U));
+}
+
+/// Drops the lowest kDropped bits, rounding to nearest and ties to even.
+template <unsigned kDropped>
+inline Words round_off(Words bits) {
+  return (bits + ((1U << (kDropped - 1)) - 1U) + ((bits >> kDropped) & 1U)) >> kDropped;
+}
+
+inline Words to_float16(Vector<float> x) {
+  const Words magnitude = bits_of(x) & 0x7FFFFFFFU;
+  // Floats next to 0.5 are spaced as float16 subnormals are, so the addition does the rounding.
+  const Words subnormal = bits_of(from_bits(magnitude) + 0.5F) & 0x7FFU;
+  Words half = magnitude < kLeastNormalFloat16 ? subnormal : round_off<13>(magnitude - kRebias);
+  half = magnitude >= kBeyondFloat16 ? Words{} + 0x7C00U : half;
+  half = magnitude > kInfinityBits ? Words{} + 0x7E00U : half;
+  return half | ((bits_of(x) >> 16U) & 0x8000U);
+}
+
+inline Vector<float> from_bfloat16(Words half) { return from_bits(half << 16U); }
+
+inline Words to_bfloat16(Vector<float> x) {
+  const Words bits = bits_of(x);
+  return (bits & 0x7FFFFFFFU) > kInfinityBits ? Words{} + 0x7FC0U : round_off<16>(bits);
+}
+
+/// One vector from adjacent elements of another type.
+template <class T, class Stored>
+inline Vector<T> load_as(const Stored* from) {
+  if constexpr (std::is_same_v<Stored, T>) {
+    return load(from);
+  } else if constexpr (sizeof(Stored) == 2) {
+    HalfWords halves = {};
+    std::memcpy(&halves, from, kLanes<T> * sizeof(Stored));
+    const Words words = __builtin_convertvector(halves, Words);
+    std::array<float, kLanes<float>> floats;
+    store(floats.data(),
+          std::is_same_v<Stored, tile::Float16> ? from_float16(words) : from_bfloat16(words));
+    return load_as<T>(floats.data());
+  } else {
+    std::array<T, kLanes<T>> lanes;
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      if constexpr (sizeof(Stored) > sizeof(T)) {
+        lanes[lane] = saturate<T>(from[lane]);
+      } else {
+        lanes[lane] = from[lane];
+      }
+    }
+    return load(lanes.data());
+  }
+}
+
+template <class T, class Stored>
+inline void store_as(Stored* to, Vector<T> vector) {
+  if constexpr (std::is_same_v<Stored, T>) {
+    store(to, vector);
+  } else {
+    const Words words =
+        std::is_same_v<Stored, tile::Float16> ? to_float16(vector) : to_bfloat16(vector);
+    store(&to->bits, __builtin_convertvector(words, HalfWords));
+  }
+}
+
+template <class Stored, class T>
+void read_as(const Elements& elements, std::int64_t count, T* to) {
+  const Stored* from = static_cast<const Stored*>(elements.base) + elements.first;
+  const std::int64_t stride = elements.stride;
+  std::int64_t i = 0;
+  for (; stride == 1 && i + kLanes<T> <= count; i += kLanes<T>) store(to + i, load_as<T>(from + i));
+  for (; i < count; i += kLanes<T>) {
+    std::array<Stored, kLanes<T>> gathered = {};
+    for (int lane = 0; lane < kLanes<T> && i + lane < count; ++lane) {
+      gathered[lane] = from[(i + lane) * stride];
+    }
+    store(to + i, load_as<T>(gathered.data()));
+  }
+}
+
+template <class Stored, class T>
+void write_as(const T* from, std::int64_t count, const Elements& elements) {
+  Stored* to = static_cast<Stored*>(elements.base) + elements.first;
+  const std::int64_t stride = elements.stride;
+  std::int64_t i = 0;
+  for (; stride == 1 && i + kLanes<T> <= count; i += kLanes<T>) store_as<T>(to + i, load(from + i));
+  for (; i < count; i += kLanes<T>) {
+    std::array<Stored, kLanes<T>> converted;
+    store_as<T>(converted.data(), load(from + i));
+    for (int lane = 0; lane < kLanes<T> && i + lane < count; ++lane) {
+      to[(i + lane) * stride] = converted[lane];
+    }
+  }
+}
+
+/// Reads `count` elements and no more, then pads `to` with zeros to a whole vector. False becomes 0
+/// and true something positive.
+template <class T>
+inline void read(const Elements& from, std::int64_t count, T* to) {
+  switch (from.type) {
+    case DataType::kFloat64:
+      return read_as<double>(from, count, to);
+    case DataType::kFloat32:
+      return read_as<float>(from, count, to);
+    case DataType::kFloat16:
+      return read_as<tile::Float16>(from, count, to);
+    case DataType::kBFloat16:
+      return read_as<tile::BFloat16>(from, count, to);
+    default:
+      return read_as<std::uint8_t>(from, count, to);
+  }
+}
+
+template <class T>
+T read_one(const Elements& from) {
+  std::array<T, kLanes<T>> lanes;
+  read(from, 1, lanes.data());
+  return lanes[0];
+}
+
+/// Writes `count` elements of T's own type or, from float, of a 16-bit type. `from` must be padded
+/// to a whole vector.
+template <class T>
+inline void write(const T* from, std::int64_t count, const Elements& to) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (to.type == DataType::kFloat16) return write_as<tile::Float16>(from, count, to);
+    if (to.type == DataType::kBFloat16) return write_as<tile::BFloat16>(from, count, to);
+  }
+  write_as<T>(from, count, to);
+}
+
+TREADLE_END_VECTOR_CODE
+}  // namespace treadle::engines::cpu
