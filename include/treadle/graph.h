@@ -32,6 +32,8 @@ class Graph {
   struct State;
 
  private:
+  [[nodiscard]] State& state() const;
+
   std::unique_ptr<State> state_;
 };
 

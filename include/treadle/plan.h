@@ -61,6 +61,8 @@ class Plan {
  private:
   friend class Graph;
   explicit Plan(std::shared_ptr<const State> state);
+  [[nodiscard]] const State& state() const;
+
   std::shared_ptr<const State> state_;
 };
 

@@ -17,6 +17,8 @@ const char* name_of(DataType type);
 /// A tensor of the Graph that returned it, and of that graph's plans.
 struct Tensor {
   int id = -1;
+  /// Which graph made it, so that another can refuse it.
+  std::uint32_t graph = 0;
 };
 
 /// Packed storage: batch entry b starts at element `offsets[b] * multiplier`, not `b * strides[0]`.
@@ -32,7 +34,7 @@ struct Ragged {
 struct TensorSpec {
   DataType type = DataType::kFloat32;
   std::vector<std::int64_t> dims = {};
-  /// In elements, never negative. Empty means row-major.
+  /// In elements, never negative. Empty means row-major; a ragged tensor must give them.
   std::vector<std::int64_t> strides = {};
   std::optional<Ragged> ragged = {};
   /// Appears in error messages only.

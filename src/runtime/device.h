@@ -15,6 +15,9 @@ struct DeviceFacts {
   std::int64_t l2_bytes = 0;
 };
 
+/// Opens the driver on first use. Throws if there is none.
+int device_count();
+
 /// Opens the driver on first use. Throws if there is no such GPU.
 const DeviceFacts& device_facts(int device);
 

@@ -1,0 +1,118 @@
+#include "planner/planner.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "graph/state.h"
+#include "planner/state.h"
+#include "runtime/context.h"
+#include "support/text.h"
+
+namespace treadle::planner {
+namespace {
+
+using engines::AttentionEngine;
+using graph::Storage;
+using support::concat;
+using support::refuse;
+
+using Engines = std::span<const AttentionEngine* const>;
+
+// Keeps intermediates as well aligned as a workspace from cudaMalloc.
+constexpr std::size_t kIntermediateAlignment = 256;
+
+std::string device_text(Device device) {
+  return device.kind == Device::Kind::kCpu ? "the CPU" : concat("cuda:", device.index);
+}
+
+void check_results_are_wanted(const Graph::State& graph) {
+  if (graph.nodes.empty()) refuse("the graph has no operation; add one before building it");
+  for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
+    const AttentionResult& result = graph.nodes[i].result;
+    if (!graph.tensors[result.output.id].is_needed() && !graph.tensors[result.lse.id].is_needed()) {
+      refuse("no result of operation ", i, " is used; pass one to Graph::output");
+    }
+  }
+}
+
+/// All of them, or the one that the caller named.
+Engines allowed_engines(Engines engines, const std::string& name) {
+  if (name.empty()) return engines;
+  const auto found = std::ranges::find(engines, name, &AttentionEngine::name);
+  if (found != engines.end()) return {found, 1};
+  std::string names;
+  for (const AttentionEngine* engine : engines) names += concat('"', engine->name, "\", ");
+  refuse("engine is \"", name, "\"; it must be one of ", names, "or empty for the best");
+}
+
+const AttentionEngine& choose_engine(const graph::AttentionProblem& problem, Device device,
+                                     Engines engines) {
+  std::string reasons;
+  for (const AttentionEngine* engine : engines) {
+    const auto reason = engine->decline(problem, device);
+    if (!reason) return *engine;
+    reasons.append("\n  ").append(engine->name).append(": ").append(*reason);
+  }
+  throw Unsupported(concat("no engine serves this attention on ", device_text(device), reasons));
+}
+
+void add_step(Plan::State& plan, const graph::AttentionProblem& problem,
+              const AttentionEngine& engine, const Knobs& knobs) {
+  // A failure here is the caller's to see: trying the next engine would hide it.
+  const auto& step = plan.steps.emplace_back(engine.build(problem, plan.device, knobs));
+  plan.engines.emplace_back(engine.name);
+  plan.workspace_bytes = std::max(plan.workspace_bytes, step->workspace_bytes());
+  for (const auto& [role, operand] : graph::operands_of(problem)) {
+    Slot& slot = plan.slots[operand->id];
+    if (!slot.is_used()) slot.role = role;
+    slot.alignment = std::max(slot.alignment, step->alignment(*operand));
+  }
+}
+
+void place_tensors(Plan::State& plan, const graph::TensorTable& tensors) {
+  for (int id = 0; id < tensors.size(); ++id) {
+    Slot& slot = plan.slots[id];
+    slot.storage = tensors[id].storage;
+    slot.name = tensors[id].spec.name;
+    if (!slot.is_used()) continue;
+    slot.footprint = graph::footprint_of(tensors[id].spec);
+    if (slot.storage != Storage::kIntermediate) {
+      plan.bound.insert(slot.storage == Storage::kOutput ? plan.bound.begin() : plan.bound.end(),
+                        id);
+    } else if (!slot.footprint.empty()) {
+      slot.workspace_offset = (plan.workspace_bytes + kIntermediateAlignment - 1) /
+                              kIntermediateAlignment * kIntermediateAlignment;
+      plan.workspace_bytes = slot.workspace_offset + slot.footprint.span();
+    }
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph, const PlanOptions& options,
+                                             Engines engines) {
+  check_results_are_wanted(graph);
+  engines = allowed_engines(engines, options.engine);
+
+  auto plan = std::make_shared<Plan::State>();
+  plan->device = options.device;
+  plan->graph_tag = graph.tensors.tag();
+  plan->slots.resize(graph.tensors.size());
+  std::optional<runtime::ContextScope> scope;
+  if (options.device.kind == Device::Kind::kCuda) {
+    plan->context = runtime::primary_context(options.device.index);
+    scope.emplace(plan->context);
+  }
+  for (const graph::AttentionProblem& problem : graph.problems) {
+    add_step(*plan, problem, choose_engine(problem, options.device, engines), options.knobs);
+  }
+  place_tensors(*plan, graph.tensors);
+  return plan;
+}
+
+}  // namespace treadle::planner
+
+treadle::Plan treadle::Graph::build(const PlanOptions& options) {
+  validate();
+  return Plan(planner::make_plan(state(), options, engines::attention_engines()));
+}
