@@ -97,9 +97,13 @@ enum class MapFill : int { kZero = 0 };
      const std::uint64_t* extents, const std::uint64_t* strides, const std::uint32_t* box,         \
      const std::uint32_t* element_strides, cu::MapInterleave interleave, cu::MapSwizzle swizzle,   \
      cu::MapL2Promotion promotion, cu::MapFill fill))                                              \
-  /* The library never calls the rest; its tests and benchmarks do. */                             \
   X(allocate, cuMemAlloc_v2, (cu::Address* address, std::size_t bytes))                            \
   X(release, cuMemFree_v2, (cu::Address address))                                                  \
+  X(allocate_on_stream, cuMemAllocAsync,                                                           \
+    (cu::Address* address, std::size_t bytes, cu::Stream stream))                                  \
+  X(release_on_stream, cuMemFreeAsync, (cu::Address address, cu::Stream stream))                   \
+  X(synchronize_stream, cuStreamSynchronize, (cu::Stream stream))                                  \
+  /* The library never calls the rest; its tests and benchmarks do. */                             \
   X(copy_to_device, cuMemcpyHtoD_v2, (cu::Address to, const void* from, std::size_t bytes))        \
   X(copy_to_host, cuMemcpyDtoH_v2, (void* to, cu::Address from, std::size_t bytes))                \
   X(create_stream, cuStreamCreate, (cu::Stream* stream, unsigned flags))                           \
