@@ -1,0 +1,84 @@
+// What every operation does between Python's arguments and `Plan::execute`.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string>
+
+#include "array.h"
+#include "framework.h"
+#include "plan_cache.h"
+
+namespace treadle::python {
+
+/// What engines ask of an array's layout. None takes negative strides or misaligned elements.
+enum class Access {
+  kElements,
+  /// Whole rows: the last stride is 1, and on a GPU each row starts at a multiple of 16 bytes.
+  kRows,
+};
+
+struct ResultSpec {
+  const char* name;
+  DataType type;
+  Shape dims;
+  /// Dense; used if the result is allocated.
+  Shape strides;
+  Access access;
+};
+
+struct Result {
+  /// Where the plan writes.
+  Array array;
+  /// The caller's array, or None. Not `array.object` if engines cannot write it in place.
+  nb::handle given;
+};
+
+struct ThreadState {
+  Knobs knobs;
+  std::optional<std::string> last_engine;
+};
+
+ThreadState& this_thread();
+
+/// One call of an operation. Its first array decides the device, the default stream and the
+/// library of the results.
+class Call {
+ public:
+  /// `stream` is an integer or None.
+  Call(nb::handle first, const char* name, nb::handle stream);
+
+  [[nodiscard]] Array& first() { return first_; }
+  [[nodiscard]] Array read(nb::handle object, const char* name) const;
+  /// Nothing for None. Copied if engines cannot read its elements in place.
+  [[nodiscard]] std::optional<Array> optional_input(nb::handle object, const char* name);
+
+  /// Replaces an input by a dense copy if its layout does not allow `access`.
+  void make_readable(Array& input, Access access);
+  /// Replaces an input by a dense copy. `obstacle` is for the error if its library cannot copy.
+  void copy(Array& input, const std::string& obstacle);
+
+  /// Checks `given`, or allocates the result if that is None.
+  [[nodiscard]] Result result(nb::handle given, const ResultSpec& spec);
+
+  /// `key` holds whatever `describe` depends on. `engine` is a string or None.
+  void run(PlanKey key, Arrays arrays, nb::handle engine, const Describe& describe);
+
+  /// What to return for a result, after `run`.
+  [[nodiscard]] nb::object finish(const Result& result) const;
+
+ private:
+  [[nodiscard]] bool on_gpu() const { return first_.device.kind == Device::Kind::kCuda; }
+  [[nodiscard]] Array allocate(const ResultSpec& spec);
+  void execute(const Plan& plan, const std::vector<Binding>& bindings) const;
+
+  Framework framework_;
+  void* stream_ = nullptr;
+  bool stream_is_current_ = true;
+  Array first_;
+  /// The call made an array whose lifetime nothing ties to the stream.
+  bool must_wait_ = false;
+};
+
+}  // namespace treadle::python

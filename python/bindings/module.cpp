@@ -1,0 +1,76 @@
+// treadle._core. Its Python signatures are in treadle/_core.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <exception>
+#include <utility>
+
+#include "attention.h"
+#include "call.h"
+#include "treadle/treadle.h"
+
+namespace treadle::python {
+namespace {
+
+void set_error(const char* type, const std::exception& error) {
+  const nb::object errors = nb::module_::import_("treadle._errors");
+  // Messages may quote paths and compiler output, which need not be UTF-8.
+  const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+  PyErr_SetObject(errors.attr(type).ptr(), message.ptr());
+}
+
+void translate_exception(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const InvalidArgument& error) {
+    set_error("InvalidArgumentError", error);
+  } catch (const Unsupported& error) {
+    set_error("UnsupportedError", error);
+  } catch (const Error& error) {
+    set_error("Error", error);
+  }
+}
+
+void bind_system(nb::module_& module) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Finding>(module, "Finding")
+      .def_ro("subject", &Finding::subject)
+      .def_ro("ok", &Finding::ok)
+      .def_ro("detail", &Finding::detail)
+      .def_ro("remedy", &Finding::remedy);
+  nb::class_<CachedKernel>(module, "CachedKernel")
+      .def_ro("name", &CachedKernel::name)
+      .def_ro("architecture", &CachedKernel::architecture)
+      .def_ro("path", &CachedKernel::path)
+      .def_ro("bytes", &CachedKernel::bytes);
+  module.def("version", &version);
+  module.def("cuda_device_count", &cuda_device_count, WithoutGil());
+  module.def("diagnose", &diagnose, WithoutGil());
+  module.def("add_nvrtc_directory", &add_nvrtc_directory);
+  module.def("cache_directory", &cache_directory);
+  module.def("list_cache", &list_cache, WithoutGil());
+  module.def("clear_cache", &clear_cache, WithoutGil());
+  module.def("kernel_counts", [] {
+    const KernelCounts counts = kernel_counts();
+    return nb::make_tuple(counts.compiled, counts.loaded_from_disk);
+  });
+}
+
+void bind_thread_state(nb::module_& module) {
+  module.def("last_engine", [] { return this_thread().last_engine; });
+  module.def("exchange_knobs",
+             [](Knobs knobs) { return std::exchange(this_thread().knobs, std::move(knobs)); });
+}
+
+}  // namespace
+}  // namespace treadle::python
+
+NB_MODULE(_core, module) {
+  nanobind::register_exception_translator(&treadle::python::translate_exception);
+  treadle::python::bind_system(module);
+  treadle::python::bind_thread_state(module);
+  treadle::python::bind_attention(module);
+}
