@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
@@ -30,6 +31,13 @@ struct Elements {
   DataType type;
   std::int64_t first;
   std::int64_t stride;
+};
+
+/// A block of a tensor: its first row, and the step to the next.
+struct Block {
+  Elements first_row;
+  std::int64_t row_stride;
+  std::int64_t rows, columns;
 };
 
 TREADLE_BEGIN_VECTOR_CODE
@@ -116,18 +124,47 @@ inline void store_as(Stored* to, Vector<T> vector) {
   }
 }
 
+/// Adjacent elements must be fewer than 2 * kRun. They go in runs of fixed size, which need no
+/// call.
+template <int kRun, class Stored>
+inline void copy_few(const Stored* from, std::int64_t from_stride, int count, Stored* to,
+                     std::int64_t to_stride) {
+  if (from_stride != 1 || to_stride != 1) {
+    for (int i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
+    return;
+  }
+#pragma GCC unroll 8
+  for (int run = kRun; run > 0; run /= 2) {
+    if ((count & run) == 0) continue;
+    std::memcpy(to, from, run * sizeof(Stored));
+    from += run;
+    to += run;
+  }
+}
+
 template <class Stored, class T>
-void read_as(const Elements& elements, std::int64_t count, T* to) {
-  const Stored* from = static_cast<const Stored*>(elements.base) + elements.first;
-  const std::int64_t stride = elements.stride;
+inline void read_row(const Stored* from, std::int64_t stride, std::int64_t count, T* to) {
   std::int64_t i = 0;
   for (; stride == 1 && i + kLanes<T> <= count; i += kLanes<T>) store(to + i, load_as<T>(from + i));
   for (; i < count; i += kLanes<T>) {
-    std::array<Stored, kLanes<T>> gathered = {};
-    for (int lane = 0; lane < kLanes<T> && i + lane < count; ++lane) {
-      gathered[lane] = from[(i + lane) * stride];
+    const auto lanes = static_cast<int>(std::min<std::int64_t>(kLanes<T>, count - i));
+    if constexpr (std::is_same_v<Stored, T>) {
+      store(to + i, Vector<T>{});
+      copy_few<kLanes<T> / 2>(from + i * stride, stride, lanes, to + i, 1);
+    } else {
+      std::array<Stored, kLanes<T>> gathered = {};
+      copy_few<kLanes<T> / 2>(from + i * stride, stride, lanes, gathered.data(), 1);
+      store(to + i, load_as<T>(gathered.data()));
     }
-    store(to + i, load_as<T>(gathered.data()));
+  }
+}
+
+template <class Stored, class T>
+void read_as(const Block& block, T* to, std::int64_t to_stride) {
+  const Stored* from = static_cast<const Stored*>(block.first_row.base) + block.first_row.first;
+  for (std::int64_t row = 0; row < block.rows; ++row) {
+    read_row(from + row * block.row_stride, block.first_row.stride, block.columns,
+             to + row * to_stride);
   }
 }
 
@@ -138,30 +175,34 @@ void write_as(const T* from, std::int64_t count, const Elements& elements) {
   std::int64_t i = 0;
   for (; stride == 1 && i + kLanes<T> <= count; i += kLanes<T>) store_as<T>(to + i, load(from + i));
   for (; i < count; i += kLanes<T>) {
+    const auto lanes = static_cast<int>(std::min<std::int64_t>(kLanes<T>, count - i));
     std::array<Stored, kLanes<T>> converted;
     store_as<T>(converted.data(), load(from + i));
-    for (int lane = 0; lane < kLanes<T> && i + lane < count; ++lane) {
-      to[(i + lane) * stride] = converted[lane];
-    }
+    copy_few<kLanes<T> / 2>(converted.data(), 1, lanes, to + i * stride, stride);
   }
 }
 
-/// Reads `count` elements and no more, then pads `to` with zeros to a whole vector. False becomes 0
-/// and true something positive.
+/// Reads the block and nothing beyond it, then pads each row with zeros to a whole vector. False
+/// becomes 0 and true something positive.
+template <class T>
+inline void read(const Block& from, T* to, std::int64_t to_stride) {
+  switch (from.first_row.type) {
+    case DataType::kFloat64:
+      return read_as<double>(from, to, to_stride);
+    case DataType::kFloat32:
+      return read_as<float>(from, to, to_stride);
+    case DataType::kFloat16:
+      return read_as<tile::Float16>(from, to, to_stride);
+    case DataType::kBFloat16:
+      return read_as<tile::BFloat16>(from, to, to_stride);
+    default:
+      return read_as<std::uint8_t>(from, to, to_stride);
+  }
+}
+
 template <class T>
 inline void read(const Elements& from, std::int64_t count, T* to) {
-  switch (from.type) {
-    case DataType::kFloat64:
-      return read_as<double>(from, count, to);
-    case DataType::kFloat32:
-      return read_as<float>(from, count, to);
-    case DataType::kFloat16:
-      return read_as<tile::Float16>(from, count, to);
-    case DataType::kBFloat16:
-      return read_as<tile::BFloat16>(from, count, to);
-    default:
-      return read_as<std::uint8_t>(from, count, to);
-  }
+  read(Block{from, 0, 1, count}, to, 0);
 }
 
 template <class T>

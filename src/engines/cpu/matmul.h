@@ -14,19 +14,6 @@ namespace treadle::engines::cpu {
 /// No instruction set has wider panels, so buffers padded to this suit them all.
 inline constexpr int kWidestPanelBytes = 256;
 
-/// A block of a tensor: its first row, and the step to the next.
-struct Block {
-  Elements first_row;
-  std::int64_t row_stride;
-  std::int64_t rows, columns;
-
-  [[nodiscard]] Elements at(std::int64_t row, std::int64_t column = 0) const {
-    Elements elements = first_row;
-    elements.first += row * row_stride + column * first_row.stride;
-    return elements;
-  }
-};
-
 TREADLE_BEGIN_VECTOR_CODE
 
 /// A tile of sums, one row of B and one element of A fill the registers: 32 of them, or else 16.
@@ -39,7 +26,7 @@ inline constexpr int kTileVectors = 2;
 static_assert(kWidestPanelBytes % (kTileVectors * kVectorBytes) == 0);
 
 template <class T>
-inline constexpr int kPanelColumns = kTileVectors* kLanes<T>;
+inline constexpr int kPanelColumns = (kLanes<T> * kTileVectors);
 
 /// A right-hand matrix, cut into panels of kPanelColumns columns.
 template <class T>
@@ -64,11 +51,11 @@ const T* data_of(const Block& block) {
 template <class T>
 Panels<T> pack(const Block& block, T* to) {
   constexpr std::int64_t kWidth = kPanelColumns<T>;
-  for (std::int64_t row = 0; row < block.rows; ++row) {
-    for (std::int64_t column = 0; column < block.columns; column += kWidth) {
-      read(block.at(row, column), std::min(kWidth, block.columns - column),
-           to + column * block.rows + row * kWidth);
-    }
+  for (std::int64_t column = 0; column < block.columns; column += kWidth) {
+    Block panel = block;
+    panel.first_row.first += column * block.first_row.stride;
+    panel.columns = std::min(kWidth, block.columns - column);
+    read(panel, to + column * block.rows, kWidth);
   }
   return {to, kWidth, kWidth * block.rows};
 }
@@ -87,9 +74,10 @@ Panels<T> pack_transposed(const Block& block, T* staging, T* to) {
       stride = block.row_stride;
       from = data_of<T>(block) + first * stride;
     } else {
-      for (int row = 0; row < rows; ++row) {
-        read(block.at(first + row), block.columns, staging + row * depth);
-      }
+      Block band = block;
+      band.first_row.first += first * block.row_stride;
+      band.rows = rows;
+      read(band, staging, depth);
       std::fill(staging + rows * depth, staging + kLanes<T> * depth, T{0});
     }
     T* panel = to + first / kWidth * kWidth * depth + first % kWidth;
