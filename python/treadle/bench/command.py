@@ -1,0 +1,120 @@
+"""Runs the chosen suites and reports them."""
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from tqdm import tqdm
+
+import treadle
+from treadle.bench import report
+from treadle.bench.attention import accuracy, activations, overhead, speed
+from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
+
+
+@dataclass(frozen=True)
+class Suite:
+    rows: Callable[[argparse.Namespace], list[Row]]
+    needs_gpu: bool = True
+    # Whether the rows are samples of one quantity, so that a mean and a chart make sense.
+    comparable: bool = True
+
+
+SUITES = {
+    "listed": Suite(speed.listed_rows),
+    "random": Suite(speed.random_rows),
+    "features": Suite(speed.feature_rows),
+    "accuracy": Suite(accuracy.rows, needs_gpu=False),
+    "overhead": Suite(overhead.rows, comparable=False),
+    "cpu": Suite(speed.cpu_rows, needs_gpu=False),
+}
+
+
+def _share_thread_count() -> int:
+    """Give Treadle's CPU engine and PyTorch the same number of threads."""
+    threads = int(os.environ.setdefault("TREADLE_NUM_THREADS", str(torch.get_num_threads())))
+    torch.set_num_threads(threads)
+    return threads
+
+
+def _setting(args: argparse.Namespace) -> dict[str, object]:
+    return {
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "cpu": f"{platform.machine()}, {_share_thread_count()} threads",
+        "treadle": treadle.__version__,
+        "torch": str(torch.__version__),
+        "cudnn": torch.backends.cudnn.version() if torch.cuda.is_available() else None,
+        "rounds": args.rounds,
+        "seed": args.seed,
+    }
+
+
+def run_row(row: Row) -> Result:
+    result = Result(row.name)
+    try:
+        torch.cuda.empty_cache()
+        with torch.no_grad():
+            row.fill(result)
+    except Exception as error:
+        result.error = first_line(error)
+    return result
+
+
+def _refuse(message: str) -> int:
+    print(f"treadle bench: {message}", file=sys.stderr)
+    return 2
+
+
+def _save_activations(args: argparse.Namespace) -> int:
+    try:
+        activations.save(activations.record(args.model), args.save_activations)
+    except (ImportError, OSError, ValueError) as error:
+        return _refuse(f"cannot record {args.model}: {first_line(error)}")
+    print(f"saved the activations of {args.model} in {args.save_activations}")
+    return 0
+
+
+def run(args: argparse.Namespace) -> int:
+    for path in (args.json, args.chart, args.save_activations):
+        if path is not None and not path.parent.is_dir():
+            return _refuse(f"cannot write {path}: there is no folder {path.parent}")
+    if args.chart is not None and args.chart.suffix not in (".png", ".svg", ".pdf"):
+        return _refuse(f"--chart is {args.chart}, but must end in .png, .svg or .pdf")
+    if args.save_activations is not None:
+        return _save_activations(args)
+    has_gpu = torch.cuda.is_available()
+    chosen = {}
+    for name in args.suites or ["listed" if has_gpu else "cpu"]:
+        if SUITES[name].needs_gpu and not has_gpu:
+            return _refuse(f"{name} needs a GPU, and PyTorch finds none; cpu and accuracy do not")
+        rows = SUITES[name].rows(args)
+        if kept := [x for x in rows if not args.rows or any(text in x.name for text in args.rows)]:
+            chosen[name] = kept
+    if not chosen:
+        return _refuse(f"no row's name holds any of {args.rows}")
+    return _run_suites(args, chosen)
+
+
+def _run_suites(args: argparse.Namespace, chosen: dict[str, list[Row]]) -> int:
+    setting = _setting(args)
+    print("; ".join(f"{key} {value}" for key, value in setting.items() if value is not None))
+    suites: dict[str, list[Result]] = {}
+    for name, rows in chosen.items():
+        results = suites[name] = []
+        try:
+            for row in tqdm(rows, desc=name, unit="row", leave=False, disable=None):
+                results.append(run_row(row))
+                estimate_absent_peers(results)
+                if args.json is not None:
+                    report.write_json(args.json, setting, suites)
+        finally:
+            table = report.table(name, results, with_summary=SUITES[name].comparable)
+            print(f"\n{table}", flush=True)
+    if args.chart is not None:
+        comparable = {name: rows for name, rows in suites.items() if SUITES[name].comparable}
+        report.write_chart(args.chart, str(setting["gpu"] or setting["cpu"]), comparable)
+    return int(any(result.error for results in suites.values() for result in results))

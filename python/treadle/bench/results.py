@@ -1,0 +1,102 @@
+"""What a benchmark finds, and the arithmetic on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+
+TREADLE = "treadle"
+
+
+@dataclass
+class Result:
+    """One row's figures, by contender. Lower is better."""
+
+    name: str
+    unit: str = "us"
+    flops: int | None = None
+    measured: dict[str, float] = field(default_factory=dict)
+    # Peers' times on an H100, from an earlier run.
+    recorded: dict[str, float] = field(default_factory=dict)
+    # The recorded times, corrected, of the peers that were not measured.
+    estimated: dict[str, float] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+    # Relative L2 distance of each peer's output from Treadle's.
+    differences: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def peers(self) -> dict[str, float]:
+        """The peers' figures, best first."""
+        figures = {**self.estimated, **self.measured}
+        return {
+            name: figures[name]
+            for name in sorted(figures, key=figures.__getitem__)
+            if name != TREADLE
+        }
+
+    @property
+    def best_peer(self) -> str | None:
+        return next(iter(self.peers), None)
+
+    @property
+    def ratio(self) -> float | None:
+        """The best peer's figure over Treadle's. Above 1, Treadle is ahead."""
+        if self.best_peer is None or not self.measured.get(TREADLE):
+            return None
+        return self.peers[self.best_peer] / self.measured[TREADLE]
+
+    @property
+    def tflops(self) -> float | None:
+        if self.flops is None or TREADLE not in self.measured:
+            return None
+        return self.flops / self.measured[TREADLE] * 1e-6
+
+
+@dataclass(frozen=True)
+class Row:
+    """Work still to do. `fill` records its figures in the result, as far as it gets."""
+
+    name: str
+    fill: Callable[[Result], None]
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    geometric_mean: float
+    worst_ratio: float
+    worst_row: str
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def drifts(result: Result) -> list[float]:
+    """Return measured over recorded time, for each peer that has both."""
+    both = result.measured.keys() & result.recorded.keys()
+    return [result.measured[name] / result.recorded[name] for name in both]
+
+
+def estimate_absent_peers(results: Sequence[Result]) -> None:
+    """Correct the records of peers that did not run by the drift of those that did.
+
+    A row in which no recorded peer ran takes the drift of all the rows together.
+    """
+    overall = [drift for result in results for drift in drifts(result)]
+    for result in results:
+        factor = geometric_mean(drifts(result) or overall or [1])
+        result.estimated = {
+            name: time * factor
+            for name, time in result.recorded.items()
+            if name not in result.measured
+        }
+
+
+def summarise(results: Sequence[Result]) -> Summary | None:
+    """Summarise the rows that have a ratio and no error."""
+    ratios = [(x.ratio, x.name) for x in results if x.ratio and x.error is None]
+    if not ratios:
+        return None
+    return Summary(len(ratios), geometric_mean(ratio for ratio, _ in ratios), *min(ratios))

@@ -1,0 +1,65 @@
+"""Runs the suite on the device that TREADLE_TEST_DEVICE names: cpu, emulator or cuda."""
+
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("harness")
+
+from harness import device  # noqa: E402
+from treadle import _frameworks  # noqa: E402
+
+device.set_environment()
+
+DEADLINE_SECONDS = {"cuda": 30, "cpu": 300, "emulator": 600}[device.NAME]
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "devices(*names): collect the test on these devices only")
+
+
+def pytest_report_header() -> str:
+    return f"treadle test device: {device.NAME}"
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    kept, dropped = [], []
+    for item in items:
+        if all(device.NAME in mark.args for mark in item.iter_markers("devices")):
+            kept.append(item)
+        else:
+            dropped.append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+    # A thread that waits for a hung kernel ignores signals, so the deadline ends the process.
+    seconds = config.getoption("timeout") or DEADLINE_SECONDS
+    for item in items:
+        if item.get_closest_marker("timeout") is None:
+            item.add_marker(pytest.mark.timeout(seconds, method="thread"))
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Starts CUDA and cuBLAS before the first test's deadline runs."""
+    if device.NAME == "cuda" and not session.config.option.collectonly:
+        torch.set_num_threads(2)
+        ones = torch.ones(2, 8, 8, dtype=torch.float64, device="cuda")
+        (ones @ ones).softmax(-1).sum().item()
+
+
+def pytest_runtest_teardown() -> None:
+    """Ends an xdist worker whose kernel faulted, since every later test in it would fail too."""
+    if device.NAME == "cuda" and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
+@pytest.fixture(autouse=True)
+def _dirty_workspace(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Fills with poison every workspace that Treadle takes from PyTorch."""
+    adapter = type(_frameworks.framework_of(torch.Tensor))
+    allocate = vars(adapter)["workspace"]
+    monkeypatch.setattr(adapter, "workspace", lambda *arguments: allocate(*arguments).fill_(-1))

@@ -1,0 +1,122 @@
+"""A short description of a call, from which its seeded random inputs are made."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from math import inf, nan
+
+import torch
+from torch import Tensor
+
+from harness.memory import placed
+from harness.reference import Arguments, sequences, used_positions
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Case:
+    """Fields named like an option of treadle.attention mean the same."""
+
+    batch: int = 1
+    heads: int = 2
+    k_heads: int | None = None
+    # By default as many as K has.
+    v_heads: int | None = None
+    # Rows of the tensors: for a packed one, of all its sequences together.
+    sq: int = 70
+    skv: int = 150
+    d: int = 64
+    dv: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    layout: str = "bshd"
+    # The order of the axes in memory, if not that of `layout`.
+    storage: str | None = None
+    gaps: bool = False
+    scale: float | None = None
+    causal: bool = False
+    diagonal: str = "bottom_right"
+    window: tuple[int | None, int | None] = (None, None)
+    softcap: float | None = None
+    # Any of these four sets the batch size.
+    q_lengths: Sequence[int] | None = None
+    kv_lengths: Sequence[int] | None = None
+    q_offsets: Sequence[int] | None = None
+    kv_offsets: Sequence[int] | None = None
+    index_dtype: torch.dtype = torch.int32
+    # The axes of "bhqk" along which the bias varies.
+    bias: str | None = None
+    bias_dtype: torch.dtype | None = None
+    # The axes of the slopes: "h" or "bh".
+    alibi: str | None = None
+    sinks: bool = False
+    # The standard deviation of Q, and so of the scores.
+    spread: float = 1
+    seed: int = 0
+
+    def __repr__(self) -> str:
+        changed = (x.name for x in fields(self) if getattr(self, x.name) != x.default)
+        return "Case(" + ", ".join(f"{name}={getattr(self, name)!r}" for name in changed) + ")"
+
+    def arguments(self) -> Arguments:
+        """Returns the same values on every device, with NaN wherever a kernel must not look."""
+        random = torch.Generator().manual_seed(self.seed)
+        k_heads, batch = self.k_heads or self.heads, self._batch_size()
+        shapes = {
+            "q": (self.q_offsets, self.sq, self.heads, self.d),
+            "k": (self.kv_offsets, self.skv, k_heads, self.d),
+            "v": (self.kv_offsets, self.skv, self.v_heads or k_heads, self.dv or self.d),
+        }
+        arguments: Arguments = {
+            name: getattr(self, name)
+            for name in ("layout", "scale", "causal", "diagonal", "window", "softcap")
+        }
+        for name, (offsets, *shape) in shapes.items():
+            axes = self.layout if offsets is None else "shd"
+            extents = dict(zip("bshd", (batch, *shape), strict=True))
+            values = torch.randn([extents[axis] for axis in axes], generator=random)
+            values *= self.spread if name == "q" else 1
+            order = [axes.index(axis) for axis in self.storage or axes if axis in axes]
+            arguments[name] = placed(values.to(self.dtype), order=order, gaps=self.gaps)
+        for name in ("q_lengths", "kv_lengths", "q_offsets", "kv_offsets"):
+            if (numbers := getattr(self, name)) is not None:
+                arguments[name] = placed(torch.tensor(numbers, dtype=self.index_dtype))
+        if self.bias is not None:
+            arguments["bias"] = placed(self._bias(self.bias, random), gaps=self.gaps)
+        if self.alibi is not None:
+            slopes = torch.rand(batch, self.heads, generator=random) ** 3 / 2
+            arguments["alibi_slopes"] = placed(slopes if self.alibi == "bh" else slopes[0])
+        if self.sinks:
+            arguments["sinks"] = placed(3 + 2 * torch.randn(self.heads, generator=random))
+        poison_padding(arguments)
+        return arguments
+
+    def _batch_size(self) -> int:
+        if offsets := self.q_offsets or self.kv_offsets:
+            return len(offsets) - 1
+        return len(self.q_lengths or self.kv_lengths or range(self.batch))
+
+    def _bias(self, axes: str, random: torch.Generator) -> Tensor:
+        extents = {"b": self._batch_size(), "h": self.heads, "q": self.sq, "k": self.skv}
+        shape = [extent if axis in axes else 1 for axis, extent in extents.items()]
+        kept = torch.rand(shape, generator=random) < 0.8
+        if self.bias_dtype == torch.bool:
+            return kept
+        values = torch.randn(shape, generator=random).masked_fill(~kept, -inf)
+        return values.to(self.bias_dtype or self.dtype)
+
+
+def poison_padding(arguments: Arguments) -> None:
+    """Writes NaN to what lies outside every sequence, in Q, K, V and a bias with all its axes."""
+    queries, keys = sequences(arguments, "q"), sequences(arguments, "kv")
+    for name, where in (("q", queries), ("k", keys), ("v", keys)):
+        tensor = arguments[name]
+        if where.rows is None:
+            tensor = tensor.transpose(1, arguments["layout"].index("s"))
+            unused = ~used_positions(where.lengths, tensor.shape[1])
+        else:
+            unused = torch.ones(len(tensor), dtype=torch.bool, device=tensor.device)
+            unused[where.rows[used_positions(where.lengths, where.rows.shape[1])]] = False
+        tensor.masked_fill_(unused[..., None, None], nan)
+
+    bias = arguments.get("bias")
+    if bias is not None and bias.is_floating_point() and min(bias.shape) > 1:
+        bias.masked_fill_(~used_positions(queries.lengths, bias.shape[2])[:, None, :, None], nan)
+        bias.masked_fill_(~used_positions(keys.lengths, bias.shape[3])[:, None, None, :], nan)

@@ -1,0 +1,34 @@
+"""The device under test."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+NAME = os.environ.get("TREADLE_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
+if NAME not in ("cpu", "emulator", "cuda"):
+    raise ValueError(f"TREADLE_TEST_DEVICE is {NAME!r}; use cpu, emulator or cuda")
+
+ENGINE = "cpu" if NAME == "cpu" else "sm90"
+# The emulator's device memory is host memory.
+MEMORY = torch.device("cuda" if NAME == "cuda" else "cpu")
+DTYPES = [torch.bfloat16, torch.float16] + ([torch.float32, torch.float64] if NAME == "cpu" else [])
+BUILD = Path(__file__).resolve().parents[3] / "build"
+
+
+def set_environment() -> None:
+    """Keeps test kernels out of the user's cache, and puts the emulator in the driver's place."""
+    os.environ.setdefault("TREADLE_CACHE_DIR", str(BUILD / "test-cache" / NAME))
+    if NAME == "emulator":
+        library = str(BUILD / "tests" / "emulator" / "libtreadle_emulator.so")
+        os.environ.setdefault("TREADLE_CUDA_DRIVER", library)
+        os.environ.setdefault("TREADLE_NVRTC", library)
+
+
+def sample(everything: Sequence[T], *, emulator: Sequence[T]) -> Sequence[T]:
+    """Picks test parameters. The emulator gets few, because it compiles and runs slowly."""
+    return emulator if NAME == "emulator" else everything

@@ -1,0 +1,181 @@
+"""Attention in float64, and how far from it a correct kernel may land.
+
+Query rows are i and key columns j. With d the key on the diagonal of row i:
+
+    S = softcap * tanh(scale * q_i.k_j / softcap) + bias - slope * |j - d|
+    S = -inf unless the bias keeps it, j < kv_length and d - left <= j <= d + right
+    LSE = log(exp(sink) + sum_j exp(S)),  P = exp(S - LSE),  O = P V
+
+A row that sees no key has O = 0 and LSE = sink. Rows past q_length have O = 0 and LSE = -inf.
+"""
+
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Keyword arguments of treadle.attention, q, k and v among them.
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Expected:
+    out: Tensor
+    out_bound: Tensor
+    lse: Tensor
+    lse_bound: Tensor
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Where the batch lies in the query or the key tensors."""
+
+    lengths: Tensor
+    # (B, longest): the packed row at each position. None for a dense tensor.
+    rows: Tensor | None
+
+
+def sequences(arguments: Arguments, side: str) -> Sequences:
+    """Clamps the lengths and offsets of `side`, "q" or "kv", to the tensor."""
+    tensor = arguments[side[0]]
+    lengths, offsets = arguments.get(f"{side}_lengths"), arguments.get(f"{side}_offsets")
+    if offsets is None:
+        extent = tensor.shape[arguments.get("layout", "bshd").index("s")]
+        if lengths is None:
+            lengths = torch.full((len(tensor),), extent, device=tensor.device)
+        return Sequences(lengths.long().clamp(0, extent), None)
+    starts = offsets.long().clamp(0, len(tensor))
+    lengths = starts.diff() if lengths is None else lengths.long()
+    lengths = lengths.clamp(min=0).minimum(len(tensor) - starts[:-1])
+    positions = torch.arange(int(lengths.max()), device=tensor.device)
+    return Sequences(lengths, starts[:-1, None] + positions)
+
+
+def used_positions(lengths: Tensor, extent: int) -> Tensor:
+    return torch.arange(extent, device=lengths.device) < lengths[:, None]
+
+
+def unpack(arguments: Arguments, name: str, where: Sequences) -> Tensor:
+    """Returns a tensor as float64 (B, Hq, S, D) with zeros for padding."""
+    tensor: Tensor = arguments[name]
+    if where.rows is not None:
+        tensor = tensor[where.rows.clamp(max=len(tensor) - 1)].transpose(1, 2)
+    elif arguments.get("layout", "bshd") == "bshd":
+        tensor = tensor.transpose(1, 2)
+    used = used_positions(where.lengths, tensor.shape[2])
+    return tensor.double().masked_fill(~used[:, None, :, None], 0)
+
+
+def softmax_lse(scores: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
+    logits = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
+    peak = logits.amax(-1, keepdim=True)
+    void = peak.isinf()
+    logits = logits.masked_fill(void, 0)
+    lse = torch.where(void, peak, logits.logsumexp(-1, keepdim=True))
+    return logits.softmax(-1).masked_fill(void, 0)[..., :-1], lse
+
+
+def accumulator_roundoff(dtype: torch.dtype) -> float:
+    # Doubled for float64, where the reference errs as much as the kernel.
+    return 2.0**-52 if dtype == torch.float64 else 2.0**-24
+
+
+def scores_and_errors(
+    arguments: Arguments, q: Tensor, k: Tensor, lengths: tuple[Tensor, Tensor], tanh_error: float
+) -> tuple[Tensor, Tensor]:
+    """Returns S, and the most that each score may be off when computed in the accumulator type."""
+    (_, heads, sq, size), skv, dtype = q.shape, k.shape[2], arguments["q"].dtype
+    roundoff = accumulator_roundoff(dtype)
+    i, j = torch.arange(sq, device=q.device)[:, None], torch.arange(skv, device=q.device)
+    nq, nkv = (x.view(-1, 1, 1, 1) for x in lengths)
+    ahead = j - (i if arguments.get("diagonal") == "top_left" else i + nkv - nq)
+    visible = (i < nq) & (j < nkv)
+
+    scale = size**-0.5 if arguments.get("scale") is None else arguments["scale"]
+    scores = q @ k.mT * scale
+    errors = q.abs() @ k.abs().mT * (abs(scale) * (size + 8) * roundoff)
+    if (softcap := arguments.get("softcap")) is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+        errors += 8 * roundoff * softcap + tanh_error * scores.abs()
+    if (bias := arguments.get("bias")) is not None:
+        bias = bias[(None,) * (4 - bias.dim())][..., :sq, :skv]
+        if bias.dtype == torch.bool:
+            visible = visible & bias
+        else:
+            scores += bias.double()
+            errors += 8 * roundoff * bias.double().abs()
+    if (slopes := arguments.get("alibi_slopes")) is not None:
+        penalty = slopes.double().reshape(-1, heads, 1, 1) * ahead.abs()
+        scores -= penalty
+        errors += 8 * roundoff * penalty.abs()
+
+    left, right = arguments.get("window", (None, None))
+    if left is not None:
+        visible = visible & (ahead >= -left)
+    if right is not None:
+        visible = visible & (ahead <= right)
+    if arguments.get("causal"):
+        visible = visible & (ahead <= 0)
+    return scores.masked_fill(~visible, -inf), errors
+
+
+def bounded(
+    scores: Tensor, errors: Tensor, sink: Tensor, v: Tensor, dtype: torch.dtype
+) -> Expected:
+    """Carries the scores' errors through the softmax, and adds those of rounding P and O."""
+    roundoff, element = accumulator_roundoff(dtype), torch.finfo(dtype)
+    p, lse = softmax_lse(scores, sink)
+    out = p @ v
+
+    # Subtracting the row's maximum, the exponential, and a sum over the keys in blocks.
+    per_row = roundoff * (8 * lse.abs().nan_to_num(posinf=0) + 32 + v.shape[2] / 8)
+    errors = errors.masked_fill(p == 0, 0).expm1()
+    lse_bound = (p * errors).sum(-1, keepdim=True) + per_row
+    from_scores = (p * (errors + lse_bound + per_row)) @ v.abs()
+
+    # The roundings of P are independent, so by Hoeffding's inequality their sum stays within six
+    # times their norm. In a long row that is far below the worst case.
+    spread = 6 * (p.square() @ v.square()).sqrt()
+    from_rounding = element.eps / 2 * (p @ v.abs()).minimum(spread)
+    # Weights far below the row's largest are subnormal in float16.
+    smallest = element.smallest_normal * (element.eps if dtype == torch.float16 else 1)
+    from_underflow = p.clamp(max=smallest / 2) @ v.abs()
+
+    before_store = from_scores + from_rounding + from_underflow
+    out_bound = before_store + element.eps / 2 * (out.abs() + before_store) + smallest
+    # A row with no weight is exactly 0.
+    out_bound = out_bound.masked_fill(p.sum(-1, keepdim=True) == 0, 0)
+    return Expected(out, out_bound, lse[..., 0], lse_bound[..., 0])
+
+
+def expected(arguments: Arguments, *, tanh_error: float = 0) -> Expected:
+    """Returns what treadle.attention(**arguments) owes, in the shapes it returns.
+
+    `tanh_error` is the relative error of the soft cap's tanh, beyond rounding.
+    """
+    queries, keys = sequences(arguments, "q"), sequences(arguments, "kv")
+    q, k, v = unpack(arguments, "q", queries), *(unpack(arguments, x, keys) for x in "kv")
+    heads = q.shape[1]
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    scores, errors = scores_and_errors(arguments, q, k, (queries.lengths, keys.lengths), tanh_error)
+
+    used, sinks = used_positions(queries.lengths, q.shape[2]), arguments.get("sinks")
+    sinks = q.new_full((heads,), -inf) if sinks is None else sinks.double()
+    sink = torch.where(used[:, None, :, None], sinks[:, None, None], -inf)
+    dense = bounded(scores, errors, sink, v, arguments["q"].dtype)
+
+    if (rows := queries.rows) is not None:
+
+        def pack(tensor: Tensor, unused: float) -> Tensor:
+            packed = tensor.new_full((len(arguments["q"]), heads, *tensor.shape[3:]), unused)
+            packed[rows[used]] = tensor.transpose(1, 2)[used]
+            return packed
+
+        lse, lse_bound = pack(dense.lse, -inf).T, pack(dense.lse_bound, 0).T
+        return Expected(pack(dense.out, 0), pack(dense.out_bound, 0), lse, lse_bound)
+    if arguments.get("layout", "bshd") == "bhsd":
+        return dense
+    out, out_bound = dense.out.transpose(1, 2), dense.out_bound.transpose(1, 2)
+    return Expected(out, out_bound, dense.lse, dense.lse_bound)
