@@ -10,7 +10,12 @@
 
 namespace treadle::tile {
 
-__forceinline__ int lane_index() { return thread_index() % 32; }
+/// Pinned, or the compiler hoists every address derived from it out of the main loop, and spills.
+__forceinline__ int lane_index() {
+  u32 thread = thread_index();
+  pin(thread);
+  return static_cast<int>(thread % 32);
+}
 
 /// Taken through a shuffle, so that the compiler knows it is the same in every lane.
 __forceinline__ int warp_index() { return shuffle(thread_index() / 32, 0); }
@@ -151,13 +156,13 @@ __forceinline__ void multiply_transposed(Accumulator<kColumns>& d,
   }
 }
 
-/// Issues d += a * b, summing over [kBegin, kEnd), both multiples of 16.
-template <int kBegin, int kEnd, int kColumns, class Element, int kDepth>
+/// Issues d += a * b, summing over the first `kWidth` columns of a.
+template <int kWidth, int kColumns, class Element, int kDepth>
 __forceinline__ void multiply_accumulate(Accumulator<kColumns>& d,
                                          const RegisterTile<Element, kDepth>& a,
                                          SharedTile<Element, kDepth, kColumns> b) {
 #pragma unroll
-  for (int step = kBegin / 16; step < kEnd / 16; ++step) {
+  for (int step = 0; step < kWidth / 16; ++step) {
     Wgmma<kColumns>::template from_registers<Element, true>(d.values, &a.values[4 * step],
                                                             b.descriptor_along_rows(step), true);
   }

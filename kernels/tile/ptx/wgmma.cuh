@@ -1,7 +1,7 @@
 // Warpgroup matrix multiply: D (64 x N, fp32) += A (64 x 16) * B (16 x N), on 16-bit elements.
 //
-// The order is `wgmma_fence`, the multiplies, `wgmma_commit`, and later `wgmma_wait`. Until the wait
-// D, A's registers and the shared-memory operands are in use.
+// The order is `wgmma_fence`, the multiplies, `wgmma_commit`, and later `wgmma_wait`. Until the
+// wait D, A's registers and the shared-memory operands are in use.
 #pragma once
 
 #include "tile/ptx/wgmma_operands.cuh"
@@ -29,22 +29,22 @@ __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)::"memory");
 template <int N>
 struct Wgmma;
 
-#define TREADLE_WGMMA_HEAD(N, TYPE, ACCUMULATE)                         \
-  "{ .reg .pred p; setp.ne.b32 p, %" #ACCUMULATE                        \
-  ", 0;\n"                                                              \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" \
-  TREADLE_TEXT_##N "}, "
+#define TREADLE_WGMMA_HEAD(N, TYPE, ACCUMULATE)  \
+  "{ .reg .pred p; setp.ne.b32 p, %" #ACCUMULATE \
+  ", 0;\n"                                       \
+  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" TREADLE_TEXT_##N "}, "
 
-#define TREADLE_WGMMA_SHARED(N, TYPE, o0, o1, o2, o3, o4)                                          \
-  asm volatile(TREADLE_WGMMA_HEAD(N, TYPE, o0) "%" #o1 ", %" #o2 ", p, 1, 1, %" #o3 ", %" #o4 "; }" \
-               : TREADLE_BIND_##N                                                                  \
-               : "r"(int{accumulate}), "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
+#define TREADLE_WGMMA_SHARED(N, TYPE, o0, o1, o2, o3, o4)                                  \
+  asm volatile(                                                                            \
+      TREADLE_WGMMA_HEAD(N, TYPE, o0) "%" #o1 ", %" #o2 ", p, 1, 1, %" #o3 ", %" #o4 "; }" \
+      : TREADLE_BIND_##N                                                                   \
+      : "r"(int{accumulate}), "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
 
-#define TREADLE_WGMMA_REGISTERS(N, TYPE, o0, o1, o2, o3, o4, o5, o6)                        \
-  asm volatile(TREADLE_WGMMA_HEAD(N, TYPE, o0) "{%" #o1 ", %" #o2 ", %" #o3 ", %" #o4       \
-                                               "}, %" #o5 ", p, 1, 1, %" #o6 "; }"          \
-               : TREADLE_BIND_##N                                                           \
-               : "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), \
+#define TREADLE_WGMMA_REGISTERS(N, TYPE, o0, o1, o2, o3, o4, o5, o6)                             \
+  asm volatile(TREADLE_WGMMA_HEAD(N, TYPE, o0) "{%" #o1 ", %" #o2 ", %" #o3 ", %" #o4 "}, %" #o5 \
+                                               ", p, 1, 1, %" #o6 "; }"                          \
+               : TREADLE_BIND_##N                                                                \
+               : "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),       \
                  "n"(int{kTransposeB}))
 
 #define TREADLE_WGMMA(N, o0, o1, o2, o3, o4, o5, o6)                                             \

@@ -1,0 +1,82 @@
+// What is compiled into the sm90 forward kernel, and the shared memory that follows from it.
+#pragma once
+
+#include "tile/scalars.h"
+#include "tile/tile_layout.h"
+
+namespace treadle::attention {
+
+enum class Scalar : int { kNone, kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+struct ForwardConfig {
+  Scalar element;
+  int qk_size;
+  int v_size;
+
+  Scalar bias;
+  bool softcap;
+  bool alibi;
+  /// The scale is positive, so it can wait until after the row maximum.
+  bool positive_scale;
+  /// Lengths or offsets are on the device, so tiles come from the table of sequence_table.cuh.
+  bool device_lengths;
+
+  /// Warpgroups of 64 query rows each.
+  int consumers;
+  /// Keys in a block.
+  int key_block;
+  /// A block at the end of a row's keys is narrowed to a multiple of this.
+  int width_step;
+  int kv_stages;
+  int q_stages;
+  bool q_in_registers;
+  /// O leaves through shared memory and TMA, not straight from registers.
+  bool staged_output;
+  /// Consumers take turns on the tensor cores.
+  bool take_turns;
+  /// The softmax is held ahead of the wait for P V.
+  bool overlap;
+  /// O is rescaled only when one of the warp's row maxima has moved.
+  bool skip_rescale;
+  /// The kernel may be launched in clusters that share K and V.
+  bool multicast;
+
+  [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
+  /// wgmma sums 16 columns at a time; TMA fills the rest with zeros.
+  [[nodiscard]] constexpr int qk_depth() const { return tile::round_up(qk_size, 16); }
+  [[nodiscard]] constexpr bool additive_bias() const {
+    return bias != Scalar::kNone && bias != Scalar::kBool;
+  }
+  /// Whether the score policy has multiplied by the scale before the softmax sees the scores.
+  [[nodiscard]] constexpr bool scales_early() const {
+    return additive_bias() || alibi || (!positive_scale && !softcap);
+  }
+};
+
+/// The previous tile (whose O is still to be written), the current one, and two ahead.
+inline constexpr int kWorkStages = 4;
+inline constexpr int kWorkBytes = 96;
+
+/// Offsets in bytes.
+struct ForwardSharedLayout {
+  int q, k, v, output, work, q_rings, k_ring, v_ring, work_ring, claim_barrier, bytes;
+};
+
+constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
+  ForwardSharedLayout at = {};
+  const auto take = [&at](int bytes) { return (at.bytes += bytes) - bytes; };
+  at.q = take(config.consumers * config.q_stages * tile::tile_bytes(64, config.qk_size));
+  at.k = take(config.kv_stages * tile::tile_bytes(config.key_block, config.qk_size));
+  at.v = take(config.kv_stages * tile::tile_bytes(config.key_block, config.v_size));
+  at.output =
+      take(config.staged_output ? config.consumers * tile::tile_bytes(64, config.v_size) : 0);
+  at.work = take(kWorkStages * kWorkBytes);
+  at.q_rings = take(config.consumers * config.q_stages * 16);
+  at.k_ring = take(config.kv_stages * 16);
+  at.v_ring = take(config.kv_stages * 16);
+  at.work_ring = take(kWorkStages * 16);
+  at.claim_barrier = take(8);
+  return at;
+}
+
+}  // namespace treadle::attention

@@ -1,0 +1,107 @@
+// The shared memory of the sm90 forward kernel, through which its roles talk.
+#pragma once
+
+#include "attention/forward_parameters.h"
+#include "tile/pipeline.cuh"
+#include "tile/tile.cuh"
+
+namespace treadle::attention {
+
+/// One tile, as the scheduler describes it to the other warps.
+struct alignas(16) Work {
+  /// Blocks of keys start at `key_begin` and are visited last to first. There is always one.
+  i32 key_begin, key_end, last_block;
+  /// Set in the work that follows the last tile. It has no rows, and lets the pipeline run out.
+  i32 finished;
+  Visibility visibility;
+  i32 first_token;
+  i32 batch, first_head, output_rows, lse_rows;
+  /// Elements to row 0 of the tile's first head.
+  i64 k_start, v_start, output_start, lse_start;
+};
+static_assert(sizeof(Work) <= kWorkBytes);
+
+template <Scalar kType>
+struct ScalarType;
+template <>
+struct ScalarType<Scalar::kBool> {
+  using Type = tile::u8;
+};
+template <>
+struct ScalarType<Scalar::kFloat16> {
+  using Type = tile::Float16;
+};
+template <>
+struct ScalarType<Scalar::kBFloat16> {
+  using Type = tile::BFloat16;
+};
+template <>
+struct ScalarType<Scalar::kFloat32> {
+  using Type = float;
+};
+template <>
+struct ScalarType<Scalar::kFloat64> {
+  using Type = double;
+};
+
+template <ForwardConfig kConfig>
+struct ForwardShared {
+  using Element = typename ScalarType<kConfig.element>::Type;
+  using QTile = tile::SharedTile<Element, 64, kConfig.qk_depth()>;
+  using KTile = tile::SharedTile<Element, kConfig.key_block, kConfig.qk_depth()>;
+  using VTile = tile::SharedTile<Element, kConfig.key_block, kConfig.v_size>;
+  /// One for each consumer warp.
+  using OutputTile = tile::SharedTile<Element, 16, tile::round_up(kConfig.v_size, 16)>;
+  using QRing = tile::Ring<kConfig.q_stages>;
+  using KvRing = tile::Ring<kConfig.kv_stages>;
+  using WorkRing = tile::Ring<kWorkStages>;
+  static constexpr ForwardSharedLayout kAt = shared_layout(kConfig);
+
+  static __forceinline__ u32 address(int offset) {
+    return tile::shared_address(tile::shared_memory()) + offset;
+  }
+
+  static __forceinline__ QTile q(int consumer, int stage) {
+    return QTile{address(kAt.q)}[consumer * kConfig.q_stages + stage];
+  }
+  static __forceinline__ KTile k() { return {address(kAt.k)}; }
+  static __forceinline__ VTile v() { return {address(kAt.v)}; }
+  static __forceinline__ OutputTile output() { return {address(kAt.output)}; }
+  static __forceinline__ Work& work(int stage) {
+    return *reinterpret_cast<Work*>(tile::shared_memory() + kAt.work + stage * kWorkBytes);
+  }
+
+  static __forceinline__ QRing q_ring(int consumer) {
+    return QRing{address(kAt.q_rings)}[consumer];
+  }
+  static __forceinline__ KvRing k_ring() { return {address(kAt.k_ring)}; }
+  static __forceinline__ KvRing v_ring() { return {address(kAt.v_ring)}; }
+  static __forceinline__ WorkRing work_ring() { return {address(kAt.work_ring)}; }
+  static __forceinline__ u32 claim_barrier() { return address(kAt.claim_barrier); }
+
+  static __forceinline__ int cluster(const ForwardParameters& parameters) {
+    return kConfig.multicast ? parameters.cluster : 1;
+  }
+  static __forceinline__ int cluster_rank(const ForwardParameters& parameters) {
+    return tile::block_index() & (cluster(parameters) - 1);
+  }
+
+  /// The first of a consumer's 64 rows, as a count of tokens into the tile. The blocks of a cluster
+  /// interleave, so that under a causal mask they have nearly the same work.
+  static __forceinline__ int token_offset(const ForwardParameters& parameters, int consumer) {
+    return 64 * (consumer * cluster(parameters) + cluster_rank(parameters)) >>
+           parameters.pack_shift;
+  }
+
+  static __forceinline__ void initialise(const ForwardParameters& parameters) {
+    constexpr int kConsumerWarps = 4 * kConfig.consumers;
+    for (int consumer = 0; consumer < kConfig.consumers; ++consumer) q_ring(consumer).initialise(4);
+    k_ring().initialise(kConsumerWarps * cluster(parameters));
+    v_ring().initialise(kConsumerWarps * cluster(parameters));
+    work_ring().initialise(kConsumerWarps + 2);
+    tile::mbarrier_init(claim_barrier(), 1);
+    tile::fence_mbarrier_init();
+  }
+};
+
+}  // namespace treadle::attention

@@ -1,0 +1,66 @@
+// Attention forward on Hopper: one persistent block for each SM.
+//
+//   warp 0       picks tiles, publishes them in the work ring, loads Q   forward_scheduler.cuh
+//   warps 1, 2   stream K and V, one thread each                         forward_loader.cuh
+//   warpgroups   64 rows of the tile each                                forward_consumer.cuh
+//
+// A consumer's step issues Q K^T of one block of keys and P V of the block before, and takes the
+// softmax while the tensor cores work. Steps run on from tile to tile: a tile's last P V is issued
+// with the next tile's first Q K^T, so the pipeline drains only at the end of the kernel.
+//
+//   ring   filled by         emptied by
+//   work   scheduler         both loaders; each consumer warp, once it has written O
+//   Q      scheduler's TMA   the four warps of the consumer that owns the ring
+//   K, V   loader's TMA      each consumer warp of the cluster
+//
+// Registers: 40 + 2 x 232, or 32 + 3 x 160. Shared memory: forward_config.h.
+#pragma once
+
+#include "attention/forward_consumer.cuh"
+#include "attention/forward_loader.cuh"
+#include "attention/forward_scheduler.cuh"
+#include "attention/forward_shared.cuh"
+
+namespace treadle::attention {
+
+template <ForwardConfig kConfig>
+__forceinline__ void forward_sm90(const ForwardParameters& parameters) {
+  using Shared = ForwardShared<kConfig>;
+  constexpr int kProducerRegisters = kConfig.consumers == 2 ? 40 : 32;
+  constexpr int kConsumerRegisters = kConfig.consumers == 2 ? 232 : 160;
+  static_assert(kProducerRegisters + kConfig.consumers * kConsumerRegisters <=
+                65536 / kConfig.threads() / 8 * 8 * (kConfig.consumers + 1));
+  static_assert(kConfig.key_block % 16 == 0 && kConfig.width_step % 16 == 0);
+  static_assert(!(kConfig.multicast && kConfig.device_lengths), "a cluster cannot share a claim");
+
+  const int warp = tile::warp_index();
+  if (warp == 0 && tile::elect_one()) {
+    tile::prefetch_tensor_map(parameters.q_map);
+    Shared::initialise(parameters);
+  }
+  if (Shared::cluster(parameters) > 1) {
+    tile::sync_cluster();
+  } else {
+    tile::sync_block();
+  }
+
+  if (warp < 4) {
+    tile::shrink_registers<kProducerRegisters>();
+    if (warp == 0) {
+      if constexpr (kConfig.device_lengths) {
+        schedule_tiles<kConfig>(parameters, ClaimedTiles{});
+      } else {
+        schedule_tiles<kConfig>(parameters, FixedTiles{});
+      }
+    } else if (warp == 1) {
+      if (tile::elect_one()) stream_blocks<kConfig, false>(parameters, Shared::k());
+    } else if (warp == 2) {
+      if (tile::elect_one()) stream_blocks<kConfig, true>(parameters, Shared::v());
+    }
+  } else {
+    tile::grow_registers<kConsumerRegisters>();
+    Consumer<kConfig>(parameters, warp - 4).run();
+  }
+}
+
+}  // namespace treadle::attention

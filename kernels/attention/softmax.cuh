@@ -1,0 +1,77 @@
+// The running softmax of a thread's two rows.
+#pragma once
+
+#include "tile/tile.cuh"
+
+namespace treadle::attention {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+inline constexpr float kLowestFloat = -3.4028234663852886e38F;
+
+__forceinline__ float minus_infinity() { return tile::float_from_bits(0xff800000); }
+
+struct RowResult {
+  /// Turns the accumulated P V into O.
+  float normaliser;
+  float lse;
+};
+
+/// With `kNatural`, scores keep their own units until the maximum has been subtracted. That costs
+/// an instruction each, and is needed where a bias may be as low as the lowest float.
+template <bool kNatural>
+struct Softmax {
+  /// Starts finite, so that a row of -inf needs no special case.
+  float peak[2] = {kLowestFloat, kLowestFloat};
+  /// This thread's columns only; the quad's parts meet in `finish`.
+  float sum[2] = {0, 0};
+
+  /// Turns the first `kWidth` columns of scores into weights. `rescale` gets the factor by which
+  /// earlier weights have shrunk.
+  template <int kWidth, int kColumns>
+  __forceinline__ void update(tile::Accumulator<kColumns>& scores, float to_log2,
+                              float (&rescale)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* const row = scores.values + 2 * half;
+      float even = row[0];
+      float odd = row[1];
+#pragma unroll
+      for (int i = 4; i < kWidth / 2; i += 4) {
+        even = tile::maximum(even, row[i]);
+        odd = tile::maximum(odd, row[i + 1]);
+      }
+      const float top = tile::quad_maximum(tile::maximum(even, odd));
+      const float next = tile::maximum(peak[half], kNatural ? top : top * to_log2);
+      rescale[half] = tile::fast_exp2((peak[half] - next) * (kNatural ? kLog2E : 1));
+      peak[half] = next;
+      sum[half] *= rescale[half];
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      const int half = scores.half(i);
+      float& score = scores.values[i];
+      score = tile::fast_exp2(kNatural ? (score - peak[half]) * kLog2E
+                                       : tile::multiply_add(score, to_log2, -peak[half]));
+      sum[half] += score;
+    }
+  }
+
+  [[nodiscard]] __forceinline__ RowResult finish(int half) const {
+    const float total = tile::quad_sum(sum[half]);
+    return {total == 0 ? 0 : tile::fast_reciprocal(total),
+            peak[half] * (kNatural ? 1 : kLn2) + tile::fast_log2(total) * kLn2};
+  }
+};
+
+/// Adds one more logit, which has no value, to a finished row.
+__forceinline__ RowResult with_sink(RowResult row, float sink) {
+  const float peak = tile::maximum(row.lse, sink);
+  if (tile::absolute(peak) == -minus_infinity()) return {0, peak};
+  const float keys = tile::fast_exp2((row.lse - peak) * kLog2E);
+  const float total = keys + tile::fast_exp2((sink - peak) * kLog2E);
+  return {row.normaliser * keys * tile::fast_reciprocal(total),
+          peak + tile::fast_log2(total) * kLn2};
+}
+
+}  // namespace treadle::attention

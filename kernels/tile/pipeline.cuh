@@ -1,0 +1,57 @@
+// A ring of shared-memory stages between one producer and the consumer warps.
+#pragma once
+
+#include "tile/ptx/mbarrier.cuh"
+#include "tile/scalars.h"
+
+namespace treadle::tile {
+
+/// Where a role is in a ring. Every role counts the same uses.
+template <int kStages>
+struct RingPosition {
+  int stage = 0;
+  u32 parity = 0;
+
+  __forceinline__ void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+/// The `full` and `empty` barrier of each stage.
+template <int kStages>
+struct Ring {
+  using Position = RingPosition<kStages>;
+  static constexpr int kBytes = 16 * kStages;
+
+  u32 address;
+
+  /// The ring `index` places after this one.
+  [[nodiscard]] __forceinline__ Ring operator[](int index) const {
+    return {address + index * kBytes};
+  }
+
+  [[nodiscard]] __forceinline__ u32 full(Position at) const { return address + 16 * at.stage; }
+  [[nodiscard]] __forceinline__ u32 empty(Position at) const { return full(at) + 8; }
+
+  /// The producer arrives once on `full`; `releases` arrivals make a stage empty.
+  __forceinline__ void initialise(int releases) const {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      mbarrier_init(full({stage}), 1);
+      mbarrier_init(empty({stage}), releases);
+    }
+  }
+
+  __forceinline__ void wait_full(Position at) const { mbarrier_wait(full(at), at.parity); }
+  __forceinline__ void wait_empty(Position at) const { mbarrier_wait(empty(at), at.parity ^ 1); }
+
+  /// Waits for every release still to come, so that no cluster peer signals a block that has left.
+  __forceinline__ void drain(Position next) const {
+    for (int i = 0; i < kStages; ++i, next.advance()) wait_empty(next);
+  }
+};
+
+}  // namespace treadle::tile

@@ -1,0 +1,72 @@
+#include "engines/attention/sm90_support.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "attention/band.h"
+#include "runtime/device.h"
+
+namespace treadle::engines::sm90 {
+namespace {
+
+using std::to_string;
+
+// TMA's limits: rows are contiguous and start on 16 bytes, and a stride has at most 40 bits.
+std::optional<std::string> decline_layout(const char* name, const graph::SequenceOperand& tensor) {
+  const auto reason = [name](const std::string& text) { return name + text; };
+  const std::int64_t size = tensor.dims[3];
+  if (size % 8 != 0 || size > 256 || size == 0) {
+    return reason(" has head size " + to_string(size) + "; it must be a multiple of 8 up to 256");
+  }
+  if (std::ranges::count(tensor.dims, 0) > 0) return std::nullopt;
+  if (tensor.strides[3] != 1) {
+    return reason(" has last stride " + to_string(tensor.strides[3]) + "; it must be 1");
+  }
+  for (int dim = tensor.ragged ? 1 : 0; dim < 3; ++dim) {
+    const int most_bits = dim == 2 ? 31 : 38;
+    if (tensor.strides[dim] % 8 != 0 || tensor.strides[dim] >> most_bits != 0) {
+      return reason(" has stride " + to_string(tensor.strides[dim]) + " in dim " + to_string(dim) +
+                    "; it must be a multiple of 8 below 2^" + to_string(most_bits));
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device) {
+  if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
+  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
+  if (facts.capability != 90) {
+    return facts.name + " has compute capability " + to_string(facts.capability / 10) + "." +
+           to_string(facts.capability % 10) + "; it needs 9.0 (H100, H200)";
+  }
+  if (problem.q.type != DataType::kFloat16 && problem.q.type != DataType::kBFloat16) {
+    return std::string("q has type ") + name_of(problem.q.type) +
+           "; it must be float16 or bfloat16";
+  }
+  if (auto reason = decline_layout("q", problem.q)) return reason;
+  if (auto reason = decline_layout("k", problem.k)) return reason;
+  if (auto reason = decline_layout("v", problem.v)) return reason;
+  if (auto reason = decline_layout("output", problem.output)) return reason;
+
+  const std::int64_t extent = std::max(problem.q_extent(), problem.kv_extent());
+  if (extent >= attention::kUnbounded / 2) {
+    return "a sequence has " + to_string(extent) + " rows; it must have fewer than 2^29";
+  }
+  // Tiles are counted in 32 bits. A ragged batch has far fewer than its dims suggest.
+  const std::int64_t tiles_per_head = problem.output.ragged ? 1 : problem.q_extent() / 128 + 1;
+  if (problem.batch() * problem.heads() > INT32_MAX / tiles_per_head) {
+    return "q has " + to_string(problem.batch() * problem.heads()) + " heads in all, of " +
+           to_string(problem.q_extent()) + " rows; split the batch so there are under 2^31 tiles";
+  }
+  const double softcap = problem.softcap.value_or(1);
+  if (std::max({std::abs(problem.scale), std::abs(problem.scale) / softcap, softcap}) >
+      FLT_MAX / 2) {
+    return "scale, softcap or their ratio is too large; each must fit float32";
+  }
+  return std::nullopt;
+}
+
+}  // namespace treadle::engines::sm90
