@@ -47,7 +47,6 @@ void bind_system(nb::module_& module) {
       .def_ro("path", &CachedKernel::path)
       .def_ro("bytes", &CachedKernel::bytes);
   module.def("version", &version);
-  module.def("cuda_device_count", &cuda_device_count, WithoutGil());
   module.def("diagnose", &diagnose, WithoutGil());
   module.def("add_nvrtc_directory", &add_nvrtc_directory);
   module.def("cache_directory", &cache_directory);

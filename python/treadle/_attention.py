@@ -40,7 +40,7 @@ def attention(
         q: (B, Sq, Hq, Dqk), or (T, Hq, Dqk) with `q_offsets`.
         k: (B, Skv, Hk, Dqk), or (T, Hk, Dqk) with `kv_offsets`. Hk divides Hq.
         v: (B, Skv, Hv, Dv), or (T, Hv, Dv) with `kv_offsets`. Hv divides Hq.
-        layout: "bhsd" if q, k, v and out have their heads before their rows. Packed arrays never do.
+        layout: "bhsd" if those of q, k, v and out that have 4 dims have heads before rows.
         scale: 1 / sqrt(Dqk) by default.
         causal: Hide every key right of the diagonal.
         diagonal: Query i's diagonal is key i + kv_length - q_length, or with "top_left" key i.

@@ -50,22 +50,26 @@ def _doctor(_: argparse.Namespace) -> int:
     print(f"treadle {treadle.__version__}, Python {sys.version.split()[0]}")
     findings = _core.diagnose()
     for finding in findings:
-        print(f"{'ok' if finding.ok else 'PROBLEM':<8} {finding.subject:<7} {finding.detail}")
+        _print_row("ok" if finding.ok else "PROBLEM", finding.subject, finding.detail)
         if not finding.ok:
-            print(f"{'':<8} {'remedy':<7} {finding.remedy}")
+            _print_row("", "remedy", finding.remedy)
     if all(finding.ok for finding in findings):
         return 0
     print("Arrays on the CPU need none of these.")
     return 1
 
 
+def _print_row(state: str, subject: str, text: str) -> None:
+    label = f"{state:<8} {subject:<7} "
+    print(label + text.replace("\n", "\n" + " " * len(label)))
+
+
 def _list_cache(_: argparse.Namespace) -> int:
     kernels = sorted(_core.list_cache(), key=lambda kernel: (kernel.name, kernel.path))
     width = max((len(kernel.name) for kernel in kernels), default=0)
     for kernel in kernels:
-        print(
-            f"{kernel.name:<{width}}  {kernel.architecture}  {_size(kernel.bytes):>10}  {kernel.path}"
-        )
+        size = _size(kernel.bytes)
+        print(f"{kernel.name:<{width}}  {kernel.architecture}  {size:>10}  {kernel.path}")
     total = _size(sum(kernel.bytes for kernel in kernels))
     print(f"{_count(len(kernels))} ({total}) in {_folder()}")
     return 0

@@ -1,0 +1,88 @@
+"""`treadle doctor` and `treadle cache`."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import treadle
+from harness import process
+
+on_cpu = pytest.mark.devices("cpu")
+on_gpu = pytest.mark.devices("emulator", "cuda")
+
+COMMAND = ("-m", "treadle")
+COMPILE_A_KERNEL = f"""
+import sys
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+from harness.case import Case
+from harness.check import run
+run(Case().arguments())
+"""
+
+
+@on_cpu
+def test_version() -> None:
+    assert process.output(*COMMAND, "--version") == f"treadle {treadle.__version__}\n"
+
+
+@on_cpu
+@pytest.mark.parametrize("arguments", [(), ("mend",), ("cache", "burn")], ids=str)
+def test_a_wrong_command_prints_the_usage(arguments: tuple[str, ...]) -> None:
+    result = process.python(*COMMAND, *arguments)
+    assert result.returncode == 2
+    assert result.stderr.startswith("usage: treadle")
+
+
+@on_cpu
+def test_bench_has_its_own_help() -> None:
+    assert process.output(*COMMAND, "bench", "--help").startswith("usage: treadle bench")
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("subject", "variable"),
+    [("driver", "TREADLE_CUDA_DRIVER"), ("nvrtc", "TREADLE_NVRTC"), ("cache", "TREADLE_CACHE_DIR")],
+)
+def test_doctor_names_a_problem_and_its_remedy(subject: str, variable: str, tmp_path: Path) -> None:
+    (tmp_path / "file").touch()
+    impossible = str(tmp_path / "file" / "inside")
+    result = process.python(*COMMAND, "doctor", **{variable: impossible})
+    assert result.returncode == 1
+    report = re.search(rf"^PROBLEM +{subject} .*(\n +.*)+", result.stdout, re.M)
+    assert report is not None
+    assert impossible in report[0]
+    assert re.fullmatch(r"\s+remedy +\S.*", report[1])
+
+
+@on_cpu
+def test_doctor_finds_nvrtc_in_a_wheel() -> None:
+    """PyTorch depends on that wheel."""
+    assert re.search(r"^ok +nvrtc .*/nvidia/", process.python(*COMMAND, "doctor").stdout, re.M)
+
+
+@on_gpu
+def test_doctor_passes_a_working_machine(tmp_path: Path) -> None:
+    printed = process.output(*COMMAND, "doctor", TREADLE_CACHE_DIR=str(tmp_path))
+    assert set(re.findall(r"^ok +(\w+)", printed, re.M)) == {"driver", "gpu", "nvrtc", "cache"}
+
+
+@on_cpu
+def test_an_empty_cache(tmp_path: Path) -> None:
+    printed = process.output(*COMMAND, "cache", TREADLE_CACHE_DIR=str(tmp_path))
+    assert printed == f"0 kernels (0.0 KiB) in {tmp_path}\n"
+
+
+@on_gpu
+def test_cache_lists_and_clears_only_kernels(tmp_path: Path) -> None:
+    cache = {"TREADLE_CACHE_DIR": str(tmp_path)}
+    (tmp_path / "notes.txt").write_text("not a kernel")
+    process.output("-c", COMPILE_A_KERNEL, **cache)
+
+    kernel, total = process.output(*COMMAND, "cache", "list", **cache).splitlines()
+    assert "sm_90a" in kernel.split()
+    assert Path(kernel.split()[-1]).is_file()
+    assert total.startswith("1 kernel ")
+
+    assert process.output(*COMMAND, "cache", "clear", **cache).startswith("Removed 1 kernel ")
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -1,0 +1,105 @@
+"""The functions with FlashAttention 3's signatures."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+
+import treadle
+from harness import device
+from harness.case import Case
+from harness.check import assert_matches
+from treadle.flash_attn import flash_attn_func, flash_attn_varlen_func
+
+pytestmark = pytest.mark.devices("cpu", "cuda")
+
+OPTIONS = {
+    "softmax_scale": None,
+    "causal": False,
+    "qv": None,
+    "q_descale": None,
+    "k_descale": None,
+    "v_descale": None,
+    "window_size": (-1, -1),
+    "attention_chunk": 0,
+    "softcap": 0.0,
+    "num_splits": 1,
+    "pack_gqa": None,
+    "deterministic": False,
+    "sm_margin": 0,
+    "return_attn_probs": False,
+}
+TRANSLATIONS = [
+    ({}, {}),
+    ({"causal": True, "softmax_scale": 0.3}, {"causal": True, "scale": 0.3}),
+    ({"window_size": (0, -1)}, {"window": (0, None)}),
+    ({"window_size": (20, 3), "softcap": 2.0}, {"window": (20, 3), "softcap": 2.0}),
+    ({"window_size": (-1, 9), "causal": True}, {"causal": True}),
+    ({"num_splits": 4, "pack_gqa": True, "deterministic": True}, {}),
+]
+PACKED = {"q_offsets": (0, 30, 30, 70), "kv_offsets": (0, 20, 60, 150)}
+
+
+def dense(arguments: dict[str, Any], **options: Any) -> Any:
+    return flash_attn_func(*(arguments[name] for name in "qkv"), **options)
+
+
+def packed(arguments: dict[str, Any], **options: Any) -> Any:
+    arrays = (arguments[name] for name in ("q", "k", "v", "q_offsets", "kv_offsets"))
+    return flash_attn_varlen_func(*arrays, 40, 90, **options)
+
+
+def test_signatures_have_the_order_and_defaults_of_version_3() -> None:
+    def signature(function: Callable[..., Any]) -> list[tuple[str, object]]:
+        return [(x.name, x.default) for x in inspect.signature(function).parameters.values()]
+
+    def required(*names: str) -> dict[str, object]:
+        return dict.fromkeys(names, inspect.Parameter.empty)
+
+    varlen = required("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    varlen |= {"seqused_q": None, "seqused_k": None}
+    assert signature(flash_attn_func) == list((required("q", "k", "v") | OPTIONS).items())
+    assert signature(flash_attn_varlen_func) == list((varlen | OPTIONS).items())
+
+
+@pytest.mark.parametrize(("call", "shape"), [(dense, {}), (packed, PACKED)])
+@pytest.mark.parametrize(("options", "meaning"), TRANSLATIONS, ids=str)
+def test_options_are_translated(
+    call: Callable[..., Any],
+    shape: dict[str, Any],
+    options: dict[str, Any],
+    meaning: dict[str, Any],
+) -> None:
+    arguments = Case(heads=4, k_heads=2, **shape, **meaning).arguments()
+    out, lse = call(arguments, **options, return_attn_probs=True)
+    assert treadle.last_engine() == device.ENGINE
+    assert_matches(arguments, out, lse)
+    assert torch.equal(call(arguments, **options), out)
+
+
+def test_seqused_leaves_gaps() -> None:
+    arguments = Case(
+        **PACKED, q_lengths=(9, 0, 33), kv_lengths=(20, 1, 50), causal=True
+    ).arguments()
+    used = {"seqused_q": arguments["q_lengths"], "seqused_k": arguments["kv_lengths"]}
+    assert_matches(arguments, *packed(arguments, **used, causal=True, return_attn_probs=True))
+
+
+@pytest.mark.parametrize(("call", "shape"), [(dense, {}), (packed, PACKED)])
+@pytest.mark.parametrize(
+    "name", ["qv", "q_descale", "k_descale", "v_descale", "attention_chunk", "sm_margin"]
+)
+def test_unserved_arguments_are_refused_by_name(
+    call: Callable[..., Any], shape: dict[str, Any], name: str
+) -> None:
+    value = torch.ones(1) if OPTIONS[name] is None else 8
+    with pytest.raises(treadle.UnsupportedError, match=f"^{name} is"):
+        call(Case(**shape).arguments(), **{name: value})
+
+
+@pytest.mark.parametrize("window_size", [5, (1, 2, 3), (None, 0)], ids=str)
+def test_a_malformed_window_is_refused(window_size: object) -> None:
+    with pytest.raises(treadle.InvalidArgumentError, match=r"^window_size is"):
+        dense(Case().arguments(), window_size=window_size)
