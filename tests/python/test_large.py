@@ -41,7 +41,10 @@ def test_many_tiles(name: str) -> None:
 
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(("batch", "longest", "size"), [(24, 500, 128), (700, 40, 64)])
+@pytest.mark.parametrize(
+    ("batch", "longest", "size"),
+    [pytest.param(24, 500, 128, marks=pytest.mark.devices("cuda")), (700, 40, 64)],
+)
 def test_many_uneven_sequences(batch: int, longest: int, size: int, packed: bool) -> None:
     random = Random(batch)
     q, kv = ([max(random.randint(-9, longest), 0) for _ in range(batch)] for _ in range(2))

@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,9 @@ import treadle
 from treadle.bench import report
 from treadle.bench.attention import accuracy, activations, overhead, speed
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
+
+# Each holds one row's tensors, of up to a gigabyte.
+_COMPILING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,14 @@ def _setting(args: argparse.Namespace) -> dict[str, object]:
         "rounds": args.rounds,
         "seed": args.seed,
     }
+
+
+def _compile_ahead(rows: list[Row]) -> None:
+    """Compile on several cores before anything is timed. A row that fails here fails again."""
+    with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
+        for row in rows:
+            if row.warm_up is not None:
+                pool.submit(row.warm_up)
 
 
 def run_row(row: Row) -> Result:
@@ -105,6 +117,7 @@ def _run_suites(args: argparse.Namespace, chosen: dict[str, list[Row]]) -> int:
     suites: dict[str, list[Result]] = {}
     for name, rows in chosen.items():
         results = suites[name] = []
+        _compile_ahead(rows)
         try:
             for row in tqdm(rows, desc=name, unit="row", leave=False, disable=None):
                 results.append(run_row(row))

@@ -56,7 +56,7 @@ def table(suite: str, results: Sequence[Result], *, with_summary: bool) -> str:
     if any(result.estimated for result in results):
         lines.append(RECORDED_NOTE)
     if alone := [x for x in results if x.tflops and not x.differences]:
-        lines.append(f"{len(alone)} rows had no peer to compare the output with")
+        lines.append(f"rows with no peer to compare the output with: {len(alone)}")
     lines += [f"FAILED {x.name}: {x.error}" for x in results if x.error]
     return "\n".join(lines)
 

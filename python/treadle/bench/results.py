@@ -58,6 +58,8 @@ class Row:
 
     name: str
     fill: Callable[[Result], None]
+    # Compiles Treadle's kernel ahead of `fill`. Safe to run beside other rows'.
+    warm_up: Callable[[], object] | None = None
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ def _host_microseconds(batches: Sequence[Sequence[Call]]) -> float:
 
 
 def _treadle_call(work: Work, *, give_out: bool) -> Call:
-    q, k, v = map(work.inputs("cuda", seed=0).get, "qkv")
+    inputs = work.inputs("cuda", seed=0)
+    q, k, v = (inputs[name] for name in "qkv")
     out = torch.empty_like(q) if give_out else None
     return lambda: treadle.attention(q, k, v, causal=True, out=out)
 

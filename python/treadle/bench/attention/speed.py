@@ -7,6 +7,7 @@ from random import Random
 
 import torch
 
+import treadle
 from treadle.bench.attention import peers
 from treadle.bench.attention.work import Work
 from treadle.bench.contest import time_contenders
@@ -50,7 +51,10 @@ def _row(
         entries = peers.entries(work.inputs(device, args.seed), args.peers, usual_peers)
         time_contenders(result, entries, Schedule(rounds=args.rounds), device)
 
-    return Row(work.name, fill)
+    def warm_up() -> None:
+        treadle.attention(**work.inputs(device, args.seed))
+
+    return Row(work.name, fill, warm_up if device == "cuda" else None)
 
 
 def listed_rows(args: argparse.Namespace) -> list[Row]:

@@ -1,0 +1,231 @@
+"""The benchmark's arithmetic, its handling of failures, and its command."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness.reference import expected
+from treadle import bench
+from treadle.bench import command, report, timing
+from treadle.bench.attention import activations, peers, speed
+from treadle.bench.attention.work import Work
+from treadle.bench.contest import compare_outputs, time_contenders
+from treadle.bench.results import Result, Row, estimate_absent_peers, summarise
+
+on_cpu = pytest.mark.devices("cpu")
+BRIEF = timing.Schedule(rounds=1, burst_seconds=0, rest_seconds=0)
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_thread_count(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("TREADLE_NUM_THREADS", str(torch.get_num_threads()))
+
+
+def run_command(*words: object) -> int:
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    return bench.run(parser.parse_args([str(word) for word in words]))
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "work",
+    [
+        Work(2, 37, 4, 2, 16, 8),
+        Work(2, 37, 2, 2, 8, causal=True),
+        Work(2, 37, 2, 2, 8, causal=True, window=5),
+        Work(1, 37, 2, 2, 8, causal=True, documents=(30, 1, 6)),
+        Work(2, 37, 2, 2, 8, kv_lengths=(37, 4)),
+    ],
+    ids=lambda work: work.name,
+)
+def test_flops_count_the_pairs_that_the_inputs_make_visible(work: Work) -> None:
+    inputs = work.inputs("cpu", seed=0)
+    # With equal scores, exp(LSE) counts a row's keys.
+    pairs = expected(inputs | {"scale": 0.0}).lse.exp().sum().round().item()
+    assert work.flops == 2 * pairs * (work.size + work.v_size)
+
+
+@on_cpu
+def test_listed_rows_give_the_rates_recorded_with_their_times() -> None:
+    rates = [work.flops / min(times.values()) * 1e-6 for work, times in speed.LISTED.items()]
+    assert rates == pytest.approx([514, 734, 761, 732, 364, 552, 110, 676, 786, 622], rel=0.005)
+
+
+@on_cpu
+def test_random_shapes_follow_the_seed() -> None:
+    works = speed.random_work(3)
+    assert works == speed.random_work(3) != speed.random_work(4)
+    assert len(set(works)) == 20
+    assert all(work.length % 2 == 1 and work.size % 8 == 0 for work in works)
+    assert sum(work.causal for work in works) == 10
+
+
+@on_cpu
+def test_contenders_take_turns_in_rotation_after_a_rest(monkeypatch: pytest.MonkeyPatch) -> None:
+    events: list[object] = []
+
+    class Scripted:
+        def __init__(self, output: str, times: list[float]) -> None:
+            self.output, self.times = output, times
+
+        def burst(self, seconds: float) -> list[float]:
+            events.append((self.output, seconds))
+            return [self.times.pop()]
+
+    monkeypatch.setattr(timing.time, "sleep", events.append)
+    timers = {x: Scripted(x, times) for x, times in [("a", [1, 90, 2]), ("b", [5, 4, 6])]}
+    assert timing.race(timers, timing.Schedule(rounds=3)) == {"a": 2, "b": 5}
+    assert events == [event for name in "abbaab" for event in (0.15, (name, 0.025))]
+
+
+@on_cpu
+def test_an_absent_peer_is_corrected_by_the_drift_of_those_that_ran() -> None:
+    records = {"fa3": 100.0, "cudnn": 120.0, "fa2": 200.0}
+    drifted = Result("a", measured={"treadle": 110, "cudnn": 145.2, "fa2": 200}, recorded=records)
+    alone = Result("b", measured={"treadle": 11, "varlen": 50}, recorded={"fa3": 20})
+    present = Result("c", measured={"treadle": 10, "fa3": 11}, recorded={"fa3": 10})
+    estimate_absent_peers([drifted, alone, present])
+    assert drifted.estimated == pytest.approx({"fa3": 110})
+    assert alone.estimated == pytest.approx({"fa3": 22})
+    assert present.estimated == {}
+    assert [x.ratio for x in (drifted, alone, present)] == pytest.approx([1, 2, 1.1])
+    table = report.table("listed", [drifted, present], with_summary=True)
+    assert "fa3 110*" in table
+    assert "fa3 11\n" in table
+    assert "not measured" in table
+
+
+@on_cpu
+def test_the_summary_leaves_out_rows_that_failed_or_had_no_peer() -> None:
+    summary = summarise(
+        [
+            Result("ahead", measured={"treadle": 1, "x": 8, "y": 9}),
+            Result("behind", measured={"treadle": 2, "x": 1}),
+            Result("alone", measured={"treadle": 1}),
+            Result("wrong", measured={"treadle": 1, "x": 100}, error="differs"),
+        ]
+    )
+    assert summary is not None
+    assert (summary.rows, summary.worst_row, summary.worst_ratio) == (2, "behind", 0.5)
+    assert summary.geometric_mean == pytest.approx(2)
+
+
+@on_cpu
+@pytest.mark.parametrize("value", [0.0, torch.nan])
+def test_one_wrong_element_fails_the_row(value: float) -> None:
+    ours, theirs = torch.ones(2, 100_000, dtype=torch.bfloat16)
+    result = Result("row")
+    compare_outputs(result, {"treadle": ours, "peer": theirs})
+    assert result.error is None
+    ours[7] = value
+    compare_outputs(result, {"treadle": ours, "peer": theirs})
+    assert "peer" in str(result.error)
+
+
+@on_cpu
+def test_a_peer_that_lacks_a_feature_is_shown_as_refusing() -> None:
+    result, inputs = Result("row"), Work(1, 40, 2, 1, 16, sinks=True).inputs("cpu", seed=0)
+    time_contenders(result, peers.entries(inputs, ["torch"], []), BRIEF, "cpu")
+    assert list(result.measured) == ["treadle"]
+    assert "sinks" in result.refused["torch"]
+    assert "torch refused" in report.table("suite", [result], with_summary=True)
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize(("peer", "window"), [("fa2", None), ("varlen", 128)])
+def test_graph_replays_agree_with_a_peer(peer: str, window: int | None) -> None:
+    inputs = Work(2, 300, 4, 1, 64, causal=True, window=window).inputs("cuda", seed=0)
+    result = Result("row")
+    time_contenders(result, peers.entries(inputs, [peer], []), BRIEF, "cuda")
+    assert (result.error, result.refused) == (None, {})
+    assert list(result.measured) == ["treadle", peer]
+
+
+@on_cpu
+def test_the_cpu_suite_writes_a_table_json_and_a_chart(
+    tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.png"]
+    assert run_command("cpu", "--rows", "S333", "--rounds", 1, *files) == 0
+    suite = json.loads((tmp_path / "out.json").read_text())["suites"]["cpu"]
+    (row,) = suite["rows"]
+    assert row["ratio"] == row["measured"]["torch"] / row["measured"]["treadle"]
+    assert row["differences"]["torch"] < 1e-5
+    assert f"geometric mean {row['ratio']:.3f}" in capsys.readouterr().out
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@on_cpu
+def test_a_failing_row_does_not_lose_the_others(
+    monkeypatch: pytest.MonkeyPatch, tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    def fail(_: object = None) -> None:
+        raise RuntimeError("out of luck")
+
+    rows = [Row("bad", fail, fail), Row("good", lambda x: x.measured.update(treadle=1, peer=3))]
+    monkeypatch.setitem(command.SUITES, "cpu", command.Suite(lambda _: rows, needs_gpu=False))
+    assert run_command("cpu", "--json", tmp_path / "out.json") == 1
+    assert "FAILED bad: out of luck" in capsys.readouterr().out
+    written = json.loads((tmp_path / "out.json").read_text())["suites"]["cpu"]["rows"]
+    assert [row["ratio"] for row in written] == [None, 3]
+
+
+@on_cpu
+def test_accuracy_on_the_activations_of_a_model_in_a_folder(tmp_path: Path) -> None:
+    import tokenizers
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=256, hidden_size=64, intermediate_size=8, num_hidden_layers=4,
+        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=50,
+    )  # fmt: skip
+    transformers.LlamaModel(config).save_pretrained(tmp_path / "tiny")
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(x): x for x in range(256)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(
+        tmp_path / "tiny"
+    )
+
+    saved, written = tmp_path / "saved.pt", tmp_path / "out.json"
+    assert run_command("--model", tmp_path / "tiny", "--save-activations", saved) == 0
+    assert activations.load(saved)["tiny layer 3"]["k"].shape == (1, 50, 2, 16)
+    assert (
+        run_command("accuracy", "--rows", "model", "--activations", saved, "--json", written) == 0
+    )
+    rows = json.loads(written.read_text())["suites"]["accuracy"]["rows"]
+    assert len({row["name"] for row in rows}) == 8
+    assert all(0 < row["measured"]["treadle"] < 2**-8 for row in rows)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        (["cpu", "--rows", "nothing"], "nothing"),
+        (["cpu", "--json", "no/such/folder.json"], "no/such"),
+        (["cpu", "--chart", "chart.txt"], ".png"),
+        (["listed"], "needs a GPU"),
+    ],
+)
+def test_requests_that_cannot_be_served(
+    words: list[str],
+    shown: str,
+    monkeypatch: pytest.MonkeyPatch,
+    capsys: pytest.CaptureFixture[str],
+) -> None:
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert run_command(*words) == 2
+    assert shown in capsys.readouterr().err
+
+
+@on_cpu
+def test_a_missing_pytorch_is_named(
+    monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
+) -> None:
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert run_command() == 2
+    assert "pip install torch" in capsys.readouterr().err
