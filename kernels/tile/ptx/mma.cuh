@@ -1,0 +1,37 @@
+// One warp's matrix multiply: D (16 x 8, fp32) += A (16 x 16) * B (16 x 8), on 16-bit elements.
+//
+// D and A are laid out as one warp's part of a wgmma. Lane l holds column l / 4 of B: rows
+// 2 * (l % 4) and the next in its first register, and the rows 8 further on in its second.
+#pragma once
+
+#include "tile/scalars.h"
+
+namespace treadle::tile {
+
+#define TREADLE_MMA(TYPE)                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"   \
+               " {%0, %1, %2, %3};"                                   \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+template <class Element>
+__forceinline__ void mma(float* d, const u32* a, const u32* b) {
+  if constexpr (kSameType<Element, BFloat16>) {
+    TREADLE_MMA("bf16");
+  } else {
+    TREADLE_MMA("f16");
+  }
+}
+
+#undef TREADLE_MMA
+
+/// Like `load_matrices`, with each 8x8 matrix transposed: gives B when its rows run along K.
+__forceinline__ void load_matrices_transposed(u32* fragment, u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+}  // namespace treadle::tile

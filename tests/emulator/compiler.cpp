@@ -1,0 +1,114 @@
+#include "compiler.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cctype>
+#include <cerrno>
+#include <vector>
+
+#include "counters.h"
+#include "fault.h"
+#include "runtime/embedded.h"
+#include "scratch_directory.h"
+
+namespace treadle::emulator {
+namespace {
+
+const std::vector<std::string> kCommand = {
+    TREADLE_EMULATOR_COMPILER, "-std=c++20", "-O1", "-pipe", "-w", "-fPIC", "-shared", "-nostdinc",
+    "-nostdlib", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-fno-math-errno",
+    "-fno-stack-protector", "-fvisibility=hidden", "-fmax-errors=5", "-Wl,-z,defs",
+    // A wgmma uses its registers until the wait, which may be in another scope.
+    "-fstack-reuse=none",
+    // Reports and abandoned threads unwind through the kernel.
+    "-fasynchronous-unwind-tables",
+    // Every plain access calls a hook of prelude.h.
+    "-fsanitize=kernel-address,alignment", "--param=asan-instrumentation-with-call-threshold=0",
+    "--param=asan-stack=0", "--param=asan-globals=0"};
+
+bool is_in_name(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
+
+/// The first name after `position` that is outside parentheses, opens some, and is no CUDA keyword.
+std::string function_name_after(const std::string& source, std::size_t position) {
+  std::string name;
+  int depth = 0;
+  for (std::size_t i = position; i < source.size(); ++i) {
+    const char c = source[i];
+    if (c == '(' && depth == 0 && !name.starts_with("__")) return name;
+    if (c == '(') ++depth;
+    if (c == ')') --depth;
+    if (depth == 0 && is_in_name(c)) {
+      if (i == position || !is_in_name(source[i - 1])) name.clear();
+      name += c;
+    }
+  }
+  fail("no function follows __global__");
+}
+
+std::string entry_points(const std::string& source) {
+  constexpr std::string_view kKeyword = "__global__";
+  std::string result;
+  for (auto at = source.find(kKeyword); at != std::string::npos;
+       at = source.find(kKeyword, at + 1)) {
+    const std::string name = function_name_after(source, at);
+    result += text("\nextern \"C\" [[gnu::visibility(\"default\")]] const auto ", kEntryPrefix,
+                   name, " = treadle::emulator::kEntryPoint<", name, ">;\n");
+  }
+  return result;
+}
+
+std::string this_library() {
+  Dl_info info = {};
+  if (dladdr(&kCommand, &info) == 0) fail("cannot find the emulator's own library");
+  return info.dli_fname;
+}
+
+bool succeeds(std::vector<std::string> command, const std::filesystem::path& log) {
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (std::string& argument : command) arguments.push_back(argument.data());
+  arguments.push_back(nullptr);
+
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
+  pid_t process = 0;
+  const int error =
+      posix_spawn(&process, arguments[0], &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) fail("cannot run ", command[0]);
+
+  int status = 0;
+  while (waitpid(process, &status, 0) < 0) {
+    if (errno != EINTR) fail("lost track of ", command[0]);
+  }
+  return status == 0;
+}
+
+}  // namespace
+
+std::string compile(const Program& program) {
+  ++counters.compilations;
+  ScratchDirectory directory;
+  for (const auto& [name, contents] : program.headers) {
+    if (!name.starts_with("tile/ptx/")) directory.write(name, contents);
+  }
+  for (const runtime::EmbeddedFile& stand_in : runtime::embedded_files()) {
+    directory.write(stand_in.name, stand_in.text);
+  }
+  const auto source = directory.write("kernel.cpp", program.source + entry_points(program.source));
+  const auto output = directory.path() / "kernel.so";
+  const auto log = directory.path() / "log";
+
+  std::vector<std::string> command = kCommand;
+  command.insert(command.end(), {"-I", directory.path(), "-include", "prelude.h", source, "-o",
+                                 output, this_library(), "-lm", "-lc", "-lgcc"});
+  if (!succeeds(command, log)) fail(read_file(log));
+  return read_file(output);
+}
+
+}  // namespace treadle::emulator

@@ -1,0 +1,23 @@
+// The emulator's version of kernels/tile/ptx/copy.cuh.
+#pragma once
+
+#include "instructions.h"
+#include "tile/scalars.h"
+
+namespace treadle::tile {
+
+using emulator::copy_commit;
+using emulator::mbarrier_arrive_after_copies;
+
+template <int kBytes>
+void copy_async(u32 destination, const void* source, int source_bytes = kBytes) {
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
+  emulator::copy_async(destination, source, kBytes, source_bytes);
+}
+
+template <int kPending>
+void copy_wait() {
+  emulator::copy_wait(kPending);
+}
+
+}  // namespace treadle::tile

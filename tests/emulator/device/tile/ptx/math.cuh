@@ -1,0 +1,36 @@
+// The emulator's version of kernels/tile/ptx/math.cuh.
+#pragma once
+
+#include "format_of.h"
+#include "instructions.h"
+#include "tile/scalars.h"
+
+namespace treadle::tile {
+
+inline float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline int count_set_bits(u32 bits) { return __builtin_popcount(bits); }
+inline int count_leading_zeros(u32 bits) { return bits == 0 ? 32 : __builtin_clz(bits); }
+inline u32 multiply_high(u32 a, u32 b) { return static_cast<u32>(u64{a} * b >> 32); }
+
+inline float maximum(float a, float b) { return b > a || a != a ? b : a; }
+inline float absolute(float x) { return __builtin_fabsf(x); }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+inline float flush_subnormal(float x) {
+  return absolute(x) < __FLT_MIN__ ? __builtin_copysignf(0, x) : x;
+}
+inline float fast_exp2(float x) { return flush_subnormal(__builtin_exp2f(x)); }
+inline float fast_log2(float x) { return __builtin_log2f(flush_subnormal(x)); }
+inline float fast_reciprocal(float x) { return flush_subnormal(1 / flush_subnormal(x)); }
+inline float fast_tanh(float x) { return __builtin_tanhf(x); }
+
+template <class Element>
+u32 pack(float low, float high) {
+  constexpr emulator::Format kFormat = emulator::kFormatOf<Element>;
+  return u32{emulator::narrow(kFormat, high)} << 16 | emulator::narrow(kFormat, low);
+}
+
+inline float to_float(BFloat16 x) { return float_from_bits(u32{x.bits} << 16); }
+inline float to_float(Float16 x) { return emulator::widen(emulator::Format::kFloat16, x.bits); }
+
+}  // namespace treadle::tile

@@ -1,0 +1,53 @@
+// The emulator's version of kernels/tile/ptx/thread.cuh.
+#pragma once
+
+#include "instructions.h"
+#include "tile/scalars.h"
+
+namespace treadle::tile {
+
+inline constexpr u32 kWholeWarp = 0xffffffff;
+
+using emulator::atomic_add;
+using emulator::ballot;
+using emulator::block_count;
+using emulator::block_index;
+using emulator::elect_one;
+using emulator::shared_address;
+using emulator::shared_memory;
+using emulator::sync_block;
+using emulator::sync_cluster;
+using emulator::sync_warp;
+using emulator::thread_index;
+
+template <class T>
+T shuffle(T value, int lane) {
+  return __builtin_bit_cast(T, emulator::shuffle(__builtin_bit_cast(u32, value), lane));
+}
+template <class T>
+T shuffle_xor(T value, int mask) {
+  return shuffle(value, thread_index() ^ mask);
+}
+inline bool any_lane(bool vote) { return ballot(vote) != 0; }
+
+inline void named_barrier_sync(int barrier, int threads) {
+  emulator::named_barrier(barrier, threads, true);
+}
+inline void named_barrier_arrive(int barrier, int threads) {
+  emulator::named_barrier(barrier, threads, false);
+}
+
+template <int kRegisters>
+void shrink_registers() {
+  emulator::shrink_registers(kRegisters);
+}
+template <int kRegisters>
+void grow_registers() {
+  emulator::grow_registers(kRegisters);
+}
+
+// Launches never overlap here.
+inline void wait_for_previous_grid() {}
+inline void allow_next_grid() {}
+
+}  // namespace treadle::tile

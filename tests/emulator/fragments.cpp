@@ -1,0 +1,60 @@
+// ldmatrix, stmatrix and mma.sync.
+#include "fragments.h"
+
+#include <cstring>
+
+#include "grid.h"
+#include "numbers.h"
+
+namespace treadle::emulator {
+namespace {
+
+u8* matrix_row(u32 address, Access access, const char* what) {
+  const Block& block = this_block();
+  const u32 offset = block.offset_of(address, kChunkBytes, what);
+  block.shared.check(offset, kChunkBytes, access, what);
+  return block.shared.at(offset);
+}
+
+}  // namespace
+
+void load_matrices(u32* fragment, u32 row_address, bool transpose) {
+  exchange("ldmatrix");
+  LaneOperands row = {};
+  std::memcpy(row.data(), matrix_row(row_address, Access::kRead, "ldmatrix"), kChunkBytes);
+  const WarpOperands& rows = exchange("ldmatrix", row);
+
+  const int group = this_thread().lane() / 4;
+  const int pair = this_thread().lane() % 4;
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    const auto element = [&](int row_index, int column) -> u32 {
+      return half_of(rows[8 * matrix + row_index][column / 2], column % 2);
+    };
+    fragment[matrix] = transpose ? element(2 * pair + 1, group) << 16 | element(2 * pair, group)
+                                 : element(group, 2 * pair + 1) << 16 | element(group, 2 * pair);
+  }
+}
+
+void store_matrices(u32 row_address, const u32* fragment) {
+  const WarpOperands& fragments =
+      exchange("stmatrix", {fragment[0], fragment[1], fragment[2], fragment[3]});
+  const int lane = this_thread().lane();
+  std::array<u32, 4> row = {};
+  for (int pair = 0; pair < 4; ++pair) row[pair] = fragments[lane % 8 * 4 + pair][lane / 8];
+  std::memcpy(matrix_row(row_address, Access::kWrite, "stmatrix"), row.data(), kChunkBytes);
+  exchange("stmatrix");
+}
+
+void mma(Format format, float* d, const u32* a, const u32* b) {
+  const WarpOperands& lanes = exchange("mma.sync", {a[0], a[1], a[2], a[3], b[0], b[1]});
+  for (int i = 0; i < 4; ++i) {
+    const auto [row, column] = fragment_cell(this_thread().lane(), i);
+    for (int k = 0; k < 16; ++k) {
+      const u32 a_pair = lanes[row % 8 * 4 + k % 8 / 2][k / 8 * 2 + row / 8];
+      const u32 b_pair = lanes[column * 4 + k % 8 / 2][4 + k / 8];
+      d[i] += widen(format, half_of(a_pair, k % 2)) * widen(format, half_of(b_pair, k % 2));
+    }
+  }
+}
+
+}  // namespace treadle::emulator

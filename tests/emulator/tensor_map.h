@@ -1,0 +1,49 @@
+#pragma once
+
+#include <array>
+
+#include "device/instructions.h"
+
+namespace treadle::emulator {
+
+inline constexpr u32 kMaxRank = 5;
+
+/// What the emulator keeps in a tensor map's 128 bytes. Dimensions run innermost first.
+struct TensorMap {
+  static constexpr u32 kMark = 0x70616d54;
+
+  u64 base = 0;
+  /// Host code edits a bit of this word to work around a fault of some drivers.
+  u64 unused = 0;
+  std::array<u64, kMaxRank> extents = {};
+  /// In bytes.
+  std::array<u64, kMaxRank> strides = {};
+  std::array<u16, kMaxRank> box = {};
+  u16 rank = 0;
+  u32 swizzle = 0;
+  Format format = Format::kFloat32;
+  u32 mark = kMark;
+};
+static_assert(sizeof(TensorMap) <= 128);
+
+/// The arguments of cuTensorMapEncodeTiled.
+struct TensorMapRequest {
+  int type;
+  u32 rank;
+  const void* base;
+  const u64* extents;
+  const u64* strides;
+  const u32* box;
+  const u32* element_strides;
+  int interleave;
+  int swizzle;
+  int l2_promotion;
+  int fill;
+};
+
+/// Reports what the driver would refuse, and what the emulator does not model.
+void encode_tensor_map(const TensorMapRequest& request, void* map);
+
+TensorMap decode_tensor_map(const void* map);
+
+}  // namespace treadle::emulator

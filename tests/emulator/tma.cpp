@@ -1,0 +1,180 @@
+// TMA. Addresses are checked when a copy is issued, so that a report can name the warp; the data
+// moves later.
+#include <algorithm>
+#include <cstring>
+
+#include "counters.h"
+#include "fault.h"
+#include "grid.h"
+#include "numbers.h"
+#include "tensor_map.h"
+
+namespace treadle::emulator {
+namespace {
+
+/// The part of one row of a box that is within the map's extents.
+struct Row {
+  u64 address = 0;
+  /// In the box, taken as dense and unswizzled.
+  u32 offset = 0;
+  u32 bytes = 0;
+};
+
+struct Box {
+  Format format;
+  u32 swizzle;
+  u32 bytes;
+  std::vector<Row> rows;
+};
+
+using Bytes = std::vector<u8>;
+
+Box locate(const void* encoded, const int* at) {
+  const TensorMap map = decode_tensor_map(encoded);
+  if (map.rank != kMaxRank) fail("a TMA copy of rank 5 uses a tensor map of rank ", map.rank);
+  const long long element_bytes = bytes_of(map.format);
+  if (at[0] * element_bytes % kChunkBytes != 0) {
+    fail("a TMA box is misaligned: its inner coordinate ", at[0], " is not a multiple of 16 bytes");
+  }
+  const u32 row_bytes = map.box[0] * bytes_of(map.format);
+  const u32 row_count = u32{map.box[1]} * map.box[2] * map.box[3] * map.box[4];
+  Box box = {map.format, map.swizzle, row_count * row_bytes, {}};
+
+  const long long begin = std::max(at[0], 0);
+  const long long end = std::min(0LL + at[0] + map.box[0], static_cast<long long>(map.extents[0]));
+  for (u32 row = 0; row < row_count && begin < end; ++row) {
+    u64 address = map.base + begin * element_bytes;
+    bool is_inside = true;
+    for (u32 i = 1, rest = row; i < kMaxRank; rest /= map.box[i++]) {
+      const auto coordinate = static_cast<u64>(0LL + at[i] + rest % map.box[i]);
+      is_inside = is_inside && coordinate < map.extents[i];
+      address += coordinate * map.strides[i];
+    }
+    if (is_inside) {
+      box.rows.push_back({address,
+                          row * row_bytes + static_cast<u32>((begin - at[0]) * element_bytes),
+                          static_cast<u32>((end - begin) * element_bytes)});
+    }
+  }
+  return box;
+}
+
+Box locate_in_tensors(const void* map, const int* at, const char* what) {
+  Box box = locate(map, at);
+  try {
+    for (const Row& row : box.rows) grid().global_memory().check(row.address, row.bytes, what);
+  } catch (const Fault& fault) {
+    fail(fault.what(), "; the box starts at (", at[0], ", ", at[1], ", ", at[2], ", ", at[3], ", ",
+         at[4], ")");
+  }
+  counters.tma_bytes += box.bytes;
+  return box;
+}
+
+u32 shared_offset(const Box& box, u32 address, const char* what) {
+  return this_block().offset_of(address, std::max(128U, 8 * box.swizzle), what);
+}
+
+void hold(SharedMemory& shared, const Box& box, u32 offset, Holder holder) {
+  for (u32 i = 0; i < box.bytes; i += kChunkBytes) {
+    shared.hold(swizzled(offset + i, box.swizzle), holder);
+  }
+}
+
+void land_load(const Box& box, Block& block, u32 offset, u32 barrier) {
+  Bytes dense(box.bytes);
+  for (const Row& row : box.rows) {
+    std::memcpy(&dense[row.offset], pointer_to(row.address), row.bytes);
+  }
+  for (u32 i = 0; i < box.bytes; i += kChunkBytes) {
+    const u32 chunk = swizzled(offset + i, box.swizzle);
+    std::memcpy(block.shared.at(chunk), &dense[i], kChunkBytes);
+    block.shared.release(chunk, Holder::kTmaLoad);
+  }
+  --block.tma_loads_in_flight;
+  count_landed_bytes(block, barrier, static_cast<int>(box.bytes));
+}
+
+void start_load(const Box& box, Block& block, u32 destination, u32 barrier_address) {
+  const u32 offset = shared_offset(box, destination, "a TMA load");
+  const u32 barrier = this_block().offset_of(barrier_address, sizeof(u64), "an mbarrier");
+  mbarrier_at(block, barrier);
+  hold(block.shared, box, offset, Holder::kTmaLoad);
+  ++block.tma_loads_in_flight;
+  grid().defer([box, &block, offset, barrier] { land_load(box, block, offset, barrier); });
+}
+
+template <class T, class Add>
+void add_elements(u8* target, const u8* source, u32 bytes, Add add) {
+  for (u32 i = 0; i < bytes; i += sizeof(T)) {
+    T sum;
+    T term;
+    std::memcpy(&sum, target + i, sizeof(T));
+    std::memcpy(&term, source + i, sizeof(T));
+    sum = add(sum, term);
+    std::memcpy(target + i, &sum, sizeof(T));
+  }
+}
+
+void land_store(const Box& box, const Bytes& dense, bool add) {
+  for (const Row& row : box.rows) {
+    u8* target = pointer_to(row.address);
+    const u8* source = &dense[row.offset];
+    if (!add) {
+      std::memcpy(target, source, row.bytes);
+    } else if (box.format == Format::kFloat32) {
+      add_elements<float>(target, source, row.bytes, std::plus<>());
+    } else {
+      add_elements<u16>(target, source, row.bytes, [&](u16 a, u16 b) {
+        return narrow(box.format, widen(box.format, a) + widen(box.format, b));
+      });
+    }
+  }
+}
+
+}  // namespace
+
+void check_tensor_map(const void* map) { decode_tensor_map(map); }
+
+void tma_prefetch(const void* map, const int* at) { locate(map, at); }
+
+void tma_load(u32 destination, const void* map, const int* at, u32 barrier) {
+  start_load(locate_in_tensors(map, at, "a TMA load"), this_block(), destination, barrier);
+}
+
+void tma_multicast(u32 destination, const void* map, const int* at, u32 barrier, u16 blocks) {
+  const Box box = locate_in_tensors(map, at, "a TMA load");
+  for (int rank = 0; blocks >> rank != 0; ++rank) {
+    if ((blocks >> rank & 1) != 0) {
+      start_load(box, this_block().peer(rank, "a TMA multicast"), destination, barrier);
+    }
+  }
+}
+
+void tma_store(const void* map, const int* at, u32 source, bool add) {
+  if (*std::min_element(at, at + kMaxRank) < 0) fail("a TMA store has a negative coordinate");
+  const Box box = locate_in_tensors(map, at, "a TMA store");
+  const u32 offset = shared_offset(box, source, "a TMA store");
+  SharedMemory& shared = this_block().shared;
+  hold(shared, box, offset, Holder::kTmaStore);
+
+  // A wait covers only the read. Global memory changes later still.
+  this_thread().tma_stores.issue([box, &shared, offset, add] {
+    Bytes dense(box.bytes);
+    for (u32 i = 0; i < box.bytes; i += kChunkBytes) {
+      const u32 chunk = swizzled(offset + i, box.swizzle);
+      std::memcpy(&dense[i], shared.at(chunk), kChunkBytes);
+      shared.release(chunk, Holder::kTmaStore);
+    }
+    grid().defer([box, dense = std::move(dense), add] { land_store(box, dense, add); });
+  });
+}
+
+void tma_store_commit() { this_thread().tma_stores.groups.commit(); }
+
+void tma_store_wait_read(int pending) {
+  CopyQueue& stores = this_thread().tma_stores;
+  stores.wait_for(stores.groups.await(pending), "its TMA stores");
+}
+
+}  // namespace treadle::emulator

@@ -1,0 +1,208 @@
+// A wgmma starts once its whole warpgroup has issued it. It reads its operands and writes D all at
+// once, as late as the schedule allows.
+#include <algorithm>
+#include <cstring>
+
+#include "counters.h"
+#include "fault.h"
+#include "fragments.h"
+#include "grid.h"
+#include "numbers.h"
+
+namespace treadle::emulator {
+namespace {
+
+constexpr int kRows = 64;
+constexpr int kDepth = 16;
+constexpr int kMaxWidth = 256;
+constexpr int kChunkElements = 8;
+
+/// An operand as floats, indexed by k and then by m or n.
+using Operand = std::array<std::array<float, kMaxWidth>, kDepth>;
+
+struct Descriptor {
+  explicit Descriptor(u64 bits)
+      : start(field(bits, 0)),
+        leading_bytes(field(bits, 16)),
+        stride_bytes(field(bits, 32)),
+        swizzle(bits >> 62 == 0 ? 0 : 256 >> (bits >> 62)) {
+    constexpr u64 kKnownBits = 0xc000'3fff'3fff'3fff;
+    if ((bits & ~kKnownBits) != 0) {
+      fail("the wgmma descriptor ", hex(bits), " has a base offset or sets reserved bits");
+    }
+    if (swizzled(start, swizzle) != start) {
+      fail("the wgmma descriptor ", hex(bits), " is misaligned: ", hex(start),
+           " is not in the first row of a ", swizzle, "-byte swizzle");
+    }
+  }
+
+  /// The chunk of row `mn` that starts at `k`.
+  [[nodiscard]] u32 k_major(u32 mn, u32 k) const {
+    const u32 eight_rows = start + mn / 8 * stride_bytes;
+    if (swizzle == 0) return eight_rows + mn % 8 * kChunkBytes + k / 8 * leading_bytes;
+    return swizzled(eight_rows + mn % 8 * swizzle + 2 * k, swizzle);
+  }
+
+  /// The chunk of row `k` that starts at `mn`.
+  [[nodiscard]] u32 mn_major(u32 mn, u32 k) const {
+    if (swizzle == 0) {
+      return start + mn / 8 * stride_bytes + k % 8 * kChunkBytes + k / 8 * leading_bytes;
+    }
+    const u32 panel = start + 2 * mn / swizzle * leading_bytes;
+    return swizzled(panel + k / 8 * stride_bytes + k % 8 * swizzle + 2 * mn % swizzle, swizzle);
+  }
+
+  static u32 field(u64 bits, int shift) { return (bits >> shift & 0x3fff) * kChunkBytes; }
+
+  u32 start;
+  u32 leading_bytes;
+  u32 stride_bytes;
+  u32 swizzle;
+};
+
+/// Holds an operand's chunks, and returns them in the order of its rows in shared memory.
+std::vector<u32> hold_operand(SharedMemory& shared, u64 bits, int extent, bool is_mn_major) {
+  const Descriptor descriptor(bits);
+  const int rows = is_mn_major ? kDepth : extent;
+  const int columns = is_mn_major ? extent : kDepth;
+  std::vector<u32> chunks;
+  chunks.reserve(rows * columns / kChunkElements);
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; column += kChunkElements) {
+      chunks.push_back(is_mn_major ? descriptor.mn_major(column, row)
+                                   : descriptor.k_major(row, column));
+      shared.hold(chunks.back(), Holder::kWgmma);
+    }
+  }
+  return chunks;
+}
+
+void read_operand(SharedMemory& shared, const std::vector<u32>& chunks, Format format,
+                  bool is_mn_major, Operand& operand) {
+  std::array<u16, std::size_t{kDepth} * kMaxWidth> bits;
+  std::array<float, bits.size()> values;
+  const int count = static_cast<int>(chunks.size()) * kChunkElements;
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    std::memcpy(&bits[i * kChunkElements], shared.at(chunks[i]), kChunkBytes);
+    shared.release(chunks[i], Holder::kWgmma);
+  }
+  if (format == Format::kBFloat16) {
+    for (int i = 0; i < count; ++i) values[i] = widen_bfloat16(bits[i]);
+  } else {
+    for (int i = 0; i < count; ++i) values[i] = widen_float16(bits[i]);
+  }
+  const int extent = count / kDepth;
+  for (int k = 0; k < kDepth; ++k) {
+    for (int mn = 0; mn < extent; ++mn) {
+      operand[k][mn] = values[is_mn_major ? k * extent + mn : mn * kDepth + k];
+    }
+  }
+}
+
+Cell warpgroup_cell(int thread, int i) {
+  const Cell cell = fragment_cell(thread % kWarpThreads, i);
+  return {thread / kWarpThreads * 16 + cell.row, cell.column};
+}
+
+void read_registers(const Wgmma& wgmma, Operand& a) {
+  for (int thread = 0; thread < kWarpgroupThreads; ++thread) {
+    for (int i = 0; i < 8; ++i) {
+      const auto [row, k] = warpgroup_cell(thread, i);
+      a[k][row] = widen(wgmma.shape.format, half_of(wgmma.a[thread][i / 2], i % 2));
+    }
+  }
+}
+
+void multiply_row(const Operand& a, const Operand& b, int row, int width,
+                  float* __restrict product) {
+  for (int column = 0; column < width; ++column) {
+    float sum = 0;
+#pragma GCC unroll 16
+    for (int k = 0; k < kDepth; ++k) sum += a[k][row] * b[k][column];
+    product[column] = sum;
+  }
+}
+
+void execute(SharedMemory& shared, const Wgmma& wgmma) {
+  const WgmmaShape& shape = wgmma.shape;
+  Operand a;
+  Operand b;
+  if (wgmma.a_chunks.empty()) {
+    read_registers(wgmma, a);
+  } else {
+    read_operand(shared, wgmma.a_chunks, shape.format, shape.transpose_a, a);
+  }
+  read_operand(shared, wgmma.b_chunks, shape.format, shape.transpose_b, b);
+
+  // The four threads of a quad share two rows.
+  std::array<std::array<float, kMaxWidth>, 2> products;
+  for (int quad = 0; quad < kWarpgroupThreads; quad += 4) {
+    const int row = warpgroup_cell(quad, 0).row;
+    multiply_row(a, b, row, shape.width, products[0].data());
+    multiply_row(a, b, row + 8, shape.width, products[1].data());
+    for (int lane = 0; lane < 4; ++lane) {
+      float* d = wgmma.d[quad + lane];
+      if (!shape.accumulate) std::fill_n(d, shape.width / 2, 0.0F);
+      for (int column = 2 * lane; column < shape.width; column += 8, d += 4) {
+        for (int i = 0; i < 4; ++i) d[i] += products[i / 2][column + i % 2];
+      }
+    }
+  }
+}
+
+Warpgroup& this_warpgroup() {
+  return this_block().warpgroups[this_thread().index / kWarpgroupThreads];
+}
+
+void start(Wgmma& wgmma) {
+  SharedMemory& shared = this_block().shared;
+  const WgmmaShape& shape = wgmma.shape;
+  if (wgmma.a[0] == nullptr) {
+    wgmma.a_chunks = hold_operand(shared, shape.a_descriptor, kRows, shape.transpose_a);
+  }
+  wgmma.b_chunks = hold_operand(shared, shape.b_descriptor, shape.width, shape.transpose_b);
+  ++counters.wgmmas;
+  grid().defer([&shared, &warpgroup = this_warpgroup()] {
+    execute(shared, warpgroup.in_flight.front());
+    warpgroup.in_flight.pop_front();
+    ++warpgroup.landed;
+    if (warpgroup.landed >= warpgroup.first_awaited) {
+      warpgroup.first_awaited = ~u64{0};
+      grid().wake(warpgroup.waiters);
+    }
+  });
+}
+
+}  // namespace
+
+void wgmma(const WgmmaShape& shape, float* d, const u32* a) {
+  Thread& thread = this_thread();
+  Warpgroup& warpgroup = this_warpgroup();
+  const u64 position = thread.wgmmas.issued++ - warpgroup.landed;
+  if (position == warpgroup.in_flight.size()) warpgroup.in_flight.emplace_back().shape = shape;
+
+  Wgmma& instruction = warpgroup.in_flight[position];
+  if (instruction.shape != shape) {
+    fail("a wgmma's shape or descriptors differ between the threads of a warpgroup");
+  }
+  instruction.d[thread.index % kWarpgroupThreads] = d;
+  instruction.a[thread.index % kWarpgroupThreads] = a;
+  if (++instruction.threads_issued == kWarpgroupThreads) start(instruction);
+}
+
+void wgmma_commit() { this_thread().wgmmas.commit(); }
+
+void wgmma_wait(int pending) {
+  Warpgroup& warpgroup = this_warpgroup();
+  const u64 needed = this_thread().wgmmas.await(pending);
+  while (warpgroup.landed < needed) {
+    warpgroup.first_awaited = std::min(warpgroup.first_awaited, needed);
+    grid().wait(warpgroup.waiters, [&warpgroup] {
+      return text("a wgmma that only ", warpgroup.in_flight.front().threads_issued,
+                  " threads of the warpgroup have issued");
+    });
+  }
+  exchange("wgmma_wait");
+}
+
+}  // namespace treadle::emulator
