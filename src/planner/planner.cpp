@@ -1,5 +1,4 @@
-#include "planner/planner.h"
-
+// Chooses an engine for each operation of a graph, and lays out the workspace.
 #include <algorithm>
 #include <optional>
 
@@ -36,7 +35,8 @@ void check_results_are_wanted(const Graph::State& graph) {
 }
 
 /// All of them, or the one that the caller named.
-Engines allowed_engines(Engines engines, const std::string& name) {
+Engines allowed_engines(const std::string& name) {
+  const Engines engines = engines::attention_engines();
   if (name.empty()) return engines;
   const auto found = std::ranges::find(engines, name, &AttentionEngine::name);
   if (found != engines.end()) return {found, 1};
@@ -87,12 +87,10 @@ void place_tensors(Plan::State& plan, const graph::TensorTable& tensors) {
   }
 }
 
-}  // namespace
-
-std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph, const PlanOptions& options,
-                                             Engines engines) {
+std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph,
+                                             const PlanOptions& options) {
   check_results_are_wanted(graph);
-  engines = allowed_engines(engines, options.engine);
+  const Engines engines = allowed_engines(options.engine);
 
   auto plan = std::make_shared<Plan::State>();
   plan->device = options.device;
@@ -110,9 +108,10 @@ std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph, const Pl
   return plan;
 }
 
+}  // namespace
 }  // namespace treadle::planner
 
 treadle::Plan treadle::Graph::build(const PlanOptions& options) {
   validate();
-  return Plan(planner::make_plan(state(), options, engines::attention_engines()));
+  return Plan(planner::make_plan(state(), options));
 }

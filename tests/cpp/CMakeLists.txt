@@ -1,0 +1,40 @@
+add_library(treadle_internals INTERFACE)
+target_link_libraries(treadle_internals INTERFACE treadle)
+target_include_directories(treadle_internals INTERFACE
+  ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/kernels)
+
+add_library(treadle_fake_cuda MODULE fake_cuda.cpp fake_cuda_defaults.cpp)
+target_include_directories(treadle_fake_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(treadle_fake_cuda PRIVATE ${CMAKE_DL_LIBS})
+
+add_executable(treadle_probe probe.cpp)
+target_link_libraries(treadle_probe PRIVATE treadle_internals)
+
+add_library(treadle_test_support OBJECT support.cpp)
+target_link_libraries(treadle_test_support PUBLIC treadle_internals GTest::gmock GTest::gtest_main)
+
+add_executable(treadle_tests graph_test.cpp plan_test.cpp runtime_test.cpp cache_test.cpp)
+target_link_libraries(treadle_tests PRIVATE treadle_test_support)
+target_compile_definitions(treadle_tests PRIVATE
+  TREADLE_PROBE="$<TARGET_FILE:treadle_probe>" TREADLE_FAKE_CUDA="$<TARGET_FILE:treadle_fake_cuda>")
+add_dependencies(treadle_tests treadle_probe treadle_fake_cuda)
+gtest_discover_tests(treadle_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+
+# A program of its own, since a process opens one driver.
+if(TREADLE_BUILD_EMULATOR)
+  add_executable(treadle_device_tests device_test.cpp)
+  target_link_libraries(treadle_device_tests PRIVATE treadle_test_support treadle_emulator)
+  target_include_directories(treadle_device_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_definitions(treadle_device_tests PRIVATE
+    TREADLE_EMULATOR="$<TARGET_FILE:treadle_emulator>")
+  gtest_discover_tests(treadle_device_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+endif()
+
+# The tests' own code does little work, and GoogleTest's templates are slow to optimise.
+target_compile_options(treadle_test_support PUBLIC -O0)
+
+add_test(NAME Example.BuildsAgainstTheInstalledPackageAndRuns
+  COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DCONFIG=$<CONFIG>
+          -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/outside
+          -DCOMPILER=${CMAKE_CXX_COMPILER} -DFLAGS=${CMAKE_CXX_FLAGS} -DGENERATOR=${CMAKE_GENERATOR}
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_example.cmake)
