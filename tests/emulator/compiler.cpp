@@ -19,9 +19,10 @@ namespace treadle::emulator {
 namespace {
 
 const std::vector<std::string> kCommand = {
-    TREADLE_EMULATOR_COMPILER, "-std=c++20", "-O1", "-pipe", "-w", "-fPIC", "-shared", "-nostdinc",
-    "-nostdlib", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-fno-math-errno",
-    "-fno-stack-protector", "-fvisibility=hidden", "-fmax-errors=5", "-Wl,-z,defs",
+    TREADLE_EMULATOR_COMPILER, "-std=c++20", "-O1", "-pipe", "-w", "-Wno-psabi", "-fPIC", "-shared",
+    "-nostdinc", "-nostdlib", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing",
+    "-fno-math-errno", "-fno-stack-protector", "-fvisibility=hidden", "-fmax-errors=5",
+    "-Wl,-z,defs",
     // A wgmma uses its registers until the wait, which may be in another scope.
     "-fstack-reuse=none",
     // Reports and abandoned threads unwind through the kernel.

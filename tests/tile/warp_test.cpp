@@ -1,0 +1,193 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "harness.h"
+#include "matrix.h"
+
+namespace treadle::tile {
+namespace {
+
+template <class T>
+std::vector<T> counting(int count, T first = 0) {
+  std::vector<T> values(count);
+  std::iota(values.begin(), values.end(), first);
+  return values;
+}
+
+/// Runs one action of warp.cuh, and returns what it leaves in the two outputs.
+template <class Input, class First, class Second = First>
+std::pair<std::vector<First>, std::vector<Second>> run_action(
+    const Parameters& action, const runtime::LaunchShape& shape, const std::vector<Input>& input,
+    const std::vector<First>& first, const std::vector<Second>& second = {0}) {
+  const Buffer<Input> device_input(input);
+  const Buffer<First> device_first(first);
+  const Buffer<Second> device_second(second);
+  Parameters parameters = action;
+  parameters.inputs[0] = device_input.data();
+  parameters.outputs[0] = device_first.data();
+  parameters.outputs[1] = device_second.data();
+  run(kernel_files().at("warp.cuh"), shape, parameters);
+  return {device_first.read(), device_second.read()};
+}
+
+Parameters doing(Action action, bool bfloat16 = false) {
+  Parameters parameters = {};
+  parameters.action = action;
+  parameters.bfloat16 = bfloat16;
+  return parameters;
+}
+
+const std::vector<u32> kNoInput = {0};
+
+TEST(Warp, ShufflesAndVotesStayWithinTheWarp) {
+  std::vector<u32> expected;
+  for (u32 thread = 0; thread < 64; ++thread) {
+    const u32 multiples_of_three = thread < 32 ? 0x49249249 : 0x92492492;
+    expected.insert(expected.end(),
+                    {thread ^ 31, thread ^ 5, multiples_of_three, thread / 32, 1, 1});
+  }
+  const auto results = run_action(doing(Action::kShuffleAndVote), {.threads = 64}, kNoInput,
+                                  std::vector<u32>(64 * 6));
+  EXPECT_TRUE(same(results.first, expected));
+}
+
+TEST(Warp, AtomicsHandOutEachTicketOnce) {
+  Parameters parameters = doing(Action::kAtomics);
+  parameters.count = 80;
+  auto [tickets, total] =
+      run_action(parameters, {.blocks = 7, .threads = 80}, kNoInput, std::vector<int>(7 * 80, -1));
+  std::ranges::sort(tickets);
+  EXPECT_TRUE(same(tickets, counting<int>(7 * 80)));
+  EXPECT_EQ(total[0], 7 * 80);
+}
+
+struct Rounding {
+  float value;
+  u16 bits;
+  float rounded;
+};
+
+void expect_roundings(bool bfloat16, const std::vector<Rounding>& cases) {
+  std::vector<float> values;
+  std::vector<u32> pairs;
+  std::vector<float> rounded;
+  for (const Rounding& rounding : cases) {
+    values.push_back(rounding.value);
+    pairs.push_back(u32{bits_of(1, bfloat16)} << 16 | rounding.bits);
+    rounded.push_back(rounding.rounded);
+  }
+  const auto count = static_cast<unsigned>(cases.size());
+  const auto results = run_action(doing(Action::kRound, bfloat16), {.threads = count}, values,
+                                  std::vector<u32>(count), std::vector<float>(count));
+  EXPECT_TRUE(same(results.first, pairs));
+  EXPECT_TRUE(same(results.second, rounded));
+}
+
+TEST(Warp, Float16RoundsToNearestEven) {
+  expect_roundings(false, {{-2.5F, 0xc100, -2.5F},
+                           {2049, 0x6800, 2048},
+                           {2051, 0x6802, 2052},
+                           {65519, 0x7bff, 65504},
+                           {65520, 0x7c00, INFINITY},
+                           {-1e30F, 0xfc00, -INFINITY},
+                           {0x1p-25F, 0x0000, 0},
+                           {0x3p-25F, 0x0002, 0x1p-23F},
+                           {0x1.ffep-15F, 0x0400, 0x1p-14F}});
+}
+
+TEST(Warp, BFloat16RoundsToNearestEven) {
+  expect_roundings(true, {{-2.5F, 0xc020, -2.5F},
+                          {257, 0x4380, 256},
+                          {259, 0x4382, 260},
+                          {0x1.fffp127F, 0x7f80, INFINITY},
+                          {-INFINITY, 0xff80, -INFINITY}});
+}
+
+TEST(Warp, ArithmeticIsAsGoodAsPromised) {
+  const std::vector<float> values = {-130, -7.25F, -0.3F, 0.5F, 1 + 0x1p-13F, 3, 20.5F};
+  const auto count = static_cast<unsigned>(values.size());
+  const auto [results, bits] =
+      run_action(doing(Action::kArithmetic), {.threads = count}, values,
+                 std::vector<float>(7 * count), std::vector<u32>(2 * count));
+  for (u32 i = 0; i < count; ++i) {
+    const double x = values[i];
+    const float* out = &results[7 * i];
+    SCOPED_TRACE(x);
+    EXPECT_NEAR(out[0], x < -126 ? 0 : std::exp2(x), std::exp2(x - 21));
+    EXPECT_NEAR(out[1], std::log2(std::abs(x)), 0x1p-21 * std::max(1.0F, std::abs(out[1])));
+    EXPECT_NEAR(out[2], 1 / x, 0x1p-22 / std::abs(x));
+    EXPECT_NEAR(out[3], std::tanh(x), 0x1p-10 * std::abs(std::tanh(x)));
+    EXPECT_EQ(out[4], x);
+    EXPECT_EQ(out[5], x);
+    EXPECT_EQ(out[6], static_cast<float>(x * x - 1));
+    EXPECT_EQ(bits[2 * i], static_cast<u32>(std::countl_zero(i)));
+    EXPECT_EQ(bits[2 * i + 1], 3 * i / 4);
+  }
+}
+
+/// Which element of shared memory each 16 bits of the warp's registers belong to.
+std::vector<u16> matrix_fragments(bool transposed) {
+  std::vector<u16> elements;
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 8; ++i) {
+      int row = lane / 4;
+      int column = lane % 4 * 2 + i % 2;
+      if (transposed) std::swap(row, column);
+      elements.push_back((31 - (i / 2 * 8 + row)) * 8 + column);
+    }
+  }
+  return elements;
+}
+
+TEST(Warp, LoadsMatricesPlainAndTransposed) {
+  const auto [plain, transposed] =
+      run_action(doing(Action::kLoadMatrices), {.threads = 32}, counting<u16>(256),
+                 std::vector<u16>(256), std::vector<u16>(256));
+  EXPECT_TRUE(same(plain, matrix_fragments(false)));
+  EXPECT_TRUE(same(transposed, matrix_fragments(true)));
+}
+
+TEST(Warp, StoresMatrices) {
+  const auto results = run_action(doing(Action::kStoreMatrices), {.threads = 32},
+                                  matrix_fragments(false), std::vector<u16>(256));
+  EXPECT_TRUE(same(results.first, counting<u16>(256)));
+}
+
+TEST(Warp, MmaAddsAProduct) {
+  const Matrix a = Matrix::random(16, 16, 7, 1);
+  const Matrix b = Matrix::random(16, 8, 7, 2);
+  const Matrix before = Matrix::random(16, 8, 7, 3);
+  Matrix after = a * b;
+  for (int i = 0; i < 16 * 8; ++i) after.values[i] += before.values[i];
+
+  const Matrix a_fragments = fragments_of(a);
+  Matrix registers(32, 12);
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 8; ++i) registers(lane, i) = a_fragments(lane, i);
+    for (int i = 0; i < 4; ++i) {
+      registers(lane, 8 + i) = b(i / 2 * 8 + lane % 4 * 2 + i % 2, lane / 4);
+    }
+  }
+  for (const bool bfloat16 : {false, true}) {
+    const auto results = run_action(doing(Action::kMma, bfloat16), {.threads = 32},
+                                    registers.bits(bfloat16), fragments_of(before).values);
+    EXPECT_TRUE(same(results.first, fragments_of(after).values)) << "bfloat16: " << bfloat16;
+  }
+}
+
+void expect_copy(Action action) {
+  const std::vector<u32> words = counting<u32>(64 * 8, 1);
+  std::vector<u32> expected = words;
+  for (std::size_t i = 3; i < expected.size(); i += 4) expected[i] = 0;
+  const auto results =
+      run_action(doing(action), {.threads = 64}, words, std::vector<u32>(64 * 8, 0xdead));
+  EXPECT_TRUE(same(results.first, expected));
+}
+
+TEST(CopyAsync, LandsByItsGroupsWait) { expect_copy(Action::kCopyInGroups); }
+
+TEST(CopyAsync, LandsBeforeItsArrival) { expect_copy(Action::kCopyToBarrier); }
+
+}  // namespace
+}  // namespace treadle::tile
