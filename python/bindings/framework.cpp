@@ -74,7 +74,8 @@ Framework framework_of(nb::handle array) {
       nb::module_::import_("treadle._frameworks").attr("framework_of")(array.type());
   const Framework found = {.adapter = adapter,
                            .exchange = exchange_api(adapter.attr("exchange_api")),
-                           .is_torch = nb::cast<bool>(adapter.attr("is_torch"))};
+                           .is_torch = nb::cast<bool>(adapter.attr("is_torch")),
+                           .immutable = nb::cast<bool>(adapter.attr("immutable"))};
   last = found;
   std::exchange(last_type, array.type().inc_ref()).dec_ref();
   return found;
@@ -99,7 +100,9 @@ Array read_array(const Framework& framework, nb::handle array, const char* name,
   if (framework.exchange != nullptr && is_current) {
     return array_from_view(array, name, view_of(*framework.exchange, array, name));
   }
-  return array_from_capsule(array, name, export_capsule(framework, array, name, stream));
+  Array result = array_from_capsule(array, name, export_capsule(framework, array, name, stream));
+  result.writable = result.writable && !framework.immutable;
+  return result;
 }
 
 }  // namespace treadle::python

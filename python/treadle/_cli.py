@@ -36,11 +36,9 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
     actions.add_parser("clear", help="remove every kernel").set_defaults(run=_clear_cache)
 
     bench_parser = commands.add_parser("bench", help="time attention against installed peers")
-    if with_bench:  # Imported late: the other commands must work without its dependencies.
-        try:
-            from treadle import bench
-        except ModuleNotFoundError as error:
-            parser.exit(1, f"treadle: bench needs {error.name}; install Treadle's 'bench' extra\n")
+    if with_bench:  # Imported late: the other commands should not wait for it.
+        from treadle import bench
+
         bench.add_arguments(bench_parser)
         bench_parser.set_defaults(run=bench.run)
     return parser

@@ -26,6 +26,7 @@ class Framework:
 
     is_torch = False
     allocates = False
+    immutable = False
     exchange_api: object = None
 
     def export(self, array: Any, stream: int) -> object:
@@ -67,6 +68,11 @@ class Framework:
         """Complete a result that the caller gave, for which `written` may have stood in."""
         if written is not given:
             given[...] = written
+
+
+class _Jax(Framework):
+    # Its exports do not say so.
+    immutable = True
 
 
 class _NumPy(Framework):
@@ -147,7 +153,7 @@ def framework_of(array_type: type) -> Framework:
     for module, name, kind in (("torch", "Tensor", _Torch), ("numpy", "ndarray", _NumPy)):
         if issubclass(array_type, getattr(sys.modules.get(module), name, ())):
             return _instance(kind)
-    return _instance(Framework)
+    return _instance(_Jax if array_type.__module__.startswith("jaxlib.") else Framework)
 
 
 def use_stream(array: Array, stream: int) -> AbstractContextManager[None]:

@@ -112,6 +112,14 @@ def test_read_only_arrays_are_read_but_not_written() -> None:
     assert_matches(arguments, torch.from_numpy(treadle.attention(**arrays | {"out": None})[0]))
 
 
+@on_cpu
+def test_a_jax_array_is_not_written_though_its_export_allows_it() -> None:
+    stand_in = type("ArrayImpl", (Legacy,), {"__module__": "jaxlib._jax"})
+    arguments = SMALL.arguments()
+    with pytest.raises(treadle.InvalidArgumentError, match=r"^out is read-only"):
+        treadle.attention(**arguments, out=stand_in(poisoned_results(arguments)["out"]))
+
+
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("producer", [Bare, Legacy])
 @pytest.mark.parametrize("case", [Case(), PACKED], ids=str)
