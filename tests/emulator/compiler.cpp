@@ -28,8 +28,9 @@ const std::vector<std::string> kCommand = {
     // Reports and abandoned threads unwind through the kernel.
     "-fasynchronous-unwind-tables",
     // Every plain access calls a hook of prelude.h.
-    "-fsanitize=kernel-address,alignment", "--param=asan-instrumentation-with-call-threshold=0",
-    "--param=asan-stack=0", "--param=asan-globals=0"};
+    "-fsanitize=kernel-address,alignment,integer-divide-by-zero",
+    "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0",
+    "--param=asan-globals=0"};
 
 bool is_in_name(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 

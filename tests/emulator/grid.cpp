@@ -94,6 +94,7 @@ void Grid::start_clusters() {
   const int capacity = std::max(1, launch_.sm_count / launch_.cluster);
   while (next_block_ < launch_.blocks && std::ssize(clusters_) < capacity) {
     Cluster& cluster = clusters_.emplace_back();
+    cluster.signals_late = (launch_.seed + next_block_ / launch_.cluster) % 2 == 0;
     cluster.live_threads = launch_.cluster * launch_.threads;
     for (int rank = 0; rank < launch_.cluster; ++rank) {
       Block& block = *cluster.blocks.emplace_back(std::make_unique<Block>(
@@ -192,6 +193,11 @@ void Grid::wake(WaitList& list) {
 
 void Grid::yield() {
   wake(*current_->warp, 1U << current_->lane());
+  suspend([] { return "its turn"; });
+}
+
+void Grid::stall() {
+  defer([this, thread = current_] { wake(*thread->warp, 1U << thread->lane()); });
   suspend([] { return "its turn"; });
 }
 

@@ -45,6 +45,9 @@ class Grid {
   /// Lets other warps run.
   void yield();
 
+  /// Holds the current thread back for as long as deferred work.
+  void stall();
+
   /// Does `work` at some later time, usually only when no thread can run.
   void defer(std::function<void()> work);
 

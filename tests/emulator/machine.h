@@ -159,6 +159,8 @@ struct Block {
 };
 
 struct Cluster {
+  /// Late signals find a peer that exits too soon, and prompt ones a stage released too soon.
+  bool signals_late = false;
   int live_threads = 0;
   Barrier barrier;
   std::vector<std::unique_ptr<Block>> blocks;

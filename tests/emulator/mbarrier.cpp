@@ -80,7 +80,9 @@ void mbarrier_arrive(u32 barrier, int expected_bytes) {
 }
 
 void mbarrier_arrive_at(u32 barrier, int rank) {
-  arrive(this_block().peer(rank, "a remote arrival"), own_offset(barrier), 0);
+  const Block& block = this_block();
+  if (block.cluster->signals_late && rank != block.rank) grid().stall();
+  arrive(block.peer(rank, "a remote arrival"), own_offset(barrier), 0);
 }
 
 void mbarrier_wait(u32 barrier, u32 parity) {

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "fault.h"
+
 namespace treadle::emulator {
 namespace {
 
@@ -19,6 +21,8 @@ u32 float16_magnitude(float magnitude) {
 }
 
 }  // namespace
+
+void report_bad_division() { fail("an integer division by zero, or one that overflows"); }
 
 float widen(Format format, u16 bits) {
   return format == Format::kBFloat16 ? widen_bfloat16(bits) : widen_float16(bits);

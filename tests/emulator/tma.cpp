@@ -25,6 +25,7 @@ struct Box {
   u32 swizzle;
   u32 bytes;
   std::vector<Row> rows;
+  u64 base;
 };
 
 using Bytes = std::vector<u8>;
@@ -38,7 +39,7 @@ Box locate(const void* encoded, const int* at) {
   }
   const u32 row_bytes = map.box[0] * bytes_of(map.format);
   const u32 row_count = u32{map.box[1]} * map.box[2] * map.box[3] * map.box[4];
-  Box box = {map.format, map.swizzle, row_count * row_bytes, {}};
+  Box box = {map.format, map.swizzle, row_count * row_bytes, {}, map.base};
 
   const long long begin = std::max(at[0], 0);
   const long long end = std::min(0LL + at[0] + map.box[0], static_cast<long long>(map.extents[0]));
@@ -96,6 +97,10 @@ void land_load(const Box& box, Block& block, u32 offset, u32 barrier) {
 }
 
 void start_load(const Box& box, Block& block, u32 destination, u32 barrier_address) {
+  if (box.rows.size() * (box.rows.empty() ? 0 : box.rows[0].bytes) < box.bytes) {
+    grid().global_memory().check(box.base, kChunkBytes,
+                                 "a TMA load, whose fill touches the map's base,");
+  }
   const u32 offset = shared_offset(box, destination, "a TMA load");
   const u32 barrier = this_block().offset_of(barrier_address, sizeof(u64), "an mbarrier");
   mbarrier_at(block, barrier);

@@ -46,9 +46,10 @@ class Emulated : public testing::Test {
   static std::int64_t counter(const char* name);
 };
 
-#define TREADLE_EMULATOR_CALL(name)                                                 \
-  reinterpret_cast<decltype(&treadle_emulator_##name)>(emulator_function("treadle_" \
-                                                                         "emulator_" #name))
+#define TREADLE_EMULATOR_CALL(name)                     \
+  reinterpret_cast<decltype(&treadle_emulator_##name)>( \
+      emulator_function("treadle_"                      \
+                        "emulator_" #name))
 
 /// The message of the `Error` that `action` throws, or "no error".
 template <class Action>

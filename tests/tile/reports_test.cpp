@@ -111,8 +111,7 @@ const std::vector<Mistake> kBarrierMistakes = {
      "too many arrivals on the mbarrier at 0x8400 .* waits only for 16 bytes", 2},
     {"ArrivalBeforeAnyWait", "mbarrier_arrive(barrier);",
      "too many arrivals on the mbarrier at 0x8400 .* no wait has seen phase 0 end", 2},
-    {"SignalToABlockThatExited",
-     "if (block_index() == 1) { sync_cluster(); mbarrier_arrive_at(barrier, 0); }",
+    {"SignalToABlockThatExited", "if (block_index() == 1) mbarrier_arrive_at(barrier, 0);",
      "block 1, warp 0, lane 0: a remote arrival signals block 0, which has exited", 1, 2},
     {"RegisterCountOffTheGrid", "shrink_registers<44>();", "setmaxnreg to 44", 128},
 };
@@ -157,6 +156,10 @@ TEST_F(Emulated, TheSeedDecidesTheSchedule) {
   };
   EXPECT_EQ(order_of_warps(1), order_of_warps(1));
   EXPECT_NE(order_of_warps(1), order_of_warps(2));
+}
+
+TEST_F(Emulated, ADivisionByZeroIsReported) {
+  EXPECT_TRUE(matches(error_of([] { run_body("words[0] /= thread;", 1); }), "division by zero"));
 }
 
 TEST_F(Emulated, ACompilerErrorReachesTheCaller) {

@@ -2,6 +2,7 @@
 
 #include "harness.h"
 #include "matrix.h"
+#include "tile/row_window.h"
 
 namespace treadle::tile {
 namespace {
@@ -146,8 +147,7 @@ TEST(Tma, StoreAddsSixteenBitElements) {
   }
 }
 
-/// The map of tile/row_window.h: it starts one box before the tensor, and its last two dimensions
-/// add an offset, so that the bound of the row dimension can fall after any row.
+/// The map of tile/row_window.h, whose row dimension can end after any row.
 class TmaRowWindow : public testing::Test {
  protected:
   static constexpr int kHeads = 2;
@@ -155,18 +155,20 @@ class TmaRowWindow : public testing::Test {
   static constexpr int kBoxElements = kBoxRows * kRowElements;
 
   static TensorMap map_of(const Buffer<u16>& tensor) {
-    return encode({.type = DataType::kBFloat16,
-                   .rank = 5,
-                   .extents = {64, kHeads, kBoxRows, 1U << 28, 256},
-                   .strides = {128, 2 * kRowElements, 16, 1ULL << 32},
-                   .box = {64, kHeads, kBoxRows, 1, 1},
-                   .swizzle_bytes = 128,
-                   .footprint = tensor.bytes()},
-                  tensor.data() - kBoxElements);
+    return encode(
+        {.type = DataType::kBFloat16,
+         .rank = 5,
+         .extents = {64, kHeads, kBoxRows, kOffsetSteps, kOffsetSteps},
+         .strides = {128, 2 * kRowElements, kFineStepBytes, kOffsetSteps * kFineStepBytes},
+         .box = {64, kHeads, kBoxRows, 1, 1},
+         .swizzle_bytes = 128,
+         .footprint = tensor.bytes()},
+        tensor.data());
   }
 
   static std::array<int, 5> coordinates(int first, int rows) {
-    return {0, 0, kBoxRows - rows, (first + rows) * kRowElements / 8, 0};
+    const RowBox box = row_box({kRowElements, kBoxRows}, 0, first, first + rows);
+    return {0, 0, box.row, box.fine, box.coarse};
   }
 
   /// First rows and lengths, at both ends of the tensor and inside it.

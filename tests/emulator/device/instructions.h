@@ -85,7 +85,8 @@ void wgmma(const WgmmaShape& shape, float* d, const u32* a);
 void wgmma_commit();
 void wgmma_wait(int pending);
 
-// numbers.cpp. The format has 16 bits.
+// numbers.cpp. Formats have 16 bits.
+[[noreturn]] void report_bad_division();
 float widen(Format format, u16 bits);
 u16 narrow(Format format, float value);
 

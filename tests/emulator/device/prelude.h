@@ -41,7 +41,7 @@ TREADLE_UNCHECKED static inline void on_access(const void* pointer, u64 bytes, A
   check_access(pointer, bytes, access);
 }
 
-// GCC's address and alignment sanitizers call these; no sanitizer library is linked.
+// GCC's sanitizers call these; no sanitizer library is linked.
 #define TREADLE_ACCESS_HOOKS(SUFFIX, BYTES, ...)                                          \
   TREADLE_HOOK void __asan_load##SUFFIX##_noabort(void* at __VA_OPT__(, ) __VA_ARGS__) {  \
     on_access(at, BYTES, Access::kRead);                                                  \
@@ -68,5 +68,8 @@ struct TypeMismatch {
 TREADLE_HOOK void __ubsan_handle_type_mismatch_v1(void* mismatch, void* address) {
   report_misaligned(address, 1ULL << static_cast<TypeMismatch*>(mismatch)->log2_alignment);
 }
+
+// A GPU gives some value, but the host would end the process.
+TREADLE_HOOK void __ubsan_handle_divrem_overflow(void*, void*, void*) { report_bad_division(); }
 
 }  // namespace treadle::emulator
