@@ -35,7 +35,7 @@ class Consumer {
       for (int key = keys.last; key >= keys.first; key -= kBlock, kv_at_.advance()) {
         const Step step = {.key = key,
                            .masked = key < keys.unmasked_begin || key + kBlock > keys.unmasked_end,
-                           .frees_q = !kConfig.q_in_registers && key == keys.first};
+                           .frees_q = !kConfig.q_in_registers && key == keys.first && !finished};
         const int width = key + kBlock > keys.begin ? keys.end - key : 0;
         Shared::k_ring().wait_full(kv_at_);
         wait_for_turn();

@@ -45,12 +45,12 @@ __forceinline__ void stream_blocks(const ForwardParameters& parameters, Tile sta
       if (kConfig.device_lengths && !kValues && block == tile::lesser(last_block, kClaimLead)) {
         tile::mbarrier_arrive(Shared::claim_barrier());
       }
-      const tile::RowBox box(window, start, key_begin + block * kConfig.key_block + first_row,
-                             key_end);
+      const tile::RowBox box =
+          tile::row_box(window, start, key_begin + block * kConfig.key_block + first_row, key_end);
       const u32 full = ring.full(at);
       ring.wait_empty(at);
       tile::mbarrier_arrive_expecting(full, Tile::kBytes);
-      box.for_each_panel(stages[at.stage], [&](const auto& coordinates, u32 to) {
+      tile::for_each_panel(box, stages[at.stage], [&](const auto& coordinates, u32 to) {
         if (clustered) {
           tile::tma_multicast(to + first_row * tile::kPanelRowBytes, map, coordinates, full, 0b11);
         } else {

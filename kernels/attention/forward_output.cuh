@@ -64,14 +64,14 @@ class OutputWriter {
   static __forceinline__ void store_staged(const ForwardParameters& parameters, const Work& work,
                                            int warp, int warp_first_token, const Rounded& rounded) {
     const auto staging = Shared::output()[warp];
-    const tile::RowBox box(parameters.output.window, work.output_start, warp_first_token,
-                           work.output_rows);
+    const tile::RowBox box = tile::row_box(parameters.output.window, work.output_start,
+                                           warp_first_token, work.output_rows);
     wait_for_stores();
     tile::store(staging, 0, rounded);
     tile::fence_async_shared();
     tile::sync_warp();
     if (tile::elect_one()) {
-      box.for_each_panel(staging, [&](const auto& at, u32 from) {
+      tile::for_each_panel(box, staging, [&](const auto& at, u32 from) {
         tile::tma_store(parameters.output_map, at, from);
       });
       tile::tma_store_commit();

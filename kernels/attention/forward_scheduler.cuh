@@ -121,15 +121,15 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters, Tiles t
 
     const i64 q_start = next.sequence.q_start + work.first_head * parameters.q.head_stride;
     const auto q_box = [&](int consumer) {
-      return tile::RowBox(parameters.q.window, q_start,
-                          work.first_token + Shared::token_offset(parameters, consumer),
-                          next.sequence.q_length);
+      return tile::row_box(parameters.q.window, q_start,
+                           work.first_token + Shared::token_offset(parameters, consumer),
+                           next.sequence.q_length);
     };
     // A single stage frees up only a step before it is needed: too late for a trip to DRAM.
     if constexpr (kConfig.q_stages == 1 && !kConfig.q_in_registers) {
       for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
         if (!tile::elect_one()) continue;
-        q_box(consumer).for_each_panel(Shared::q(0, 0), [&](const auto& at, u32 /*to*/) {
+        tile::for_each_panel(q_box(consumer), Shared::q(0, 0), [&](const auto& at, u32 /*to*/) {
           tile::tma_prefetch(parameters.q_map, at);
         });
       }
@@ -139,8 +139,8 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters, Tiles t
       if (tile::elect_one()) {
         const u32 full = Shared::q_ring(consumer).full(q_at);
         tile::mbarrier_arrive_expecting(full, Shared::QTile::kBytes);
-        q_box(consumer).for_each_panel(
-            Shared::q(consumer, q_at.stage),
+        tile::for_each_panel(
+            q_box(consumer), Shared::q(consumer, q_at.stage),
             [&](const auto& at, u32 to) { tile::tma_load(to, parameters.q_map, at, full); });
       }
       tile::sync_warp();

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-
 #include "graph/attention.h"
 #include "runtime/tensor_map.h"
 #include "tile/row_window.h"
@@ -13,11 +11,13 @@ class RowWindowMap {
  public:
   RowWindowMap(const graph::SequenceOperand& tensor, tile::RowWindow window, int packed_heads);
 
-  void encode(const void* data, tile::TensorMap& map) const;
+  /// `data` must be readable even if the tensor is empty.
+  void encode(const void* data, tile::TensorMap& map) const {
+    runtime::encode_tensor_map(spec_, data, map);
+  }
 
  private:
   runtime::TensorMapSpec spec_;
-  std::uint64_t box_bytes_;
 };
 
 }  // namespace treadle::engines

@@ -163,10 +163,16 @@ class Sm90Forward final : public Executable {
       const auto bias = reinterpret_cast<std::uintptr_t>(p.score.bias.data);
       p.score.bias.paired &= bias / size_of(problem_.bias->type) % 2 == 0;
     }
-    q_map_.encode(execution.addresses[problem_.q.id], p.q_map);
-    k_map_.encode(execution.addresses[problem_.k.id], p.k_map);
-    v_map_.encode(execution.addresses[problem_.v.id], p.v_map);
-    output_map_.encode(p.output_data, p.output_map);
+    // An empty tensor has no address, and none of its rows is in bounds. Any memory serves.
+    const void* const spare = p.output_data != nullptr ? p.output_data : execution.workspace;
+    const auto base = [&](const graph::SequenceOperand& operand) {
+      const bool empty = operand.dims[2] == 0 || execution.addresses[operand.id] == nullptr;
+      return empty ? spare : execution.addresses[operand.id];
+    };
+    q_map_.encode(base(problem_.q), p.q_map);
+    k_map_.encode(base(problem_.k), p.k_map);
+    v_map_.encode(base(problem_.v), p.v_map);
+    output_map_.encode(base(problem_.output), p.output_map);
 
     if (table_kernel_ != nullptr) {
       auto* const workspace = static_cast<char*>(execution.workspace);
