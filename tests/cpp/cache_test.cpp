@@ -176,13 +176,11 @@ TEST_F(Cache, RunsFromMemoryWithOneWarningIfItCannotWrite) {
 }
 
 TEST_F(Cache, UsesAFilledFolderThatIsReadOnly) {
-  environment["TREADLE_NVRTC"] = fake_nvrtc("libnvrtc.so.13");
   const std::string cubin = probe("fetch=1");
-  fs::permissions(environment["TREADLE_NVRTC"], fs::perms{0555});
   fs::permissions(files(".kernel").at(0), fs::perms{0444});
   fs::permissions(cache, fs::perms{0555});
-  EXPECT_EQ(probe("leave_root fetch=1 counts"), cubin + kLoaded);
-  EXPECT_THAT(probe("leave_root fetch=2 counts"),
+  EXPECT_EQ(probe("drop_privileges fetch=1 counts"), cubin + kLoaded);
+  EXPECT_THAT(probe("drop_privileges fetch=2 counts"),
               AllOf(HasSubstr("Permission denied"), EndsWith(kCompiled)));
   fs::permissions(cache, fs::perms::owner_all);
 }

@@ -85,6 +85,12 @@ int cuDevicePrimaryCtxRetain(cu::Context* context, int /*device*/) {
   return unless_it_breaks_a_capture();
 }
 
+int cuMemAlloc_v2(cu::Address* address, std::size_t bytes) {
+  static cu::Address next = 1 << 20;
+  *address = std::exchange(next, next + (bytes + 255) / 256 * 256);
+  return 0;
+}
+
 int cuModuleLoadData() { return unless_it_breaks_a_capture(); }
 int cuModuleGetFunction() { return unless_it_breaks_a_capture(); }
 

@@ -1,7 +1,10 @@
 // A small user of the library, which tests start as a new process with an environment of their
 // choosing. Each argument is one action, `name` or `name=value`, and prints what came of it.
+#include <linux/capability.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <fstream>
@@ -94,17 +97,22 @@ void run_attention(const std::string& device) {
   std::cout << "engine=" << plan.engines().front() << " allocations=" << made << '\n';
 }
 
-/// File permissions do not bind root.
-void leave_root(const std::string& /*unused*/) {
-  constexpr uid_t kNobody = 65534;
-  if (geteuid() == 0 && setuid(kNobody) != 0) throw Error("cannot stop being root");
+/// Makes file permissions bind this process even if it is root's.
+void drop_privileges(const std::string& /*unused*/) {
+  __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> none = {};
+  if (syscall(SYS_capset, &header, none.data()) != 0) throw Error("cannot drop privileges");
 }
 
 }  // namespace
 
-[[gnu::noinline]] void* operator new(std::size_t bytes) {
+// Not inlined, or GCC would see `new` paired with `free` and warn.
+[[gnu::noinline]] void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations;
-  if (void* memory = std::malloc(bytes == 0 ? 1 : bytes)) return memory;
+  return std::malloc(bytes == 0 ? 1 : bytes);
+}
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
+  if (void* memory = operator new(bytes, std::nothrow)) return memory;
   throw std::bad_alloc();
 }
 [[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
@@ -121,9 +129,9 @@ int main(int count, char** arguments) try {
       {"counts", print_counts},
       {"devices", [](Value) { std::cout << cuda_device_count() << " devices\n"; }},
       {"diagnose", print_findings},
+      {"drop_privileges", drop_privileges},
       {"fetch", fetch_kernels},
       {"launch", launch_kernels},
-      {"leave_root", leave_root},
       {"list",
        [](Value) {
          for (const auto& kernel : list_cache()) {

@@ -62,8 +62,6 @@ TemporaryFolder::TemporaryFolder() {
   std::string pattern = fs::temp_directory_path() / "treadle-test-XXXXXX";
   if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot create " + pattern);
   path_ = pattern;
-  // One test reads it as another user.
-  fs::permissions(path_, fs::perms::others_exec, fs::perm_options::add);
 }
 
 TemporaryFolder::~TemporaryFolder() {
