@@ -11,7 +11,7 @@ from harness import device
 from harness.case import Case
 from harness.check import check
 
-KERNELS, CALLS_PER_KERNEL = {"cpu": (60, 4), "cuda": (32, 6), "emulator": (6, 2)}[device.NAME]
+KERNELS, CALLS_PER_KERNEL = {"cpu": (60, 4), "cuda": (32, 6), "emulator": (14, 4)}[device.NAME]
 EDGES = [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257]
 
 
@@ -36,11 +36,7 @@ def draw_side(
     random: Random, batch: int, form: str
 ) -> tuple[int, list[int] | None, list[int] | None]:
     """Draws the rows, lengths and offsets of the queries or the keys."""
-    longest = 140 if device.NAME == "emulator" else 420
-    edges = [edge for edge in EDGES if edge <= longest]
-    lengths = [
-        random.choice([random.choice(edges), random.randint(1, longest)]) for _ in range(batch)
-    ]
+    lengths = [random.choice([random.choice(EDGES), random.randint(1, 420)]) for _ in range(batch)]
     if form == "dense":
         return lengths[0], None, None
     lengths = [0 if random.random() < 0.1 else length for length in lengths]
@@ -56,7 +52,7 @@ def draw_side(
 def draw_call(random: Random, kernel: Case, ragged: bool) -> Case:
     """Draws what a compiled kernel reads at run time."""
     batch = random.randint(1, 3)
-    groups = 1 if device.NAME == "emulator" else random.randint(1, 3)
+    groups = random.randint(1, 3)
     forms = ["padded", "packed", "packed with gaps"] if ragged else ["dense"]
     sq, q_lengths, q_offsets = draw_side(
         random, batch, random.choice([*forms, "dense"]) if ragged else "dense"
@@ -96,7 +92,7 @@ def test_random_combinations(seed: int) -> None:
         check(draw_call(random, kernel, ragged=seed % 3 != 0))
 
 
-@pytest.mark.parametrize("size", device.sample([64, 128, 256], emulator=[64]))
+@pytest.mark.parametrize("size", [64, 128, 256])
 def test_everything_at_once(size: int) -> None:
     case = Case(heads=8, k_heads=2, v_heads=4, d=size, sq=90, skv=300, gaps=True, scale=0.2)
     case = replace(case, q_offsets=(1, 50, 90), kv_offsets=(4, 200, 290), kv_lengths=(180, 31))

@@ -1,5 +1,6 @@
 """Reuse of plans and kernels, threads, streams and CUDA graphs."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -53,6 +54,19 @@ def test_new_lengths_batches_and_strides_compile_next_to_nothing() -> None:
         arguments = replace(case, gaps=step % 2 == 0, causal=step % 5 == 0).arguments()
         attention(**arguments, **poisoned_results(arguments))
     assert kernels_fetched() - before <= 3
+
+
+@pytest.mark.devices("cpu")
+def test_host_memory_levels_off_as_new_lengths_arrive() -> None:
+    q, kv = torch.ones(1, 1, 1, 8), torch.ones(1, 12000, 1, 8)
+
+    def resident_bytes_after(lengths: range) -> int:
+        for length in lengths:
+            treadle.attention(q, kv[:, :length], kv[:, :length])
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    settled = resident_bytes_after(range(10000, 12000))
+    assert resident_bytes_after(range(10000)) - settled < 4 << 20
 
 
 def test_calls_that_differ_in_one_respect_do_not_share_a_plan() -> None:

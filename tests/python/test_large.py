@@ -39,7 +39,6 @@ def test_many_tiles(name: str) -> None:
     check(MANY_TILES[name])
 
 
-@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
     ("batch", "longest", "size"),

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from harness import emulator
 from harness.case import Case
 from harness.check import attention, check, poisoned_results, run
-from harness.device import sample
 
 Window = tuple[int | None, int | None]
 DIAGONALS = ["top_left", "bottom_right"]
@@ -18,24 +18,20 @@ WINDOWS: list[Window] = [
 @pytest.mark.parametrize("diagonal", DIAGONALS)
 @pytest.mark.parametrize(
     ("sq", "skv"),
-    sample(
-        [(1, 300), (300, 1), (100, 333), (333, 100), (700, 129)], emulator=[(70, 200), (300, 70)]
-    ),
+    [(1, 300), (300, 1), (100, 333), (333, 100), (700, 129)],
 )
 def test_causal_with_unequal_lengths(diagonal: str, sq: int, skv: int) -> None:
     check(Case(sq=sq, skv=skv, causal=True, diagonal=diagonal))
 
 
 @pytest.mark.parametrize("diagonal", DIAGONALS)
-@pytest.mark.parametrize(
-    "window", sample(WINDOWS, emulator=[(17, 40), (0, None), (2**40, 2**62)]), ids=str
-)
+@pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_windows(diagonal: str, window: Window) -> None:
-    for sq, skv in sample([(520, 520), (150, 700), (700, 150)], emulator=[(140, 400), (300, 70)]):
+    for sq, skv in [(520, 520), (150, 700), (700, 150)]:
         check(Case(heads=1, sq=sq, skv=skv, window=window, diagonal=diagonal))
 
 
-@pytest.mark.parametrize("size", sample([64, 128, 256], emulator=[64]))
+@pytest.mark.parametrize("size", [64, 128, 256])
 def test_window_with_grouped_heads(size: int) -> None:
     check(Case(heads=4, k_heads=1, sq=150, skv=420, d=size, causal=True, window=(127, None)))
 
@@ -69,3 +65,15 @@ def test_the_diagonal_follows_the_length_and_not_the_capacity() -> None:
     v.mul_(0).add_(torch.arange(16, device=v.device)[:, None, None])
     out, _ = check(arguments)
     assert out[:, :, 0, 0].tolist() == [[1.5, 2], [3.5, 4]]
+
+
+@pytest.mark.devices("emulator")
+def test_hidden_tiles_are_not_visited() -> None:
+    def matrix_products(case: Case) -> int:
+        before = emulator.counter("wgmmas")
+        run(case.arguments())
+        return emulator.counter("wgmmas") - before
+
+    full = matrix_products(Case(heads=1, sq=2048, skv=2048))
+    assert 0 < matrix_products(Case(heads=1, sq=2048, skv=2048, causal=True)) < 0.65 * full
+    assert 0 < matrix_products(Case(heads=1, sq=2048, skv=2048, window=(127, 0))) < 0.25 * full

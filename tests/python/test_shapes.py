@@ -56,8 +56,8 @@ def test_keys_and_values_have_different_head_counts(k_heads: int, v_heads: int) 
     check(Case(heads=12, k_heads=k_heads, v_heads=v_heads, sq=20, skv=70))
 
 
-@pytest.mark.parametrize("size", sample([64, 128, 256], emulator=[64]))
-@pytest.mark.parametrize("length", sample(TILE_EDGES, emulator=[1, 64, 129, 193]))
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("length", TILE_EDGES)
 def test_lengths_at_tile_edges(size: int, length: int) -> None:
     check(Case(heads=1, d=size, sq=length, skv=length, causal=True))
     check(Case(heads=1, d=size, sq=length, skv=77))

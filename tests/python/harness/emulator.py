@@ -26,6 +26,12 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL(os.environ["TREADLE_CUDA_DRIVER"])
 
 
+def counter(name: str) -> int:
+    read = library().treadle_emulator_counter
+    read.restype = ctypes.c_int64
+    return int(read(name.encode()))
+
+
 class Registry(contextlib.ExitStack):
     """Keeps storages registered as device memory until it is closed."""
 
