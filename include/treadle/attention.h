@@ -10,6 +10,15 @@ namespace treadle {
 /// Which key lies on the diagonal of query i: key i, or key i + kv_length - q_length.
 enum class Diagonal { kTopLeft, kBottomRight };
 
+/// Drops each weight after the softmax, and scales the rest by 1 / (1 - probability). The mask
+/// follows from the two numbers and the weight's batch entry, head, query and key, on every engine.
+struct Dropout {
+  /// At least 0 and below 1.
+  double probability = 0;
+  /// One int64 or int32 each, read on the device.
+  Tensor seed, offset;
+};
+
 /// Options of softmax attention over Q (B, Hq, Sq, Dqk), K (B, Hk, Skv, Dqk), V (B, Hv, Skv, Dv).
 /// Scores pass through the scale, soft cap, bias, ALiBi and masks, in that order.
 struct AttentionOptions {
@@ -37,6 +46,7 @@ struct AttentionOptions {
   /// they are left alone. The results must share one offset tensor that counts tokens, and give
   /// the same `total_rows`.
   bool fill_unused_rows = false;
+  std::optional<Dropout> dropout = {};
 };
 
 struct AttentionResult {
@@ -45,6 +55,23 @@ struct AttentionResult {
   /// (B, Hq, Sq): natural-log log-sum-exp of each row, sink included. float32, or float64 for
   /// float64 inputs. Computed only if marked as an output.
   Tensor lse;
+};
+
+/// What a forward pass read and wrote, and the gradients that arrive at its results.
+struct AttentionBackwardInputs {
+  Tensor q, k, v, output, lse;
+  Tensor output_gradient;
+  std::optional<Tensor> lse_gradient = {};
+  /// Gives the same bits on every run, at some cost in time.
+  bool deterministic = false;
+};
+
+/// Each has the dims and type of its input. Rows past a length get 0, and so, with
+/// `fill_unused_rows`, do the rows of ragged gradients that no sequence uses.
+struct AttentionGradients {
+  Tensor q, k, v;
+  /// Present if the options have an additive bias, or sinks. Computed only if marked as outputs.
+  std::optional<Tensor> bias, sinks;
 };
 
 }  // namespace treadle

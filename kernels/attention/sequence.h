@@ -84,12 +84,12 @@ inline i32 sequence_length(const IndexArray& lengths, const RowLayout& layout, i
   return layout.rows_between(layout.start(batch), layout.start(batch + 1), extent);
 }
 
-inline i32 rows_to_write(const BatchLayout& layout, const RowLayout& result, i32 batch,
-                         i32 q_length) {
-  if (!result.ragged()) return layout.q_extent;
+inline i32 rows_to_write(const RowLayout& result, bool fill_unused_rows, i32 batch, i32 length,
+                         i32 extent) {
+  if (!result.ragged()) return extent;
   const i64 start = result.start(batch);
-  const i32 used = result.fit(start, q_length);
-  if (!layout.fill_unused_rows) return used;
+  const i32 used = result.fit(start, length);
+  if (!fill_unused_rows) return used;
   return tile::greater(used, result.rows_between(start, result.start(batch + 1), kMostRows));
 }
 
@@ -119,10 +119,12 @@ inline Sequence describe_sequence(const BatchLayout& layout, i32 index) {
   s.kv_length = sequence_length(layout.kv_lengths, layout.k, index, layout.kv_extent);
   s.kv_length = layout.v.fit(s.v_start, layout.k.fit(s.k_start, s.kv_length));
   s.output_start = layout.output.start(index);
-  s.output_rows = rows_to_write(layout, layout.output, index, s.q_length);
+  s.output_rows =
+      rows_to_write(layout.output, layout.fill_unused_rows, index, s.q_length, layout.q_extent);
   if (layout.has_lse) {
     s.lse_start = layout.lse.start(index);
-    s.lse_rows = rows_to_write(layout, layout.lse, index, s.q_length);
+    s.lse_rows =
+        rows_to_write(layout.lse, layout.fill_unused_rows, index, s.q_length, layout.q_extent);
   }
   return s;
 }

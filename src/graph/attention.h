@@ -30,6 +30,12 @@ struct SequenceOperand : Operand {
   std::optional<RaggedOperand> ragged;
 };
 
+struct DropoutOperands {
+  /// Above 0 and below 1.
+  double probability = 0;
+  Operand seed, offset;
+};
+
 /// A validated attention node, with every default resolved. Batch, head counts and sequence
 /// extents are below 2^30.
 struct AttentionProblem {
@@ -50,6 +56,7 @@ struct AttentionProblem {
   /// Causal attention has `window_right` 0. Neither is negative.
   std::optional<std::int64_t> window_left, window_right;
   bool fill_unused_rows = false;
+  std::optional<DropoutOperands> dropout;
 
   [[nodiscard]] std::int64_t batch() const { return q.dims[0]; }
   [[nodiscard]] std::int64_t heads() const { return q.dims[1]; }
@@ -57,6 +64,19 @@ struct AttentionProblem {
   [[nodiscard]] std::int64_t kv_extent() const { return k.dims[2]; }
   [[nodiscard]] std::int64_t qk_size() const { return q.dims[3]; }
   [[nodiscard]] std::int64_t v_size() const { return v.dims[3]; }
+};
+
+struct AttentionBackwardProblem {
+  /// Its `output` and `lse` are inputs here, and `lse` is present. Its `fill_unused_rows` is false.
+  AttentionProblem forward;
+  SequenceOperand output_gradient;
+  std::optional<SequenceOperand> lse_gradient;
+  SequenceOperand q_gradient, k_gradient, v_gradient;
+  /// With the dims and types of `forward.bias` and `forward.sinks`.
+  std::optional<Operand> bias_gradient, sinks_gradient;
+  /// Set only if a gradient is ragged. Each ragged one then has token offsets and `total_rows`.
+  bool fill_unused_rows = false;
+  bool deterministic = false;
 };
 
 }  // namespace treadle::graph
