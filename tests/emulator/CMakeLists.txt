@@ -1,4 +1,4 @@
-find_package(Boost 1.69 REQUIRED COMPONENTS context)
+find_package(Boost 1.70 CONFIG REQUIRED COMPONENTS context)
 
 # Kernels are compiled at run time, with flags that only GCC has.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
