@@ -16,6 +16,8 @@ struct ForwardConfig {
   Scalar bias;
   bool softcap;
   bool alibi;
+  bool sinks;
+  bool dropout;
   /// The scale is positive, so it can wait until after the row maximum.
   bool positive_scale;
   /// Lengths or offsets are on the device, so tiles come from the table of sequence_table.cuh.
@@ -34,8 +36,8 @@ struct ForwardConfig {
   bool staged_output;
   /// Consumers take turns on the tensor cores.
   bool take_turns;
-  /// The softmax is held ahead of the wait for P V.
-  bool overlap;
+  /// Columns of scores that are exponentiated ahead of the wait for P V.
+  int overlap;
   /// O is rescaled only when one of the warp's row maxima has moved.
   bool skip_rescale;
   /// The kernel may be launched in clusters that share K and V.
@@ -55,7 +57,7 @@ struct ForwardConfig {
 
 /// The previous tile (whose O is still to be written), the current one, and two ahead.
 inline constexpr int kWorkStages = 4;
-inline constexpr int kWorkBytes = 96;
+inline constexpr int kWorkBytes = 128;
 
 /// Offsets in bytes.
 struct ForwardSharedLayout {
@@ -70,7 +72,7 @@ constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
   at.v = take(config.kv_stages * tile::tile_bytes(config.key_block, config.v_size));
   at.output =
       take(config.staged_output ? config.consumers * tile::tile_bytes(64, config.v_size) : 0);
-  at.work = take(kWorkStages * kWorkBytes);
+  at.work = take((kWorkStages + 1) * kWorkBytes);
   at.q_rings = take(config.consumers * config.q_stages * 16);
   at.k_ring = take(config.kv_stages * 16);
   at.v_ring = take(config.kv_stages * 16);

@@ -1,8 +1,16 @@
 // A warpgroup that computes 64 rows of each tile.
+//
+// A step is: issue Q K^T; issue the previous step's P V; take the row maxima under it;
+// exponentiate. The time of one warp through that chain bounds the kernel, so other work goes where
+// the warp would wait: after the first issue, or between the exponentials.
+//
+// ptxas serialises the products if branches rejoin while one is in flight, or if a batch holds a
+// branch. So every width of a product has its own code up to its wait.
 #pragma once
 
 #include "attention/forward_output.cuh"
 #include "attention/forward_shared.cuh"
+#include "attention/mask.cuh"
 #include "attention/score.cuh"
 #include "attention/softmax.cuh"
 
@@ -10,11 +18,11 @@ namespace treadle::attention {
 
 template <ForwardConfig kConfig>
 class Consumer {
+  static constexpr int kBlock = kConfig.key_block;
+  static constexpr int kWidthStep = kConfig.width_step;
   using Shared = ForwardShared<kConfig>;
   using Element = typename Shared::Element;
-  using RunningSoftmax = Softmax<kConfig.additive_bias()>;
-  static constexpr int kBlock = kConfig.key_block;
-  static constexpr int kWidestNarrow = (kBlock - 1) / kConfig.width_step * kConfig.width_step;
+  using Writer = OutputWriter<kConfig>;
   using Scores = tile::Accumulator<kBlock>;
 
  public:
@@ -24,78 +32,43 @@ class Consumer {
 
   __forceinline__ void run() {
     if (consumer_ == kConfig.consumers - 1) end_turn();
-    for (bool first_tile = true;; first_tile = false) {
+    for (;; work_at_.advance(), q_at_.advance()) {
       Shared::work_ring().wait_full(work_at_);
+      // The shuffles show the compiler that branches on these do not diverge.
       const bool finished = tile::shuffle(work().finished, 0) != 0;
-      const Keys keys = find_keys();
-      const RunningSoftmax previous = softmax_;
-      softmax_ = {};
-      if (!finished) start_tile();
+      const int last_width = tile::shuffle(share().last_width, 0);
+      const int unmasked_begin = tile::shuffle(share().unmasked_begin, 0);
+      const int unmasked_end = tile::shuffle(share().unmasked_end, 0);
+      key_ = tile::shuffle(work().last_key, 0);
+      key_begin_ = finished ? -1 : tile::shuffle(work().key_begin, 0);
+      const auto masked = [&] { return key_ < unmasked_begin || key_ + kBlock > unmasked_end; };
 
-      for (int key = keys.last; key >= keys.first; key -= kBlock, kv_at_.advance()) {
-        const Step step = {.key = key,
-                           .masked = key < keys.unmasked_begin || key + kBlock > keys.unmasked_end,
-                           .frees_q = !kConfig.q_in_registers && key == keys.first && !finished};
-        const int width = key + kBlock > keys.begin ? keys.end - key : 0;
-        Shared::k_ring().wait_full(kv_at_);
-        wait_for_turn();
-        if (width > kWidestNarrow || kWidestNarrow == 0) {
-          run_full_step<kBlock>(step);
-        } else {
-          run_narrow_step<kConfig.width_step>(step, width);
-        }
-        if (key != keys.last) {
-          rescale_output();
+      if (!finished) start_tile();
+      run_first_step<kWidthStep>(last_width, masked());
+      finish_previous_tile();
+      if (finished) break;
+      while (key_ >= key_begin_) {
+        if (masked() || weight_columns_ != kBlock) {
+          run_edge_step(masked());
           continue;
         }
-        if (!first_tile) write_previous_tile(previous);
-        output_ = {};
-        // Unpinned, the zeros are hoisted above the branch, and O is copied on every step.
-        tile::pin(output_);
+#pragma unroll 1
+        do {
+          run_inner_step();
+        } while (key_ >= unmasked_begin);
       }
-      if (finished) break;
-      work_at_.advance();
-      q_at_.advance();
+      rescale_output_if_needed();
     }
     if (consumer_ == 0) wait_for_turn();
-    OutputWriter<kConfig>::wait_for_stores();
+    Writer::wait_for_stores();
   }
 
  private:
-  struct Keys {
-    /// Where the tile's first and last blocks start.
-    int first, last;
-    /// What any of this warpgroup's rows sees, and what all of them see.
-    int begin, end, unmasked_begin, unmasked_end;
-  };
-
-  struct Step {
-    int key;
-    bool masked;
-    /// The tile's last, after which its Q is not read again.
-    bool frees_q;
-  };
-
   [[nodiscard]] __forceinline__ const Work& work() const { return Shared::work(work_at_.stage); }
+  [[nodiscard]] __forceinline__ const Share& share() const { return work().shares[consumer_]; }
 
   [[nodiscard]] __forceinline__ int warp_first_token(const Work& tile) const {
-    return tile.first_token + Shared::token_offset(parameters_, consumer_) +
-           (warp_ % 4 * 16 >> parameters_.pack_shift);
-  }
-
-  [[nodiscard]] __forceinline__ Keys find_keys() const {
-    const Band& band = parameters_.band;
-    const Visibility visibility = work().visibility;
-    const int top = work().first_token + Shared::token_offset(parameters_, consumer_);
-    const int bottom = tile::lesser(top + (64 >> parameters_.pack_shift), visibility.q_length) - 1;
-    const bool has_rows = top <= bottom;
-    // The shuffles show the compiler that branches on these do not diverge.
-    return {.first = tile::shuffle(work().key_begin, 0),
-            .last = tile::shuffle(work().key_begin + work().last_block * kBlock, 0),
-            .begin = tile::shuffle(visibility.begin(band, top), 0),
-            .end = tile::shuffle(has_rows ? visibility.end(band, bottom) : 0, 0),
-            .unmasked_begin = tile::shuffle(visibility.begin(band, bottom), 0),
-            .unmasked_end = tile::shuffle(has_rows ? visibility.end(band, top) : 0, 0)};
+    return tile.shares[consumer_].first_token + (warp_ % 4 * 16 >> parameters_.pack_shift);
   }
 
   __forceinline__ void start_tile() {
@@ -108,33 +81,76 @@ class Consumer {
     }
   }
 
-  // ptxas serialises the products if branches rejoin while one is in flight, so each pair of widths
-  // is a whole step. Two narrow steps in a row are rare; there P V runs at full width, on zeros.
-
-  /// Runs the narrowest step that covers `width` keys.
+  /// The tile's last block of keys, in the narrowest step that covers `width` of them.
   template <int kWidth>
-  __forceinline__ void run_narrow_step(Step step, int width) {
-    if (kWidth >= kWidestNarrow || width <= kWidth) {
-      run_step<kWidth, kBlock>(step);
-    } else if constexpr (kWidth < kWidestNarrow) {
-      run_narrow_step<kWidth + kConfig.width_step>(step, width);
+  __forceinline__ void run_first_step(int width, bool masked) {
+    if constexpr (kWidth >= kBlock) {
+      first_step<kBlock>(masked);
+    } else if (width <= kWidth) {
+      first_step<kWidth>(true);
+    } else {
+      run_first_step<kWidth + kWidthStep>(width, masked);
     }
   }
 
-  /// Runs the step whose P V is as wide as the waiting weights.
-  template <int kWeights>
-  __forceinline__ void run_full_step(Step step) {
-    if (kWeights <= kConfig.width_step || weight_columns_ == kWeights) {
-      run_step<kBlock, kWeights>(step);
-    } else if constexpr (kWeights > kConfig.width_step) {
-      run_full_step<(kWeights - 1) / kConfig.width_step * kConfig.width_step>(step);
-    }
-  }
-
-  /// Scores `kWidth` keys, and takes their softmax under the P V of the step before.
-  template <int kWidth, int kWeights>
-  __forceinline__ void run_step(Step step) {
+  /// Its P V is the previous tile's last, so it also writes that tile's O.
+  template <int kWidth>
+  __forceinline__ void first_step(bool masked) {
     Scores scores;
+    issue_scores<kWidth>(scores);
+    const Work& previous = Shared::work(previous_stage_);
+    const Writer writer(parameters_, previous, warp_, warp_first_token(previous), softmax_);
+    const RunMask<kWidth> mask = find_mask<kWidth>();
+    Shared::v_ring().wait_full(kv_at_);
+    issue_values<kBlock>();
+    tile::wgmma_wait<1>();
+    softmax_ = {};
+    start_softmax<kWidth>(scores, [&] {
+      if (masked) mask.apply(scores, minus_infinity());
+    });
+    wait_for_values();
+    // Direct stores need the registers that the scores give up.
+    if constexpr (kConfig.staged_output) writer.store(output_);
+    finish_softmax<kWidth>(scores);
+    if constexpr (!kConfig.staged_output) writer.store(output_);
+    rescale_[0] = rescale_[1] = 1;
+    output_started_ = false;
+  }
+
+  /// A block that is masked, or that follows a narrow one.
+  __forceinline__ void run_edge_step(bool masked) {
+    Scores scores;
+    issue_scores<kBlock>(scores);
+    rescale_output_if_needed();
+    const RunMask<kBlock> mask = find_mask<kBlock>();
+    Shared::v_ring().wait_full(kv_at_);
+    run_values<kWidthStep>();
+    tile::pin(output_);
+    start_softmax<kBlock>(scores, [&] {
+      if (masked) mask.apply(scores, minus_infinity());
+    });
+    release_in_cluster(Shared::v_ring().empty(kv_at_));
+    if constexpr (!kConfig.skip_rescale) rescale_output();
+    finish_softmax<kBlock>(scores);
+  }
+
+  __forceinline__ void run_inner_step() {
+    Scores scores;
+    issue_scores<kBlock>(scores);
+    rescale_output_if_needed();
+    Shared::v_ring().wait_full(kv_at_);
+    issue_values<kBlock>();
+    tile::wgmma_wait<1>();
+    start_softmax<kBlock>(scores, [] {});
+    wait_for_values();
+    if constexpr (!kConfig.skip_rescale) rescale_output();
+    finish_softmax<kBlock>(scores);
+  }
+
+  template <int kWidth>
+  __forceinline__ void issue_scores(Scores& scores) {
+    Shared::k_ring().wait_full(kv_at_);
+    wait_for_turn();
     tile::wgmma_fence();
     if constexpr (kConfig.q_in_registers) {
       tile::multiply_transposed<kWidth>(scores, q_, Shared::k()[kv_at_.stage]);
@@ -143,54 +159,103 @@ class Consumer {
                                         Shared::k()[kv_at_.stage]);
     }
     tile::wgmma_commit();
-    Shared::v_ring().wait_full(kv_at_);
+  }
+
+  template <int kWidth>
+  __forceinline__ void issue_values() {
     tile::wgmma_fence();
-    tile::multiply_accumulate<kWeights>(output_, weights_, Shared::v()[kv_at_.stage]);
+    tile::multiply_accumulate<kWidth>(output_, weights_, Shared::v()[kv_at_.stage],
+                                      output_started_);
     tile::wgmma_commit();
+    output_started_ = true;
     end_turn();
+  }
 
-    tile::wgmma_wait<1>();
-    tile::pin<kWidth>(scores);
-    release_in_cluster(Shared::k_ring().empty(kv_at_));
-    if (step.frees_q) release(Shared::q_ring(consumer_).empty(q_at_));
-    policy_.template modify<kWidth>(scores, parameters_.score, work(), step.key);
-    if (kWidth < kBlock || step.masked) {
-      policy_.template mask<kWidth>(scores, parameters_, work(), warp_first_token(work()),
-                                    step.key);
+  /// P V at the width of the waiting weights.
+  template <int kWidth>
+  __forceinline__ void run_values() {
+    if (kWidth >= kBlock || weight_columns_ == kWidth) {
+      issue_values<tile::lesser(kWidth, kBlock)>();
+      tile::wgmma_wait<0>();
+    } else if constexpr (kWidth < kBlock) {
+      run_values<kWidth + kWidthStep>();
     }
-    softmax_.template update<kWidth>(scores, parameters_.score.to_log2, rescale_);
-    tile::pin<kWidth>(scores);
-    tile::pin(softmax_.sum[0]);
-    tile::pin(softmax_.sum[1]);
+  }
 
-    // This passes at once. It ends the basic block, or ptxas would hoist the wait over the softmax.
-    if constexpr (kConfig.overlap) Shared::v_ring().wait_full(kv_at_);
+  __forceinline__ void wait_for_values() {
+    // This passes at once. It ends the basic block, or ptxas would hoist the wait over the maxima.
+    Shared::v_ring().wait_full(kv_at_);
     tile::wgmma_wait<0>();
     tile::pin(output_);
     release_in_cluster(Shared::v_ring().empty(kv_at_));
+  }
+
+  template <int kWidth>
+  [[nodiscard]] __forceinline__ RunMask<kWidth> find_mask() const {
+    const Visibility visibility = work().visibility;
+    const ThreadRows rows(parameters_.pack_shift, warp_first_token(work()));
+    RunMask<kWidth> mask;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // Rows past the length copy the last real one, whose bias they read.
+      const int token = tile::lesser(rows.token[half], visibility.q_length - 1);
+      mask.set_row(half, visibility.begin(parameters_.band, token) - key_,
+                   visibility.end(parameters_.band, token) - key_);
+    }
+    return mask;
+  }
+
+  /// The part that leaves P's registers alone, and so can run under P V.
+  template <int kWidth, class Mask>
+  __forceinline__ void start_softmax(Scores& scores, Mask mask) {
+    tile::pin<kWidth>(scores);
+    release_in_cluster(Shared::k_ring().empty(kv_at_));
+    if constexpr (!kConfig.q_in_registers) {
+      release(Shared::q_ring(consumer_).empty(q_at_), key_ == key_begin_);
+    }
+    policy_.template modify<kWidth>(scores, parameters_.score, work(), key_);
+    mask();
+    softmax_.template raise_peak<kWidth>(scores, parameters_.score.to_log2, rescale_);
+    softmax_.template exponentiate<0, tile::lesser(kConfig.overlap, kWidth)>(
+        scores, parameters_.score.to_log2);
+    tile::pin<kWidth>(scores);
+    for (float& sum : softmax_.sum) tile::pin(sum);
+  }
+
+  template <int kWidth>
+  __forceinline__ void finish_softmax(Scores& scores) {
+    softmax_.template exponentiate<tile::lesser(kConfig.overlap, kWidth), kWidth>(
+        scores, parameters_.score.to_log2);
+    policy_.template drop<kWidth>(scores, parameters_.score, key_);
+    // If the tile ends here, its P V runs at full width.
     weights_ = {};
     tile::convert<kWidth>(weights_, scores);
     weight_columns_ = kWidth;
+    key_ -= kBlock;
+    kv_at_.advance();
   }
 
   __forceinline__ void rescale_output() {
-    if (kConfig.skip_rescale && !tile::any_lane(rescale_[0] != 1 || rescale_[1] != 1)) return;
 #pragma unroll
     for (int i = 0; i < output_.kCount; ++i) output_.values[i] *= rescale_[output_.half(i)];
   }
 
-  __forceinline__ void write_previous_tile(const RunningSoftmax& softmax) {
-    const typename Shared::WorkRing::Position at = {(work_at_.stage + kWorkStages - 1) %
-                                                    kWorkStages};
-    const Work& tile = Shared::work(at.stage);
-    OutputWriter<kConfig>::write(parameters_, tile, warp_, warp_first_token(tile), softmax,
-                                 output_);
-    tile::sync_warp();
-    release(Shared::work_ring().empty(at));
+  __forceinline__ void rescale_output_if_needed() {
+    if (kConfig.skip_rescale && tile::any_lane(rescale_[0] != 1 || rescale_[1] != 1)) {
+      rescale_output();
+    }
   }
 
-  static __forceinline__ void release(u32 barrier) {
-    if (tile::lane_index() == 0) tile::mbarrier_arrive(barrier);
+  __forceinline__ void finish_previous_tile() {
+    const Work& previous = Shared::work(previous_stage_);
+    Writer::send(parameters_, previous, warp_, warp_first_token(previous));
+    tile::sync_warp();
+    release(Shared::work_ring().empty({previous_stage_}), previous_stage_ != kWorkStages);
+    previous_stage_ = work_at_.stage;
+  }
+
+  __forceinline__ void release(u32 barrier, bool now = true) const {
+    if (now & first_lane_) tile::mbarrier_arrive(barrier);
   }
 
   __forceinline__ void release_in_cluster(u32 barrier) const {
@@ -213,18 +278,25 @@ class Consumer {
   const ForwardParameters& parameters_;
   const int warp_;
   const int consumer_;
+  const bool first_lane_ = tile::lane_index() == 0;
   typename Shared::WorkRing::Position work_at_;
   typename Shared::QRing::Position q_at_;
   typename Shared::KvRing::Position kv_at_;
+  int previous_stage_ = kWorkStages;
+  /// The first key of this step's block, and of the tile's final one.
+  int key_ = 0;
+  int key_begin_ = 0;
 
   ScorePolicy<kConfig> policy_;
-  RunningSoftmax softmax_;
+  Softmax<kConfig.additive_bias()> softmax_;
+  float rescale_[2] = {1, 1};
   tile::RegisterTile<Element, kConfig.qk_depth()> q_ = {};
-  float rescale_[2] = {};
   /// P of the previous step, of which `weight_columns_` are still to be multiplied by V.
   tile::RegisterTile<Element, kBlock> weights_ = {};
-  int weight_columns_ = kConfig.width_step;
+  int weight_columns_ = kBlock;
   tile::Accumulator<kConfig.v_size> output_ = {};
+  /// False until the tile's first P V, which overwrites O.
+  bool output_started_ = false;
 };
 
 }  // namespace treadle::attention

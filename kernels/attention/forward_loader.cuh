@@ -38,15 +38,16 @@ __forceinline__ void stream_blocks(const ForwardParameters& parameters, Tile sta
     const i64 start = kValues ? work.v_start : work.k_start;
     const int key_begin = work.key_begin;
     const int key_end = work.key_end;
-    const int last_block = work.last_block;
+    const int last_key = work.last_key;
+    const int claim_key = tile::lesser(last_key, key_begin + kClaimLead * kConfig.key_block);
     tile::mbarrier_arrive(Shared::work_ring().empty(work_at));
 
-    for (int block = last_block; block >= 0; --block, at.advance()) {
-      if (kConfig.device_lengths && !kValues && block == tile::lesser(last_block, kClaimLead)) {
+#pragma unroll 1
+    for (int key = last_key; key >= key_begin; key -= kConfig.key_block, at.advance()) {
+      if (kConfig.device_lengths && !kValues && key == claim_key) {
         tile::mbarrier_arrive(Shared::claim_barrier());
       }
-      const tile::RowBox box =
-          tile::row_box(window, start, key_begin + block * kConfig.key_block + first_row, key_end);
+      const tile::RowBox box = tile::row_box(window, start, key + first_row, key_end);
       const u32 full = ring.full(at);
       ring.wait_empty(at);
       tile::mbarrier_arrive_expecting(full, Tile::kBytes);

@@ -8,98 +8,91 @@
 
 namespace treadle::attention {
 
+/// Its three stages lie in different parts of a step, each where the warp would otherwise wait.
 template <ForwardConfig kConfig>
 class OutputWriter {
   using Shared = ForwardShared<kConfig>;
   using Element = typename Shared::Element;
-  using Rounded = tile::RegisterTile<Element, tile::round_up(kConfig.v_size, 16)>;
 
  public:
+  /// Finishes the softmax and writes LSE.
   template <class RunningSoftmax>
-  static __forceinline__ void write(const ForwardParameters& parameters, const Work& work, int warp,
-                                    int warp_first_token, const RunningSoftmax& softmax,
-                                    const tile::Accumulator<kConfig.v_size>& output) {
+  __forceinline__ OutputWriter(const ForwardParameters& parameters, const Work& work, int warp,
+                               int warp_first_token, const RunningSoftmax& softmax)
+      : parameters_(parameters), work_(work), warp_(warp), first_token_(warp_first_token) {
     const ThreadRows rows(parameters.pack_shift, warp_first_token);
-    float normaliser[2];
+    RowResult results[2] = {softmax.finish(0), softmax.finish(1)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      RowResult row = softmax.finish(half);
-      if (parameters.score.sinks.data != nullptr) {
-        row = with_sink(row,
-                        head_value(parameters.score.sinks, 0, work.first_head + rows.head[half]));
+      RowResult& row = results[half];
+      if constexpr (kConfig.sinks) {
+        const int head = work.first_head + rows.head[half];
+        row = with_sink(row, head_value(parameters.score.sinks, 0, head));
       }
+      if constexpr (kConfig.dropout) row.normaliser *= parameters.score.dropout.keep_scale;
       if (kConfig.device_lengths && rows.token[half] >= work.visibility.q_length) {
         row = {0, minus_infinity()};
       }
-      normaliser[half] = row.normaliser;
-      if (tile::fragment_column() == 0 && rows.token[half] < work.lse_rows) {
-        parameters.lse_data[work.lse_start + offset(parameters.lse, rows, half)] = row.lse;
+      normaliser_[half] = row.normaliser;
+      tile::pin(normaliser_[half]);
+    }
+    // The first lane of a quad writes the first row's, and the second the second's.
+    const int lane = tile::lane_index() % 4;
+    const int token = lane == 0 ? rows.token[0] : rows.token[1];
+    if (lane < 2 && token < work.lse_rows) {
+      const i64 at = offset(parameters.lse, lane == 0 ? rows.head[0] : rows.head[1], token);
+      parameters.lse_data[work.lse_start + at] = lane == 0 ? results[0].lse : results[1].lse;
+    }
+    wait_for_stores();
+  }
+
+  __forceinline__ void store(const tile::Accumulator<kConfig.v_size>& output) const {
+    if constexpr (kConfig.staged_output) {
+      tile::store_scaled(Shared::output()[warp_], 0, output, normaliser_);
+    } else {
+      const ThreadRows rows(parameters_.pack_shift, first_token_);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Element* const row = static_cast<Element*>(parameters_.output_data) + work_.output_start +
+                             offset(parameters_.output, rows.head[half], rows.token[half]);
+        tile::store_scaled_row(row, output, half, normaliser_,
+                               rows.token[half] < work_.output_rows);
       }
     }
-
-    Rounded rounded = {};
-#pragma unroll
-    for (int i = 0; i < kConfig.v_size / 4; ++i) {
-      rounded.values[i] = tile::pack<Element>(output.values[2 * i] * normaliser[i % 2],
-                                              output.values[2 * i + 1] * normaliser[i % 2]);
-    }
-    if constexpr (kConfig.staged_output) {
-      store_staged(parameters, work, warp, warp_first_token, rounded);
-    } else {
-      store_directly(parameters, work, rows, rounded);
-    }
   }
 
-  /// Shared memory must outlive the stores that read it.
-  static __forceinline__ void wait_for_stores() {
-    if (kConfig.staged_output && tile::elect_one()) tile::tma_store_wait_read<0>();
+  /// Sends on what `store` staged. The warp has then finished with `work`.
+  static __forceinline__ void send(const ForwardParameters& parameters, const Work& work, int warp,
+                                   int warp_first_token) {
+    if constexpr (kConfig.staged_output) tile::fence_async_shared();
     tile::sync_warp();
-  }
-
- private:
-  static __forceinline__ i64 offset(const TensorRows& tensor, const ThreadRows& rows, int half) {
-    return rows.head[half] * tensor.head_stride + rows.token[half] * tensor.window.row_stride;
-  }
-
-  static __forceinline__ void store_staged(const ForwardParameters& parameters, const Work& work,
-                                           int warp, int warp_first_token, const Rounded& rounded) {
-    const auto staging = Shared::output()[warp];
-    const tile::RowBox box = tile::row_box(parameters.output.window, work.output_start,
-                                           warp_first_token, work.output_rows);
-    wait_for_stores();
-    tile::store(staging, 0, rounded);
-    tile::fence_async_shared();
-    tile::sync_warp();
-    if (tile::elect_one()) {
-      tile::for_each_panel(box, staging, [&](const auto& at, u32 from) {
+    if (kConfig.staged_output && tile::elect_one()) {
+      const tile::RowBox box = tile::row_box(parameters.output.window, work.output_start,
+                                             warp_first_token, work.output_rows);
+      tile::for_each_panel(box, Shared::output()[warp], [&](const auto& at, u32 from) {
         tile::tma_store(parameters.output_map, at, from);
       });
       tile::tma_store_commit();
     }
   }
 
-  /// Neighbouring lanes trade halves first, so that a quad writes a whole 32-byte sector at once.
-  static __forceinline__ void store_directly(const ForwardParameters& parameters, const Work& work,
-                                             const ThreadRows& rows, const Rounded& rounded) {
-    const bool odd = tile::lane_index() % 2 == 1;
-    const int own_column = tile::fragment_column() + (odd ? 6 : 0);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Element* const row = static_cast<Element*>(parameters.output_data) + work.output_start +
-                           offset(parameters.output, rows, half) + own_column;
-      const bool wanted = rows.token[half] < work.output_rows;
-#pragma unroll
-      for (int column = 0; column < kConfig.v_size; column += 16) {
-        const u32 left = rounded.values[column / 4 + half];
-        const u32 right = rounded.values[column / 4 + half + 2];
-        const u32 received = tile::shuffle_xor(odd ? left : right, 1);
-        const tile::u64 four = tile::u64{odd ? right : received} << 32 | (odd ? received : left);
-        if (wanted && (column + 16 <= kConfig.v_size || !odd)) {
-          *reinterpret_cast<tile::u64*>(row + column) = four;
-        }
-      }
+  /// The staging tile must outlive the stores that read it.
+  static __forceinline__ void wait_for_stores() {
+    if constexpr (kConfig.staged_output) {
+      tile::tma_store_wait_read<0>();
+      tile::sync_warp();
     }
   }
+
+ private:
+  static __forceinline__ i64 offset(const TensorRows& tensor, int head, int token) {
+    return head * tensor.head_stride + token * tensor.window.row_stride;
+  }
+
+  const ForwardParameters& parameters_;
+  const Work& work_;
+  int warp_, first_token_;
+  float normaliser_[2];
 };
 
 }  // namespace treadle::attention

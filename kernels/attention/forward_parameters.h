@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/band.h"
+#include "attention/dropout.h"
 #include "attention/forward_config.h"
 #include "attention/sequence.h"
 #include "attention/tile_order.h"
@@ -30,6 +31,8 @@ struct ScoreParameters {
   float before_cap, scale, to_log2;
   Bias bias;
   HeadValues alibi_slopes, sinks;
+  DropoutParameters dropout;
+  i32 heads;
 };
 
 struct TensorRows {

@@ -75,32 +75,47 @@ class ClaimedTiles {
   int entry_ = 0;
 };
 
+/// Fills in all but the shares.
 template <int kKeyBlock>
-__forceinline__ Work describe_work(const ForwardParameters& parameters, const NextTile& next) {
+__forceinline__ void describe_work(const ForwardParameters& parameters, const NextTile& next,
+                                   Work& work) {
   const Sequence& sequence = next.sequence;
+  const Visibility visibility = Visibility::of(parameters.band, sequence);
   const i32 head = next.place.unit << parameters.pack_shift;
-  Work work = {
-      .finished = next.finished,
-      .visibility = Visibility::of(parameters.band, sequence),
-      .first_token = next.place.q_tile * parameters.shape.tokens,
-      .batch = sequence.batch,
-      .first_head = head,
-      .output_rows = sequence.output_rows,
-      .lse_rows = sequence.lse_rows,
-      .k_start = sequence.k_start + head / parameters.heads_per_k * parameters.k.head_stride,
-      .v_start = sequence.v_start + head / parameters.heads_per_v * parameters.v.head_stride,
-      .output_start = sequence.output_start + head * parameters.output.head_stride,
-      .lse_start = sequence.lse_start + head * parameters.lse.head_stride};
-  if (work.first_token < sequence.q_length) {
-    const i32 end_token =
-        tile::lesser(work.first_token + parameters.shape.tokens, sequence.q_length);
+  const i32 first_token = next.place.q_tile * parameters.shape.tokens;
+  i32 begin = 0;
+  i32 end = 0;
+  if (first_token < sequence.q_length) {
+    const i32 end_token = tile::lesser(first_token + parameters.shape.tokens, sequence.q_length);
     // An even start lets the bias be read in pairs.
-    work.key_begin = work.visibility.begin(parameters.band, work.first_token) &
-                     (parameters.score.bias.paired ? ~1 : ~0);
-    work.key_end = work.visibility.end(parameters.band, end_token - 1);
-    work.last_block = tile::greater(work.key_end - work.key_begin - 1, 0) / kKeyBlock;
+    begin =
+        visibility.begin(parameters.band, first_token) & (parameters.score.bias.paired ? ~1 : ~0);
+    end = visibility.end(parameters.band, end_token - 1);
   }
-  return work;
+  work.key_begin = begin;
+  work.last_key = begin + tile::greater(end - begin - 1, 0) / kKeyBlock * kKeyBlock;
+  work.key_end = end;
+  work.finished = next.finished;
+  work.visibility = visibility;
+  work.batch = sequence.batch;
+  work.first_head = head;
+  work.output_rows = sequence.output_rows;
+  work.lse_rows = sequence.lse_rows;
+  work.k_start = sequence.k_start + head / parameters.heads_per_k * parameters.k.head_stride;
+  work.v_start = sequence.v_start + head / parameters.heads_per_v * parameters.v.head_stride;
+  work.output_start = sequence.output_start + head * parameters.output.head_stride;
+  work.lse_start = sequence.lse_start + head * parameters.lse.head_stride;
+}
+
+__forceinline__ Share describe_share(const ForwardParameters& parameters, const Work& work,
+                                     int top) {
+  const Visibility& visibility = work.visibility;
+  const int bottom = tile::lesser(top + (64 >> parameters.pack_shift), visibility.q_length) - 1;
+  if (top > bottom) return {.first_token = top};
+  return {.first_token = top,
+          .last_width = visibility.end(parameters.band, bottom) - work.last_key,
+          .unmasked_begin = visibility.begin(parameters.band, bottom),
+          .unmasked_end = visibility.end(parameters.band, top)};
 }
 
 template <ForwardConfig kConfig, class Tiles>
@@ -112,17 +127,23 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters, Tiles t
     Shared::work_ring().wait_empty(work_at);
     const NextTile next =
         tiles.next(parameters, Shared::cluster(parameters), Shared::claim_barrier());
-    const Work work = describe_work<kConfig.key_block>(parameters, next);
+    Work& work = Shared::work(work_at.stage);
     if (tile::elect_one()) {
-      Shared::work(work_at.stage) = work;
+      describe_work<kConfig.key_block>(parameters, next, work);
+#pragma unroll
+      for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
+        const int top = next.place.q_tile * parameters.shape.tokens +
+                        Shared::token_offset(parameters, consumer);
+        work.shares[consumer] = describe_share(parameters, work, top);
+      }
       tile::mbarrier_arrive(Shared::work_ring().full(work_at));
     }
+    tile::sync_warp();
     if (next.finished) return;
 
     const i64 q_start = next.sequence.q_start + work.first_head * parameters.q.head_stride;
     const auto q_box = [&](int consumer) {
-      return tile::row_box(parameters.q.window, q_start,
-                           work.first_token + Shared::token_offset(parameters, consumer),
+      return tile::row_box(parameters.q.window, q_start, work.shares[consumer].first_token,
                            next.sequence.q_length);
     };
     // A single stage frees up only a step before it is needed: too late for a trip to DRAM.

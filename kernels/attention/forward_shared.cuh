@@ -7,17 +7,26 @@
 
 namespace treadle::attention {
 
+/// One consumer's part of a tile.
+struct alignas(16) Share {
+  i32 first_token;
+  /// Keys of the last block that any of its rows sees.
+  i32 last_width;
+  /// The keys that all of its rows see.
+  i32 unmasked_begin, unmasked_end;
+};
+
 /// One tile, as the scheduler describes it to the other warps.
 struct alignas(16) Work {
-  /// Blocks of keys start at `key_begin` and are visited last to first. There is always one.
-  i32 key_begin, key_end, last_block;
+  /// Blocks of keys are visited from `last_key` down to `key_begin`. There is always one.
+  i32 key_begin, last_key, key_end;
   /// Set in the work that follows the last tile. It has no rows, and lets the pipeline run out.
   i32 finished;
   Visibility visibility;
-  i32 first_token;
   i32 batch, first_head, output_rows, lse_rows;
   /// Elements to row 0 of the tile's first head.
   i64 k_start, v_start, output_start, lse_start;
+  Share shares[3];
 };
 static_assert(sizeof(Work) <= kWorkBytes);
 
@@ -67,6 +76,7 @@ struct ForwardShared {
   static __forceinline__ KTile k() { return {address(kAt.k)}; }
   static __forceinline__ VTile v() { return {address(kAt.v)}; }
   static __forceinline__ OutputTile output() { return {address(kAt.output)}; }
+  /// Stage `kWorkStages` is blank. It stands for the tile before the first.
   static __forceinline__ Work& work(int stage) {
     return *reinterpret_cast<Work*>(tile::shared_memory() + kAt.work + stage * kWorkBytes);
   }
@@ -101,6 +111,7 @@ struct ForwardShared {
     work_ring().initialise(kConsumerWarps + 2);
     tile::mbarrier_init(claim_barrier(), 1);
     tile::fence_mbarrier_init();
+    work(kWorkStages) = {};
   }
 };
 

@@ -1,4 +1,5 @@
-// What happens to scores between Q K^T and the softmax: soft cap, bias, ALiBi and the band's mask.
+// What happens to scores between Q K^T and the softmax: soft cap, bias and ALiBi; and, after
+// it, dropout.
 #pragma once
 
 #include "attention/forward_shared.cuh"
@@ -35,30 +36,6 @@ struct ThreadRows {
   }
 };
 
-/// Sets to -inf each score of row `half` whose column is outside [begin, end). The test is a bit of
-/// a mask, since one instruction moves several bits into predicates.
-template <int kWidth, int kColumns>
-__forceinline__ void mask_row(tile::Accumulator<kColumns>& scores, int half, int begin, int end) {
-  const auto own_columns_before = [](int column) {
-    const int from_own = tile::greater(column - tile::fragment_column(), 0);
-    return 2 * (from_own >> 3) + tile::lesser(from_own & 7, 2);
-  };
-  const auto low_bits = [](int count) {
-    return count >= 32 ? ~0U : (1U << tile::greater(count, 0)) - 1;
-  };
-  const int first = own_columns_before(begin);
-  const int last = own_columns_before(end);
-#pragma unroll
-  for (int word = 0; word < kWidth / 4; word += 32) {
-    const u32 visible = low_bits(last - word) & ~low_bits(first - word);
-#pragma unroll
-    for (int own = word; own < tile::lesser(word + 32, kWidth / 4); ++own) {
-      float& score = scores.values[own / 2 * 4 + 2 * half + own % 2];
-      if ((visible & 1U << (own - word)) == 0) score = minus_infinity();
-    }
-  }
-}
-
 template <ForwardConfig kConfig>
 class ScorePolicy {
  public:
@@ -73,6 +50,12 @@ class ScorePolicy {
       if constexpr (kConfig.alibi) {
         slope_[half] = head_value(parameters.score.alibi_slopes, work.batch, head);
         diagonal_[half] = rows.token[half] + work.visibility.diagonal;
+      }
+      if constexpr (kConfig.dropout) {
+        const DropoutParameters& dropout = parameters.score.dropout;
+        dropout_[half] = dropout_row(dropout.seed.at(0), dropout.offset.at(0),
+                                     static_cast<u32>(work.batch) * parameters.score.heads + head,
+                                     rows.token[half]);
       }
       if constexpr (kConfig.bias != Scalar::kNone) {
         const Bias& bias = parameters.score.bias;
@@ -114,14 +97,17 @@ class ScorePolicy {
   }
 
   template <int kWidth>
-  static __forceinline__ void mask(Scores& scores, const ForwardParameters& parameters,
-                                   const Work& work, int warp_first_token, int first_key) {
-    const ThreadRows rows(parameters.pack_shift, warp_first_token);
+  __forceinline__ void drop(Scores& weights, const ScoreParameters& parameters,
+                            int first_key) const {
+    if constexpr (kConfig.dropout) {
+      const int own_key = first_key + tile::fragment_column();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = tile::lesser(rows.token[half], work.visibility.q_length - 1);
-      mask_row<kWidth>(scores, half, work.visibility.begin(parameters.band, token) - first_key,
-                       work.visibility.end(parameters.band, token) - first_key);
+      for (int i = 0; i < kWidth / 2; ++i) {
+        const DropoutRow& row = dropout_[Scores::half(i)];
+        if (!row.keeps(own_key + Scores::column(i), parameters.dropout.threshold)) {
+          weights.values[i] = 0;
+        }
+      }
     }
   }
 
@@ -173,6 +159,7 @@ class ScorePolicy {
   float slope_[2];
   int diagonal_[2];
   i64 bias_row_[2];
+  DropoutRow dropout_[2];
 };
 
 }  // namespace treadle::attention

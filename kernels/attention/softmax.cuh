@@ -26,29 +26,29 @@ struct Softmax {
   /// This thread's columns only; the quad's parts meet in `finish`.
   float sum[2] = {0, 0};
 
-  /// Turns the first `kWidth` columns of scores into weights. `rescale` gets the factor by which
-  /// earlier weights have shrunk.
+  /// Takes in the maximum of the first `kWidth` columns. `rescale` gets the factor by which earlier
+  /// weights shrink.
   template <int kWidth, int kColumns>
-  __forceinline__ void update(tile::Accumulator<kColumns>& scores, float to_log2,
-                              float (&rescale)[2]) {
+  __forceinline__ void raise_peak(const tile::Accumulator<kColumns>& scores, float to_log2,
+                                  float (&rescale)[2]) {
+    float top[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
+#pragma unroll
+    for (int i = 4; i < kWidth / 2; ++i) top[i % 4] = tile::maximum(top[i % 4], scores.values[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* const row = scores.values + 2 * half;
-      float even = row[0];
-      float odd = row[1];
-#pragma unroll
-      for (int i = 4; i < kWidth / 2; i += 4) {
-        even = tile::maximum(even, row[i]);
-        odd = tile::maximum(odd, row[i + 1]);
-      }
-      const float top = tile::quad_maximum(tile::maximum(even, odd));
-      const float next = tile::maximum(peak[half], kNatural ? top : top * to_log2);
+      const float row = tile::quad_maximum(tile::maximum(top[2 * half], top[2 * half + 1]));
+      const float next = tile::maximum(peak[half], kNatural ? row : row * to_log2);
       rescale[half] = tile::fast_exp2((peak[half] - next) * (kNatural ? kLog2E : 1));
       peak[half] = next;
       sum[half] *= rescale[half];
     }
+  }
+
+  /// Turns the scores in columns [kBegin, kEnd) into weights.
+  template <int kBegin, int kEnd, int kColumns>
+  __forceinline__ void exponentiate(tile::Accumulator<kColumns>& scores, float to_log2) {
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
+    for (int i = kBegin / 2; i < kEnd / 2; ++i) {
       const int half = scores.half(i);
       float& score = scores.values[i];
       score = tile::fast_exp2(kNatural ? (score - peak[half]) * kLog2E

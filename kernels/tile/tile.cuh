@@ -134,6 +134,45 @@ __forceinline__ void store(SharedTile<Element, kRows, kColumns> to, int first_ro
   }
 }
 
+/// What register `i` of a RegisterTile would hold of `from`, with its rows scaled. 0 past the end.
+template <class Element, int kColumns>
+__forceinline__ u32 pack_scaled(const Accumulator<kColumns>& from, int i, const float (&scale)[2]) {
+  if (2 * i >= from.kCount) return 0;
+  return pack<Element>(from.values[2 * i] * scale[i % 2], from.values[2 * i + 1] * scale[i % 2]);
+}
+
+/// Each warp writes its 16 rows, scaled and rounded, from `first_row` on.
+template <class Element, int kRows, int kWider, int kColumns>
+__forceinline__ void store_scaled(SharedTile<Element, kRows, kWider> to, int first_row,
+                                  const Accumulator<kColumns>& from, const float (&scale)[2]) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 16) {
+    u32 four[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) four[i] = pack_scaled<Element>(from, column / 4 + i, scale);
+    store_matrices(to.chunk(first_row + lane % 16, column + lane / 16 * 8), four);
+  }
+}
+
+/// Writes one of the thread's two rows, scaled and rounded, to global memory if `wanted`.
+/// Neighbouring lanes trade halves first, so that a quad writes a whole 32-byte sector at once.
+template <class Element, int kColumns>
+__forceinline__ void store_scaled_row(Element* row, const Accumulator<kColumns>& from, int half,
+                                      const float (&scale)[2], bool wanted) {
+  const bool odd = lane_index() % 2 == 1;
+  row += fragment_column() + (odd ? 6 : 0);
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 16) {
+    const u32 left = pack_scaled<Element>(from, column / 4 + half, scale);
+    const u32 right = pack_scaled<Element>(from, column / 4 + half + 2, scale);
+    const u32 received = shuffle_xor(odd ? left : right, 1);
+    const u32 low = odd ? received : left;
+    const u32 high = odd ? right : received;
+    store_global_if(wanted && (column + 16 <= kColumns || !odd), row + column, low, high);
+  }
+}
+
 /// Issues d = a * transpose(b), for the first `kWidth` rows of b.
 template <int kWidth, int kColumns, class Element, int kDepth>
 __forceinline__ void multiply_transposed(Accumulator<kColumns>& d,
@@ -156,15 +195,16 @@ __forceinline__ void multiply_transposed(Accumulator<kColumns>& d,
   }
 }
 
-/// Issues d += a * b, summing over the first `kWidth` columns of a.
+/// Issues d += a * b, or without `accumulate` d = a * b, over the first `kWidth` columns of a.
 template <int kWidth, int kColumns, class Element, int kDepth>
 __forceinline__ void multiply_accumulate(Accumulator<kColumns>& d,
                                          const RegisterTile<Element, kDepth>& a,
-                                         SharedTile<Element, kDepth, kColumns> b) {
+                                         SharedTile<Element, kDepth, kColumns> b,
+                                         bool accumulate = true) {
 #pragma unroll
   for (int step = 0; step < kWidth / 16; ++step) {
-    Wgmma<kColumns>::template from_registers<Element, true>(d.values, &a.values[4 * step],
-                                                            b.descriptor_along_rows(step), true);
+    Wgmma<kColumns>::template from_registers<Element, true>(
+        d.values, &a.values[4 * step], b.descriptor_along_rows(step), accumulate || step > 0);
   }
 }
 

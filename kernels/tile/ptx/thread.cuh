@@ -70,6 +70,14 @@ __forceinline__ void grow_registers() {
 /// On global or shared memory. Returns the value before.
 __forceinline__ int atomic_add(int* address, int value) { return atomicAdd(address, value); }
 
+/// Eight bytes. Predicated, where an `if` around many of these would become as many branches.
+__forceinline__ void store_global_if(bool wanted, void* address, u32 low, u32 high) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+                   int{wanted}),
+               "l"(address), "r"(low), "r"(high)
+               : "memory");
+}
+
 /// In a launch that overlaps the previous one: returns once that grid's writes are visible.
 __forceinline__ void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 __forceinline__ void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }

@@ -39,6 +39,7 @@ attention::ScoreParameters score_of(const AttentionProblem& problem, const Forwa
   score.before_cap = static_cast<float>(problem.scale / problem.softcap.value_or(1));
   score.scale = static_cast<float>(scale);
   score.to_log2 = static_cast<float>((config.scales_early() ? 1 : scale) * std::numbers::log2e);
+  score.heads = static_cast<int>(problem.heads());
   if (const auto& bias = problem.bias) {
     const auto& strides = bias->strides;
     score.bias = {nullptr,    strides[0],

@@ -35,6 +35,8 @@ ForwardConfig features_of(const graph::AttentionProblem& problem) {
   config.bias = problem.bias ? scalar_of(problem.bias->type) : Scalar::kNone;
   config.softcap = problem.softcap.has_value();
   config.alibi = problem.alibi_slopes.has_value();
+  config.sinks = problem.sinks.has_value();
+  config.dropout = problem.dropout.has_value();
   config.positive_scale = static_cast<float>(problem.scale) > 0;
   config.device_lengths = problem.q_lengths || problem.kv_lengths || problem.q.ragged ||
                           problem.k.ragged || problem.v.ragged || problem.output.ragged ||
@@ -43,10 +45,10 @@ ForwardConfig features_of(const graph::AttentionProblem& problem) {
 }
 
 void choose_tiles(ForwardConfig& config) {
-  const bool plain = config.bias == Scalar::kNone && !config.alibi;
+  const bool plain = config.bias == Scalar::kNone && !config.alibi && !config.dropout;
   config.consumers = plain && config.v_size <= 64 && config.qk_size <= 64 ? 3 : 2;
   config.take_turns = true;
-  config.overlap = true;
+  config.overlap = 32;
   config.skip_rescale = true;
   config.kv_stages = 2;
   config.q_stages = 1;
@@ -79,7 +81,7 @@ void apply_knobs(ForwardConfig& config, Knobs& knobs) {
   take_knob(knobs, "q_in_registers", config.q_in_registers, 0, 1);
   take_knob(knobs, "staged_output", config.staged_output, 0, 1);
   take_knob(knobs, "take_turns", config.take_turns, 0, 1);
-  take_knob(knobs, "overlap", config.overlap, 0, 1);
+  take_knob(knobs, "overlap", config.overlap, 0, 256, 8);
   take_knob(knobs, "skip_rescale", config.skip_rescale, 0, 1);
   take_knob(knobs, "multicast", config.multicast, 0, config.device_lengths ? 0 : 1);
   config.width_step = tile::lesser(config.width_step, config.key_block);
@@ -146,6 +148,8 @@ runtime::KernelSource forward_source(const ForwardConfig& config) {
   field("bias", config.bias);
   field("softcap", config.softcap);
   field("alibi", config.alibi);
+  field("sinks", config.sinks);
+  field("dropout", config.dropout);
   field("positive_scale", config.positive_scale);
   field("device_lengths", config.device_lengths);
   field("consumers", config.consumers);

@@ -50,4 +50,8 @@ void grow_registers() {
 inline void wait_for_previous_grid() {}
 inline void allow_next_grid() {}
 
+inline void store_global_if(bool wanted, void* address, u32 low, u32 high) {
+  if (wanted) *static_cast<u64*>(address) = u64{high} << 32 | low;
+}
+
 }  // namespace treadle::tile
