@@ -42,8 +42,15 @@ struct Engine {
 };
 
 using AttentionEngine = Engine<graph::AttentionProblem>;
+using AttentionBackwardEngine = Engine<graph::AttentionBackwardProblem>;
 
-/// Best first.
+/// Each list has the best first.
 std::span<const AttentionEngine* const> attention_engines();
+std::span<const AttentionBackwardEngine* const> attention_backward_engines();
+
+inline auto engines_for(const graph::AttentionProblem& /*problem*/) { return attention_engines(); }
+inline auto engines_for(const graph::AttentionBackwardProblem& /*problem*/) {
+  return attention_backward_engines();
+}
 
 }  // namespace treadle::engines

@@ -2,12 +2,18 @@
 
 #include "engines/attention/cpu.h"
 #include "engines/attention/sm90.h"
+#include "engines/attention/sm90_backward.h"
 #include "engines/engine.h"
 
 namespace treadle::engines {
 
 std::span<const AttentionEngine* const> attention_engines() {
   static constexpr std::array kEngines = {&kSm90Attention, &kCpuAttention};
+  return kEngines;
+}
+
+std::span<const AttentionBackwardEngine* const> attention_backward_engines() {
+  static constexpr std::array kEngines = {&kSm90AttentionBackward};
   return kEngines;
 }
 

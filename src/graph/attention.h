@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "treadle/attention.h"
@@ -33,12 +34,15 @@ struct SequenceOperand : Operand {
 struct DropoutOperands {
   /// Above 0 and below 1.
   double probability = 0;
+  /// Rank 1, with one element.
   Operand seed, offset;
 };
 
 /// A validated attention node, with every default resolved. Batch, head counts and sequence
 /// extents are below 2^30.
 struct AttentionProblem {
+  static constexpr std::string_view kName = "attention";
+
   SequenceOperand q, k, v, output;
   std::optional<SequenceOperand> lse;
   /// Rank 1, as are the ragged offsets.
@@ -67,6 +71,8 @@ struct AttentionProblem {
 };
 
 struct AttentionBackwardProblem {
+  static constexpr std::string_view kName = "attention backward";
+
   /// Its `output` and `lse` are inputs here, and `lse` is present. Its `fill_unused_rows` is false.
   AttentionProblem forward;
   SequenceOperand output_gradient;

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <string_view>
 #include <vector>
 
 #include "graph/attention.h"
+#include "graph/operands.h"
 #include "graph/tensors.h"
 
 namespace treadle::graph {
@@ -19,13 +19,10 @@ struct AttentionNode {
 AttentionNode add_attention(TensorTable& tensors, Tensor q, Tensor k, Tensor v,
                             const AttentionOptions& options);
 
+std::vector<Tensor> results_of(const AttentionNode& node);
+
 /// Checks the node and completes the descriptions of its arguments and results.
 AttentionProblem validate(const AttentionNode& node, TensorTable& tensors);
-
-struct OperandUse {
-  std::string_view role;
-  const Operand* operand;
-};
 
 /// Every tensor that the problem reads or writes.
 std::vector<OperandUse> operands_of(const AttentionProblem& problem);

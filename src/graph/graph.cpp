@@ -25,7 +25,12 @@ Tensor Graph::input(TensorSpec spec) {
 }
 
 AttentionResult Graph::attention(Tensor q, Tensor k, Tensor v, const AttentionOptions& options) {
-  return state().nodes.emplace_back(graph::add_attention(state().tensors, q, k, v, options)).result;
+  return state().add(graph::add_attention(state().tensors, q, k, v, options));
+}
+
+AttentionGradients Graph::attention_backward(const AttentionBackwardInputs& inputs,
+                                             const AttentionOptions& options) {
+  return state().add(graph::add_attention_backward(state().tensors, inputs, options));
 }
 
 void Graph::output(Tensor result, OutputLayout layout) {
@@ -47,9 +52,12 @@ void Graph::output(Tensor result, OutputLayout layout) {
 void Graph::validate() {
   auto& [tensors, nodes, problems] = state();
   problems.clear();
-  for (const graph::AttentionNode& node : nodes) {
+  const auto problem_of = [this](const auto& node) -> graph::Operations::Problem {
+    return graph::validate(node, state().tensors);
+  };
+  for (const auto& node : nodes) {
     try {
-      problems.push_back(graph::validate(node, tensors));
+      problems.push_back(std::visit(problem_of, node));
     } catch (const InvalidArgument& error) {
       if (nodes.size() == 1) throw;
       refuse("operation ", problems.size(), ": ", error.what());

@@ -1,5 +1,7 @@
 #include "graph/operands.h"
 
+#include <algorithm>
+
 #include "support/text.h"
 
 namespace treadle::graph {
@@ -16,7 +18,30 @@ Operand operand_of(const Argument& argument) {
   return operand;
 }
 
+Operand index_operand(const Argument& argument) {
+  const DataType type = argument.spec.type;
+  if (type != DataType::kInt32 && type != DataType::kInt64) {
+    refuse(argument.label, " has type ", name_of(type), "; it must be int32 or int64");
+  }
+  return dense_operand(argument);
+}
+
 }  // namespace
+
+void mark_as_read(TensorTable& tensors, std::span<const TensorUse> uses) {
+  for (const auto& [role, tensor] : uses) {
+    if (tensor) tensors.check_handle(*tensor, role);
+  }
+  for (const auto& [role, tensor] : uses) {
+    if (tensor) tensors[tensor->id].is_read = true;
+  }
+}
+
+void add_use(std::vector<OperandUse>& uses, const SequenceOperand& operand, std::string_view role,
+             std::string_view offsets_role) {
+  uses.push_back({role, &operand});
+  if (operand.ragged) uses.push_back({offsets_role, &operand.ragged->offsets});
+}
 
 Argument argument_of(TensorTable& tensors, Tensor tensor, std::string_view role) {
   TensorSpec& spec = tensors[tensor.id].spec;
@@ -32,15 +57,20 @@ Operand dense_operand(const Argument& argument) {
 
 Operand index_vector(const Argument& argument, std::int64_t count, std::string_view count_name) {
   const TensorSpec& spec = argument.spec;
-  if (spec.type != DataType::kInt32 && spec.type != DataType::kInt64) {
-    refuse(argument.label, " has type ", name_of(spec.type), "; it must be int32 or int64");
-  }
-  Operand operand = dense_operand(argument);
+  Operand operand = index_operand(argument);
   if (!trim_to_rank(operand, 1) || operand.dims[0] != count) {
     refuse(argument.label, " has dims ", spec.dims, "; it needs ", count_name, " entries, as (",
            count, ") or (", count, ", 1, 1, 1)");
   }
   return operand;
+}
+
+Operand index_scalar(const Argument& argument) {
+  const Operand operand = index_operand(argument);
+  if (std::ranges::any_of(operand.dims, [](std::int64_t dim) { return dim != 1; })) {
+    refuse(argument.label, " has dims ", operand.dims, "; it needs one element, as () or (1)");
+  }
+  return {operand.id, operand.type, {1}, {0}};
 }
 
 SequenceOperand sequence_operand(TensorTable& tensors, const Argument& argument,

@@ -1,19 +1,43 @@
 #pragma once
 
+#include <utility>
+#include <variant>
 #include <vector>
 
+#include "graph/attention_backward_node.h"
 #include "graph/attention_node.h"
 #include "graph/tensors.h"
 #include "treadle/graph.h"
 
 namespace treadle {
 
+namespace graph {
+
+/// A kind of node has overloads of `results_of` and `validate`. The problem that `validate` gives
+/// has a `kName`, and overloads of `operands_of` and `engines::engines_for`.
+template <class... Nodes>
+struct OperationList {
+  using Node = std::variant<Nodes...>;
+  using Problem =
+      std::variant<decltype(validate(std::declval<Nodes>(), std::declval<TensorTable&>()))...>;
+};
+
+using Operations = OperationList<AttentionNode, AttentionBackwardNode>;
+
+}  // namespace graph
+
 struct Graph::State {
   graph::TensorTable tensors;
   /// In the order they were added, so each comes after the nodes whose results it reads.
-  std::vector<graph::AttentionNode> nodes;
+  std::vector<graph::Operations::Node> nodes;
   /// One for each node, as of the last validation.
-  std::vector<graph::AttentionProblem> problems;
+  std::vector<graph::Operations::Problem> problems;
+
+  template <class Node>
+  auto add(const Node& node) {
+    nodes.emplace_back(node);
+    return node.result;
+  }
 };
 
 }  // namespace treadle

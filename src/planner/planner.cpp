@@ -1,6 +1,7 @@
 // Chooses an engine for each operation of a graph, and lays out the workspace.
 #include <algorithm>
 #include <optional>
+#include <variant>
 
 #include "graph/state.h"
 #include "planner/state.h"
@@ -10,12 +11,13 @@
 namespace treadle::planner {
 namespace {
 
-using engines::AttentionEngine;
+using engines::Engine;
 using graph::Storage;
 using support::concat;
 using support::refuse;
 
-using Engines = std::span<const AttentionEngine* const>;
+template <class Problem>
+using Engines = std::span<const Engine<Problem>* const>;
 
 // Keeps intermediates as well aligned as a workspace from cudaMalloc.
 constexpr std::size_t kIntermediateAlignment = 256;
@@ -26,40 +28,45 @@ std::string device_text(Device device) {
 
 void check_results_are_wanted(const Graph::State& graph) {
   if (graph.nodes.empty()) refuse("the graph has no operation; add one before building it");
+  const auto results_of = [](const auto& node) { return graph::results_of(node); };
+  const auto is_needed = [&graph](Tensor result) { return graph.tensors[result.id].is_needed(); };
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
-    const AttentionResult& result = graph.nodes[i].result;
-    if (!graph.tensors[result.output.id].is_needed() && !graph.tensors[result.lse.id].is_needed()) {
+    if (std::ranges::none_of(std::visit(results_of, graph.nodes[i]), is_needed)) {
       refuse("no result of operation ", i, " is used; pass one to Graph::output");
     }
   }
 }
 
 /// All of them, or the one that the caller named.
-Engines allowed_engines(const std::string& name) {
-  const Engines engines = engines::attention_engines();
+template <class Problem>
+Engines<Problem> allowed_engines(const Problem& problem, const std::string& name) {
+  const Engines<Problem> engines = engines::engines_for(problem);
   if (name.empty()) return engines;
-  const auto found = std::ranges::find(engines, name, &AttentionEngine::name);
+  const auto found = std::ranges::find(engines, name, &Engine<Problem>::name);
   if (found != engines.end()) return {found, 1};
   std::string names;
-  for (const AttentionEngine* engine : engines) names += concat('"', engine->name, "\", ");
+  for (const auto* engine : engines) names += concat('"', engine->name, "\", ");
   refuse("engine is \"", name, "\"; it must be one of ", names, "or empty for the best");
 }
 
-const AttentionEngine& choose_engine(const graph::AttentionProblem& problem, Device device,
-                                     Engines engines) {
+template <class Problem>
+const Engine<Problem>& choose_engine(const Problem& problem, Device device,
+                                     const std::string& name) {
   std::string reasons;
-  for (const AttentionEngine* engine : engines) {
+  for (const auto* engine : allowed_engines(problem, name)) {
     const auto reason = engine->decline(problem, device);
     if (!reason) return *engine;
     reasons.append("\n  ").append(engine->name).append(": ").append(*reason);
   }
-  throw Unsupported(concat("no engine serves this attention on ", device_text(device), reasons));
+  throw Unsupported(
+      concat("no engine serves this ", Problem::kName, " on ", device_text(device), reasons));
 }
 
-void add_step(Plan::State& plan, const graph::AttentionProblem& problem,
-              const AttentionEngine& engine, const Knobs& knobs) {
+template <class Problem>
+void add_step(Plan::State& plan, const Problem& problem, const PlanOptions& options) {
+  const Engine<Problem>& engine = choose_engine(problem, plan.device, options.engine);
   // A failure here is the caller's to see: trying the next engine would hide it.
-  const auto& step = plan.steps.emplace_back(engine.build(problem, plan.device, knobs));
+  const auto& step = plan.steps.emplace_back(engine.build(problem, plan.device, options.knobs));
   plan.engines.emplace_back(engine.name);
   plan.workspace_bytes = std::max(plan.workspace_bytes, step->workspace_bytes());
   for (const auto& [role, operand] : graph::operands_of(problem)) {
@@ -90,7 +97,6 @@ void place_tensors(Plan::State& plan, const graph::TensorTable& tensors) {
 std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph,
                                              const PlanOptions& options) {
   check_results_are_wanted(graph);
-  const Engines engines = allowed_engines(options.engine);
 
   auto plan = std::make_shared<Plan::State>();
   plan->device = options.device;
@@ -101,8 +107,8 @@ std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph,
     plan->context = runtime::primary_context(options.device.index);
     scope.emplace(plan->context);
   }
-  for (const graph::AttentionProblem& problem : graph.problems) {
-    add_step(*plan, problem, choose_engine(problem, options.device, engines), options.knobs);
+  for (const auto& any_problem : graph.problems) {
+    std::visit([&](const auto& problem) { add_step(*plan, problem, options); }, any_problem);
   }
   place_tensors(*plan, graph.tensors);
   return plan;

@@ -5,6 +5,7 @@
 
 #include "engines/attention/cpu.h"
 #include "engines/attention/sm90.h"
+#include "engines/attention/sm90_backward.h"
 
 namespace treadle::tests {
 namespace {
@@ -71,9 +72,15 @@ TemporaryFolder::~TemporaryFolder() {
 
 }  // namespace treadle::tests
 
-// The linker takes this in place of the list in the static library.
+// The linker takes these in place of the lists in the static library.
 std::span<const treadle::engines::AttentionEngine* const> treadle::engines::attention_engines() {
   static constexpr std::array kEngines = {&tests::kScriptedAttention, &kSm90Attention,
                                           &kCpuAttention};
   return std::span(kEngines).subspan(tests::script == nullptr ? 1 : 0);
+}
+
+std::span<const treadle::engines::AttentionBackwardEngine* const>
+treadle::engines::attention_backward_engines() {
+  static constexpr std::array kEngines = {&kSm90AttentionBackward};
+  return kEngines;
 }

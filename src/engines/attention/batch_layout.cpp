@@ -45,4 +45,25 @@ attention::BatchLayout batch_layout(const graph::AttentionProblem& problem,
   return layout;
 }
 
+attention::BackwardLayout backward_layout(const graph::AttentionBackwardProblem& problem,
+                                          const Execution& execution) {
+  attention::BackwardLayout layout = {};
+  layout.forward = batch_layout(problem.forward, execution);
+  layout.output_gradient = row_layout(problem.output_gradient, execution);
+  if (problem.lse_gradient) layout.lse_gradient = row_layout(*problem.lse_gradient, execution);
+  layout.q_gradient = row_layout(problem.q_gradient, execution);
+  layout.k_gradient = row_layout(problem.k_gradient, execution);
+  layout.v_gradient = row_layout(problem.v_gradient, execution);
+  layout.fill_unused_rows = problem.fill_unused_rows;
+  return layout;
+}
+
+attention::DropoutParameters dropout_parameters(const graph::DropoutOperands& dropout,
+                                                const Execution& execution) {
+  return {.seed = index_array(dropout.seed, execution),
+          .offset = index_array(dropout.offset, execution),
+          .threshold = static_cast<attention::u32>(dropout.probability * 0x1p32),
+          .keep_scale = static_cast<float>(1 / (1 - dropout.probability))};
+}
+
 }  // namespace treadle::engines

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "attention/backward_sequence.h"
+#include "attention/dropout.h"
 #include "attention/sequence.h"
 #include "engines/engine.h"
 
@@ -8,5 +10,10 @@ namespace treadle::engines {
 /// The problem's layout with this execution's addresses filled in.
 attention::BatchLayout batch_layout(const graph::AttentionProblem& problem,
                                     const Execution& execution);
+attention::BackwardLayout backward_layout(const graph::AttentionBackwardProblem& problem,
+                                          const Execution& execution);
+
+attention::DropoutParameters dropout_parameters(const graph::DropoutOperands& dropout,
+                                                const Execution& execution);
 
 }  // namespace treadle::engines
