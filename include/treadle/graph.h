@@ -18,6 +18,9 @@ class Graph {
 
   Tensor input(TensorSpec spec);
   AttentionResult attention(Tensor q, Tensor k, Tensor v, const AttentionOptions& options = {});
+  /// `options` must be those of the forward pass.
+  AttentionGradients attention_backward(const AttentionBackwardInputs& inputs,
+                                        const AttentionOptions& options = {});
   /// Has a result written to a buffer of the caller's.
   void output(Tensor result, OutputLayout layout = {});
 
