@@ -13,7 +13,7 @@ std::span<const AttentionEngine* const> attention_engines() {
 }
 
 std::span<const AttentionBackwardEngine* const> attention_backward_engines() {
-  static constexpr std::array kEngines = {&kSm90AttentionBackward};
+  static constexpr std::array kEngines = {&kSm90AttentionBackward, &kCpuAttentionBackward};
   return kEngines;
 }
 

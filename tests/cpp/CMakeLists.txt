@@ -20,6 +20,10 @@ target_compile_definitions(treadle_tests PRIVATE
 add_dependencies(treadle_tests treadle_probe treadle_fake_cuda)
 gtest_discover_tests(treadle_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 
+add_executable(treadle_cpu_tests cpu_engine_test.cpp cpu_thread_pool_test.cpp cpu_vector_test.cpp)
+target_link_libraries(treadle_cpu_tests PRIVATE treadle_internals GTest::gtest_main)
+gtest_discover_tests(treadle_cpu_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+
 # A program of its own, since a process opens one driver.
 if(TREADLE_BUILD_EMULATOR)
   add_executable(treadle_device_tests device_test.cpp)

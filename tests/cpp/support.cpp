@@ -81,6 +81,6 @@ std::span<const treadle::engines::AttentionEngine* const> treadle::engines::atte
 
 std::span<const treadle::engines::AttentionBackwardEngine* const>
 treadle::engines::attention_backward_engines() {
-  static constexpr std::array kEngines = {&kSm90AttentionBackward};
+  static constexpr std::array kEngines = {&kSm90AttentionBackward, &kCpuAttentionBackward};
   return kEngines;
 }

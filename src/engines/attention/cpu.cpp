@@ -1,20 +1,15 @@
-// The host side of CPU attention: divides the rows into tasks and the workspace among threads.
+// The host side of CPU attention forward: divides the rows into tasks.
 #include "engines/attention/cpu.h"
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <numeric>
-#include <string>
 #include <utility>
 
 #include "engines/attention/batch_layout.h"
+#include "engines/attention/cpu_host.h"
 #include "engines/attention/cpu_task.h"
-#include "engines/cpu/matmul.h"
-#include "engines/cpu/target.h"
-#include "engines/cpu/thread_pool.h"
-#include "treadle/error.h"
 
 namespace treadle::engines {
 namespace {
@@ -22,68 +17,6 @@ namespace {
 using graph::AttentionProblem;
 using std::int64_t;
 using tile::ceil_div;
-using tile::round_up;
-
-constexpr int kWidestVectorBytes = 64;
-
-struct Settings {
-  int threads = 0;
-  int vector_bytes = cpu::widest_vector_bytes();
-};
-
-Settings read_knobs(const Knobs& knobs) {
-  Settings settings;
-  for (const auto& [name, value] : knobs) {
-    const std::string given = "cpu attention: knob \"" + name + "\" = " + std::to_string(value);
-    if (name == "threads") {
-      if (value < 1 || value > cpu::kMostThreads) {
-        throw InvalidArgument(given + " is out of range; use 1 to " +
-                              std::to_string(cpu::kMostThreads));
-      }
-      settings.threads = static_cast<int>(value);
-    } else if (name == "vector_bytes") {
-      const int widest = cpu::widest_vector_bytes();
-      if ((value != 16 && value != 32 && value != 64) || value > widest) {
-        throw InvalidArgument(given +
-                              " is out of range; this processor takes a power of two from " +
-                              "16 to " + std::to_string(widest));
-      }
-      settings.vector_bytes = static_cast<int>(value);
-    } else {
-      throw InvalidArgument(given + " is unknown; the knobs are threads and vector_bytes");
-    }
-  }
-  if (settings.threads == 0) settings.threads = cpu::default_thread_count();
-  return settings;
-}
-
-using Attend = void (*)(const cpu::AttentionTask&);
-
-Attend attend_function([[maybe_unused]] int vector_bytes) {
-#ifdef __x86_64__
-  if (vector_bytes == 64) return cpu::attend_avx512;
-  if (vector_bytes == 32) return cpu::attend_avx2;
-#endif
-  return cpu::attend_baseline;
-}
-
-/// How many adjacent query heads share both their key head and their value head.
-int head_group(const AttentionProblem& problem) {
-  if (problem.heads() == 0) return 1;
-  return static_cast<int>(
-      std::gcd(problem.heads() / problem.k.dims[1], problem.heads() / problem.v.dims[1]));
-}
-
-/// Gives each thread at least a few microseconds of work, which is what calling on it costs.
-int useful_threads(const AttentionProblem& problem, int threads) {
-  constexpr double kProductsPerThread = 1 << 17;
-  constexpr int64_t kRowOverheadInKeys = 16;
-  const double products = static_cast<double>(problem.batch() * problem.heads()) *
-                          static_cast<double>(problem.q_extent()) *
-                          static_cast<double>(problem.kv_extent() + kRowOverheadInKeys) *
-                          static_cast<double>(problem.qk_size() + problem.v_size());
-  return static_cast<int>(std::clamp<double>(products / kProductsPerThread, 1, threads));
-}
 
 /// Large tasks pack K and V less often, so they are halved only to keep every thread busy.
 int rows_per_task(const AttentionProblem& problem, int group, int threads) {
@@ -99,53 +32,39 @@ int rows_per_task(const AttentionProblem& problem, int group, int threads) {
 
 class CpuAttention final : public Executable {
  public:
-  CpuAttention(AttentionProblem problem, const Settings& settings)
+  CpuAttention(AttentionProblem problem, const cpu::Settings& settings)
       : problem_(std::move(problem)),
-        attend_(attend_function(settings.vector_bytes)),
-        group_(head_group(problem_)),
-        threads_(useful_threads(problem_, settings.threads)),
-        task_rows_(rows_per_task(problem_, group_, threads_)) {
+        attend_(settings.kernels->attend),
+        group_(cpu::head_group(problem_)),
+        task_rows_(rows_per_task(problem_, group_, settings.threads)),
+        workers_(problem_, settings.threads) {
     lay_out_scratch();
-    cpu::reserve_threads(threads_);
   }
 
-  [[nodiscard]] std::size_t workspace_bytes() const override {
-    return table_bytes() + kWidestVectorBytes + threads_ * scratch_bytes_;
-  }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return workers_.workspace_bytes(); }
 
   void run(const Execution& execution) const override {
     const attention::BatchLayout layout = batch_layout(problem_, execution);
-    const int sequences = layout.sequence_count();
-    const int64_t groups = problem_.heads() / group_;
-
-    // Tasks are counted from the real lengths: a packed batch may be far smaller than its extents.
-    auto* first_task = static_cast<int64_t*>(execution.workspace);
-    first_task[0] = 0;
-    for (int i = 0; i < sequences; ++i) {
-      first_task[i + 1] = first_task[i] + groups * tasks_per_group(describe_sequence(layout, i));
-    }
-    void* aligned = static_cast<std::byte*>(execution.workspace) + table_bytes();
-    std::size_t space = workspace_bytes() - table_bytes();
-    auto* scratch = static_cast<std::byte*>(
-        std::align(kWidestVectorBytes, threads_ * scratch_bytes_, aligned, space));
-
-    cpu::parallel_for(first_task[sequences], threads_, [&](int64_t task, int worker) {
-      const int64_t* first = std::upper_bound(first_task, first_task + sequences, task) - 1;
-      const auto sequence = describe_sequence(layout, static_cast<int>(first - first_task));
+    const cpu::AttentionCall call = cpu::attention_call(problem_, execution);
+    const auto count = [&](int index) {
+      return problem_.heads() / group_ * tasks_per_group(describe_sequence(layout, index));
+    };
+    const auto attend = [&](int index, int64_t task, std::byte* scratch) {
+      const attention::Sequence sequence = describe_sequence(layout, index);
       const int64_t tasks = tasks_per_group(sequence);
       // Last rows first: under a causal mask they take longest.
-      const int64_t first_row = (tasks - 1 - (task - *first) % tasks) * task_rows_;
-      attend_({.problem = problem_,
-               .addresses = execution.addresses,
+      const int64_t first_row = (tasks - 1 - task % tasks) * task_rows_;
+      attend_({.call = call,
                .sequence = sequence,
-               .first_head = static_cast<int>((task - *first) / tasks * group_),
+               .first_head = static_cast<int>(task / tasks * group_),
                .group = group_,
                .first_row = first_row,
                .rows = static_cast<int>(
                    std::min<int64_t>(task_rows_, int64_t{sequence.rows()} * group_ - first_row)),
                .layout = scratch_,
-               .scratch = scratch + worker * scratch_bytes_});
-    });
+               .scratch = scratch});
+    };
+    workers_.run_by_sequence(execution.workspace, layout.sequence_count(), count, attend);
   }
 
  private:
@@ -153,48 +72,33 @@ class CpuAttention final : public Executable {
     return ceil_div<int64_t>(int64_t{sequence.rows()} * group_, task_rows_);
   }
 
-  /// The first task of each sequence and of the two margins, then the total.
-  [[nodiscard]] std::size_t table_bytes() const { return (problem_.batch() + 3) * sizeof(int64_t); }
-
   void lay_out_scratch() {
-    const int element_bytes = problem_.q.type == DataType::kFloat64 ? 8 : 4;
-    const int64_t lanes = kWidestVectorBytes / element_bytes;
-    const int64_t panel = cpu::kWidestPanelBytes / element_bytes;
     const int64_t keys = std::min<int64_t>(cpu::kBlockKeys, problem_.kv_extent());
-    int64_t used = 0;
-    const auto take = [&used](int64_t elements) { return std::exchange(used, used + elements); };
-    scratch_.q_stride = round_up(problem_.qk_size(), lanes);
-    scratch_.output_stride = round_up(problem_.v_size(), lanes);
-    scratch_.q = take(task_rows_ * scratch_.q_stride);
-    scratch_.output = take(task_rows_ * scratch_.output_stride);
-    scratch_.keys = take(round_up(keys, panel) * scratch_.q_stride);
-    scratch_.values = take(keys * round_up(problem_.v_size(), panel));
-    scratch_.staging = take(lanes * scratch_.q_stride);
-    scratch_.scores = take(int64_t{cpu::kStripRows} * cpu::kBlockKeys);
-    scratch_bytes_ = used * element_bytes;
+    scratch_.q_stride = workers_.whole_vectors(problem_.qk_size());
+    scratch_.output_stride = workers_.whole_vectors(problem_.v_size());
+    scratch_.q = workers_.take(task_rows_ * scratch_.q_stride);
+    scratch_.output = workers_.take(task_rows_ * scratch_.output_stride);
+    scratch_.keys = workers_.take(workers_.whole_panels(keys) * scratch_.q_stride);
+    scratch_.values = workers_.take(keys * workers_.whole_panels(problem_.v_size()));
+    scratch_.staging = workers_.take(workers_.whole_vectors(1) * scratch_.q_stride);
+    scratch_.scores = workers_.take(int64_t{cpu::kStripRows} * cpu::kBlockKeys);
   }
 
   AttentionProblem problem_;
-  Attend attend_;
+  void (*attend_)(const cpu::AttentionTask&);
   int group_;
-  int threads_;
   int task_rows_;
+  cpu::Workers workers_;
   cpu::AttentionScratch scratch_ = {};
-  std::size_t scratch_bytes_ = 0;
 };
-
-std::optional<std::string> decline(const AttentionProblem& /*problem*/, Device device) {
-  if (device.kind == Device::Kind::kCpu) return std::nullopt;
-  return "the tensors are in GPU memory; it needs them in host memory";
-}
 
 std::unique_ptr<Executable> build(const AttentionProblem& problem, Device /*device*/,
                                   const Knobs& knobs) {
-  return std::make_unique<CpuAttention>(problem, read_knobs(knobs));
+  return std::make_unique<CpuAttention>(problem, cpu::choose_settings(problem, knobs));
 }
 
 }  // namespace
 
-const AttentionEngine kCpuAttention = {.name = "cpu", .decline = decline, .build = build};
+const AttentionEngine kCpuAttention = {.name = "cpu", .decline = cpu::decline, .build = build};
 
 }  // namespace treadle::engines

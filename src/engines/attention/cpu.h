@@ -5,5 +5,6 @@
 namespace treadle::engines {
 
 extern const AttentionEngine kCpuAttention;
+extern const AttentionBackwardEngine kCpuAttentionBackward;
 
 }  // namespace treadle::engines

@@ -1,10 +1,11 @@
 #ifdef __x86_64__
 #define TREADLE_VECTOR_BYTES 64
 #include "engines/attention/cpu_forward.h"
+#include "engines/attention/cpu_gradients.h"
 
 namespace treadle::engines::cpu {
 
-void attend_avx512(const AttentionTask& task) { attend(task); }
+const AttentionKernels kAvx512Attention = {attend, differentiate};
 
 }  // namespace treadle::engines::cpu
 #endif

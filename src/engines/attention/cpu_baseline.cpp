@@ -1,7 +1,8 @@
 #include "engines/attention/cpu_forward.h"
+#include "engines/attention/cpu_gradients.h"
 
 namespace treadle::engines::cpu {
 
-void attend_baseline(const AttentionTask& task) { attend(task); }
+const AttentionKernels kBaselineAttention = {attend, differentiate};
 
 }  // namespace treadle::engines::cpu

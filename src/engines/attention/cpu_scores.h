@@ -1,4 +1,4 @@
-// The steps that turn one row of scores into softmax weights, in the order they apply.
+// The steps that turn one row of scores into softmax weights, and those of the way back.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +18,15 @@ struct ScoreRow {
   /// The scores have already been divided by the cap.
   void apply_cap(T cap) const {
     for (int i = 0; i < count; i += kLanes<T>) store(scores + i, tanh<T>(load(scores + i)) * cap);
+  }
+
+  /// Also gives the derivative of each tanh.
+  void apply_cap(T cap, T* slopes) const {
+    for (int i = 0; i < count; i += kLanes<T>) {
+      const Vector<T> capped = tanh<T>(load(scores + i));
+      store(scores + i, capped * cap);
+      store(slopes + i, T{1} - capped * capped);
+    }
   }
 
   void add(const T* bias) const {
@@ -65,6 +74,27 @@ struct ScoreRow {
       sums += weights;
     }
     return sum_of_lanes<T>(sums);
+  }
+
+  /// Replaces each score by its weight. The limit of 1 keeps an inexact LSE from overflowing.
+  void normalise(T lse) const {
+    for (int i = 0; i < count; i += kLanes<T>) {
+      store(scores + i, exp_nonpositive<T>(-larger(lse - load(scores + i), Vector<T>{})));
+    }
+  }
+
+  /// Turns the gradients at the weights into those at their scores. A hidden score gets exactly 0.
+  void differentiate_softmax(const T* weights, T delta) const {
+    for (int i = 0; i < count; i += kLanes<T>) {
+      const Vector<T> weight = load(weights + i);
+      store(scores + i, weight == T{0} ? Vector<T>{} : weight * (load(scores + i) - delta));
+    }
+  }
+
+  void multiply_by(const T* factors) const {
+    for (int i = 0; i < count; i += kLanes<T>) {
+      store(scores + i, load(scores + i) * load(factors + i));
+    }
   }
 };
 

@@ -1,11 +1,15 @@
 // What the CPU attention engine hands to its vector code.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 
+#include "attention/backward_sequence.h"
+#include "attention/dropout.h"
 #include "attention/sequence.h"
+#include "engines/cpu/convert.h"
 #include "graph/attention.h"
 
 namespace treadle::engines::cpu {
@@ -17,6 +21,29 @@ inline constexpr int kMostTaskRows = 256;
 /// Rows whose scores exist at once. They stay in the L1 cache, and follow a diagonal closely.
 inline constexpr int kStripRows = 24;
 
+struct Range {
+  std::int64_t begin = 0, end = 0;
+
+  [[nodiscard]] bool empty() const { return begin >= end; }
+  [[nodiscard]] std::int64_t size() const { return end - begin; }
+  [[nodiscard]] Range within(Range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+};
+
+/// What all tasks of one execution share.
+struct AttentionCall {
+  const graph::AttentionProblem& problem;
+  std::span<void* const> addresses;
+  /// Set only if the problem has dropout.
+  attention::DropoutParameters dropout;
+
+  /// From element `first` on, along the last dim.
+  [[nodiscard]] Elements elements(const graph::Operand& operand, std::int64_t first) const {
+    return {addresses[operand.id], operand.type, first, operand.strides.back()};
+  }
+};
+
 /// Where a worker's buffers lie in its scratch memory, in elements. Each is aligned for any vector.
 struct AttentionScratch {
   std::int64_t q_stride, output_stride;
@@ -26,8 +53,7 @@ struct AttentionScratch {
 /// Some rows of one sequence. The `group` query heads from `first_head` on share their keys and
 /// values, so they are computed together: row r is query r / group of head first_head + r % group.
 struct AttentionTask {
-  const graph::AttentionProblem& problem;
-  std::span<void* const> addresses;
+  const AttentionCall& call;
   attention::Sequence sequence;
   int first_head, group;
   std::int64_t first_row;
@@ -36,9 +62,62 @@ struct AttentionTask {
   std::byte* scratch;
 };
 
-void attend_baseline(const AttentionTask& task);
+/// The backward pass sums over the rows of a strip, so longer strips load and store dK and dV less.
+/// Strips start at multiples of this, whichever task they are in.
+inline constexpr int kBackwardStripRows = 48;
+/// Rows that are loaded together, and share the cost of packing each block.
+inline constexpr int kChunkRows = 5 * kBackwardStripRows;
+/// Scores are also read down their columns, where a power of two would use few sets of the cache.
+inline constexpr int kScoreStride = kBlockKeys + 16;
+
+/// Like AttentionScratch. Rows as wide as Q's are `qk_stride` apart, and as V's, `v_stride`.
+struct BackwardScratch {
+  std::int64_t qk_stride, v_stride;
+  std::int64_t q, output_gradient, output, zeros;
+  std::int64_t keys, transposed_keys, transposed_values, staging;
+  std::int64_t weights, score_gradients;
+  std::int64_t q_gradient, k_gradient, v_gradient, bias_gradient;
+};
+
+/// The elements of some gradients that one task computes in full.
+struct BackwardTask {
+  enum class Part {
+    /// dQ, dK and dV of whole heads.
+    kQKV,
+    /// dQ of some rows, numbered as in AttentionTask.
+    kQ,
+    /// dK and dV of some keys.
+    kKV,
+    /// A tile of dBias. The ranges are its indices, so 0 where the bias is broadcast.
+    kBias,
+    /// dSinks of one head.
+    kSinks,
+  };
+
+  const AttentionCall& call;
+  const graph::AttentionBackwardProblem& problem;
+  const attention::BackwardLayout& batch;
+  const BackwardScratch& layout;
+
+  std::byte* scratch = nullptr;
+  /// How many adjacent query heads are computed together.
+  int group = 1;
+  Part part = Part::kQKV;
+  int sequence = 0;
+  /// Query heads. No key head or value head is shared with the heads outside.
+  Range heads = {};
+  Range rows = {}, keys = {};
+};
+
+/// The vector code for one instruction set.
+struct AttentionKernels {
+  void (*attend)(const AttentionTask& task);
+  void (*differentiate)(const BackwardTask& task);
+};
+
+extern const AttentionKernels kBaselineAttention;
 /// These two exist on x86-64 only.
-void attend_avx2(const AttentionTask& task);
-void attend_avx512(const AttentionTask& task);
+extern const AttentionKernels kAvx2Attention;
+extern const AttentionKernels kAvx512Attention;
 
 }  // namespace treadle::engines::cpu

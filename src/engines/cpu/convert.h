@@ -117,10 +117,15 @@ template <class T, class Stored>
 inline void store_as(Stored* to, Vector<T> vector) {
   if constexpr (std::is_same_v<Stored, T>) {
     store(to, vector);
+  } else if constexpr (sizeof(Stored) == 2) {
+    std::array<float, kLanes<float>> floats = {};
+    store_as<T>(floats.data(), vector);
+    const Words words = std::is_same_v<Stored, tile::Float16> ? to_float16(load(floats.data()))
+                                                              : to_bfloat16(load(floats.data()));
+    const HalfWords halves = __builtin_convertvector(words, HalfWords);
+    std::memcpy(&to->bits, &halves, kLanes<T> * sizeof(Stored));
   } else {
-    const Words words =
-        std::is_same_v<Stored, tile::Float16> ? to_float16(vector) : to_bfloat16(vector);
-    store(&to->bits, __builtin_convertvector(words, HalfWords));
+    for (int lane = 0; lane < kLanes<T>; ++lane) to[lane] = static_cast<Stored>(vector[lane]);
   }
 }
 
@@ -212,15 +217,25 @@ T read_one(const Elements& from) {
   return lanes[0];
 }
 
-/// Writes `count` elements of T's own type or, from float, of a 16-bit type. `from` must be padded
-/// to a whole vector.
+/// Writes `count` elements of any float type. `from` must be padded to a whole vector.
 template <class T>
 inline void write(const T* from, std::int64_t count, const Elements& to) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (to.type == DataType::kFloat16) return write_as<tile::Float16>(from, count, to);
-    if (to.type == DataType::kBFloat16) return write_as<tile::BFloat16>(from, count, to);
+  switch (to.type) {
+    case DataType::kFloat64:
+      return write_as<double>(from, count, to);
+    case DataType::kFloat16:
+      return write_as<tile::Float16>(from, count, to);
+    case DataType::kBFloat16:
+      return write_as<tile::BFloat16>(from, count, to);
+    default:
+      return write_as<float>(from, count, to);
   }
-  write_as<T>(from, count, to);
+}
+
+template <class T>
+void write_one(T value, const Elements& to) {
+  const std::array<T, kLanes<T>> lanes = {value};
+  write(lanes.data(), 1, to);
 }
 
 TREADLE_END_VECTOR_CODE

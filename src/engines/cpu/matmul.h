@@ -104,6 +104,8 @@ struct Product {
   std::int64_t depth;
   T scale = 1;
   const T* row_factors = nullptr;
+  /// The step along a row of A. With an `a_stride` of 1, it reads a matrix as its transpose.
+  std::int64_t a_step = 1;
 };
 
 template <class T, int kRows, int kVectors>
@@ -113,12 +115,12 @@ void multiply_tile(const Product<T>& product, std::int64_t first_row, std::int64
   const T* b = product.b.data + first_column / kPanelColumns<T> * product.b.panel_stride +
                first_column % kPanelColumns<T>;
   std::array<std::array<Vector<T>, kVectors>, kRows> sums = {};
-  for (std::int64_t k = 0; k < product.depth; ++k) {
+  for (std::int64_t k = 0; k < product.depth; ++k, a += product.a_step) {
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
-        sums[row][v] += a[row * a_stride + k] * load(b + k * product.b.row_stride + v * kLanes<T>);
+        sums[row][v] += a[row * a_stride] * load(b + k * product.b.row_stride + v * kLanes<T>);
       }
     }
   }

@@ -1,0 +1,148 @@
+// One sequence as both passes see it: where its rows lie, and the rules that its scores obey.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include "attention/dropout.h"
+#include "engines/attention/cpu_scores.h"
+#include "engines/attention/cpu_task.h"
+#include "engines/cpu/convert.h"
+
+namespace treadle::engines::cpu {
+TREADLE_BEGIN_VECTOR_CODE
+
+template <class T>
+struct Query {
+  int token, head;
+  T slope;
+  attention::DropoutRow dropout;
+};
+
+template <class T>
+class SequenceView {
+ public:
+  SequenceView(const AttentionCall& call, const attention::Sequence& sequence)
+      : call_(call), problem_(call.problem), sequence_(sequence) {
+    if (problem_.softcap) {
+      // A cap outside this range acts like the range's end, and dividing by it could overflow.
+      const double limit = std::sqrt(std::numeric_limits<T>::max());
+      cap_ = static_cast<T>(std::clamp(*problem_.softcap, 1 / limit, limit));
+    }
+    scale_ = saturate<T>(problem_.scale / cap_);
+  }
+
+  /// 1 if there is none.
+  [[nodiscard]] T cap() const { return cap_; }
+  /// What Q K^T is multiplied by: the problem's scale over the cap.
+  [[nodiscard]] T scale() const { return scale_; }
+
+  [[nodiscard]] Elements row_of(const graph::Operand& operand, std::int64_t start,
+                                std::int64_t head, std::int64_t row) const {
+    return call_.elements(operand, start + head * operand.strides[1] + row * operand.strides[2]);
+  }
+  /// The rows of K or V that a query head reads.
+  [[nodiscard]] Block block_of(const graph::Operand& operand, std::int64_t start, int query_head,
+                               Range keys) const {
+    const std::int64_t head = query_head / (problem_.heads() / operand.dims[1]);
+    return {row_of(operand, start, head, keys.begin), operand.strides[2], keys.size(),
+            operand.dims[3]};
+  }
+
+  [[nodiscard]] Query<T> query(int token, int head) const {
+    Query<T> query = {token, head, 0, {}};
+    if (const auto& slopes = problem_.alibi_slopes) {
+      query.slope = read_one<T>(call_.elements(
+          *slopes, sequence_.batch * slopes->strides[0] + head * slopes->strides[1]));
+    }
+    if (problem_.dropout) {
+      query.dropout = attention::dropout_row(
+          call_.dropout.seed.at(0), call_.dropout.offset.at(0),
+          static_cast<attention::u32>(sequence_.batch * problem_.heads() + head), token);
+    }
+    return query;
+  }
+
+  /// -inf if there are no sinks.
+  [[nodiscard]] T sink(int head) const {
+    const auto& sinks = problem_.sinks;
+    return sinks ? read_one<T>(call_.elements(*sinks, head * sinks->strides[0])) : -kInfinity<T>;
+  }
+
+  /// The keys that at least one query from `first` to `last` sees.
+  [[nodiscard]] Range visible_keys(std::int64_t first, std::int64_t last) const {
+    return Range{diagonal(first) - left_, diagonal(last) + right_ + 1}.within(
+        {0, sequence_.kv_length});
+  }
+
+  /// The queries that see at least one of the keys.
+  [[nodiscard]] Range queries_that_see(Range keys) const {
+    return Range{keys.begin - diagonal(0) - right_, keys.end - diagonal(0) + left_}.within(
+        {0, sequence_.q_length});
+  }
+
+  /// Applies what follows the cap: the bias, ALiBi and the masks. The first score is of
+  /// `keys.begin`.
+  void adjust_scores(ScoreRow<T> scores, Range keys, const Query<T>& query) const {
+    std::array<T, kBlockKeys> bias;
+    const bool is_mask = problem_.bias && problem_.bias->type == DataType::kBool;
+    if (const auto& operand = problem_.bias) {
+      const std::int64_t start =
+          sequence_.batch * operand->strides[0] + keys.begin * operand->strides[3];
+      read(row_of(*operand, start, query.head, query.token), keys.size(), bias.data());
+      if (!is_mask) scores.add(bias.data());
+    }
+    if (problem_.alibi_slopes) scores.add_alibi(query.slope, keys.begin - diagonal(query.token));
+    if (is_mask) scores.keep_where(bias.data());
+    const Range visible = visible_keys(query.token, query.token);
+    scores.keep_between(visible.begin - keys.begin, visible.end - keys.begin);
+  }
+
+  /// Gives 0 for each weight that is dropped, and 1 / (1 - probability) for the rest.
+  void dropout_factors(const Query<T>& query, std::int64_t first_key, int count, T* factors) const {
+    const auto kept = static_cast<T>(1 / (1 - problem_.dropout->probability));
+    const attention::DropoutRow row = query.dropout;
+    const attention::u32 threshold = call_.dropout.threshold;
+    const auto first = static_cast<attention::u32>(first_key);
+    for (int i = 0; i < count; ++i) factors[i] = row.keeps(first + i, threshold) ? kept : T{0};
+  }
+
+ private:
+  static constexpr std::int64_t kUnbounded = std::int64_t{1} << 32;
+
+  [[nodiscard]] std::int64_t diagonal(std::int64_t token) const {
+    const bool shifted = problem_.diagonal == Diagonal::kBottomRight;
+    return token + (shifted ? sequence_.kv_length - sequence_.q_length : 0);
+  }
+
+  const AttentionCall& call_;
+  const graph::AttentionProblem& problem_;
+  const attention::Sequence& sequence_;
+  std::int64_t left_ = problem_.window_left.value_or(kUnbounded);
+  std::int64_t right_ = problem_.window_right.value_or(kUnbounded);
+  T cap_ = 1;
+  T scale_ = 1;
+};
+
+/// Widens a range to whole vectors, counted from `origin`.
+template <class T>
+Range whole_vectors(Range range, std::int64_t origin) {
+  return {(range.begin - origin) / kLanes<T> * kLanes<T>,
+          tile::round_up<std::int64_t>(range.end - origin, kLanes<T>)};
+}
+
+/// Calls `body(part)` for the part of `keys` in each block, started back at a whole vector.
+template <class T, class Body>
+void for_each_block(Range keys, const Body& body) {
+  for (std::int64_t begin = keys.begin; begin < keys.end;) {
+    const std::int64_t end = std::min(keys.end, (begin / kBlockKeys + 1) * kBlockKeys);
+    body(Range{begin - begin % kLanes<T>, end});
+    begin = end;
+  }
+}
+
+TREADLE_END_VECTOR_CODE
+}  // namespace treadle::engines::cpu
