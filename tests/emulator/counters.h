@@ -13,6 +13,7 @@ struct Counters {
   Counter compilations;
   Counter module_loads;
   Counter allocations;
+  Counter allocated_bytes;
   Counter synchronizations;
   Counter wgmmas;
   Counter tma_bytes;

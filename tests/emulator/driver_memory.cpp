@@ -34,6 +34,7 @@ Result cuMemAlloc_v2(u64* address, std::size_t bytes) {
     std::memset(pointer_to(*address), 0xff, bytes);
     add_tensor({*address, bytes, device});
     ++counters.allocations;
+    counters.allocated_bytes += static_cast<std::int64_t>(bytes);
   });
 }
 

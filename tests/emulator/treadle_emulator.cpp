@@ -23,6 +23,7 @@ std::int64_t treadle_emulator_counter(const char* name) {
       {"compilations", &counters.compilations},
       {"module_loads", &counters.module_loads},
       {"allocations", &counters.allocations},
+      {"allocated_bytes", &counters.allocated_bytes},
       {"synchronizations", &counters.synchronizations},
       {"wgmmas", &counters.wgmmas},
       {"tma_bytes", &counters.tma_bytes},
