@@ -1,7 +1,7 @@
 // Which weights dropout keeps. Shared by every engine and both passes.
 //
 // Philox turns the seed, the offset and a row's place into that row's key. Each weight then takes
-// one multiply-and-fold of the row's key and its own column. Drawing several weights from one
+// a five-instruction hash of the row's key and its own column. Drawing several weights from one
 // Philox call would tie the mask to a register layout, and the backward pass holds the scores
 // transposed.
 #pragma once
@@ -27,8 +27,10 @@ struct alignas(8) DropoutRow {
 
   [[nodiscard]] bool keeps(u32 key, u32 threshold) const {
     const u32 counter = start + key * 0x9e3779b9U;
-    const u64 product = u64{counter} * (counter ^ mask);
-    return (static_cast<u32>(product >> 32) ^ static_cast<u32>(product)) >= threshold;
+    const u64 product = u64{counter} * 0xd2511f53U;
+    const u32 folded = static_cast<u32>(product >> 32) ^ static_cast<u32>(product) ^ mask;
+    // The comparison looks at the high bits, and this brings every other bit to bear on them.
+    return folded * 0xcd9e8d57U >= threshold;
   }
 };
 
