@@ -61,18 +61,29 @@ void check_given_result(const Array& array, const ResultSpec& spec) {
     throw InvalidArgument(std::string(spec.name) + " " + problem);
   };
   if (!array.writable) refuse("is read-only, but must be writable");
-  if (array.type != spec.type) {
-    refuse(std::string("has type ") + name_of(array.type) + ", but must be " + name_of(spec.type));
-  }
-  if (array.dims != spec.dims) {
-    refuse("has shape " + array.dims.text() + ", but must have shape " + spec.dims.text());
-  }
+  check_type_and_dims(array, spec.type, spec.dims);
   if (std::ranges::find(array.strides, 0) != array.strides.end()) {
     refuse("has strides " + array.strides.text() + ", so its elements overlap; none may be 0");
   }
 }
 
 }  // namespace
+
+void check_type_and_dims(const Array& array, DataType type, const Shape& dims) {
+  if (array.type != type) {
+    throw InvalidArgument(std::string(array.name) + " has type " + name_of(array.type) +
+                          ", but must be " + name_of(type));
+  }
+  if (array.dims != dims) {
+    throw InvalidArgument(std::string(array.name) + " has shape " + array.dims.text() +
+                          ", but must have shape " + dims.text());
+  }
+}
+
+EngineCalls& engine_calls() {
+  static EngineCalls calls;
+  return calls;
+}
 
 ThreadState& this_thread() {
   thread_local ThreadState state;
@@ -88,6 +99,11 @@ Call::Call(nb::handle first, const char* name, nb::handle stream)
     stream_ = chosen;
   }
   first_ = read_array(framework_, first, name, stream_, stream_is_current_);
+}
+
+bool Call::library_is_deterministic() const {
+  static const nb::handle kIsDeterministic = PyUnicode_InternFromString("is_deterministic");
+  return nb::cast<bool>(framework_.adapter.attr(kIsDeterministic)());
 }
 
 Array Call::read(nb::handle object, const char* name) const {
@@ -132,21 +148,21 @@ Array Call::allocate(const ResultSpec& spec) {
   return read(object, spec.name);
 }
 
-Result Call::result(nb::handle given, const ResultSpec& spec) {
-  if (given.is_none()) return {allocate(spec), given};
+Array Call::result(nb::handle given, const ResultSpec& spec) {
+  if (given.is_none()) return allocate(spec);
   Array array = read(given, spec.name);
   check_given_result(array, spec);
   if (const auto obstacle = layout_obstacle(array, spec.access)) {
-    if (!framework_of(given).adapter.is(framework_.adapter) ||
-        !nb::cast<bool>(framework_.adapter.attr("allocates"))) {
+    if (!framework_of(given).adapter.is(framework_.adapter) || !framework_.allocates) {
       refuse_layout(array, *obstacle);
     }
-    return {allocate(spec), given};
+    return allocate(spec);
   }
-  return {std::move(array), given};
+  return array;
 }
 
-void Call::run(PlanKey key, Arrays arrays, nb::handle engine, const Describe& describe) {
+void Call::run(std::string_view operation, PlanKey key, Arrays arrays, nb::handle engine,
+               const Describe& describe) {
   ThreadState& thread = this_thread();
   const PlanOptions options = {.device = first_.device,
                                .engine = std::string(to_optional_text(engine, "engine")),
@@ -158,7 +174,9 @@ void Call::run(PlanKey key, Arrays arrays, nb::handle engine, const Describe& de
     if (arrays[i] != nullptr) bindings.push_back({cached->tensors[i], arrays[i]->data});
   }
   execute(cached->plan, bindings);
-  thread.last_engine = cached->plan.engines().front();
+  const std::string& chosen = cached->plan.engines().front();
+  thread.last_engine = chosen;
+  ++engine_calls()[{operation, chosen}];
 }
 
 void Call::execute(const Plan& plan, const std::vector<Binding>& bindings) const {
@@ -181,14 +199,15 @@ void Call::execute(const Plan& plan, const std::vector<Binding>& bindings) const
   if (must_wait_ && on_gpu()) runtime::wait_for_stream(gpu, stream_);
 }
 
-nb::object Call::finish(const Result& result) const {
+nb::object Call::finish(const Array& written, nb::handle given) const {
   static const nb::handle kAdopt = PyUnicode_InternFromString("adopt");
   static const nb::handle kDeliver = PyUnicode_InternFromString("deliver");
-  if (result.given.is_none()) {
-    return framework_.adapter.attr(kAdopt)(first_.object, result.array.object);
+  if (given.is_none()) {
+    if (framework_.allocates) return written.object;
+    return framework_.adapter.attr(kAdopt)(first_.object, written.object);
   }
-  framework_of(result.given).adapter.attr(kDeliver)(result.array.object, result.given);
-  return nb::borrow(result.given);
+  framework_of(given).adapter.attr(kDeliver)(written.object, given);
+  return nb::borrow(given);
 }
 
 }  // namespace treadle::python

@@ -3,8 +3,12 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include "array.h"
 #include "framework.h"
@@ -28,12 +32,7 @@ struct ResultSpec {
   Access access;
 };
 
-struct Result {
-  /// Where the plan writes.
-  Array array;
-  /// The caller's array, or None. Not `array.object` if engines cannot write it in place.
-  nb::handle given;
-};
+void check_type_and_dims(const Array& array, DataType type, const Shape& dims);
 
 struct ThreadState {
   Knobs knobs;
@@ -41,6 +40,11 @@ struct ThreadState {
 };
 
 ThreadState& this_thread();
+
+/// How often each operation has run on each engine, in any thread. Guarded by the GIL.
+using EngineCalls = std::map<std::pair<std::string_view, std::string>, std::int64_t>;
+
+EngineCalls& engine_calls();
 
 /// One call of an operation. Its first array decides the device, the default stream and the
 /// library of the results.
@@ -50,6 +54,7 @@ class Call {
   Call(nb::handle first, const char* name, nb::handle stream);
 
   [[nodiscard]] Array& first() { return first_; }
+  [[nodiscard]] bool library_is_deterministic() const;
   [[nodiscard]] Array read(nb::handle object, const char* name) const;
   /// Nothing for None. Copied if engines cannot read its elements in place.
   [[nodiscard]] std::optional<Array> optional_input(nb::handle object, const char* name);
@@ -59,14 +64,17 @@ class Call {
   /// Replaces an input by a dense copy. `obstacle` is for the error if its library cannot copy.
   void copy(Array& input, const std::string& obstacle);
 
-  /// Checks `given`, or allocates the result if that is None.
-  [[nodiscard]] Result result(nb::handle given, const ResultSpec& spec);
+  /// Where the plan writes a result: `given`, or a new array if that is None or engines cannot
+  /// write it in place.
+  [[nodiscard]] Array result(nb::handle given, const ResultSpec& spec);
 
-  /// `key` holds whatever `describe` depends on. `engine` is a string or None.
-  void run(PlanKey key, Arrays arrays, nb::handle engine, const Describe& describe);
+  /// `operation` is a literal. `key` holds whatever `describe` depends on. `engine` is a string or
+  /// None.
+  void run(std::string_view operation, PlanKey key, Arrays arrays, nb::handle engine,
+           const Describe& describe);
 
   /// What to return for a result, after `run`.
-  [[nodiscard]] nb::object finish(const Result& result) const;
+  [[nodiscard]] nb::object finish(const Array& written, nb::handle given) const;
 
  private:
   [[nodiscard]] bool on_gpu() const { return first_.device.kind == Device::Kind::kCuda; }

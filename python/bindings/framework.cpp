@@ -38,8 +38,8 @@ void check_torch_tensor(const Framework& torch, nb::handle tensor, const char* n
   if (nb::cast<bool>(tensor.attr(kRequiresGrad)) &&
       nb::cast<bool>(torch.adapter.attr("records_gradients")())) {
     throw Unsupported(std::string(name) +
-                      " requires grad, but Treadle has no backward pass yet; call it under "
-                      "torch.no_grad(), or pass " +
+                      " requires grad, but autograd can follow a call only if all its arrays are "
+                      "PyTorch tensors; call it under torch.no_grad(), or pass " +
                       name + ".detach()");
   }
   if (nb::cast<bool>(tensor.attr(kIsNeg)())) {
@@ -75,6 +75,7 @@ Framework framework_of(nb::handle array) {
   const Framework found = {.adapter = adapter,
                            .exchange = exchange_api(adapter.attr("exchange_api")),
                            .is_torch = nb::cast<bool>(adapter.attr("is_torch")),
+                           .allocates = nb::cast<bool>(adapter.attr("allocates")),
                            .immutable = nb::cast<bool>(adapter.attr("immutable"))};
   last = found;
   std::exchange(last_type, array.type().inc_ref()).dec_ref();

@@ -14,6 +14,7 @@ struct Framework {
   /// Reads an array without a call into Python. Null if the library has none.
   const dlpack::ExchangeApi* exchange = nullptr;
   bool is_torch = false;
+  bool allocates = false;
   bool immutable = false;
 };
 

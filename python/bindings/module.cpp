@@ -2,7 +2,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <exception>
@@ -52,6 +54,7 @@ void bind_system(nb::module_& module) {
   module.def("cache_directory", &cache_directory);
   module.def("list_cache", &list_cache, WithoutGil());
   module.def("clear_cache", &clear_cache, WithoutGil());
+  module.def("engine_calls", [] { return engine_calls(); });
   module.def("kernel_counts", [] {
     const KernelCounts counts = kernel_counts();
     return nb::make_tuple(counts.compiled, counts.loaded_from_disk);

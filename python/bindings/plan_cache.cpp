@@ -9,7 +9,7 @@ namespace {
 
 // A plan is a few kilobytes. Its kernels are cached apart, so an evicted one is cheap to rebuild.
 constexpr std::size_t kMostPlans = 1024;
-constexpr std::size_t kUsualKeyBytes = 768;
+constexpr std::size_t kUsualKeyBytes = 1536;
 
 /// Guarded by the GIL, which unlike a mutex is never left locked in a forked child.
 class PlanCache {

@@ -1,9 +1,12 @@
 """Attention kernels for NVIDIA GPUs and the CPU, compiled on demand."""
 
-from treadle import _core, _system, flash_attn
-from treadle._attention import alibi_slopes, attention
+import importlib
+from types import ModuleType
+
+from treadle import _core, _system, flash_attn, flash_attn2
+from treadle._attention import alibi_slopes, attention, attention_backward
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
-from treadle._system import kernel_counts, last_engine
+from treadle._system import engine_calls, kernel_counts, last_engine
 
 __all__ = [
     "Error",
@@ -11,10 +14,20 @@ __all__ = [
     "UnsupportedError",
     "alibi_slopes",
     "attention",
+    "attention_backward",
+    "engine_calls",
     "flash_attn",
+    "flash_attn2",
     "kernel_counts",
     "last_engine",
 ]
 __version__ = _core.version()
 
 _system.register_nvrtc_wheels()
+
+
+def __getattr__(name: str) -> ModuleType:
+    # It imports PyTorch, so it waits until it is used.
+    if name == "torch":
+        return importlib.import_module("treadle.torch")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,10 +1,24 @@
 """Softmax attention."""
 
-from typing import Any, Literal
+import contextlib
+import sys
+from typing import Any, Literal, NamedTuple
 
 from treadle import _core
 from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array, use_stream
+from treadle._options import ARRAY_COUNT, DROPOUT, Options, Parts, check_window, cut
+from treadle._torch_state import is_differentiated, is_intercepted
+
+
+class Gradients(NamedTuple):
+    """What `attention_backward` returns. Each has the shape and type of its input."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any
+    sinks: Any
 
 
 def attention(
@@ -25,6 +39,9 @@ def attention(
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
+    dropout: float = 0.0,
+    rng_state: Array | None = None,
+    deterministic: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
     lse: Array | None = None,
@@ -34,7 +51,8 @@ def attention(
     """Compute softmax(scale * q @ k.T) @ v on the device that holds the arrays.
 
     Scores pass through the scale, soft cap, bias, ALiBi and masks, in that order. A row that sees
-    no key gives 0. There is no backward pass.
+    no key gives 0. With PyTorch tensors, both results are differentiable in q, k, v, bias and
+    sinks, and the call follows autocast and can be compiled.
 
     Args:
         q: (B, Sq, Hq, Dqk), or (T, Hq, Dqk) with `q_offsets`.
@@ -53,6 +71,11 @@ def attention(
         bias: Broadcasts to (B, Hq, Sq, Skv). Floats are added; booleans keep a score where true.
         alibi_slopes: (Hq,) or (B, Hq). Adds -slope * |distance from the diagonal|.
         sinks: (Hq,). One more logit for each row, unscaled and with no value.
+        dropout: The probability of dropping each weight after the softmax.
+        rng_state: (2,), int64: the seed and offset that decide what is dropped. For PyTorch tensors
+            it is drawn from PyTorch's generator by default.
+        deterministic: Make the gradients the same on every run, as the output always is.
+            `torch.use_deterministic_algorithms` does so too.
         return_lse: Also return each row's log-sum-exp.
         out: Where to write the output, which is shaped like q with Dv columns.
         lse: Where to write the log-sum-exp: (B, Hq, Sq), or (Hq, T) with `q_offsets`. It is
@@ -66,16 +89,126 @@ def attention(
 
     Raises:
         InvalidArgumentError: An argument is wrong. Nothing was written.
-        UnsupportedError: No engine serves the request, or a tensor requires grad.
+        UnsupportedError: No engine serves the request.
     """
-    arguments = (
-        q, k, v, layout, scale, causal, diagonal, window, softcap, q_lengths, kv_lengths,
-        q_offsets, kv_offsets, bias, alibi_slopes, sinks, return_lse, out, lse, engine, stream,
+    check_window(window)
+    options = (
+        bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets, rng_state,
+        layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
+        engine,
     )  # fmt: skip
     if stream is None:
-        return _core.attention(*arguments)
+        return attend(q, k, v, options, return_lse, out, lse)
     with use_stream(q, stream):
-        return _core.attention(*arguments)
+        return attend(q, k, v, options, return_lse, out, lse, stream)
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    options: tuple[Any, ...],
+    return_lse: bool,
+    out: Array | None = None,
+    lse: Array | None = None,
+    stream: int | None = None,
+) -> Any:
+    """Run the forward pass with `Options`, straight in the extension unless PyTorch has a part."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(q, torch.Tensor):
+        arrays = (q, k, v, *options[:ARRAY_COUNT])
+        if (
+            is_intercepted(torch, arrays)
+            or is_differentiated(torch, arrays)
+            or torch._C._is_any_autocast_enabled()
+            or options[DROPOUT]
+        ):
+            import treadle.torch._calls as calls
+
+            return calls.attention(q, k, v, Options(*options), return_lse, out, lse)
+    return _core.attention(q, k, v, options, return_lse, out, lse, stream)
+
+
+def attend_fused(q: Any, fused: Any, parts: Parts, options: Options, return_lse: bool) -> Any:
+    """Attend with k and v, and q if it is None, cut from one array that gets one gradient."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(fused, torch.Tensor):
+        import treadle.torch._calls as calls
+
+        return calls.fused_attention(q, fused, parts, options, return_lse)
+    q, k, v = cut(q, fused, parts)
+    return attend(q, k, v, options, return_lse)
+
+
+def attention_backward(
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    grad_out: Array,
+    *,
+    grad_lse: Array | None = None,
+    layout: Literal["bshd", "bhsd"] = "bshd",
+    scale: float | None = None,
+    causal: bool = False,
+    diagonal: Literal["bottom_right", "top_left"] = "bottom_right",
+    window: tuple[int | None, int | None] = (None, None),
+    softcap: float | None = None,
+    q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
+    q_offsets: Array | None = None,
+    kv_offsets: Array | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    rng_state: Array | None = None,
+    deterministic: bool = False,
+    bias_gradient: bool = False,
+    sinks_gradient: bool = False,
+    grad_q: Array | None = None,
+    grad_k: Array | None = None,
+    grad_v: Array | None = None,
+    grad_bias: Array | None = None,
+    grad_sinks: Array | None = None,
+    engine: str | None = None,
+    stream: int | None = None,
+) -> Gradients:
+    """Compute the gradients of an `attention` call, for callers that do not use autograd.
+
+    Give it that call's q, k, v and options, with dropout its `rng_state` too.
+
+    Args:
+        out: The call's output.
+        lse: The call's log-sum-exp.
+        grad_out: The gradient that arrives at `out`.
+        grad_lse: The gradient that arrives at `lse`, if any.
+        bias_gradient: Also compute the gradient of a float bias, summed over its broadcast dims.
+        sinks_gradient: Also compute the gradient of the sinks.
+        grad_q: Where to write q's gradient. `grad_k` and `grad_v` are alike.
+        grad_bias: Where to write the bias's gradient. It implies `bias_gradient`.
+        grad_sinks: Where to write the sinks' gradient. It implies `sinks_gradient`.
+
+    Returns:
+        The gradients (q, k, v, bias, sinks), with None for those not asked for. Rows outside every
+        sequence get 0.
+    """
+    check_window(window)
+    options = (
+        bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets, rng_state,
+        layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
+        engine,
+    )  # fmt: skip
+    arguments = (q, k, v, options, out, lse, grad_out, grad_lse, bias_gradient, sinks_gradient)
+    buffers = (grad_q, grad_k, grad_v, grad_bias, grad_sinks)
+    with contextlib.nullcontext() if stream is None else use_stream(q, stream):
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(q, torch.Tensor):
+            import treadle.torch._operators as operators
+
+            return Gradients(*operators.backward(*arguments, buffers))
+        return Gradients(*_core.attention_backward(*arguments, *buffers, stream))
 
 
 def alibi_slopes(heads: int) -> list[float]:

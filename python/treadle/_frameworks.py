@@ -46,6 +46,10 @@ class Framework:
         """Make the library allocate and copy on the stream."""
         return contextlib.nullcontext()
 
+    def is_deterministic(self) -> bool:
+        """Tell whether the library has been asked for the same results on every run."""
+        return False
+
     def copy(self, array: Any) -> Any:
         """Return a dense copy, or None if there is no way to make one."""
         return array.copy() if hasattr(array, "copy") else None
@@ -55,9 +59,7 @@ class Framework:
         return None
 
     def adopt(self, like: Any, result: Any) -> Any:
-        """Return a new result as an array of the library, if that can be told."""
-        if self.allocates:
-            return result
+        """Return a result in Treadle's memory as an array of the library, if that can be told."""
         if hasattr(like, "__array_namespace__"):
             library = like.__array_namespace__()
         else:
@@ -121,6 +123,9 @@ class _Torch(Framework):
         stream.wait_stream(cuda.current_stream(device))
         with cuda.stream(stream):
             yield
+
+    def is_deterministic(self) -> bool:
+        return bool(self._torch.are_deterministic_algorithms_enabled())
 
     def copy(self, array: Any) -> Any:
         return array.clone(memory_format=self._torch.contiguous_format)

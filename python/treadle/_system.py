@@ -27,6 +27,11 @@ def last_engine() -> str | None:
     return _core.last_engine()
 
 
+def engine_calls() -> dict[tuple[str, str], int]:
+    """Return how often each (operation, engine) has run in this process, on any thread."""
+    return _core.engine_calls()
+
+
 def register_nvrtc_wheels() -> None:
     """Tell the library where installed NVRTC wheels lie. Nothing is opened until it is needed."""
     for root in sys.path:

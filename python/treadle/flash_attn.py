@@ -1,12 +1,14 @@
-"""FlashAttention 3's forward functions, served by `treadle.attention`."""
+"""FlashAttention 3's functions, served by `treadle.attention`."""
 
 from typing import Any
 
-from treadle._attention import attention
+from treadle import _flash
+from treadle._attention import attend, attend_fused
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._frameworks import Array
+from treadle._options import Parts
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+__all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func"]
 
 
 def flash_attn_func(
@@ -31,19 +33,40 @@ def flash_attn_func(
     """Attend over (batch, rows, heads, size) arrays, with masks aligned to the bottom right.
 
     Returns out, or with `return_attn_probs` (out, lse), where lse is (batch, heads, rows).
-    `num_splits`, `pack_gqa` and `deterministic` are hints that Treadle does not need.
+    `num_splits` and `pack_gqa` are hints that Treadle does not need.
     """
     _refuse_unserved(qv, q_descale, k_descale, v_descale, attention_chunk, sm_margin)
-    return attention(
-        q,
-        k,
-        v,
-        scale=softmax_scale,
-        causal=causal,
-        window=_window(window_size),
-        softcap=softcap or None,
-        return_lse=return_attn_probs,
+    options = _flash.options(
+        window_size, softcap, scale=softmax_scale, causal=causal, deterministic=deterministic
     )
+    return attend(q, k, v, options, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Array,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attend as `flash_attn_func` does, with q, k and v in one array that gets one gradient.
+
+    qkv is (batch, rows, 3, heads, size), or (batch, rows, heads, size) with `num_heads_q` query
+    heads, then the key heads, then as many value heads.
+    """
+    _refuse_unserved(None, q_descale, k_descale, v_descale, attention_chunk, sm_margin)
+    options = _flash.options(
+        window_size, softcap, scale=softmax_scale, causal=causal, deterministic=deterministic
+    )
+    return attend_fused(None, qkv, _parts(qkv, num_heads_q), options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -77,30 +100,31 @@ def flash_attn_varlen_func(
     are not needed.
     """
     _refuse_unserved(qv, q_descale, k_descale, v_descale, attention_chunk, sm_margin)
-    return attention(
-        q,
-        k,
-        v,
+    options = _flash.options(
+        window_size,
+        softcap,
         scale=softmax_scale,
         causal=causal,
-        window=_window(window_size),
-        softcap=softcap or None,
+        deterministic=deterministic,
         q_lengths=seqused_q,
         kv_lengths=seqused_k,
         q_offsets=cu_seqlens_q,
         kv_offsets=cu_seqlens_k,
-        return_lse=return_attn_probs,
     )
+    return attend(q, k, v, options, return_attn_probs)
 
 
-def _window(window_size: tuple[int, int]) -> tuple[int | None, int | None]:
-    try:
-        left, right = window_size
-        return (None if left < 0 else left, None if right < 0 else right)
-    except (TypeError, ValueError):
+def _parts(qkv: Any, q_heads: int | None) -> Parts:
+    if len(qkv.shape) != 4:
+        return _flash.stacked_parts("qkv", qkv, "batch", "rows")
+    heads = qkv.shape[2]
+    if q_heads is None or not 0 < q_heads < heads or (heads - q_heads) % 2 != 0:
         raise InvalidArgumentError(
-            f"window_size is {window_size!r}, but must be a pair of integers, with -1 for no limit"
-        ) from None
+            f"num_heads_q is {q_heads!r}, but must be a positive number that leaves an even number "
+            f"of qkv's {heads} heads for the keys and values"
+        )
+    starts = (0, q_heads, (q_heads + heads) // 2, heads)
+    return tuple((..., slice(starts[i], starts[i + 1]), slice(None)) for i in range(3))
 
 
 def _refuse_unserved(

@@ -216,8 +216,7 @@ def test_unreadable_arrays_are_named(change: Any, error: type[Exception], messag
 def test_a_tensor_that_requires_grad_is_not_silently_detached(name: str) -> None:
     arguments = Case(sinks=True).arguments()
     learned = arguments | {name: torch.nn.Parameter(arguments[name])}
-    with pytest.raises(treadle.UnsupportedError, match=f"^{name} requires grad"):
-        treadle.attention(**learned)
+    assert treadle.attention(**learned).requires_grad
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             out = treadle.attention(**learned)

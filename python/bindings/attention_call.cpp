@@ -1,0 +1,261 @@
+#include "attention_call.h"
+
+#include <cstddef>
+#include <string>
+#include <utility>
+
+#include "arguments.h"
+#include "treadle/error.h"
+
+namespace treadle::python::attention {
+namespace {
+
+/// The fields of `treadle._options.Options`. It starts with the arrays from kBias to kKvOffsets.
+enum Field : std::uint8_t {
+  kRngState = kKvOffsets - kBias + 1,
+  kLayout,
+  kScale,
+  kCausal,
+  kDiagonal,
+  kWindowLeft,
+  kWindowRight,
+  kSoftcap,
+  kDropout,
+  kDeterministic,
+  kEngine,
+  kFieldCount
+};
+
+constexpr std::array<const char*, kRngState> kOptionalArrayNames = {
+    "bias", "sinks", "alibi_slopes", "q_lengths", "kv_lengths", "q_offsets", "kv_offsets"};
+
+/// Where a caller's array has the graph's head and row dims. A packed array has no batch dim.
+struct Axes {
+  int head;
+  int row;
+};
+
+constexpr Axes kBshd = {.head = 2, .row = 1};
+constexpr Axes kBhsd = {.head = 1, .row = 2};
+constexpr Axes kPacked = {.head = 1, .row = 0};
+constexpr Axes kPackedLse = {.head = 0, .row = 1};
+
+bool is_sequence(Role role) { return role <= kV || (role >= kOut && role <= kGradV); }
+bool has_columns(Role role) { return role != kLse && role != kGradLse; }
+
+Role offsets_role(Role role) {
+  return role == kK || role == kV || role == kGradK || role == kGradV ? kKvOffsets : kQOffsets;
+}
+
+const Array* offsets_of(const Request& request, Role role) {
+  return request.arrays[offsets_role(role)];
+}
+
+Axes axes_of(const Request& request, Role role) {
+  if (offsets_of(request, role) != nullptr) return has_columns(role) ? kPacked : kPackedLse;
+  return has_columns(role) && !request.heads_first ? kBshd : kBhsd;
+}
+
+/// The rest is for `Graph::validate`. This much is needed to tell which dim is which.
+void check_ranks(const Request& request) {
+  for (const Role role : {kQ, kK, kV}) {
+    const Array& array = *request.arrays[role];
+    const Array* offsets = offsets_of(request, role);
+    if (offsets != nullptr && (offsets->rank() != 1 || offsets->dims[0] == 0)) {
+      throw InvalidArgument(std::string(offsets->name) + " has shape " + offsets->dims.text() +
+                            ", but must have shape (batch + 1,)");
+    }
+    if (array.rank() == (offsets != nullptr ? 3 : 4)) continue;
+    const std::string dense =
+        request.heads_first ? "(batch, heads, rows, size)" : "(batch, rows, heads, size)";
+    const char* offsets_name = role == kQ ? "q_offsets" : "kv_offsets";
+    throw InvalidArgument(std::string(array.name) + " has shape " + array.dims.text() +
+                          ", but must have the 4 dims " + dense + " without " + offsets_name +
+                          ", and the 3 dims (tokens, heads, size) with them");
+  }
+}
+
+nb::handle field(const nb::tuple& options, int position) {
+  return PyTuple_GET_ITEM(options.ptr(), position);
+}
+
+std::optional<Dropout> dropout_of(nb::handle value) {
+  double probability = 0;
+  if (!nb::try_cast(value, probability) || !(probability >= 0 && probability < 1)) {
+    refuse_value("dropout", value, "a probability of at least 0 and below 1");
+  }
+  if (probability == 0) return std::nullopt;
+  return Dropout{.probability = probability, .seed = {}, .offset = {}};
+}
+
+Request scalars_of(const nb::tuple& options) {
+  if (options.size() != kFieldCount) refuse_value("options", options, "a whole Options tuple");
+  const bool top_left =
+      to_choice(field(options, kDiagonal), "diagonal", {"bottom_right", "top_left"}) == 1;
+  return {
+      .heads_first = to_choice(field(options, kLayout), "layout", {"bshd", "bhsd"}) == 1,
+      .options = {.scale = to_optional_number(field(options, kScale), "scale"),
+                  .causal = to_bool(field(options, kCausal), "causal"),
+                  .diagonal = top_left ? Diagonal::kTopLeft : Diagonal::kBottomRight,
+                  .window_left = to_optional_integer(field(options, kWindowLeft), "window[0]"),
+                  .window_right = to_optional_integer(field(options, kWindowRight), "window[1]"),
+                  .softcap = to_optional_number(field(options, kSoftcap), "softcap"),
+                  .fill_unused_rows = true,
+                  .dropout = dropout_of(field(options, kDropout))},
+      .deterministic = to_bool(field(options, kDeterministic), "deterministic")};
+}
+
+}  // namespace
+
+Description::Description(const Request& request, Graph& graph)
+    : request_(request), graph_(graph), options_(request.options) {
+  options_.q_lengths = optional_input(kQLengths);
+  options_.kv_lengths = optional_input(kKvLengths);
+  options_.bias = optional_input(kBias);
+  options_.alibi_slopes = optional_input(kAlibiSlopes);
+  options_.sinks = optional_input(kSinks);
+  if (options_.dropout) {
+    options_.dropout->seed = input(kSeed);
+    options_.dropout->offset = input(kOffset);
+  }
+  for (const Role role : {kQOffsets, kKvOffsets, kQ, kK, kV}) optional_input(role);
+}
+
+Tensor Description::input(Role role) { return tensors_[role] = graph_.input(spec(role)); }
+
+std::optional<Tensor> Description::optional_input(Role role) {
+  if (request_.arrays[role] == nullptr) return std::nullopt;
+  return input(role);
+}
+
+void Description::output(Role role, Tensor result) {
+  if (request_.arrays[role] == nullptr) return;
+  TensorSpec layout = spec(role);
+  graph_.output(result, {std::move(layout.strides), layout.ragged, std::move(layout.name)});
+  tensors_[role] = result;
+}
+
+TensorSpec Description::spec(Role role) const {
+  const Array& array = *request_.arrays[role];
+  TensorSpec spec = array.spec();
+  while ((role == kBias || role == kGradBias) && spec.dims.size() < 4) {
+    spec.dims.insert(spec.dims.begin(), 1);
+    spec.strides.insert(spec.strides.begin(), 0);
+  }
+  if (!is_sequence(role)) return spec;
+
+  const Axes axes = axes_of(request_, role);
+  spec.dims = {array.dims[0], array.dims[axes.head], array.dims[axes.row]};
+  spec.strides = {array.strides[0], array.strides[axes.head], array.strides[axes.row]};
+  if (has_columns(role)) {
+    spec.dims.push_back(array.dims.back());
+    spec.strides.push_back(array.strides.back());
+  }
+  if (const Array* offsets = offsets_of(request_, role)) {
+    spec.dims[0] = offsets->dims[0] - 1;
+    spec.strides[0] = 0;
+    spec.ragged = Ragged{.offsets = tensors_[offsets_role(role)],
+                         .multiplier = array.strides[axes.row],
+                         .total_rows = array.dims[axes.row]};
+  }
+  return spec;
+}
+
+AttentionCall::AttentionCall(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options,
+                             nb::handle stream)
+    : call_(q, "q", stream), request_(scalars_of(options)), engine_(field(options, kEngine)) {
+  request_.arrays[kQ] = &call_.first();
+  keep(kK, call_.read(k, "k"));
+  keep(kV, call_.read(v, "v"));
+  for (int i = 0; i < kRngState; ++i) {
+    if (auto array = call_.optional_input(field(options, i), kOptionalArrayNames[i])) {
+      keep(static_cast<Role>(kBias + i), std::move(*array));
+    }
+  }
+  if (request_.options.dropout) read_rng_state(field(options, kRngState));
+  check_ranks(request_);
+}
+
+void AttentionCall::keep(Role role, Array array) {
+  request_.arrays[role] = &arrays_[role].emplace(std::move(array));
+}
+
+void AttentionCall::read_rng_state(nb::handle rng_state) {
+  std::optional<Array> state = call_.optional_input(rng_state, "rng_state");
+  if (!state) {
+    refuse_value("rng_state", rng_state, "an int64 array of a seed and an offset, for dropout");
+  }
+  check_type_and_dims(*state, DataType::kInt64, {2});
+  state->dims[0] = 1;
+  keep(kSeed, *state);
+  state->data = static_cast<std::int64_t*>(state->data) + state->strides[0];
+  keep(kOffset, std::move(*state));
+}
+
+ResultSpec AttentionCall::out_spec(const char* name) const {
+  const Array& q = *request_.arrays[kQ];
+  Shape dims = q.dims;
+  dims.back() = request_.arrays[kV]->dims.back();
+  return {name, q.type, dims, dense_strides(dims, q.strides), Access::kRows};
+}
+
+ResultSpec AttentionCall::lse_spec(const char* name) const {
+  const Array& q = *request_.arrays[kQ];
+  const Axes axes = axes_of(request_, kQ);
+  const Shape dims = offsets_of(request_, kQ) != nullptr
+                         ? Shape{q.dims[axes.head], q.dims[axes.row]}
+                         : Shape{q.dims[0], q.dims[axes.head], q.dims[axes.row]};
+  const DataType type = q.type == DataType::kFloat64 ? DataType::kFloat64 : DataType::kFloat32;
+  return {name, type, dims, row_major_strides(dims), Access::kElements};
+}
+
+void AttentionCall::input(Role role, nb::handle object, const ResultSpec& spec) {
+  Array array = call_.read(object, spec.name);
+  check_type_and_dims(array, spec.type, spec.dims);
+  make_rows_readable(role, array);
+  keep(role, std::move(array));
+}
+
+void AttentionCall::result(Role role, nb::handle given, const ResultSpec& spec) {
+  keep(role, call_.result(given, spec));
+  given_results_[role] = given;
+}
+
+void AttentionCall::follow_library_determinism() {
+  request_.deterministic = request_.deterministic || call_.library_is_deterministic();
+}
+
+void AttentionCall::make_rows_readable(Role role, Array& array) {
+  call_.make_readable(array, has_columns(role) ? Access::kRows : Access::kElements);
+  // Offsets are measured in rows, and TMA cannot stand still between rows.
+  const bool rows_must_advance =
+      offsets_of(request_, role) != nullptr || array.device.kind == Device::Kind::kCuda;
+  if (rows_must_advance && array.strides[axes_of(request_, role).row] == 0) {
+    call_.copy(array,
+               "has strides " + array.strides.text() + ", but that of its rows may not be 0");
+  }
+}
+
+void AttentionCall::run(std::string_view operation, Pass pass) {
+  make_rows_readable(kQ, call_.first());
+  for (const Role role : {kK, kV}) {
+    if (auto& array = arrays_[role]) make_rows_readable(role, *array);
+  }
+  const AttentionOptions& options = request_.options;
+  PlanKey key(operation, request_.arrays);
+  key.add(request_.heads_first, options.scale, options.causal, options.diagonal,
+          options.window_left, options.window_right, options.softcap,
+          options.dropout ? options.dropout->probability : 0.0, request_.deterministic);
+  call_.run(operation, std::move(key), request_.arrays, engine_, [&](Graph& graph) {
+    Description description(request_, graph);
+    pass(request_, graph, description);
+    return description.tensors();
+  });
+}
+
+nb::object AttentionCall::finish(Role role) const {
+  const Array* written = request_.arrays[role];
+  return written != nullptr ? call_.finish(*written, given_results_[role]) : nb::none();
+}
+
+}  // namespace treadle::python::attention

@@ -1,0 +1,51 @@
+"""The arguments that both passes of attention share."""
+
+from typing import Any, NamedTuple
+
+from treadle._errors import InvalidArgumentError
+
+# The options start with this many arrays.
+ARRAY_COUNT = 8
+
+# The indices at which q, k and v, or only k and v, lie in one array.
+Parts = tuple[tuple[Any, ...], ...]
+
+
+class Options(NamedTuple):
+    """The extension and the PyTorch operators take these by position, so a plain tuple will do."""
+
+    bias: Any = None
+    sinks: Any = None
+    alibi_slopes: Any = None
+    q_lengths: Any = None
+    kv_lengths: Any = None
+    q_offsets: Any = None
+    kv_offsets: Any = None
+    rng_state: Any = None
+    layout: str = "bshd"
+    scale: float | None = None
+    causal: bool = False
+    diagonal: str = "bottom_right"
+    window_left: int | None = None
+    window_right: int | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+    deterministic: bool = False
+    engine: str | None = None
+
+
+DROPOUT = Options._fields.index("dropout")
+
+
+def cut(q: Any, fused: Any, parts: Parts) -> list[Any]:
+    """Return q, k and v, of which `fused` holds the last two or all."""
+    views = [fused[part] for part in parts]
+    return views if len(views) == 3 else [q, *views]
+
+
+def check_window(window: Any) -> None:
+    """Refuse anything but a pair. The extension checks its two sides."""
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise InvalidArgumentError(
+            f"window is {window!r}, but must be a pair (left, right), each a number of keys or None"
+        )

@@ -1,0 +1,114 @@
+"""Forward calls in which PyTorch has a part: autograd, autocast, its generator or a tracer.
+
+An operator written in Python costs more host time than a short kernel runs, so eager calls on plain
+tensors go around it, through autograd functions that share its derivative.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle import _core
+from treadle._errors import InvalidArgumentError, UnsupportedError
+from treadle._options import ARRAY_COUNT, Options, Parts, cut
+from treadle._torch_state import is_differentiated, is_intercepted
+from treadle.torch import _operators
+
+_ARRAY_NAMES = ("q", "k", "v", *Options._fields[:ARRAY_COUNT])
+
+
+class TreadleAttention(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
+        results = _core.attention(q, k, v, options, True, None, None, None)
+        _operators.save(ctx, (q, k, v, *options), results)
+        return results
+
+    backward = staticmethod(_operators.differentiate)
+
+
+class TreadleFusedAttention(torch.autograd.Function):  # type: ignore[misc]
+    """Writes the gradients straight to their places in that of the fused tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor | None, fused: Tensor, parts: Parts, *options: Any) -> Any:
+        ctx.parts, ctx.shape, ctx.dtype, ctx.device = parts, fused.shape, fused.dtype, fused.device
+        return TreadleAttention.forward(ctx, *cut(q, fused, parts), *options)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
+        grad_fused = torch.empty(ctx.shape, dtype=ctx.dtype, device=ctx.device)
+        buffers = (*cut(None, grad_fused, ctx.parts), None, None)
+        grad_q, _, _, *others = _operators.differentiate(ctx, grad_out, grad_lse, buffers)
+        return (grad_q if buffers[0] is None else None, grad_fused, None, *others)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    return_lse: bool,
+    given_out: Tensor | None = None,
+    given_lse: Tensor | None = None,
+) -> Any:
+    """Serve `treadle.attention` for a PyTorch q."""
+    options = _with_rng_state(options, q)
+    arrays = (q, k, v, *options[:ARRAY_COUNT])
+    differentiated = _is_differentiated(arrays)
+    if differentiated and (given_out is not None or given_lse is not None):
+        raise InvalidArgumentError(
+            f"{'lse' if given_out is None else 'out'} is given while an input requires grad, but "
+            "autograd cannot follow a write to it; leave it out, or use torch.no_grad()"
+        )
+    if is_intercepted(torch, arrays):
+        out, lse = _operators.attention(q, k, v, *options)
+        out = _operators.deliver("out", out, given_out)
+        lse = _operators.deliver("lse", lse, given_lse)
+        return (out, lse) if return_lse or given_lse is not None else out
+
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _operators.autocast(q), _operators.autocast(k), _operators.autocast(v)
+    if not differentiated:
+        return _core.attention(q, k, v, options, return_lse, given_out, given_lse, None)
+    results = TreadleAttention.apply(q, k, v, *options)
+    return results if return_lse else results[0]
+
+
+def fused_attention(
+    q: Tensor | None, fused: Tensor, parts: Parts, options: Options, return_lse: bool
+) -> Any:
+    """Serve `attend_fused` for PyTorch tensors."""
+    arrays = (fused if q is None else q, fused, fused, *options[:ARRAY_COUNT])
+    if is_intercepted(torch, arrays) or not _is_differentiated(arrays):
+        q, k, v = cut(q, fused, parts)
+        return attention(q, k, v, options, return_lse)
+    results = TreadleFusedAttention.apply(
+        _operators.autocast(q), _operators.autocast(fused), parts, *_with_rng_state(options, fused)
+    )
+    return results if return_lse else results[0]
+
+
+def _with_rng_state(options: Options, like: Tensor) -> Options:
+    if not options.dropout or options.rng_state is not None:
+        return options
+    # As a random operator on the device, it follows seeding, checkpointing and graph replays.
+    return options._replace(rng_state=torch.randint(2**62, (2,), device=like.device))
+
+
+def _is_differentiated(arrays: tuple[Any, ...]) -> bool:
+    """Tell whether autograd records the call, and refuse one that it cannot follow."""
+    if not is_differentiated(torch, arrays):
+        return False
+    for name, array in zip(_ARRAY_NAMES, arrays, strict=True):
+        if array is None:
+            continue
+        if not isinstance(array, Tensor):
+            raise InvalidArgumentError(
+                f"{name} is a {type(array).__name__}, but must be a PyTorch tensor while an input "
+                "requires grad"
+            )
+        if name == "alibi_slopes" and array.requires_grad:
+            raise UnsupportedError(_operators.SLOPES_HAVE_NO_GRADIENT)
+    return True

@@ -1,0 +1,202 @@
+"""The operators treadle::attention and treadle::attention_backward, and their derivative."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle import _core
+from treadle._errors import InvalidArgumentError, UnsupportedError
+from treadle._options import ARRAY_COUNT, Options
+from treadle._torch_state import is_differentiated, is_intercepted
+
+NO_BUFFERS = (None,) * 5
+
+_OPTIONS = (
+    "Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, Tensor? q_lengths, Tensor? kv_lengths, "
+    "Tensor? q_offsets, Tensor? kv_offsets, Tensor? rng_state, str layout, float? scale, "
+    "bool causal, str diagonal, SymInt? window_left, SymInt? window_right, float? softcap, "
+    "float dropout, bool deterministic, str? engine"
+)
+# The results follow the inputs' strides, so a compiler must keep those as it traced them.
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+
+_library = torch.library.Library("treadle", "DEF")
+_library.define(
+    f"attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)", tags=_TAGS
+)
+# It returns the gradients that were asked for.
+_library.define(
+    "attention_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor grad_out, "
+    f"Tensor? grad_lse, bool bias_gradient, bool sinks_gradient, {_OPTIONS}) -> Tensor[]",
+    tags=_TAGS,
+)
+attention = torch.ops.treadle.attention.default
+attention_backward = torch.ops.treadle.attention_backward.default
+
+
+def _rows_like(model: Tensor, columns: int) -> Tensor:
+    """Return a dense tensor whose outer dims lie in memory as the model's do."""
+    *outer, last = range(model.dim())
+    strides = model.stride()
+    if all(stride > 0 for stride in strides):
+        outer.sort(key=lambda dim: -strides[dim])
+    shape = (*model.shape[:-1], columns)
+    return torch.empty_permuted(shape, (*outer, last), dtype=model.dtype, device=model.device)
+
+
+def _check_ranks(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+    offsets = (options.q_offsets, options.kv_offsets, options.kv_offsets)
+    for name, tensor, its_offsets in zip("qkv", (q, k, v), offsets, strict=True):
+        if tensor.dim() != (4 if its_offsets is None else 3):
+            raise InvalidArgumentError(
+                f"{name} has shape {tuple(tensor.shape)}, but must have 4 dims without offsets, "
+                "and the 3 dims (tokens, heads, size) with them"
+            )
+
+
+# The fake kernels also allocate for the real ones, so traced and real strides cannot disagree.
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
+    options = Options(*values)
+    _check_ranks(q, k, v, options)
+    *batch, heads, rows, _ = q.shape
+    if q.dim() == 3 or options.layout == "bshd":
+        heads, rows = rows, heads
+    lse_type = torch.float64 if q.dtype == torch.float64 else torch.float32
+    return _rows_like(q, v.shape[-1]), q.new_empty((*batch, heads, rows), dtype=lse_type)
+
+
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
+    _out, _lse, _grad_out, _grad_lse, bias_gradient, sinks_gradient, *values = rest
+    options = Options(*values)
+    _check_ranks(q, k, v, options)
+    gradients = [_rows_like(tensor, tensor.shape[-1]) for tensor in (q, k, v)]
+    for name, wanted in (("bias", bias_gradient), ("sinks", sinks_gradient)):
+        tensor = getattr(options, name)
+        if wanted and tensor is None:
+            raise InvalidArgumentError(f"{name} is None, but its gradient is asked for")
+        if wanted:
+            gradients.append(tensor.new_empty(tensor.shape))
+    return gradients
+
+
+def _with_gaps(gradients: list[Tensor], bias: bool, sinks: bool) -> tuple[Tensor | None, ...]:
+    return (*gradients[:3], gradients[3] if bias else None, gradients[-1] if sinks else None)
+
+
+def _run_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
+    return _core.attention(q, k, v, options, True, *_empty_results(q, k, v, *options), None)
+
+
+def _run_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
+    results, wanted, options = rest[:4], rest[4:6], rest[6:]
+    gradients = _empty_gradients(q, k, v, *rest)
+    buffers = _with_gaps(gradients, *wanted)
+    _core.attention_backward(q, k, v, options, *results, *wanted, *buffers, None)
+    return gradients
+
+
+def deliver(name: str, result: Tensor | None, given: Tensor | None) -> Tensor | None:
+    """Return an operator's result, copied to the caller's tensor if there is one."""
+    if given is None or result is None:
+        return result
+    if given.shape != result.shape or given.dtype != result.dtype:
+        raise InvalidArgumentError(
+            f"{name} is {given.dtype} with shape {tuple(given.shape)}, but must be {result.dtype} "
+            f"with shape {tuple(result.shape)}"
+        )
+    return given.copy_(result)
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: tuple[Any, ...],
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    bias_gradient: bool,
+    sinks_gradient: bool,
+    buffers: Sequence[Tensor | None] = NO_BUFFERS,
+) -> Sequence[Tensor | None]:
+    """Return the five gradients, by way of the operator only if PyTorch has to see it."""
+    results = (out, lse, grad_out, grad_lse)
+    wanted = (bias_gradient or buffers[3] is not None, sinks_gradient or buffers[4] is not None)
+    tensors = (q, k, v, *results, *options[:ARRAY_COUNT])
+    if not (is_intercepted(torch, tensors) or is_differentiated(torch, tensors)):
+        return _core.attention_backward(q, k, v, options, *results, *wanted, *buffers, None)
+    gradients = _with_gaps(attention_backward(q, k, v, *results, *wanted, *options), *wanted)
+    names = ("grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks")
+    return [deliver(names[i], gradients[i], buffers[i]) for i in range(len(names))]
+
+
+def save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    """Keep what `differentiate` needs of the forward operator's inputs and results."""
+    ctx.save_for_backward(*output, *inputs[: 3 + ARRAY_COUNT])
+    ctx.scalars = inputs[3 + ARRAY_COUNT :]
+    ctx.set_materialize_grads(False)
+
+
+def differentiate(
+    ctx: Any,
+    grad_out: Tensor | None,
+    grad_lse: Tensor | None,
+    buffers: Sequence[Tensor | None] = NO_BUFFERS,
+) -> tuple[Tensor | None, ...]:
+    """Return a gradient for each input of a function whose fourth and later ones are `Options`."""
+    out, lse, q, k, v, *arrays = ctx.saved_tensors
+    if grad_out is None:
+        grad_out = torch.zeros_like(out)
+    options = (*arrays, *ctx.scalars)
+    bias_gradient, sinks_gradient, slopes_gradient = ctx.needs_input_grad[3:6]
+    if slopes_gradient:
+        raise UnsupportedError(SLOPES_HAVE_NO_GRADIENT)
+    gradients = backward(
+        q, k, v, options, out, lse, grad_out, grad_lse, bias_gradient, sinks_gradient, buffers
+    )
+    return (*gradients, *(None,) * (len(options) - 2))
+
+
+SLOPES_HAVE_NO_GRADIENT = (
+    "alibi_slopes requires grad, but Treadle computes no gradient for them; pass "
+    "alibi_slopes.detach(), or learn them through a bias"
+)
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
+    raise UnsupportedError(
+        "Treadle's attention has no second derivative; for double backward use PyTorch's "
+        "scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
+    )
+
+
+def autocast(tensor: Any) -> Any:
+    """Return q, k or v in autocast's type. Bias, sinks and slopes are read in their own."""
+    if not isinstance(tensor, Tensor) or tensor.dtype == torch.float64:
+        return tensor
+    device = "cuda" if tensor.is_cuda else "cpu"
+    if tensor.is_floating_point() and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _run_under_autocast(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    with torch.autocast(q.device.type, enabled=False):
+        return attention(q, k, v, *options)
+
+
+for _operator, _kernel, _fake in (
+    (attention, _run_forward, _empty_results),
+    (attention_backward, _run_backward, _empty_gradients),
+):
+    torch.library.register_kernel(_operator, None, _kernel, lib=_library)
+    torch.library.register_fake(_operator, _fake, lib=_library)
+torch.library.register_autograd(attention, differentiate, setup_context=save, lib=_library)
+torch.library.register_autograd(attention_backward, _refuse_second_derivative, lib=_library)
+# torch.library.register_autocast would fix the type, and cast the bias and sinks too.
+for _key in ("AutocastCPU", "AutocastCUDA"):
+    _library.impl(attention, _run_under_autocast, _key)
