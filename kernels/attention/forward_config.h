@@ -36,7 +36,7 @@ struct ForwardConfig {
   bool staged_output;
   /// Consumers take turns on the tensor cores.
   bool take_turns;
-  /// Columns of scores that are exponentiated ahead of the wait for P V.
+  /// A thread's scores that are exponentiated ahead of the wait for P V.
   int overlap;
   /// O is rescaled only when one of the warp's row maxima has moved.
   bool skip_rescale;

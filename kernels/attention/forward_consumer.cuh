@@ -47,6 +47,7 @@ class Consumer {
       run_first_step<kWidthStep>(last_width, masked());
       finish_previous_tile();
       if (finished) break;
+      if (unmasked_end < 0) skip_tile();
       while (key_ >= key_begin_) {
         if (masked() || weight_columns_ != kBlock) {
           run_edge_step(masked());
@@ -147,6 +148,25 @@ class Consumer {
     finish_softmax<kBlock>(scores);
   }
 
+  /// Keeps up with the rings where the warpgroup has no rows.
+  __forceinline__ void skip_tile() {
+    for (; key_ >= key_begin_; key_ -= kBlock, kv_at_.advance()) {
+      Shared::k_ring().wait_full(kv_at_);
+      Shared::v_ring().wait_full(kv_at_);
+      wait_for_turn();
+      end_turn();
+      release_keys();
+      release_in_cluster(Shared::v_ring().empty(kv_at_));
+    }
+  }
+
+  __forceinline__ void release_keys() const {
+    release_in_cluster(Shared::k_ring().empty(kv_at_));
+    if constexpr (!kConfig.q_in_registers) {
+      release(Shared::q_ring(consumer_).empty(q_at_), key_ == key_begin_);
+    }
+  }
+
   template <int kWidth>
   __forceinline__ void issue_scores(Scores& scores) {
     Shared::k_ring().wait_full(kv_at_);
@@ -209,14 +229,11 @@ class Consumer {
   template <int kWidth, class Mask>
   __forceinline__ void start_softmax(Scores& scores, Mask mask) {
     tile::pin<kWidth>(scores);
-    release_in_cluster(Shared::k_ring().empty(kv_at_));
-    if constexpr (!kConfig.q_in_registers) {
-      release(Shared::q_ring(consumer_).empty(q_at_), key_ == key_begin_);
-    }
+    release_keys();
     policy_.template modify<kWidth>(scores, parameters_.score, work(), key_);
     mask();
     softmax_.template raise_peak<kWidth>(scores, parameters_.score.to_log2, rescale_);
-    softmax_.template exponentiate<0, tile::lesser(kConfig.overlap, kWidth)>(
+    softmax_.template exponentiate<kWidth, 0, tile::lesser(kConfig.overlap, kWidth / 2)>(
         scores, parameters_.score.to_log2);
     tile::pin<kWidth>(scores);
     for (float& sum : softmax_.sum) tile::pin(sum);
@@ -224,7 +241,7 @@ class Consumer {
 
   template <int kWidth>
   __forceinline__ void finish_softmax(Scores& scores) {
-    softmax_.template exponentiate<tile::lesser(kConfig.overlap, kWidth), kWidth>(
+    softmax_.template exponentiate<kWidth, tile::lesser(kConfig.overlap, kWidth / 2), kWidth / 2>(
         scores, parameters_.score.to_log2);
     policy_.template drop<kWidth>(scores, parameters_.score, key_);
     // If the tile ends here, its P V runs at full width.

@@ -111,7 +111,7 @@ __forceinline__ Share describe_share(const ForwardParameters& parameters, const 
                                      int top) {
   const Visibility& visibility = work.visibility;
   const int bottom = tile::lesser(top + (64 >> parameters.pack_shift), visibility.q_length) - 1;
-  if (top > bottom) return {.first_token = top};
+  if (top > bottom) return {.first_token = top, .unmasked_end = -1};
   return {.first_token = top,
           .last_width = visibility.end(parameters.band, bottom) - work.last_key,
           .unmasked_begin = visibility.begin(parameters.band, bottom),

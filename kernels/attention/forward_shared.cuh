@@ -12,7 +12,7 @@ struct alignas(16) Share {
   i32 first_token;
   /// Keys of the last block that any of its rows sees.
   i32 last_width;
-  /// The keys that all of its rows see.
+  /// The keys that all of its rows see. The end is negative if it has no rows.
   i32 unmasked_begin, unmasked_end;
 };
 

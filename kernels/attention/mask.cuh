@@ -28,7 +28,7 @@ class RunMask {
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int own = 0; own < kWidth / 4; ++own) {
-        float& score = scores.values[own / 2 * 4 + 2 * half + own % 2];
+        float& score = scores.values[scores.index(half, own)];
         if ((visible_[half][own / 32] & 1U << own % 32) == 0) score = hidden;
       }
     }

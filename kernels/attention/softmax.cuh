@@ -44,12 +44,14 @@ struct Softmax {
     }
   }
 
-  /// Turns the scores in columns [kBegin, kEnd) into weights.
-  template <int kBegin, int kEnd, int kColumns>
+  /// Turns scores `kBegin` to `kEnd` into weights, counting through the first row and then the
+  /// second. The first row's can thus start while the second's maximum is still being taken.
+  template <int kWidth, int kBegin, int kEnd, int kColumns>
   __forceinline__ void exponentiate(tile::Accumulator<kColumns>& scores, float to_log2) {
 #pragma unroll
-    for (int i = kBegin / 2; i < kEnd / 2; ++i) {
-      const int half = scores.half(i);
+    for (int count = kBegin; count < kEnd; ++count) {
+      const int half = count / (kWidth / 4);
+      const int i = scores.index(half, count % (kWidth / 4));
       float& score = scores.values[i];
       score = tile::fast_exp2(kNatural ? (score - peak[half]) * kLog2E
                                        : tile::multiply_add(score, to_log2, -peak[half]));

@@ -72,7 +72,9 @@ struct Accumulator {
 
   /// Which of the thread's two rows `values[i]` is in.
   static constexpr int half(int i) { return i / 2 % 2; }
-  /// Its column, less `fragment_column()`.
+  /// Where the thread's `own`-th value of a row is.
+  static constexpr int index(int half, int own) { return own / 2 * 4 + 2 * half + own % 2; }
+  /// The column of `values[i]`, less `fragment_column()`.
   static constexpr int column(int i) { return i / 4 * 8 + i % 2; }
 };
 

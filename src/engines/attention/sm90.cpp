@@ -68,13 +68,26 @@ struct Schedule {
   std::int64_t section_kib = 0;
 };
 
+// Sharing K and V gains about 2%, but doubles the tile, and with it what the edges waste.
+bool gains_from_cluster(const AttentionProblem& problem, const ForwardConfig& config,
+                        int pack_shift, int sm_count) {
+  const std::int64_t tokens = 64 * config.consumers >> pack_shift;
+  const std::int64_t tiles = tile::ceil_div(problem.q_extent(), tokens);
+  const std::int64_t units = problem.batch() * problem.heads() >> pack_shift;
+  if (!config.multicast || tiles * units < sm_count || problem.kv_extent() == 0) return false;
+  const double idle_block = static_cast<double>(tiles % 2) / static_cast<double>(tiles);
+  const double masked_keys = problem.window_right || problem.window_left ? 2.0 * tokens : 0;
+  return idle_block + masked_keys / static_cast<double>(problem.kv_extent()) < 0.02;
+}
+
 Schedule choose_schedule(const AttentionProblem& problem, const ForwardConfig& config,
                          const runtime::DeviceFacts& facts, Knobs& knobs) {
   Schedule schedule = {.pack_shift = sm90::pack_shift(problem)};
   // Tiles of equal cost gain nothing from mixing heads.
   const bool uneven = problem.window_right && problem.window_left.value_or(INT32_MAX) > 1024;
   schedule.section_kib = uneven ? facts.l2_bytes / 1024 / 3 : 0;
-  schedule.cluster = config.multicast ? 2 : 1;
+  schedule.cluster =
+      gains_from_cluster(problem, config, schedule.pack_shift, facts.sm_count) ? 2 : 1;
   take_knob(knobs, "pack_shift", schedule.pack_shift, 0, schedule.pack_shift);
   take_knob(knobs, "cluster", schedule.cluster, 1, config.multicast ? 2 : 1);
   take_knob(knobs, "section_kib", schedule.section_kib, 0, 1 << 20);
@@ -160,6 +173,7 @@ class Sm90Forward final : public Executable {
     p.score.alibi_slopes.data = address(problem_.alibi_slopes);
     p.score.sinks.data = address(problem_.sinks);
     p.score.bias.data = address(problem_.bias);
+    if (problem_.dropout) p.score.dropout = dropout_parameters(*problem_.dropout, execution);
     if (problem_.bias) {
       const auto bias = reinterpret_cast<std::uintptr_t>(p.score.bias.data);
       p.score.bias.paired &= bias / size_of(problem_.bias->type) % 2 == 0;

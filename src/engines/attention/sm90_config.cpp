@@ -44,30 +44,57 @@ ForwardConfig features_of(const graph::AttentionProblem& problem) {
   return config;
 }
 
-void choose_tiles(ForwardConfig& config) {
+// Keys that a tile of `consumers` warpgroups sees through a narrow window; 0 if it is not narrow.
+int window_span(const graph::AttentionProblem& problem, int consumers) {
+  constexpr std::int64_t kNarrow = 1024;
+  const std::int64_t keys =
+      problem.window_left.value_or(kNarrow) + problem.window_right.value_or(kNarrow);
+  return keys < kNarrow ? static_cast<int>(keys) + (64 * consumers >> pack_shift(problem)) : 0;
+}
+
+// The choices are from sweeps on an H200; docs/kernels.md has the reasons.
+void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem) {
   const bool plain = config.bias == Scalar::kNone && !config.alibi && !config.dropout;
-  config.consumers = plain && config.v_size <= 64 && config.qk_size <= 64 ? 3 : 2;
+  const auto fits = [plain](const ForwardConfig& candidate) {
+    const int registers = (candidate.consumers == 2 ? 192 : 128) - (plain ? 0 : 24);
+    return fits_shared_memory(candidate) && tile_registers(candidate) <= registers;
+  };
+  const auto try_to = [&](auto change) {
+    ForwardConfig changed = config;
+    change(changed);
+    const bool fitting = fits(changed);
+    if (fitting) config = changed;
+    return fitting;
+  };
+
+  config.consumers = 2;
   config.take_turns = true;
-  config.overlap = 32;
+  config.overlap = 16;
   config.skip_rescale = true;
   config.kv_stages = 2;
   config.q_stages = 1;
   config.key_block = 128;
-  const int spare_registers = plain ? 0 : 24;
-  while (!fits_shared_memory(config) || tile_registers(config) + spare_registers > 192) {
-    config.key_block -= 16;
+  while (!fits(config)) config.key_block -= 16;
+
+  const int span = window_span(problem, config.consumers);
+  const bool one_block =
+      span > 0 && try_to([span](ForwardConfig& c) { c.key_block = tile::round_up(span, 16); });
+  if (!one_block && config.qk_size <= 128) try_to([](ForwardConfig& c) { c.consumers = 3; });
+  if (const int keys = window_span(problem, config.consumers); keys > 0 && !one_block) {
+    config.key_block =
+        tile::round_up(tile::ceil_div(keys, tile::ceil_div(keys, config.key_block)), 16);
   }
-  config.width_step =
-      config.bias != Scalar::kNone ? config.key_block : tile::round_up(config.key_block / 2, 16);
+  const bool narrows = !one_block && config.bias == Scalar::kNone;
+  config.width_step = tile::round_up(config.key_block / (narrows ? 2 : 1), 16);
+
+  // Both save power, which is what bounds long sequences.
+  const bool long_rows = span == 0 && !config.device_lengths && config.consumers == 2;
+  config.multicast = long_rows;
+  if (long_rows) try_to([](ForwardConfig& c) { c.q_in_registers = true; });
 
   // What is left of shared memory, in order of use.
-  const auto try_to = [&config](auto change) {
-    ForwardConfig changed = config;
-    change(changed);
-    if (fits_shared_memory(changed)) config = changed;
-  };
   try_to([](ForwardConfig& c) { c.staged_output = true; });
-  try_to([](ForwardConfig& c) { c.q_stages = 2; });
+  if (!config.q_in_registers) try_to([](ForwardConfig& c) { c.q_stages = 2; });
   try_to([](ForwardConfig& c) { c.kv_stages = 3; });
   try_to([](ForwardConfig& c) { c.kv_stages = 4; });
 }
@@ -129,7 +156,7 @@ int pack_shift(const graph::AttentionProblem& problem) {
 
 ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs) {
   ForwardConfig config = features_of(problem);
-  choose_tiles(config);
+  choose_tiles(config, problem);
   apply_knobs(config, knobs);
   return config;
 }

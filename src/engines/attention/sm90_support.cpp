@@ -46,7 +46,6 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
     return std::string("q has type ") + name_of(problem.q.type) +
            "; it must be float16 or bfloat16";
   }
-  if (problem.dropout) return "it has no dropout";
   if (auto reason = decline_layout("q", problem.q)) return reason;
   if (auto reason = decline_layout("k", problem.k)) return reason;
   if (auto reason = decline_layout("v", problem.v)) return reason;
