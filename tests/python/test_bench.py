@@ -3,7 +3,9 @@
 import argparse
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -11,9 +13,9 @@ import torch
 from harness.reference import expected
 from treadle import bench
 from treadle.bench import command, report, timing
-from treadle.bench.attention import activations, peers, speed
+from treadle.bench.attention import activations, peers, speed, training
 from treadle.bench.attention.work import Work
-from treadle.bench.contest import compare_outputs, time_contenders
+from treadle.bench.contest import compare_norms, compare_outputs, time_contenders
 from treadle.bench.results import Result, Row, estimate_absent_peers, summarise
 
 on_cpu = pytest.mark.devices("cpu")
@@ -54,6 +56,67 @@ def test_flops_count_the_pairs_that_the_inputs_make_visible(work: Work) -> None:
 def test_listed_rows_give_the_rates_recorded_with_their_times() -> None:
     rates = [work.flops / min(times.values()) * 1e-6 for work, times in speed.LISTED.items()]
     assert rates == pytest.approx([514, 734, 761, 732, 364, 552, 110, 676, 786, 622], rel=0.005)
+
+
+@on_cpu
+def test_training_rows_give_the_rates_recorded_with_their_times() -> None:
+    table = training.LISTED | training.FEATURES
+    rates = [work.flops / min(times.values()) * 1e-6 for work, times in table.items()]
+    recorded = [312, 627, 626, 665, 298, 543, 91, 464, 525, 503, 275, 270, 283, 347]
+    assert rates == pytest.approx(recorded, rel=0.006)
+
+
+@on_cpu
+@pytest.mark.parametrize("options", [{"causal": True}, {"bias": True}, {"dropout": 0.1}], ids=str)
+def test_a_training_step_agrees_with_pytorch(options: dict[str, Any]) -> None:
+    work = Work(4, 200, 8, 4, 32, bhsd=True, backward=True, dtype=torch.float32, **options)
+    result, entries = Result("row"), peers.entries(work.inputs("cpu", seed=0), ["torch"], [])
+    with torch.no_grad():
+        time_contenders(result, entries, BRIEF, "cpu", random=work.dropout > 0)
+        outputs = entries["treadle"]()()
+    assert (result.error, list(result.differences)) == (None, ["torch"])
+    assert list(outputs) == ["the output", "dQ", "dK", "dV"]
+    assert not any(x.requires_grad for x in outputs.values())
+
+
+@on_cpu
+@pytest.mark.parametrize("compare", [compare_outputs, compare_norms])
+def test_one_wrong_gradient_fails_the_row(compare: Any) -> None:
+    result, theirs = Result("row"), {"dK": torch.ones(9), "dV": torch.ones(9)}
+    compare(result, {"treadle": theirs | {"dK": theirs["dK"] * 0.9}, "peer": theirs})
+    assert "dK" in str(result.error)
+    assert result.differences == pytest.approx({"peer": 0.1})
+
+
+@on_cpu
+def test_a_refused_shape_is_drawn_again() -> None:
+    first = training.random_work(0, lambda _: True)
+    assert [replace(work, backward=False) for work in first] == speed.random_work(0)
+    assert training.random_work(0, lambda _: False) == first
+    works = training.random_work(0, lambda work: work.size <= 192)
+    assert max(work.size for work in works) <= 192 < max(work.size for work in first)
+    assert [work.causal for work in works] == [work.causal for work in first]
+
+
+@on_cpu
+def test_one_run_that_differs_is_found() -> None:
+    values = iter([0, 0, 1] + [0] * 50)
+    varying = training.varying(lambda: {"dQ": torch.tensor(next(values)), "dK": torch.ones(2)})
+    assert varying == ["dQ"]
+
+
+@on_cpu
+def test_the_slowdown_has_a_mean_and_a_worst_row() -> None:
+    results = [Result(f"row {x}", measured={"treadle": x, "default": 100}) for x in (110, 140)]
+    (line,) = training.slowdown([*results, Result("broken", error="failed")])
+    assert line == "slowdown: mean 25.0%, worst 40.0% (row 140); 2 rows gave the same bits 50 times"
+
+
+@on_cpu
+def test_every_suite_can_be_named() -> None:
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    assert parser.parse_args(list(command.SUITES)).suites == list(command.SUITES)
 
 
 @on_cpu
@@ -137,9 +200,11 @@ def test_a_peer_that_lacks_a_feature_is_shown_as_refusing() -> None:
 
 
 @pytest.mark.devices("cuda")
+@pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize(("peer", "window"), [("fa2", None), ("varlen", 128)])
-def test_graph_replays_agree_with_a_peer(peer: str, window: int | None) -> None:
-    inputs = Work(2, 300, 4, 1, 64, causal=True, window=window).inputs("cuda", seed=0)
+def test_graph_replays_agree_with_a_peer(peer: str, window: int | None, backward: bool) -> None:
+    work = Work(2, 300, 4, 1, 64, causal=True, window=window, backward=backward)
+    inputs = work.inputs("cuda", seed=0)
     result = Result("row")
     time_contenders(result, peers.entries(inputs, [peer], []), BRIEF, "cuda")
     assert (result.error, result.refused) == (None, {})
@@ -199,6 +264,12 @@ def test_accuracy_on_the_activations_of_a_model_in_a_folder(tmp_path: Path) -> N
     rows = json.loads(written.read_text())["suites"]["accuracy"]["rows"]
     assert len({row["name"] for row in rows}) == 8
     assert all(0 < row["measured"]["treadle"] < 2**-8 for row in rows)
+
+    words = ["--rows", "model", "--activations", saved, "--json", written]
+    assert run_command("train-accuracy", *words) == 0
+    rows = json.loads(written.read_text())["suites"]["train-accuracy"]["rows"]
+    assert len({row["name"] for row in rows}) == 24
+    assert all(0 < row["measured"][name] < 2**-6 for row in rows for name in ("treadle", "torch"))
 
 
 @on_cpu

@@ -5,7 +5,10 @@ import importlib.util
 import sys
 from pathlib import Path
 
-_SUITES = ("listed", "random", "features", "accuracy", "overhead", "cpu")
+_SUITES = (
+    "listed", "random", "features", "accuracy", "overhead", "cpu",
+    "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
+)  # fmt: skip
 _PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch")
 
 

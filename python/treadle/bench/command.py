@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import treadle
 from treadle.bench import report
-from treadle.bench.attention import accuracy, activations, overhead, speed
+from treadle.bench.attention import accuracy, activations, overhead, speed, training
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
 
 # Each holds one row's tensors, of up to a gigabyte.
@@ -26,6 +26,10 @@ class Suite:
     needs_gpu: bool = True
     # Whether the rows are samples of one quantity, so that a mean and a chart make sense.
     comparable: bool = True
+    # A suite that runs whenever this one does, and has its own summary.
+    sequel: str | None = None
+    # Lines to print under the table.
+    remarks: Callable[[Sequence[Result]], list[str]] = lambda _: []
 
 
 SUITES = {
@@ -35,6 +39,12 @@ SUITES = {
     "accuracy": Suite(accuracy.rows, needs_gpu=False),
     "overhead": Suite(overhead.rows, comparable=False),
     "cpu": Suite(speed.cpu_rows, needs_gpu=False),
+    "train": Suite(training.listed_rows, sequel="train-features"),
+    "train-features": Suite(training.feature_rows),
+    "train-random": Suite(training.random_rows),
+    "deterministic": Suite(training.deterministic_rows, remarks=training.slowdown),
+    "train-accuracy": Suite(accuracy.gradient_rows, needs_gpu=False),
+    "train-memory": Suite(training.memory_rows),
 }
 
 
@@ -100,9 +110,10 @@ def run(args: argparse.Namespace) -> int:
         return _save_activations(args)
     has_gpu = torch.cuda.is_available()
     chosen = {}
-    for name in args.suites or ["listed" if has_gpu else "cpu"]:
+    asked = args.suites or ["listed" if has_gpu else "cpu"]
+    for name in dict.fromkeys(x for first in asked for x in (first, SUITES[first].sequel) if x):
         if SUITES[name].needs_gpu and not has_gpu:
-            return _refuse(f"{name} needs a GPU, and PyTorch finds none; cpu and accuracy do not")
+            return _refuse(f"{name} needs a GPU, and PyTorch finds none; try cpu or accuracy")
         rows = SUITES[name].rows(args)
         if kept := [x for x in rows if not args.rows or any(text in x.name for text in args.rows)]:
             chosen[name] = kept
@@ -126,7 +137,7 @@ def _run_suites(args: argparse.Namespace, chosen: dict[str, list[Row]]) -> int:
                     report.write_json(args.json, setting, suites)
         finally:
             table = report.table(name, results, with_summary=SUITES[name].comparable)
-            print(f"\n{table}", flush=True)
+            print("", table, *SUITES[name].remarks(results), sep="\n", flush=True)
     if args.chart is not None:
         comparable = {name: rows for name, rows in suites.items() if SUITES[name].comparable}
         report.write_chart(args.chart, str(setting["gpu"] or setting["cpu"]), comparable)

@@ -1,7 +1,7 @@
 """Runs contenders on one piece of work, whatever the operation."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -13,6 +13,9 @@ T = TypeVar("T")
 
 # By contender, a function that sets up its call or raises to refuse the work.
 Entries = Mapping[str, Callable[[], Call]]
+# By name, the results of a call that has several.
+Outputs = dict[str, torch.Tensor]
+OUTPUT = "the output"
 
 
 class RefusedError(Exception):
@@ -41,25 +44,61 @@ def relative_error(actual: torch.Tensor, wanted: torch.Tensor, order: float = 2)
     return float(norm(actual - wanted, order) / norm(wanted, order))
 
 
-def compare_outputs(result: Result, outputs: Mapping[str, torch.Tensor]) -> None:
-    """Fail the row if a peer's output is further from Treadle's than rounding explains."""
-    ours = outputs[TREADLE]
-    tolerance = max(2 * torch.finfo(ours.dtype).eps, 1e-4)
-    for name, theirs in outputs.items():
-        if name == TREADLE:
-            continue
-        result.differences[name] = overall = relative_error(ours, theirs)
+def named(output: torch.Tensor | Outputs) -> Outputs:
+    return output if isinstance(output, dict) else {OUTPUT: output}
+
+
+def _pairs(
+    outputs: Mapping[str, torch.Tensor | Outputs],
+) -> Iterator[tuple[str, str, torch.Tensor, torch.Tensor]]:
+    """Yield each peer with the name of each result, Treadle's value and the peer's."""
+    for peer, theirs in outputs.items():
+        if peer != TREADLE:
+            for name, ours in named(outputs[TREADLE]).items():
+                yield peer, name, ours, named(theirs)[name]
+
+
+def compare_outputs(result: Result, outputs: Mapping[str, torch.Tensor | Outputs]) -> None:
+    """Fail the row if a peer's result is further from Treadle's than rounding explains."""
+    for peer, name, ours, theirs in _pairs(outputs):
+        tolerance = max(2 * torch.finfo(ours.dtype).eps, 1e-4)
+        overall = relative_error(ours, theirs)
+        result.differences[peer] = max(overall, result.differences.get(peer, 0))
         # One wrong row hardly moves the L2 norm.
         largest = relative_error(ours, theirs, torch.inf)
         if not (overall <= tolerance and largest <= 2 * tolerance):
             result.error = (
-                f"the output differs from {name}'s by {overall:.1e} in the L2 norm "
+                f"{name} differs from {peer}'s by {overall:.1e} in the L2 norm "
                 f"and {largest:.1e} in the maximum norm"
             )
 
 
-def time_contenders(result: Result, entries: Entries, schedule: Schedule, device: str) -> None:
+def compare_norms(result: Result, outputs: Mapping[str, torch.Tensor | Outputs]) -> None:
+    """For contenders that draw their own random numbers, and so agree only on average."""
+    for peer, name, ours, theirs in _pairs(outputs):
+        difference = abs(float(ours.float().norm() / theirs.float().norm()) - 1)
+        result.differences[peer] = max(difference, result.differences.get(peer, 0))
+        if not difference <= 0.02:
+            result.error = f"the norm of {name} differs from {peer}'s by {difference:.1%}"
+
+
+def time_contenders(
+    result: Result, entries: Entries, schedule: Schedule, device: str, *, random: bool = False
+) -> None:
     """Time the contenders, and check that what the timed calls wrote agrees."""
     timers = admit(result, entries, lambda call: make_timer(call, device))
     result.measured = race(timers, schedule)
-    compare_outputs(result, {name: timer.output for name, timer in timers.items()})
+    compare = compare_norms if random else compare_outputs
+    compare(result, {name: timer.output for name, timer in timers.items()})
+
+
+def measure_memory(result: Result, entries: Entries) -> None:
+    """Record the most GPU memory that each call holds at once, its results included."""
+
+    def mebibytes(call: Call) -> float:
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        return float(torch.cuda.max_memory_allocated() - before) / 2**20
+
+    result.unit, result.measured = "MiB", admit(result, entries, mebibytes)

@@ -20,7 +20,7 @@ class Result:
     # The recorded times, corrected, of the peers that were not measured.
     estimated: dict[str, float] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
-    # Relative L2 distance of each peer's output from Treadle's.
+    # Relative L2 distance of each peer's results from Treadle's; the largest, if several.
     differences: dict[str, float] = field(default_factory=dict)
     error: str | None = None
 

@@ -1,1 +1,1 @@
-"""The suites of the attention forward pass."""
+"""The suites of attention."""

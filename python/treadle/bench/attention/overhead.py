@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import treadle
 from treadle.bench.attention import peers
 from treadle.bench.attention.work import Work
-from treadle.bench.contest import admit
+from treadle.bench.contest import measure_memory
 from treadle.bench.results import TREADLE, Result, Row, first_line
 from treadle.bench.timing import Call
 
@@ -115,14 +115,7 @@ def _host_time(args: argparse.Namespace, give_out: bool, result: Result) -> None
 
 
 def _peak_memory(args: argparse.Namespace, result: Result) -> None:
-    def mebibytes(call: Call) -> float:
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        call()
-        return float(torch.cuda.max_memory_allocated() - before) / 2**20
-
-    entries = peers.entries(_LARGE.inputs("cuda", args.seed), args.peers, ["cudnn"])
-    result.unit, result.measured = "MiB", admit(result, entries, mebibytes)
+    measure_memory(result, peers.entries(_LARGE.inputs("cuda", args.seed), args.peers, ["cudnn"]))
 
 
 def rows(args: argparse.Namespace) -> list[Row]:

@@ -11,10 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import treadle
 from treadle.bench.attention.work import Inputs
-from treadle.bench.contest import Entries, RefusedError
+from treadle.bench.contest import OUTPUT, Entries, Outputs, RefusedError
 from treadle.bench.results import TREADLE
 from treadle.bench.timing import Call
 
+GRADIENTS = ("dQ", "dK", "dV")
 _EVERY_PEER_TAKES = {"q", "k", "v", "causal", "scale"}
 _PACKING = ("q_offsets", "kv_offsets")
 _MODULES = {
@@ -36,16 +37,17 @@ def _longest(offsets: torch.Tensor) -> int:
 
 def sdpa(backend: SDPBackend | None, inputs: Inputs) -> Call:
     """PyTorch's scaled_dot_product_attention, held to one backend unless that is None."""
-    _serve_only(inputs, "bias")
-    q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
+    _serve_only(inputs, "bias", "dropout")
     options = {
         "attn_mask": inputs.get("bias"),
+        "dropout_p": inputs.get("dropout", 0.0),
         "is_causal": inputs["causal"],
         "scale": inputs.get("scale"),
-        "enable_gqa": q.shape[1] != k.shape[1],
+        "enable_gqa": inputs["q"].shape[2] != inputs["k"].shape[2],
     }
 
     def call() -> torch.Tensor:
+        q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
         with contextlib.nullcontext() if backend is None else sdpa_kernel(backend):
             out = torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
         return out.transpose(1, 2)
@@ -75,25 +77,30 @@ def _varlen(inputs: Inputs) -> Call:
     _serve_only(inputs, "window", *_PACKING)
     varlen_attn = importlib.import_module(_MODULES["varlen"]).varlen_attn
     rows, offsets = inputs["q"].shape[:-2], inputs.get("q_offsets")
-    q, k, v = (inputs[name].flatten(0, -3) for name in "qkv")
     if offsets is None:
-        offsets = torch.arange(rows[0] + 1, dtype=torch.int32, device=q.device) * rows[1]
+        offsets = torch.arange(rows[0] + 1, dtype=torch.int32, device=inputs["q"].device) * rows[1]
     longest = _longest(offsets)
     window = inputs.get("window", (-1, 0) if inputs["causal"] else (-1, -1))
     options = {"scale": inputs.get("scale"), "window_size": window}
-    return lambda: varlen_attn(q, k, v, offsets, offsets, longest, longest, **options).unflatten(
-        0, rows
-    )
+
+    def call() -> Any:
+        q, k, v = (inputs[name].flatten(0, -3) for name in "qkv")
+        out = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
+        return out.unflatten(0, rows)
+
+    return call
 
 
 def _flex(inputs: Inputs) -> Call:
     _serve_only(inputs, "window", *_PACKING, "kv_lengths", "bias", "softcap", "alibi_slopes")
     flex = importlib.import_module(_MODULES["flex"])
     offsets, lengths = inputs.get("q_offsets"), inputs.get("kv_lengths")
-    q, k, v = ((inputs[x] if offsets is None else inputs[x][None]).transpose(1, 2) for x in "qkv")
     causal, left = inputs["causal"], inputs.get("window", (None,))[0]
     softcap, bias, slopes = (inputs.get(name) for name in ("softcap", "bias", "alibi_slopes"))
     document = None if offsets is None else torch.repeat_interleave(offsets.diff())
+
+    def views() -> list[torch.Tensor]:
+        return [(inputs[x] if offsets is None else inputs[x][None]).transpose(1, 2) for x in "qkv"]
 
     def visible(batch: Any, head: Any, row: Any, key: Any) -> Any:
         seen = key <= row if causal else key >= 0
@@ -110,6 +117,7 @@ def _flex(inputs: Inputs) -> Call:
             score = score + bias[0, head, row, key]
         return score if slopes is None else score - slopes[head] * (row - key).abs()
 
+    q, k, v = views()
     batch = None if lengths is None else len(q)
     mask = flex.create_block_mask(visible, batch, None, q.shape[2], k.shape[2], device=q.device)
     # Otherwise the compiler gives up after a few rows, and runs the slow eager version.
@@ -117,7 +125,7 @@ def _flex(inputs: Inputs) -> Call:
     compiled = torch.compile(flex.flex_attention, dynamic=False)
     options = {"block_mask": mask, "scale": inputs.get("scale"), "enable_gqa": True}
     shape = (*inputs["q"].shape[:-1], v.shape[-1])
-    return lambda: compiled(q, k, v, modify, **options).transpose(1, 2).view(shape)
+    return lambda: compiled(*views(), modify, **options).transpose(1, 2).view(shape)
 
 
 _PEERS: dict[str, Callable[[Inputs], Call]] = {
@@ -140,10 +148,34 @@ def _importable(peer: str) -> bool:
     return True
 
 
+def _treadle(inputs: Inputs) -> Call:
+    return functools.partial(treadle.attention, **inputs)
+
+
+def set_up(contender: Callable[[Inputs], Call], inputs: Inputs) -> Call:
+    """Return the contender's call. With `grad_out` it is a training step, which returns `Outputs`.
+
+    No autograd node outlives a step, so none is tied to another stream than the one that a CUDA
+    graph captures. For that, a contender takes its views of Q, K and V inside its call.
+    """
+    if "grad_out" not in inputs:
+        return contender(inputs)
+    leaves = {name: inputs[name].detach().requires_grad_() for name in "qkv"}
+    forward = contender({name: x for name, x in inputs.items() if name != "grad_out"} | leaves)
+
+    def step() -> Outputs:
+        with torch.enable_grad():
+            out = forward()
+        gradients = torch.autograd.grad(out, list(leaves.values()), inputs["grad_out"])
+        return dict(zip((OUTPUT, *GRADIENTS), (out.detach(), *gradients), strict=True))
+
+    return step
+
+
 def entries(inputs: Inputs, named: Sequence[str] | None, usual: Sequence[str]) -> Entries:
     """Return Treadle and the peers that the user named, or else the usual ones at hand."""
     peers = filter(_importable, usual) if named is None else named
     return {
-        TREADLE: lambda: functools.partial(treadle.attention, **inputs),
-        **{peer: functools.partial(_PEERS[peer], inputs) for peer in peers},
+        TREADLE: functools.partial(set_up, _treadle, inputs),
+        **{peer: functools.partial(set_up, _PEERS[peer], inputs) for peer in peers},
     }

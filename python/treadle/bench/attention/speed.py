@@ -7,7 +7,6 @@ from random import Random
 
 import torch
 
-import treadle
 from treadle.bench.attention import peers
 from treadle.bench.attention.work import Work
 from treadle.bench.contest import time_contenders
@@ -38,7 +37,7 @@ def _gpu_peers(work: Work) -> list[str]:
     return ["cudnn", "fa2", "fa3", "flash_attn", *varlen]
 
 
-def _row(
+def timed_row(
     work: Work,
     args: argparse.Namespace,
     usual_peers: Sequence[str],
@@ -49,21 +48,22 @@ def _row(
     def fill(result: Result) -> None:
         result.flops, result.recorded = work.flops, dict(recorded or {})
         entries = peers.entries(work.inputs(device, args.seed), args.peers, usual_peers)
-        time_contenders(result, entries, Schedule(rounds=args.rounds), device)
+        time_contenders(result, entries, Schedule(args.rounds), device, random=work.dropout > 0)
 
-    def warm_up() -> None:
-        treadle.attention(**work.inputs(device, args.seed))
-
-    return Row(work.name, fill, warm_up if device == "cuda" else None)
+    return Row(work.name, fill, work.warm_up if device == "cuda" else None)
 
 
-def listed_rows(args: argparse.Namespace) -> list[Row]:
+def recorded_rows(table: Mapping[Work, dict[str, float]], args: argparse.Namespace) -> list[Row]:
     # An H200 has the same arithmetic, and no row here is bound by memory.
     records_apply = any(model in torch.cuda.get_device_name() for model in ("H100", "H200"))
     return [
-        _row(work, args, _gpu_peers(work), recorded=records if records_apply else None)
-        for work, records in LISTED.items()
+        timed_row(work, args, _gpu_peers(work), recorded=records if records_apply else None)
+        for work, records in table.items()
     ]
+
+
+def listed_rows(args: argparse.Namespace) -> list[Row]:
+    return recorded_rows(LISTED, args)
 
 
 def random_work(seed: int) -> list[Work]:
@@ -80,7 +80,7 @@ def random_work(seed: int) -> list[Work]:
 
 
 def random_rows(args: argparse.Namespace) -> list[Row]:
-    return [_row(work, args, ["cudnn"]) for work in random_work(args.seed)]
+    return [timed_row(work, args, ["cudnn"]) for work in random_work(args.seed)]
 
 
 def feature_rows(args: argparse.Namespace) -> list[Row]:
@@ -93,7 +93,7 @@ def feature_rows(args: argparse.Namespace) -> list[Row]:
         replace(plain, sinks=True),
         replace(plain, kv_lengths=(2048, 1531, 1000, 377)),
     ]
-    return [_row(work, args, _gpu_peers(work)) for work in works]
+    return [timed_row(work, args, _gpu_peers(work)) for work in works]
 
 
 def cpu_rows(args: argparse.Namespace) -> list[Row]:
@@ -104,4 +104,6 @@ def cpu_rows(args: argparse.Namespace) -> list[Row]:
         Work(3, 333, 6, 2, 72, causal=True),
         Work(1, 1024, 4, 4, 256),
     ]
-    return [_row(replace(x, dtype=torch.float32), args, ["torch"], device="cpu") for x in works]
+    return [
+        timed_row(replace(x, dtype=torch.float32), args, ["torch"], device="cpu") for x in works
+    ]

@@ -9,12 +9,13 @@ import torch
 import treadle
 
 # Keyword arguments of `treadle.attention`, q, k and v among them. Absent options are left out.
+# A training step has `grad_out` too.
 Inputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Work:
-    """Self-attention on unit-normal data, stored BSHD."""
+    """Self-attention on unit-normal data."""
 
     batch: int
     length: int
@@ -32,7 +33,12 @@ class Work:
     softcap: float | None = None
     alibi: bool = False
     sinks: bool = False
+    dropout: float = 0
     dtype: torch.dtype = torch.bfloat16
+    # The order in memory. The dims are always BSHD.
+    bhsd: bool = False
+    # A training step: the forward pass, then the gradients of Q, K and V.
+    backward: bool = False
 
     @property
     def name(self) -> str:
@@ -41,12 +47,11 @@ class Work:
             rows = f"packed {len(self.documents)} documents T{self.length}"
         mask = f"window{self.window}" if self.window else "causal" if self.causal else "full"
         words = [rows, f"H{self.heads}/{self.kv_heads}", f"D{self.size}/{self.v_size}", mask]
-        words += [
-            x for x in ("kv_lengths", "bias", "softcap", "alibi", "sinks") if getattr(self, x)
-        ]
+        options = ("kv_lengths", "bias", "softcap", "alibi", "sinks", "dropout", "bhsd")
+        words += [name for name in options if getattr(self, name)]
         if self.dtype != torch.bfloat16:
             words.append(str(self.dtype).removeprefix("torch."))
-        return " ".join(words)
+        return " ".join([*words, "fwd+bwd"] if self.backward else words)
 
     @property
     def v_size(self) -> int:
@@ -54,10 +59,10 @@ class Work:
 
     @property
     def flops(self) -> int:
-        """Both matrix products, over the visible pairs of a query and a key."""
+        """Two matrix products forward and five backward, over the visible queries and keys."""
         queries = self.documents or (self.length,) * self.batch
         pairs = sum(map(self._visible_pairs, queries, self.kv_lengths or queries))
-        return 2 * pairs * self.heads * (self.size + self.v_size)
+        return (7 if self.backward else 2) * pairs * self.heads * (self.size + self.v_size)
 
     def _visible_pairs(self, queries: int, keys: int) -> int:
         if not self.causal:
@@ -70,14 +75,19 @@ class Work:
         def normal(*shape: int) -> torch.Tensor:
             return torch.randn(shape, generator=generator, dtype=self.dtype, device=device)
 
+        def tokens(heads: int, size: int) -> torch.Tensor:
+            *batch, length = (self.length,) if self.documents else (self.batch, self.length)
+            if self.bhsd:
+                return normal(*batch, heads, length, size).transpose(-2, -3)
+            return normal(*batch, length, heads, size)
+
         def integers(values: tuple[int, ...]) -> torch.Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
-        rows = (self.length,) if self.documents else (self.batch, self.length)
         inputs: Inputs = {
-            "q": normal(*rows, self.heads, self.size),
-            "k": normal(*rows, self.kv_heads, self.size),
-            "v": normal(*rows, self.kv_heads, self.v_size),
+            "q": tokens(self.heads, self.size),
+            "k": tokens(self.kv_heads, self.size),
+            "v": tokens(self.kv_heads, self.v_size),
             "causal": self.causal,
         }
         if self.window:
@@ -94,4 +104,20 @@ class Work:
             inputs["alibi_slopes"] = torch.tensor(treadle.alibi_slopes(self.heads), device=device)
         if self.sinks:
             inputs["sinks"] = normal(self.heads).float()
+        if self.dropout:
+            inputs["dropout"] = self.dropout
+        if self.backward:
+            inputs["grad_out"] = tokens(self.heads, self.v_size)
         return inputs
+
+    def warm_up(self, *, deterministic: bool = False) -> None:
+        """Compile Treadle's GPU kernels. Autograd would make all threads compile in turn."""
+        inputs = self.inputs("cuda", seed=0)
+        if self.dropout:
+            inputs["rng_state"] = torch.zeros(2, dtype=torch.int64, device="cuda")
+        if (grad_out := inputs.pop("grad_out", None)) is None:
+            treadle.attention(**inputs)
+            return
+        out, lse = treadle.attention(**inputs, return_lse=True)
+        results = {"out": out, "lse": lse, "grad_out": grad_out}
+        treadle.attention_backward(**inputs, **results, deterministic=deterministic)
