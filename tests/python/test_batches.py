@@ -1,25 +1,15 @@
 """Lengths and offsets that live on the device."""
 
 from dataclasses import replace
-from itertools import accumulate
 
 import pytest
 import torch
 
-from harness.case import Case
+from harness.case import Case, packed
 from harness.check import check, run
 from harness.device import DTYPES, sample
 
 INDEX_DTYPES = [torch.int32, torch.int64]
-
-
-def packed(q_lengths: list[int], kv_lengths: list[int]) -> Case:
-    return Case(
-        sq=sum(q_lengths),
-        skv=sum(kv_lengths),
-        q_offsets=[0, *accumulate(q_lengths)],
-        kv_offsets=[0, *accumulate(kv_lengths)],
-    )
 
 
 @pytest.mark.parametrize("causal", [False, True])

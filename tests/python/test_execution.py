@@ -11,7 +11,7 @@ import torch
 import treadle
 from harness import device
 from harness.case import Case
-from harness.check import assert_matches, attention, check, poisoned_results, run
+from harness.check import assert_matches, attention, check, kernels_fetched, poisoned_results, run
 from harness.memory import placed
 from harness.reference import Arguments
 
@@ -24,11 +24,6 @@ VARIANTS = {
     "bias": Case(heads=1, bias="qk"),
     "lengths": Case(heads=1, kv_lengths=(900, 0, 100)),
 }
-
-
-def kernels_fetched() -> int:
-    counts = treadle.kernel_counts()
-    return counts.compiled + counts.loaded_from_disk
 
 
 @pytest.mark.parametrize("length", device.sample([128, 1000], emulator=[128]))

@@ -1,13 +1,16 @@
 """The harness must notice small faults, or the other tests prove nothing."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import Tensor
 
+from harness.backward import Gradients, assert_gradients_match, backward_arguments
 from harness.case import Case
 from harness.check import assert_matches
+from harness.gradients import expected_gradients
 from harness.memory import guards_are_intact, poisoned
 from harness.reference import Arguments, expected
 
@@ -60,3 +63,25 @@ def test_a_stray_write_is_found_even_if_it_is_nan(element: int) -> None:
     assert guards_are_intact(tensor)
     tensor.as_strided((1,), (1,), tensor.storage_offset() + element).fill_(torch.nan)
     assert not guards_are_intact(tensor)
+
+
+def rounded_gradients(arguments: Arguments) -> Gradients:
+    return {x: y.value.to(arguments[x].dtype) for x, y in expected_gradients(arguments).items()}
+
+
+def test_the_reference_gradients_agree_with_pytorch() -> None:
+    case = Case(batch=2, heads=4, k_heads=2, layout="bhsd", bias="hqk", dtype=torch.float64)
+    arguments = backward_arguments(case)
+    leaves = {x: arguments[x].clone().requires_grad_() for x in ("q", "k", "v", "bias")}
+    out = torch.nn.functional.scaled_dot_product_attention(*leaves.values(), enable_gqa=True)
+    theirs = torch.autograd.grad(out, list(leaves.values()), arguments["grad_out"])
+    assert_gradients_match(arguments, dict(zip(leaves, theirs, strict=True)))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_small_faults_show_in_every_gradient(fault: str) -> None:
+    arguments = backward_arguments(replace(CASE, bias="qk"))
+    assert_gradients_match(arguments, rounded_gradients(arguments))
+    for name, wrong in rounded_gradients(arguments | FAULTS[fault](arguments)).items():
+        with pytest.raises(AssertionError, match=f"grad_{name}"):
+            assert_gradients_match(arguments, {name: wrong})

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import accumulate
 from math import inf, nan
 
 import torch
@@ -47,6 +48,12 @@ class Case:
     # The axes of the slopes: "h" or "bh".
     alibi: str | None = None
     sinks: bool = False
+    dropout: float = 0
+    rng_state: tuple[int, int] = (2**40 + 5, 2**33 + 12)
+    # These three concern the backward pass. Only a float bias has a gradient.
+    deterministic: bool = False
+    lse_gradient: bool = False
+    bias_gradient: bool = True
     # The standard deviation of Q, and so of the scores.
     spread: float = 1
     seed: int = 0
@@ -85,6 +92,9 @@ class Case:
             arguments["alibi_slopes"] = placed(slopes if self.alibi == "bh" else slopes[0])
         if self.sinks:
             arguments["sinks"] = placed(3 + 2 * torch.randn(self.heads, generator=random))
+        if self.dropout:
+            arguments["dropout"] = self.dropout
+            arguments["rng_state"] = placed(torch.tensor(self.rng_state))
         poison_padding(arguments)
         return arguments
 
@@ -103,18 +113,32 @@ class Case:
         return values.to(self.bias_dtype or self.dtype)
 
 
+def packed(q_lengths: Sequence[int], kv_lengths: Sequence[int]) -> Case:
+    return Case(
+        sq=sum(q_lengths),
+        skv=sum(kv_lengths),
+        q_offsets=[0, *accumulate(q_lengths)],
+        kv_offsets=[0, *accumulate(kv_lengths)],
+    )
+
+
+def unused_rows(arguments: Arguments, side: str) -> Tensor:
+    """Marks the rows of `side`, "q" or "kv", outside every sequence: (B, S), or (T) if packed."""
+    tensor, where = arguments[side[0]], sequences(arguments, side)
+    if where.rows is None:
+        return ~used_positions(where.lengths, tensor.shape[arguments["layout"].index("s")])
+    unused = torch.ones(len(tensor), dtype=torch.bool, device=tensor.device)
+    unused[where.rows[used_positions(where.lengths, where.rows.shape[1])]] = False
+    return unused
+
+
 def poison_padding(arguments: Arguments) -> None:
     """Writes NaN to what lies outside every sequence, in Q, K, V and a bias with all its axes."""
     queries, keys = sequences(arguments, "q"), sequences(arguments, "kv")
-    for name, where in (("q", queries), ("k", keys), ("v", keys)):
+    for name, side in (("q", "q"), ("k", "kv"), ("v", "kv")):
         tensor = arguments[name]
-        if where.rows is None:
-            tensor = tensor.transpose(1, arguments["layout"].index("s"))
-            unused = ~used_positions(where.lengths, tensor.shape[1])
-        else:
-            unused = torch.ones(len(tensor), dtype=torch.bool, device=tensor.device)
-            unused[where.rows[used_positions(where.lengths, where.rows.shape[1])]] = False
-        tensor.masked_fill_(unused[..., None, None], nan)
+        rows = tensor if tensor.dim() == 3 else tensor.transpose(1, arguments["layout"].index("s"))
+        rows.masked_fill_(unused_rows(arguments, side)[..., None, None], nan)
 
     bias = arguments.get("bias")
     if bias is not None and bias.is_floating_point() and min(bias.shape) > 1:

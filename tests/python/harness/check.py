@@ -20,6 +20,11 @@ def attention(**arguments: Any) -> Any:
         return treadle.attention(**wrapped)
 
 
+def kernels_fetched() -> int:
+    counts = treadle.kernel_counts()
+    return counts.compiled + counts.loaded_from_disk
+
+
 def poisoned_results(arguments: Arguments, *, gaps: bool = False) -> Arguments:
     """Returns the options that make a call write O and LSE into poison."""
     q, v = arguments["q"], arguments["v"]
@@ -67,12 +72,15 @@ def describe_mismatch(name: str, actual: Tensor, wanted: Tensor, bound: Tensor) 
     return "\n".join(lines) + "\n"
 
 
+def tanh_error(dtype: torch.dtype) -> float:
+    """The GPU caps bfloat16 scores with the tanh.approx instruction."""
+    return 2.0**-11 if device.ENGINE == "sm90" and dtype == torch.bfloat16 else 0
+
+
 def assert_matches(
     arguments: Arguments, out: Tensor, lse: Tensor | None = None, *, label: object = ""
 ) -> None:
-    # The GPU caps bfloat16 scores with the tanh.approx instruction.
-    approximate = device.ENGINE == "sm90" and out.dtype == torch.bfloat16
-    wanted = expected(arguments, tanh_error=2.0**-11 if approximate else 0)
+    wanted = expected(arguments, tanh_error=tanh_error(out.dtype))
     report = describe_mismatch("out", out, wanted.out, wanted.out_bound)
     if lse is not None:
         report += describe_mismatch("lse", lse, wanted.lse, wanted.lse_bound)

@@ -32,6 +32,11 @@ def counter(name: str) -> int:
     return int(read(name.encode()))
 
 
+def set_seed(seed: int) -> None:
+    """Chooses the order in which the next launches interleave their blocks and warps."""
+    library().treadle_emulator_set_seed(ctypes.c_uint64(seed))
+
+
 class Registry(contextlib.ExitStack):
     """Keeps storages registered as device memory until it is closed."""
 

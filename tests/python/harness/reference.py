@@ -4,8 +4,9 @@ Query rows are i and key columns j. With d the key on the diagonal of row i:
 
     S = softcap * tanh(scale * q_i.k_j / softcap) + bias - slope * |j - d|
     S = -inf unless the bias keeps it, j < kv_length and d - left <= j <= d + right
-    LSE = log(exp(sink) + sum_j exp(S)),  P = exp(S - LSE),  O = P V
+    LSE = log(exp(sink) + sum_j exp(S)),  P = exp(S - LSE),  O = (M * P) V
 
+M is 0 where dropout drops a weight, and otherwise 1 / (1 - dropout).
 A row that sees no key has O = 0 and LSE = sink. Rows past q_length have O = 0 and LSE = -inf.
 """
 
@@ -15,6 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from harness import dropout
 
 # Keyword arguments of treadle.attention, q, k and v among them.
 Arguments = dict[str, Any]
@@ -35,6 +38,22 @@ class Sequences:
     lengths: Tensor
     # (B, longest): the packed row at each position. None for a dense tensor.
     rows: Tensor | None
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A call in float64, as (B, Hq, S, ...) with zeros for padding."""
+
+    queries: Sequences
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    sink: Tensor
+    scores: Tensor
+    # The most that each score may be off.
+    errors: Tensor
+    dropout_factors: Tensor
 
 
 def sequences(arguments: Arguments, side: str) -> Sequences:
@@ -68,9 +87,15 @@ def unpack(arguments: Arguments, name: str, where: Sequences) -> Tensor:
     return tensor.double().masked_fill(~used[:, None, :, None], 0)
 
 
+def unpack_lse(lse: Tensor, where: Sequences) -> Tensor:
+    """Returns LSE or its gradient as float64 (B, Hq, S, 1) with zeros for padding."""
+    rows = lse.T if where.rows is not None else lse
+    return unpack({"lse": rows[..., None], "layout": "bhsd"}, "lse", where)
+
+
 def softmax_lse(scores: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
     logits = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
-    peak = logits.amax(-1, keepdim=True)
+    peak = logits.detach().amax(-1, keepdim=True)
     void = peak.isinf()
     logits = logits.masked_fill(void, 0)
     lse = torch.where(void, peak, logits.logsumexp(-1, keepdim=True))
@@ -82,25 +107,39 @@ def accumulator_roundoff(dtype: torch.dtype) -> float:
     return 2.0**-52 if dtype == torch.float64 else 2.0**-24
 
 
+def smallest_step(dtype: torch.dtype) -> float:
+    """Returns the least positive number. Subnormals other than float16's may be flushed to 0."""
+    element = torch.finfo(dtype)
+    return element.smallest_normal * (element.eps if dtype == torch.float16 else 1)
+
+
+def scale_of(arguments: Arguments) -> float:
+    scale = arguments.get("scale")
+    return float(arguments["q"].shape[-1] ** -0.5 if scale is None else scale)
+
+
 def scores_and_errors(
-    arguments: Arguments, q: Tensor, k: Tensor, lengths: tuple[Tensor, Tensor], tanh_error: float
+    arguments: Arguments, lengths: tuple[Tensor, Tensor], dtype: torch.dtype, tanh_error: float
 ) -> tuple[Tensor, Tensor]:
-    """Returns S, and the most that each score may be off when computed in the accumulator type."""
-    (_, heads, sq, size), skv, dtype = q.shape, k.shape[2], arguments["q"].dtype
+    """Returns S, and the most that each score may be off when computed in the accumulator type.
+
+    Q, K and the bias are dense.
+    """
+    q, k = arguments["q"], arguments["k"]
+    (_, heads, sq, size), skv = q.shape, k.shape[2]
     roundoff = accumulator_roundoff(dtype)
     i, j = torch.arange(sq, device=q.device)[:, None], torch.arange(skv, device=q.device)
     nq, nkv = (x.view(-1, 1, 1, 1) for x in lengths)
     ahead = j - (i if arguments.get("diagonal") == "top_left" else i + nkv - nq)
     visible = (i < nq) & (j < nkv)
 
-    scale = size**-0.5 if arguments.get("scale") is None else arguments["scale"]
+    scale = scale_of(arguments)
     scores = q @ k.mT * scale
     errors = q.abs() @ k.abs().mT * (abs(scale) * (size + 8) * roundoff)
     if (softcap := arguments.get("softcap")) is not None:
         scores = softcap * torch.tanh(scores / softcap)
         errors += 8 * roundoff * softcap + tanh_error * scores.abs()
     if (bias := arguments.get("bias")) is not None:
-        bias = bias[(None,) * (4 - bias.dim())][..., :sq, :skv]
         if bias.dtype == torch.bool:
             visible = visible & bias
         else:
@@ -121,32 +160,56 @@ def scores_and_errors(
     return scores.masked_fill(~visible, -inf), errors
 
 
-def bounded(
-    scores: Tensor, errors: Tensor, sink: Tensor, v: Tensor, dtype: torch.dtype
-) -> Expected:
+def densify(arguments: Arguments, dtype: torch.dtype, tanh_error: float) -> Dense:
+    """Everything up to the softmax, for a kernel whose element type is `dtype`."""
+    queries, keys = sequences(arguments, "q"), sequences(arguments, "kv")
+    q, k, v = unpack(arguments, "q", queries), *(unpack(arguments, x, keys) for x in "kv")
+    _, heads, sq, _ = q.shape
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    if (bias := arguments.get("bias")) is not None:
+        bias = bias[(None,) * (4 - bias.dim())][..., :sq, : k.shape[2]]
+    scores, errors = scores_and_errors(
+        arguments | {"q": q, "k": k, "bias": bias},
+        (queries.lengths, keys.lengths),
+        dtype,
+        tanh_error,
+    )
+
+    used, sinks = used_positions(queries.lengths, sq), arguments.get("sinks")
+    sinks = q.new_full((heads,), -inf) if sinks is None else sinks.double()
+    sink = torch.where(used[:, None, :, None], sinks[:, None, None], -inf)
+    factors = q.new_ones(())
+    if probability := arguments.get("dropout"):
+        kept = dropout.kept(probability, arguments["rng_state"], scores.shape)
+        factors = kept.double() / (1 - probability)
+    return Dense(queries, q, k, v, bias, sink, scores, errors.detach(), factors)
+
+
+def bounded(dense: Dense, dtype: torch.dtype) -> Expected:
     """Carries the scores' errors through the softmax, and adds those of rounding P and O."""
     roundoff, element = accumulator_roundoff(dtype), torch.finfo(dtype)
-    p, lse = softmax_lse(scores, sink)
-    out = p @ v
+    p, lse = softmax_lse(dense.scores, dense.sink)
+    v, weights = dense.v, p * dense.dropout_factors
+    out = weights @ v
 
     # Subtracting the row's maximum, the exponential, and a sum over the keys in blocks.
     per_row = roundoff * (8 * lse.abs().nan_to_num(posinf=0) + 32 + v.shape[2] / 8)
-    errors = errors.masked_fill(p == 0, 0).expm1()
+    errors = dense.errors.masked_fill(p == 0, 0).expm1()
     lse_bound = (p * errors).sum(-1, keepdim=True) + per_row
-    from_scores = (p * (errors + lse_bound + per_row)) @ v.abs()
+    from_scores = (weights * (errors + lse_bound + per_row)) @ v.abs()
 
     # The roundings of P are independent, so by Hoeffding's inequality their sum stays within six
     # times their norm. In a long row that is far below the worst case.
-    spread = 6 * (p.square() @ v.square()).sqrt()
-    from_rounding = element.eps / 2 * (p @ v.abs()).minimum(spread)
+    spread = 6 * (weights.square() @ v.square()).sqrt()
+    from_rounding = element.eps / 2 * (weights @ v.abs()).minimum(spread)
     # Weights far below the row's largest are subnormal in float16.
-    smallest = element.smallest_normal * (element.eps if dtype == torch.float16 else 1)
-    from_underflow = p.clamp(max=smallest / 2) @ v.abs()
+    smallest = smallest_step(dtype)
+    from_underflow = (p.clamp(max=smallest / 2) * dense.dropout_factors) @ v.abs()
 
     before_store = from_scores + from_rounding + from_underflow
     out_bound = before_store + element.eps / 2 * (out.abs() + before_store) + smallest
     # A row with no weight is exactly 0.
-    out_bound = out_bound.masked_fill(p.sum(-1, keepdim=True) == 0, 0)
+    out_bound = out_bound.masked_fill(weights.sum(-1, keepdim=True) == 0, 0)
     return Expected(out, out_bound, lse[..., 0], lse_bound[..., 0])
 
 
@@ -155,16 +218,10 @@ def expected(arguments: Arguments, *, tanh_error: float = 0) -> Expected:
 
     `tanh_error` is the relative error of the soft cap's tanh, beyond rounding.
     """
-    queries, keys = sequences(arguments, "q"), sequences(arguments, "kv")
-    q, k, v = unpack(arguments, "q", queries), *(unpack(arguments, x, keys) for x in "kv")
-    heads = q.shape[1]
-    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-    scores, errors = scores_and_errors(arguments, q, k, (queries.lengths, keys.lengths), tanh_error)
-
-    used, sinks = used_positions(queries.lengths, q.shape[2]), arguments.get("sinks")
-    sinks = q.new_full((heads,), -inf) if sinks is None else sinks.double()
-    sink = torch.where(used[:, None, :, None], sinks[:, None, None], -inf)
-    dense = bounded(scores, errors, sink, v, arguments["q"].dtype)
+    call = densify(arguments, arguments["q"].dtype, tanh_error)
+    dense = bounded(call, arguments["q"].dtype)
+    queries, (_, heads, sq, _) = call.queries, call.q.shape
+    used = used_positions(queries.lengths, sq)
 
     if (rows := queries.rows) is not None:
 
