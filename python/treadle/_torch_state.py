@@ -1,4 +1,4 @@
-"""Whether PyTorch has to see a call. PyTorch is passed in, since this module must not import it."""
+"""Whether PyTorch has to see a call. It is passed in, since this module must not import it."""
 
 from typing import Any
 

@@ -9,9 +9,10 @@ import torch
 
 import treadle
 from harness import device
+from harness.autograd import check_autograd
 from harness.case import Case
 from harness.check import assert_matches
-from treadle.flash_attn import flash_attn_func, flash_attn_varlen_func
+from treadle.flash_attn import flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
 
@@ -77,6 +78,31 @@ def test_options_are_translated(
     assert treadle.last_engine() == device.ENGINE
     assert_matches(arguments, out, lse)
     assert torch.equal(call(arguments, **options), out)
+
+
+@pytest.mark.parametrize(("call", "shape"), [(dense, {}), (packed, PACKED)])
+def test_gradients_flow_through_out_and_lse(
+    call: Callable[..., Any], shape: dict[str, Any]
+) -> None:
+    options = {"causal": True, "deterministic": True, "return_attn_probs": True}
+    arguments = Case(heads=4, k_heads=2, causal=True, **shape).arguments()
+    check_autograd(arguments, lambda given: call(given, **options))
+
+
+@pytest.mark.parametrize(("k_heads", "num_heads_q"), [(4, None), (2, 4)])
+def test_packed_qkv_is_stacked_or_split_by_heads(k_heads: int, num_heads_q: int | None) -> None:
+    def call(given: dict[str, Any]) -> Any:
+        join = torch.cat if num_heads_q else torch.stack
+        qkv = join([given[name] for name in "qkv"], 2)
+        return flash_attn_qkvpacked_func(qkv, 0.3, True, num_heads_q=num_heads_q)
+
+    check_autograd(Case(heads=4, k_heads=k_heads, skv=70, scale=0.3, causal=True).arguments(), call)
+
+
+@pytest.mark.parametrize("num_heads_q", [None, 0, 3, 8])
+def test_heads_that_cannot_be_split_are_refused(num_heads_q: int | None) -> None:
+    with pytest.raises(treadle.InvalidArgumentError, match=r"^num_heads_q is"):
+        flash_attn_qkvpacked_func(Case(heads=8).arguments()["q"], num_heads_q=num_heads_q)
 
 
 def test_seqused_leaves_gaps() -> None:

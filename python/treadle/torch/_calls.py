@@ -39,9 +39,15 @@ class TreadleFusedAttention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
         grad_fused = torch.empty(ctx.shape, dtype=ctx.dtype, device=ctx.device)
-        buffers = (*cut(None, grad_fused, ctx.parts), None, None)
-        grad_q, _, _, *others = _operators.differentiate(ctx, grad_out, grad_lse, buffers)
-        return (grad_q if buffers[0] is None else None, grad_fused, None, *others)
+        if torch.is_grad_enabled():
+            # With create_graph, autograd has to see the writes.
+            gradients = _operators.differentiate(ctx, grad_out, grad_lse)
+            for part, gradient in zip(ctx.parts, gradients[3 - len(ctx.parts) : 3], strict=True):
+                grad_fused[part] = gradient
+        else:
+            buffers = (*cut(None, grad_fused, ctx.parts), None, None)
+            gradients = _operators.differentiate(ctx, grad_out, grad_lse, buffers)
+        return (gradients[0] if len(ctx.parts) == 2 else None, grad_fused, None, *gradients[3:])
 
 
 def attention(
@@ -57,11 +63,8 @@ def attention(
     options = _with_rng_state(options, q)
     arrays = (q, k, v, *options[:ARRAY_COUNT])
     differentiated = _is_differentiated(arrays)
-    if differentiated and (given_out is not None or given_lse is not None):
-        raise InvalidArgumentError(
-            f"{'lse' if given_out is None else 'out'} is given while an input requires grad, but "
-            "autograd cannot follow a write to it; leave it out, or use torch.no_grad()"
-        )
+    if differentiated:
+        _operators.refuse_given_results(("out", "lse"), (given_out, given_lse))
     if is_intercepted(torch, arrays):
         out, lse = _operators.attention(q, k, v, *options)
         out = _operators.deliver("out", out, given_out)

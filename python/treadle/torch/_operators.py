@@ -12,7 +12,12 @@ from treadle._options import ARRAY_COUNT, Options
 from treadle._torch_state import is_differentiated, is_intercepted
 
 NO_BUFFERS = (None,) * 5
+SLOPES_HAVE_NO_GRADIENT = (
+    "alibi_slopes requires grad, but Treadle computes no gradient for them; pass "
+    "alibi_slopes.detach(), or learn them through a bias"
+)
 
+_GRADIENT_NAMES = ("grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks")
 _OPTIONS = (
     "Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, Tensor? q_lengths, Tensor? kv_lengths, "
     "Tensor? q_offsets, Tensor? kv_offsets, Tensor? rng_state, str layout, float? scale, "
@@ -97,6 +102,16 @@ def _run_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
     return gradients
 
 
+def refuse_given_results(names: Sequence[str], given: Sequence[Tensor | None]) -> None:
+    """Check a call that autograd records."""
+    for name, tensor in zip(names, given, strict=True):
+        if tensor is not None:
+            raise InvalidArgumentError(
+                f"{name} is given while an input requires grad, but autograd cannot follow a "
+                "write to it; leave it out, or use torch.no_grad()"
+            )
+
+
 def deliver(name: str, result: Tensor | None, given: Tensor | None) -> Tensor | None:
     """Return an operator's result, copied to the caller's tensor if there is one."""
     if given is None or result is None:
@@ -126,11 +141,12 @@ def backward(
     results = (out, lse, grad_out, grad_lse)
     wanted = (bias_gradient or buffers[3] is not None, sinks_gradient or buffers[4] is not None)
     tensors = (q, k, v, *results, *options[:ARRAY_COUNT])
-    if not (is_intercepted(torch, tensors) or is_differentiated(torch, tensors)):
+    if is_differentiated(torch, tensors):
+        refuse_given_results(_GRADIENT_NAMES, buffers)
+    elif not is_intercepted(torch, tensors):
         return _core.attention_backward(q, k, v, options, *results, *wanted, *buffers, None)
     gradients = _with_gaps(attention_backward(q, k, v, *results, *wanted, *options), *wanted)
-    names = ("grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks")
-    return [deliver(names[i], gradients[i], buffers[i]) for i in range(len(names))]
+    return [deliver(*each) for each in zip(_GRADIENT_NAMES, gradients, buffers, strict=True)]
 
 
 def save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
@@ -158,12 +174,6 @@ def differentiate(
         q, k, v, options, out, lse, grad_out, grad_lse, bias_gradient, sinks_gradient, buffers
     )
     return (*gradients, *(None,) * (len(options) - 2))
-
-
-SLOPES_HAVE_NO_GRADIENT = (
-    "alibi_slopes requires grad, but Treadle computes no gradient for them; pass "
-    "alibi_slopes.detach(), or learn them through a bias"
-)
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
