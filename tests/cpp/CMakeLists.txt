@@ -13,14 +13,16 @@ target_link_libraries(treadle_probe PRIVATE treadle_internals)
 add_library(treadle_test_support OBJECT support.cpp)
 target_link_libraries(treadle_test_support PUBLIC treadle_internals GTest::gmock GTest::gtest_main)
 
-add_executable(treadle_tests graph_test.cpp plan_test.cpp runtime_test.cpp cache_test.cpp)
+add_executable(treadle_tests
+  graph_test.cpp backward_graph_test.cpp plan_test.cpp runtime_test.cpp cache_test.cpp)
 target_link_libraries(treadle_tests PRIVATE treadle_test_support)
 target_compile_definitions(treadle_tests PRIVATE
   TREADLE_PROBE="$<TARGET_FILE:treadle_probe>" TREADLE_FAKE_CUDA="$<TARGET_FILE:treadle_fake_cuda>")
 add_dependencies(treadle_tests treadle_probe treadle_fake_cuda)
 gtest_discover_tests(treadle_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 
-add_executable(treadle_cpu_tests cpu_engine_test.cpp cpu_thread_pool_test.cpp cpu_vector_test.cpp)
+add_executable(treadle_cpu_tests cpu_backward_test.cpp cpu_engine_test.cpp cpu_thread_pool_test.cpp
+  cpu_vector_test.cpp dropout_test.cpp)
 target_link_libraries(treadle_cpu_tests PRIVATE treadle_internals GTest::gtest_main)
 gtest_discover_tests(treadle_cpu_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 
