@@ -1,4 +1,4 @@
-"""The example, and the code in the manual."""
+"""The examples, and the code in the manual."""
 
 import re
 from pathlib import Path
@@ -18,6 +18,28 @@ def test_the_example_matches_its_reference() -> None:
     variables = {"CUDA_VISIBLE_DEVICES": ""} if device.NAME == "cpu" else {}
     printed = process.output(str(ROOT / "examples" / "python" / "attention.py"), **variables)
     assert f"engine: {device.ENGINE}\n" in printed
+
+
+@pytest.mark.devices("cpu")
+def test_a_pretrained_model_fine_tunes_as_with_eager_attention() -> None:
+    """The example downloads the model, and fails unless its logits and losses match."""
+    printed = process.output(str(ROOT / "examples" / "python" / "finetune.py"))
+    losses = [float(loss) for loss in re.findall(r"^ +\d+ +\S+ +(\S+)$", printed, re.MULTILINE)]
+    assert losses[0] > losses[1] > losses[2]
+    # Three steps through 30 layers.
+    assert "('attention', 'cpu'): 90" in printed
+    assert "('attention_backward', 'cpu'): 90" in printed
+
+
+@pytest.mark.devices("cpu")
+def test_a_tiny_llama_learns_as_with_pytorchs_attention() -> None:
+    printed = process.output(str(ROOT / "examples" / "python" / "train_llama.py"), "--tiny")
+    steps = re.findall(r"^ +\d+ +(\S+) +(\S+) +\S+ +\S+$", printed, re.MULTILINE)
+    stock, ours = ([float(step[column]) for step in steps] for column in (0, 1))
+    assert len(ours) == 50
+    assert ours == pytest.approx(stock, abs=1e-3)
+    assert ours[-1] < ours[0] / 2
+    assert "('attention_backward', 'cpu'): 100" in printed
 
 
 def test_the_code_in_the_manual_runs() -> None:
