@@ -1,25 +1,17 @@
 // What is compiled into the sm90 forward kernel, and the shared memory that follows from it.
 #pragma once
 
+#include "attention/score_parameters.h"
 #include "tile/scalars.h"
 #include "tile/tile_layout.h"
 
 namespace treadle::attention {
 
-enum class Scalar : int { kNone, kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
-
 struct ForwardConfig {
-  Scalar element;
+  ScoreConfig score;
   int qk_size;
   int v_size;
-
-  Scalar bias;
-  bool softcap;
-  bool alibi;
   bool sinks;
-  bool dropout;
-  /// The scale is positive, so it can wait until after the row maximum.
-  bool positive_scale;
   /// Lengths or offsets are on the device, so tiles come from the table of sequence_table.cuh.
   bool device_lengths;
 
@@ -34,25 +26,14 @@ struct ForwardConfig {
   bool q_in_registers;
   /// O leaves through shared memory and TMA, not straight from registers.
   bool staged_output;
-  /// Consumers take turns on the tensor cores.
-  bool take_turns;
   /// A thread's scores that are exponentiated ahead of the wait for P V.
   int overlap;
-  /// O is rescaled only when one of the warp's row maxima has moved.
-  bool skip_rescale;
   /// The kernel may be launched in clusters that share K and V.
   bool multicast;
 
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
   /// wgmma sums 16 columns at a time; TMA fills the rest with zeros.
   [[nodiscard]] constexpr int qk_depth() const { return tile::round_up(qk_size, 16); }
-  [[nodiscard]] constexpr bool additive_bias() const {
-    return bias != Scalar::kNone && bias != Scalar::kBool;
-  }
-  /// Whether the score policy has multiplied by the scale before the softmax sees the scores.
-  [[nodiscard]] constexpr bool scales_early() const {
-    return additive_bias() || alibi || (!positive_scale && !softcap);
-  }
 };
 
 /// The previous tile (whose O is still to be written), the current one, and two ahead.

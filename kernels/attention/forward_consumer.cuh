@@ -31,14 +31,14 @@ class Consumer {
       : parameters_(parameters), warp_(warp), consumer_(warp / 4) {}
 
   __forceinline__ void run() {
-    if (consumer_ == kConfig.consumers - 1) end_turn();
+    turns_.open();
     for (;; work_at_.advance(), q_at_.advance()) {
       Shared::work_ring().wait_full(work_at_);
       // The shuffles show the compiler that branches on these do not diverge.
       const bool finished = tile::shuffle(work().finished, 0) != 0;
       const int last_width = tile::shuffle(share().last_width, 0);
-      const int unmasked_begin = tile::shuffle(share().unmasked_begin, 0);
-      const int unmasked_end = tile::shuffle(share().unmasked_end, 0);
+      const int unmasked_begin = tile::shuffle(share().unmasked.begin, 0);
+      const int unmasked_end = tile::shuffle(share().unmasked.end, 0);
       key_ = tile::shuffle(work().last_key, 0);
       key_begin_ = finished ? -1 : tile::shuffle(work().key_begin, 0);
       const auto masked = [&] { return key_ < unmasked_begin || key_ + kBlock > unmasked_end; };
@@ -58,9 +58,9 @@ class Consumer {
           run_inner_step();
         } while (key_ >= unmasked_begin);
       }
-      rescale_output_if_needed();
+      rescale_output();
     }
-    if (consumer_ == 0) wait_for_turn();
+    turns_.close();
     Writer::wait_for_stores();
   }
 
@@ -72,8 +72,22 @@ class Consumer {
     return tile.shares[consumer_].first_token + (warp_ % 4 * 16 >> parameters_.pack_shift);
   }
 
+  [[nodiscard]] __forceinline__ ThreadRows thread_rows() const {
+    return {parameters_.pack_shift, warp_first_token(work())};
+  }
+
   __forceinline__ void start_tile() {
-    policy_.start_tile(parameters_, work(), warp_first_token(work()));
+    const ThreadRows rows = thread_rows();
+    policy_.move_to(parameters_.score, work().visibility, work().batch, work().first_head, rows);
+    if constexpr (kConfig.score.dropout) {
+      const DropoutParameters& dropout = parameters_.score.dropout;
+      const u32 head = static_cast<u32>(work().batch) * parameters_.score.heads + work().first_head;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        dropout_[half] = dropout_row(dropout.seed.at(0), dropout.offset.at(0),
+                                     head + rows.head[half], rows.token[half]);
+      }
+    }
     Shared::q_ring(consumer_).wait_full(q_at_);
     if constexpr (kConfig.q_in_registers) {
       tile::load(q_, Shared::q(consumer_, q_at_.stage), warp_ % 4 * 16);
@@ -122,7 +136,7 @@ class Consumer {
   __forceinline__ void run_edge_step(bool masked) {
     Scores scores;
     issue_scores<kBlock>(scores);
-    rescale_output_if_needed();
+    rescale_output();
     const RunMask<kBlock> mask = find_mask<kBlock>();
     Shared::v_ring().wait_full(kv_at_);
     run_values<kWidthStep>();
@@ -131,20 +145,18 @@ class Consumer {
       if (masked) mask.apply(scores, minus_infinity());
     });
     release_in_cluster(Shared::v_ring().empty(kv_at_));
-    if constexpr (!kConfig.skip_rescale) rescale_output();
     finish_softmax<kBlock>(scores);
   }
 
   __forceinline__ void run_inner_step() {
     Scores scores;
     issue_scores<kBlock>(scores);
-    rescale_output_if_needed();
+    rescale_output();
     Shared::v_ring().wait_full(kv_at_);
     issue_values<kBlock>();
     tile::wgmma_wait<1>();
     start_softmax<kBlock>(scores, [] {});
     wait_for_values();
-    if constexpr (!kConfig.skip_rescale) rescale_output();
     finish_softmax<kBlock>(scores);
   }
 
@@ -153,8 +165,8 @@ class Consumer {
     for (; key_ >= key_begin_; key_ -= kBlock, kv_at_.advance()) {
       Shared::k_ring().wait_full(kv_at_);
       Shared::v_ring().wait_full(kv_at_);
-      wait_for_turn();
-      end_turn();
+      turns_.wait();
+      turns_.pass();
       release_keys();
       release_in_cluster(Shared::v_ring().empty(kv_at_));
     }
@@ -170,7 +182,7 @@ class Consumer {
   template <int kWidth>
   __forceinline__ void issue_scores(Scores& scores) {
     Shared::k_ring().wait_full(kv_at_);
-    wait_for_turn();
+    turns_.wait();
     tile::wgmma_fence();
     if constexpr (kConfig.q_in_registers) {
       tile::multiply_transposed<kWidth>(scores, q_, Shared::k()[kv_at_.stage]);
@@ -188,7 +200,7 @@ class Consumer {
                                       output_started_);
     tile::wgmma_commit();
     output_started_ = true;
-    end_turn();
+    turns_.pass();
   }
 
   /// P V at the width of the waiting weights.
@@ -212,17 +224,8 @@ class Consumer {
 
   template <int kWidth>
   [[nodiscard]] __forceinline__ RunMask<kWidth> find_mask() const {
-    const Visibility visibility = work().visibility;
-    const ThreadRows rows(parameters_.pack_shift, warp_first_token(work()));
-    RunMask<kWidth> mask;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      // Rows past the length copy the last real one, whose bias they read.
-      const int token = tile::lesser(rows.token[half], visibility.q_length - 1);
-      mask.set_row(half, visibility.begin(parameters_.band, token) - key_,
-                   visibility.end(parameters_.band, token) - key_);
-    }
-    return mask;
+    return RunMask<kWidth>::template of_band<false>(parameters_.order.band, work().visibility,
+                                                    thread_rows(), key_);
   }
 
   /// The part that leaves P's registers alone, and so can run under P V.
@@ -230,7 +233,8 @@ class Consumer {
   __forceinline__ void start_softmax(Scores& scores, Mask mask) {
     tile::pin<kWidth>(scores);
     release_keys();
-    policy_.template modify<kWidth>(scores, parameters_.score, work(), key_);
+    policy_.template cap<kWidth>(scores, parameters_.score);
+    policy_.template add_terms<kWidth>(scores, parameters_.score, work().visibility, key_);
     mask();
     softmax_.template raise_peak<kWidth>(scores, parameters_.score.to_log2, rescale_);
     softmax_.template exponentiate<kWidth, 0, tile::lesser(kConfig.overlap, kWidth / 2)>(
@@ -243,7 +247,16 @@ class Consumer {
   __forceinline__ void finish_softmax(Scores& scores) {
     softmax_.template exponentiate<kWidth, tile::lesser(kConfig.overlap, kWidth / 2), kWidth / 2>(
         scores, parameters_.score.to_log2);
-    policy_.template drop<kWidth>(scores, parameters_.score, key_);
+    if constexpr (kConfig.score.dropout) {
+      const int own_key = key_ + tile::fragment_column();
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        const u32 threshold = parameters_.score.dropout.threshold;
+        if (!dropout_[scores.half(i)].keeps(own_key + scores.column(i), threshold)) {
+          scores.values[i] = 0;
+        }
+      }
+    }
     // If the tile ends here, its P V runs at full width.
     weights_ = {};
     tile::convert<kWidth>(weights_, scores);
@@ -253,14 +266,9 @@ class Consumer {
   }
 
   __forceinline__ void rescale_output() {
+    if (!tile::any_lane(rescale_[0] != 1 || rescale_[1] != 1)) return;
 #pragma unroll
     for (int i = 0; i < output_.kCount; ++i) output_.values[i] *= rescale_[output_.half(i)];
-  }
-
-  __forceinline__ void rescale_output_if_needed() {
-    if (kConfig.skip_rescale && tile::any_lane(rescale_[0] != 1 || rescale_[1] != 1)) {
-      rescale_output();
-    }
   }
 
   __forceinline__ void finish_previous_tile() {
@@ -283,18 +291,10 @@ class Consumer {
     }
   }
 
-  __forceinline__ void wait_for_turn() const {
-    if constexpr (kConfig.take_turns) tile::named_barrier_sync(1 + consumer_, 256);
-  }
-
-  __forceinline__ void end_turn() const {
-    const int next = consumer_ + 1 == kConfig.consumers ? 0 : consumer_ + 1;
-    if constexpr (kConfig.take_turns) tile::named_barrier_arrive(1 + next, 256);
-  }
-
   const ForwardParameters& parameters_;
   const int warp_;
   const int consumer_;
+  const tile::Turns<kConfig.consumers> turns_ = {consumer_};
   const bool first_lane_ = tile::lane_index() == 0;
   typename Shared::WorkRing::Position work_at_;
   typename Shared::QRing::Position q_at_;
@@ -304,8 +304,9 @@ class Consumer {
   int key_ = 0;
   int key_begin_ = 0;
 
-  ScorePolicy<kConfig> policy_;
-  Softmax<kConfig.additive_bias()> softmax_;
+  ScorePolicy<kConfig.score, kBlock> policy_;
+  DropoutRow dropout_[2];
+  Softmax<kConfig.score.additive_bias()> softmax_;
   float rescale_[2] = {1, 1};
   tile::RegisterTile<Element, kConfig.qk_depth()> q_ = {};
   /// P of the previous step, of which `weight_columns_` are still to be multiplied by V.

@@ -5,12 +5,10 @@
 #pragma once
 
 #include "attention/forward_shared.cuh"
+#include "attention/tile_source.cuh"
 #include "tile/row_window.cuh"
 
 namespace treadle::attention {
-
-/// Enough blocks to cover the latency of a claim and of Q. Claiming sooner would unbalance the end.
-inline constexpr int kClaimLead = 3;
 
 template <ForwardConfig kConfig, bool kValues, class Tile>
 __forceinline__ void stream_blocks(const ForwardParameters& parameters, Tile stages) {
@@ -24,8 +22,7 @@ __forceinline__ void stream_blocks(const ForwardParameters& parameters, Tile sta
 
   typename Shared::KvRing::Position at;
   const auto pass_blank_stage = [&] {
-    ring.wait_empty(at);
-    tile::mbarrier_arrive(ring.full(at));
+    ring.pass(at);
     at.advance();
   };
 

@@ -29,8 +29,8 @@ class OutputWriter {
         const int head = work.first_head + rows.head[half];
         row = with_sink(row, head_value(parameters.score.sinks, 0, head));
       }
-      if constexpr (kConfig.dropout) row.normaliser *= parameters.score.dropout.keep_scale;
-      if (kConfig.device_lengths && rows.token[half] >= work.visibility.q_length) {
+      if constexpr (kConfig.score.dropout) row.normaliser *= parameters.score.dropout.keep_scale;
+      if (kConfig.device_lengths && rows.token[half] >= work.visibility.rows) {
         row = {0, minus_infinity()};
       }
       normaliser_[half] = row.normaliser;
@@ -40,7 +40,7 @@ class OutputWriter {
     const int lane = tile::lane_index() % 4;
     const int token = lane == 0 ? rows.token[0] : rows.token[1];
     if (lane < 2 && token < work.lse_rows) {
-      const i64 at = offset(parameters.lse, lane == 0 ? rows.head[0] : rows.head[1], token);
+      const i64 at = parameters.lse.offset(lane == 0 ? rows.head[0] : rows.head[1], token);
       parameters.lse_data[work.lse_start + at] = lane == 0 ? results[0].lse : results[1].lse;
     }
     wait_for_stores();
@@ -54,7 +54,7 @@ class OutputWriter {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Element* const row = static_cast<Element*>(parameters_.output_data) + work_.output_start +
-                             offset(parameters_.output, rows.head[half], rows.token[half]);
+                             parameters_.output.offset(rows.head[half], rows.token[half]);
         tile::store_scaled_row(row, output, half, normaliser_,
                                rows.token[half] < work_.output_rows);
       }
@@ -85,10 +85,6 @@ class OutputWriter {
   }
 
  private:
-  static __forceinline__ i64 offset(const TensorRows& tensor, int head, int token) {
-    return head * tensor.head_stride + token * tensor.window.row_stride;
-  }
-
   const ForwardParameters& parameters_;
   const Work& work_;
   int warp_, first_token_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/forward_parameters.h"
+#include "attention/values.cuh"
 #include "tile/pipeline.cuh"
 #include "tile/tile.cuh"
 
@@ -13,7 +14,7 @@ struct alignas(16) Share {
   /// Keys of the last block that any of its rows sees.
   i32 last_width;
   /// The keys that all of its rows see. The end is negative if it has no rows.
-  i32 unmasked_begin, unmasked_end;
+  ColumnRange unmasked;
 };
 
 /// One tile, as the scheduler describes it to the other warps.
@@ -30,32 +31,9 @@ struct alignas(16) Work {
 };
 static_assert(sizeof(Work) <= kWorkBytes);
 
-template <Scalar kType>
-struct ScalarType;
-template <>
-struct ScalarType<Scalar::kBool> {
-  using Type = tile::u8;
-};
-template <>
-struct ScalarType<Scalar::kFloat16> {
-  using Type = tile::Float16;
-};
-template <>
-struct ScalarType<Scalar::kBFloat16> {
-  using Type = tile::BFloat16;
-};
-template <>
-struct ScalarType<Scalar::kFloat32> {
-  using Type = float;
-};
-template <>
-struct ScalarType<Scalar::kFloat64> {
-  using Type = double;
-};
-
 template <ForwardConfig kConfig>
 struct ForwardShared {
-  using Element = typename ScalarType<kConfig.element>::Type;
+  using Element = typename ScalarType<kConfig.score.element>::Type;
   using QTile = tile::SharedTile<Element, 64, kConfig.qk_depth()>;
   using KTile = tile::SharedTile<Element, kConfig.key_block, kConfig.qk_depth()>;
   using VTile = tile::SharedTile<Element, kConfig.key_block, kConfig.v_size>;

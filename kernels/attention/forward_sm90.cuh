@@ -47,11 +47,7 @@ __forceinline__ void forward_sm90(const ForwardParameters& parameters) {
   if (warp < 4) {
     tile::shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      if constexpr (kConfig.device_lengths) {
-        schedule_tiles<kConfig>(parameters, ClaimedTiles{});
-      } else {
-        schedule_tiles<kConfig>(parameters, FixedTiles{});
-      }
+      schedule_tiles<kConfig>(parameters);
     } else if (warp == 1) {
       if (tile::elect_one()) stream_blocks<kConfig, false>(parameters, Shared::k());
     } else if (warp == 2) {

@@ -1,7 +1,8 @@
 // Which of a thread's scores are visible, where each of its two rows sees one run of columns.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/band.h"
+#include "attention/score.cuh"
 #include "tile/tile.cuh"
 
 namespace treadle::attention {
@@ -19,6 +20,21 @@ class RunMask {
       visible_[half][word] = low_bits(last - 32 * word) & ~low_bits(first - 32 * word);
       tile::pin(visible_[half][word]);
     }
+  }
+
+  /// The band, for a block that starts at `first_column`. Rows past the length copy the last real
+  /// one, whose bias they read, unless they are to see nothing.
+  template <bool kHidePadding>
+  static __forceinline__ RunMask of_band(const Band& band, const Visibility visibility,
+                                         const ThreadRows& rows, int first_column) {
+    RunMask mask;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile::lesser(rows.token[half], visibility.rows - 1);
+      const int end = kHidePadding && row != rows.token[half] ? 0 : visibility.end(band, row);
+      mask.set_row(half, visibility.begin(band, row) - first_column, end - first_column);
+    }
+    return mask;
   }
 
   /// Replaces each hidden score with `hidden`.

@@ -1,24 +1,12 @@
-// What happens to scores between Q K^T and the softmax: soft cap, bias and ALiBi; and, after
-// it, dropout.
+// What happens to scores between Q K^T and the softmax: soft cap, bias and ALiBi.
 #pragma once
 
-#include "attention/forward_shared.cuh"
+#include "attention/band.h"
+#include "attention/score_parameters.h"
 #include "attention/softmax.cuh"
+#include "attention/values.cuh"
 
 namespace treadle::attention {
-
-__forceinline__ float widen(tile::Float16 value) { return tile::to_float(value); }
-__forceinline__ float widen(tile::BFloat16 value) { return tile::to_float(value); }
-__forceinline__ float widen(float value) { return value; }
-__forceinline__ float widen(double value) { return static_cast<float>(value); }
-
-__forceinline__ float head_value(const HeadValues& values, int batch, int head) {
-  const i64 at = batch * values.batch_stride + head * values.head_stride;
-  if (values.type == Scalar::kFloat32) return static_cast<const float*>(values.data)[at];
-  if (values.type == Scalar::kFloat64) return widen(static_cast<const double*>(values.data)[at]);
-  const tile::u16 bits = static_cast<const tile::u16*>(values.data)[at];
-  return values.type == Scalar::kFloat16 ? widen(tile::Float16{bits}) : widen(tile::BFloat16{bits});
-}
 
 /// Where a thread's two rows lie.
 struct ThreadRows {
@@ -36,84 +24,70 @@ struct ThreadRows {
   }
 };
 
-template <ForwardConfig kConfig>
+template <ScoreConfig kConfig, int kBlock>
 class ScorePolicy {
  public:
-  using Scores = tile::Accumulator<kConfig.key_block>;
+  using Scores = tile::Accumulator<kBlock>;
 
-  __forceinline__ void start_tile(const ForwardParameters& parameters, const Work& work,
-                                  int warp_first_token) {
-    const ThreadRows rows(parameters.pack_shift, warp_first_token);
+  __forceinline__ void move_to(const ScoreParameters& parameters, const Visibility& visibility,
+                               int batch, int first_head, const ThreadRows& rows) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int head = work.first_head + rows.head[half];
+      const int head = first_head + rows.head[half];
       if constexpr (kConfig.alibi) {
-        slope_[half] = head_value(parameters.score.alibi_slopes, work.batch, head);
-        diagonal_[half] = rows.token[half] + work.visibility.diagonal;
-      }
-      if constexpr (kConfig.dropout) {
-        const DropoutParameters& dropout = parameters.score.dropout;
-        dropout_[half] = dropout_row(dropout.seed.at(0), dropout.offset.at(0),
-                                     static_cast<u32>(work.batch) * parameters.score.heads + head,
-                                     rows.token[half]);
+        slope_[half] = head_value(parameters.alibi_slopes, batch, head);
+        diagonal_[half] = rows.token[half] + visibility.diagonal;
       }
       if constexpr (kConfig.bias != Scalar::kNone) {
-        const Bias& bias = parameters.score.bias;
+        const Bias& bias = parameters.bias;
         // Rows past the length reread the last real one: their own may be NaN, or not exist.
-        const int token = tile::lesser(rows.token[half], work.visibility.q_length - 1);
+        const int token = tile::lesser(rows.token[half], visibility.rows - 1);
         bias_row_[half] =
-            work.batch * bias.batch_stride + head * bias.head_stride + token * bias.row_stride;
+            batch * bias.batch_stride + head * bias.head_stride + token * bias.row_stride;
+      }
+    }
+  }
+
+  /// Leaves tanh of the scaled scores, if there is a soft cap.
+  template <int kWidth>
+  static __forceinline__ void cap(Scores& scores, const ScoreParameters& parameters) {
+    if constexpr (kConfig.softcap) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        scores.values[i] = hyperbolic_tangent(scores.values[i] * parameters.before_cap);
       }
     }
   }
 
   template <int kWidth>
-  __forceinline__ void modify(Scores& scores, const ScoreParameters& parameters, const Work& work,
-                              int first_key) const {
+  __forceinline__ void add_terms(Scores& scores, const ScoreParameters& parameters,
+                                 const Visibility& visibility, int first_column) const {
+    if constexpr (kConfig.scales_early()) {
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
-      if constexpr (kConfig.softcap)
-        scores.values[i] = cap(scores.values[i] * parameters.before_cap);
-      if constexpr (kConfig.scales_early()) scores.values[i] *= parameters.scale;
+      for (int i = 0; i < kWidth / 2; ++i) scores.values[i] *= parameters.scale;
     }
-    const int own_key = first_key + tile::fragment_column();
+    const int own_column = first_column + tile::fragment_column();
     if constexpr (kConfig.alibi) {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
         const int half = Scores::half(i);
-        const float ahead = static_cast<float>(own_key - diagonal_[half]) + Scores::column(i);
+        const float ahead = static_cast<float>(own_column - diagonal_[half]) + Scores::column(i);
         scores.values[i] -= slope_[half] * tile::absolute(ahead);
       }
     }
     if constexpr (kConfig.bias != Scalar::kNone) {
-      const int kv_length = work.visibility.kv_length;
-      if (work.visibility.q_length == 0 || kv_length == 0) return;
-      if (parameters.bias.paired && first_key + kWidth <= kv_length) {
-        add_paired_bias<kWidth>(scores, parameters.bias, own_key);
+      if (visibility.rows == 0 || visibility.columns == 0) return;
+      if (parameters.bias.paired && first_column + kWidth <= visibility.columns) {
+        add_paired_bias<kWidth>(scores, parameters.bias, own_column);
       } else {
-        add_strided_bias<kWidth>(scores, parameters.bias, own_key, kv_length - 1);
-      }
-    }
-  }
-
-  template <int kWidth>
-  __forceinline__ void drop(Scores& weights, const ScoreParameters& parameters,
-                            int first_key) const {
-    if constexpr (kConfig.dropout) {
-      const int own_key = first_key + tile::fragment_column();
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) {
-        const DropoutRow& row = dropout_[Scores::half(i)];
-        if (!row.keeps(own_key + Scores::column(i), parameters.dropout.threshold)) {
-          weights.values[i] = 0;
-        }
+        add_strided_bias<kWidth>(scores, parameters.bias, own_column, visibility.columns - 1);
       }
     }
   }
 
  private:
   /// The hardware's tanh is about as exact as a bf16 weight, but coarser than an fp16 one.
-  static __forceinline__ float cap(float x) {
+  static __forceinline__ float hyperbolic_tangent(float x) {
     if constexpr (kConfig.element == Scalar::kBFloat16) return tile::fast_tanh(x);
     return 1 - 2 * tile::fast_reciprocal(tile::fast_exp2(x * (2 * kLog2E)) + 1);
   }
@@ -128,7 +102,7 @@ class ScorePolicy {
   }
 
   template <int kWidth>
-  __forceinline__ void add_paired_bias(Scores& scores, const Bias& bias, int own_key) const {
+  __forceinline__ void add_paired_bias(Scores& scores, const Bias& bias, int own_column) const {
     using Value = typename ScalarType<kConfig.bias>::Type;
     struct alignas(2 * sizeof(Value)) Pair {
       Value first, second;
@@ -136,30 +110,29 @@ class ScorePolicy {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 2) {
       const Value* row =
-          static_cast<const Value*>(bias.data) + bias_row_[Scores::half(i)] + own_key;
+          static_cast<const Value*>(bias.data) + bias_row_[Scores::half(i)] + own_column;
       const Pair pair = *reinterpret_cast<const Pair*>(row + Scores::column(i));
       apply_bias(scores.values[i], pair.first);
       apply_bias(scores.values[i + 1], pair.second);
     }
   }
 
-  /// Keys past `last_key` reread it, and are masked afterwards.
+  /// Columns past `last_column` reread it, and are masked afterwards.
   template <int kWidth>
-  __forceinline__ void add_strided_bias(Scores& scores, const Bias& bias, int own_key,
-                                        int last_key) const {
+  __forceinline__ void add_strided_bias(Scores& scores, const Bias& bias, int own_column,
+                                        int last_column) const {
     using Value = typename ScalarType<kConfig.bias>::Type;
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
       const Value* row = static_cast<const Value*>(bias.data) + bias_row_[Scores::half(i)];
-      const int key = tile::lesser(own_key + Scores::column(i), last_key);
-      apply_bias(scores.values[i], row[key * bias.key_stride]);
+      const int column = tile::lesser(own_column + Scores::column(i), last_column);
+      apply_bias(scores.values[i], row[column * bias.column_stride]);
     }
   }
 
   float slope_[2];
   int diagonal_[2];
   i64 bias_row_[2];
-  DropoutRow dropout_[2];
 };
 
 }  // namespace treadle::attention

@@ -2,6 +2,8 @@
 // tiles. One block: a bucket sort by the cost of a tile, then a running count of tiles.
 #pragma once
 
+#include "attention/backward_parameters.h"
+#include "attention/forward_parameters.h"
 #include "attention/tile_order.h"
 #include "tile/ptx/math.cuh"
 #include "tile/ptx/thread.cuh"
@@ -28,26 +30,27 @@ __forceinline__ u32 block_running_sum(u32 value, u32* warp_sums, u32& total) {
 }
 
 /// Eight buckets to an octave of visible keys, the most first.
-__forceinline__ int cost_bucket(const Band& band, const Sequence& sequence) {
+__forceinline__ int cost_bucket(const Band& band, const TileExtent& extent) {
   const u32 window = static_cast<u32>(band.left) + band.right;
-  const u32 keys = tile::lesser<u32>(sequence.q_length > 0 ? sequence.kv_length : 0, window) + 8;
+  const u32 keys = tile::lesser<u32>(extent.rows > 0 ? extent.columns : 0, window) + 8;
   const int zeros = tile::count_leading_zeros(keys);
   return 8 * zeros + 7 - static_cast<int>((keys >> (28 - zeros)) % 8);
 }
 
-__forceinline__ void write_sequence_table(const TableParameters& parameters) {
+/// `describe(i)` gives sequence i.
+template <class Description, class Describe>
+__forceinline__ void write_sequence_table(const TileOrder<Description>& order, Describe describe) {
   tile::allow_next_grid();
-  const SequenceTable& table = parameters.table;
+  const SequenceTable<Description>& table = order.table;
   const int thread = tile::thread_index();
   int* const buckets = reinterpret_cast<int*>(tile::shared_memory());
   u32* const warp_sums = reinterpret_cast<u32*>(buckets + kTableThreads);
 
   buckets[thread] = 0;
-  if (thread == 0) *table.claimed_tiles = 0;
+  if (thread < kTableCounters) table.claimed_tiles[thread] = 0;
   tile::sync_block();
   for (int i = thread; i < table.count; i += kTableThreads) {
-    const Sequence sequence = describe_sequence(parameters.layout, i);
-    tile::atomic_add(&buckets[cost_bucket(parameters.band, sequence)], 1);
+    tile::atomic_add(&buckets[cost_bucket(order.band, extent_of(describe(i)))], 1);
   }
   tile::sync_block();
 
@@ -56,21 +59,34 @@ __forceinline__ void write_sequence_table(const TableParameters& parameters) {
   buckets[thread] = static_cast<int>(block_running_sum(size, warp_sums, total) - size);
   tile::sync_block();
   for (int i = thread; i < table.count; i += kTableThreads) {
-    const Sequence sequence = describe_sequence(parameters.layout, i);
-    const int slot = tile::atomic_add(&buckets[cost_bucket(parameters.band, sequence)], 1);
-    table.entries[slot].sequence = sequence;
-    table.entries[slot].grid = tile_grid(parameters.shape, sequence, 1);
+    TableEntry<Description> entry = {.sequence = describe(i)};
+    entry.divide(order.shape);
+    const int bucket = cost_bucket(order.band, extent_of(entry.sequence));
+    table.entries[tile::atomic_add(&buckets[bucket], 1)] = entry;
   }
   tile::sync_block();
 
   u32 tiles_before = 0;
   for (int i = thread; i - thread < table.count; i += kTableThreads) {
     const bool real = i < table.count;
-    const u32 tiles = real ? table.entries[i].grid.units * table.entries[i].grid.q_tiles : 0;
+    const u32 tiles = real ? order.shape.units * table.entries[i].tiles_per_unit : 0;
     const u32 end = tiles_before + block_running_sum(tiles, warp_sums, total);
     if (real) table.entries[i].tile_end = end;
     tiles_before += total;
   }
+}
+
+__forceinline__ void write_forward_table(const ForwardTableParameters& parameters) {
+  write_sequence_table(parameters.order,
+                       [&](int index) { return describe_sequence(parameters.layout, index); });
+}
+
+/// Two blocks: one by queries and one by keys.
+__forceinline__ void write_backward_tables(const BackwardTableParameters& parameters) {
+  const int by_keys = tile::block_index();
+  write_sequence_table(parameters.orders[by_keys], [&](int index) {
+    return describe_pass(parameters.layout, parameters.workspace, index, by_keys == 1);
+  });
 }
 
 }  // namespace treadle::attention

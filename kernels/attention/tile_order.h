@@ -1,7 +1,7 @@
 // The order in which tiles are handed out.
 //
-// A unit is a group of query heads that share a tile. Units are taken in sections whose K and V fit
-// in L2, and within a section the last queries, which see most keys, come first.
+// A unit is a group of heads that share a tile. A unit's tiles are ranked by cost, the dearest
+// first. Units that stream the same tensors are kept close, so that they meet in L2.
 #pragma once
 
 #include "attention/band.h"
@@ -12,77 +12,138 @@ namespace treadle::attention {
 
 using tile::u32;
 
-struct TileGrid {
-  u32 units;
-  u32 section_units;
-  /// Tiles along the queries of one unit.
-  u32 q_tiles;
-};
-
 struct TilePlace {
-  i32 unit, q_tile;
+  /// Negative once there are no more tiles.
+  i32 unit;
+  i32 rank;
 };
-
-/// With `zigzag`, every other section runs backwards, so that the cost of a tile never jumps. That
-/// lets a fixed assignment balance. The last section always ends on its cheapest tiles.
-inline TilePlace place_tile(const TileGrid& grid, u32 index, bool zigzag) {
-  const u32 section = index / (grid.section_units * grid.q_tiles);
-  const u32 first_unit = section * grid.section_units;
-  const u32 units = tile::lesser(grid.section_units, grid.units - first_unit);
-  const u32 within = index - first_unit * grid.q_tiles;
-  const u32 rank = within / units;
-  const bool rising = zigzag && (grid.units - 1 - first_unit) / grid.section_units % 2 == 1;
-  return {static_cast<i32>(first_unit + within - rank * units),
-          static_cast<i32>(rising ? rank : grid.q_tiles - 1 - rank)};
-}
-
-/// Block `block` of `blocks` takes one tile of each round, from alternate ends.
-inline u32 snake_index(u32 round, u32 block, u32 blocks) {
-  return round * blocks + (round % 2 == 0 ? block : blocks - 1 - block);
-}
 
 struct TileShape {
-  /// Query tokens in a tile.
+  /// Tokens in a tile.
   i32 tokens;
-  /// Units in a sequence, and how many of them read the same K.
-  i32 units, units_per_kv_head;
-  /// Keys of one head that a section's K and V may add up to.
-  i32 section_keys;
+  /// Units in a sequence, and how many in a row stream the same head.
+  i32 units, sharing_units;
+  /// Streamed rows, summed over heads, that can stay in L2 together.
+  i32 section_rows;
 };
 
-/// The tiles of `sequences` sequences like this one, in sections of nearly equal size.
-inline TileGrid tile_grid(const TileShape& shape, const Sequence& sequence, i32 sequences) {
-  const u32 units = shape.units * sequences;
-  const u32 kv_heads = tile::greater<u32>(units / shape.units_per_kv_head, 1);
-  const u32 fitting = tile::greater(shape.section_keys / tile::greater(sequence.kv_length, 1), 1);
-  const u32 sections = tile::ceil_div(kv_heads, fitting);
-  return {units, tile::ceil_div(kv_heads, sections) * shape.units_per_kv_head,
-          static_cast<u32>(tile::ceil_div(sequence.rows(), shape.tokens))};
+/// Tile `index` of a section of units, whose tiles run in order of rank.
+inline TilePlace place_in_section(u32 first_unit, u32 units, u32 index) {
+  return {static_cast<i32>(first_unit + index % units), static_cast<i32>(index / units)};
+}
+
+/// For equal lengths: an assignment that balances with no counter to reset. Blocks first take tiles
+/// in pairs, a dear and a cheap one from the two ends of a section, which under a causal mask all
+/// cost the same. The middle of the last section is then dealt out singly, ending on the cheapest.
+struct FixedOrder {
+  u32 tiles_per_unit;
+  u32 section_units, sections_before_last, last_units;
+  u32 pairs_per_block;
+
+  static FixedOrder of(const TileShape& shape, i32 sequences, i32 rows, u32 blocks) {
+    const u32 units = shape.units * sequences;
+    const u32 tiles = tile::greater(tile::ceil_div(rows, shape.tokens), 1);
+    const u32 section_units = 2 * shape.sharing_units;
+    // Between two and four tiles for each block are left to even out the end.
+    const u32 pairs = tile::greater(units * tiles / 2 / blocks, 1U) - 1;
+    const u32 sections = 2 * pairs * blocks / tiles / section_units;
+    return {tiles, section_units, sections, units - sections * section_units, pairs};
+  }
+
+  /// What block `block` of `blocks` does in its turn `round`.
+  [[nodiscard]] TilePlace place(u32 round, u32 block, u32 blocks) const {
+    const auto snake = [&](u32 row) {
+      return row * blocks + (row % 2 ? blocks - 1 - block : block);
+    };
+    const u32 section_pairs = section_units / 2 * tiles_per_unit;
+    if (round < 2 * pairs_per_block) {
+      const u32 pair = snake(round / 2);
+      const u32 section = tile::lesser(pair / section_pairs, sections_before_last);
+      const u32 units = section < sections_before_last ? section_units : last_units;
+      const u32 dear = pair - section * section_pairs;
+      return place_in_section(section * section_units, units,
+                              round % 2 ? units * tiles_per_unit - 1 - dear : dear);
+    }
+    const u32 taken = pairs_per_block * blocks - sections_before_last * section_pairs;
+    const u32 index = taken + snake(round - 2 * pairs_per_block);
+    if (index + taken >= last_units * tiles_per_unit) return {-1, 0};
+    return place_in_section(sections_before_last * section_units, last_units, index);
+  }
+};
+
+/// What the order needs to know of a sequence.
+struct TileExtent {
+  /// Rows to write, and the lengths of the scores.
+  i32 written_rows, rows, columns;
+};
+
+inline TileExtent extent_of(const Sequence& sequence) {
+  return {sequence.rows(), sequence.q_length, sequence.kv_length};
 }
 
 /// One line of the table that orders a batch whose lengths are on the device.
+template <class Description>
 struct TableEntry {
-  Sequence sequence;
-  TileGrid grid;
+  Description sequence;
+  u32 tiles_per_unit, section_units;
   /// Tiles up to and including this sequence's.
   u32 tile_end;
+
+  /// Makes the sections as large as L2 allows, and nearly equal.
+  void divide(const TileShape& shape) {
+    const TileExtent extent = extent_of(sequence);
+    const i32 heads = shape.units / shape.sharing_units;
+    const i32 fitting = tile::greater(shape.section_rows / tile::greater(extent.columns, 1), 1);
+    section_units = tile::ceil_div(heads, tile::ceil_div(heads, fitting)) * shape.sharing_units;
+    tiles_per_unit = tile::ceil_div(extent.written_rows, shape.tokens);
+  }
+
+  /// `index` counts through the table, and is below `tile_end`.
+  [[nodiscard]] TilePlace place(const TileShape& shape, u32 index) const {
+    const u32 tiles = shape.units * tiles_per_unit;
+    const u32 within = index - (tile_end - tiles);
+    // Only nonsense offsets, whose tiles overflow the count, can put the index outside the entry.
+    if (within >= tiles) return {-1, 0};
+    const u32 first_unit = within / (section_units * tiles_per_unit) * section_units;
+    return place_in_section(first_unit, tile::lesser(section_units, shape.units - first_unit),
+                            within - first_unit * tiles_per_unit);
+  }
 };
 
-/// In the workspace. The sequences with the longest tiles come first.
+/// In the workspace. The sequences with the dearest tiles come first.
+template <class Description>
 struct SequenceTable {
   i32* claimed_tiles;
-  TableEntry* entries;
+  TableEntry<Description>* entries;
   i32 count;
 };
 
-inline constexpr int kTableThreads = 512;
-inline constexpr int kTableSharedBytes = 4 * (kTableThreads + 32);
-
-struct TableParameters {
-  BatchLayout layout;
+/// How a kernel finds its tiles: by `fixed` and `dense`, or where lengths are on the device by
+/// `table`.
+template <class Description>
+struct TileOrder {
   Band band;
   TileShape shape;
-  SequenceTable table;
+  FixedOrder fixed;
+  /// Batch entry 1, whose starts are the batch strides.
+  Description dense;
+  SequenceTable<Description> table;
 };
+
+/// Batch entry `batch` of a dense batch, from entry 1.
+inline Sequence dense_entry(Sequence s, i32 batch) {
+  s.q_start *= batch;
+  s.k_start *= batch;
+  s.v_start *= batch;
+  s.output_start *= batch;
+  s.lse_start *= batch;
+  s.batch = batch;
+  return s;
+}
+
+/// One for each launch that may claim from a table.
+inline constexpr int kTableCounters = 2;
+inline constexpr int kTableThreads = 512;
+inline constexpr int kTableSharedBytes = 4 * (kTableThreads + 32);
 
 }  // namespace treadle::attention

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tile/ptx/mbarrier.cuh"
+#include "tile/ptx/thread.cuh"
 #include "tile/scalars.h"
 
 namespace treadle::tile {
@@ -36,11 +37,11 @@ struct Ring {
   [[nodiscard]] __forceinline__ u32 full(Position at) const { return address + 16 * at.stage; }
   [[nodiscard]] __forceinline__ u32 empty(Position at) const { return full(at) + 8; }
 
-  /// The producer arrives once on `full`; `releases` arrivals make a stage empty.
-  __forceinline__ void initialise(int releases) const {
+  /// `releases` arrivals make a stage empty, and `producers` make it full.
+  __forceinline__ void initialise(int releases, int producers = 1) const {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      mbarrier_init(full({stage}), 1);
+      mbarrier_init(full({stage}), producers);
       mbarrier_init(empty({stage}), releases);
     }
   }
@@ -48,9 +49,34 @@ struct Ring {
   __forceinline__ void wait_full(Position at) const { mbarrier_wait(full(at), at.parity); }
   __forceinline__ void wait_empty(Position at) const { mbarrier_wait(empty(at), at.parity ^ 1); }
 
+  /// Fills a stage with nothing.
+  __forceinline__ void pass(Position at) const {
+    wait_empty(at);
+    mbarrier_arrive(full(at));
+  }
+
   /// Waits for every release still to come, so that no cluster peer signals a block that has left.
   __forceinline__ void drain(Position next) const {
     for (int i = 0; i < kStages; ++i, next.advance()) wait_empty(next);
+  }
+};
+
+/// Makes `kGroups` warpgroups take turns, so that one's products run under the others' arithmetic.
+template <int kGroups>
+struct Turns {
+  int group;
+
+  /// Gives group 0 the first turn.
+  __forceinline__ void open() const {
+    if (group == kGroups - 1) pass();
+  }
+  __forceinline__ void wait() const { named_barrier_sync(1 + group, 256); }
+  __forceinline__ void pass() const {
+    named_barrier_arrive(group == kGroups - 1 ? 1 : 2 + group, 256);
+  }
+  /// Takes up the turn that the last group has passed to nobody.
+  __forceinline__ void close() const {
+    if (group == 0) wait();
   }
 };
 

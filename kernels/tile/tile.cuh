@@ -198,10 +198,10 @@ __forceinline__ void multiply_transposed(Accumulator<kColumns>& d,
 }
 
 /// Issues d += a * b, or without `accumulate` d = a * b, over the first `kWidth` columns of a.
-template <int kWidth, int kColumns, class Element, int kDepth>
+template <int kWidth, int kColumns, class Element, int kDepth, int kWider>
 __forceinline__ void multiply_accumulate(Accumulator<kColumns>& d,
                                          const RegisterTile<Element, kDepth>& a,
-                                         SharedTile<Element, kDepth, kColumns> b,
+                                         SharedTile<Element, kDepth, kWider> b,
                                          bool accumulate = true) {
 #pragma unroll
   for (int step = 0; step < kWidth / 16; ++step) {

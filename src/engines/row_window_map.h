@@ -16,6 +16,8 @@ class RowWindowMap {
     runtime::encode_tensor_map(spec_, data, map);
   }
 
+  [[nodiscard]] int box_rows() const { return static_cast<int>(spec_.box[2]); }
+
  private:
   runtime::TensorMapSpec spec_;
 };

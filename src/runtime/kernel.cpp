@@ -1,5 +1,6 @@
 #include "runtime/kernel.h"
 
+#include <future>
 #include <list>
 #include <mutex>
 #include <optional>
@@ -96,6 +97,24 @@ const Kernel& load_kernel(const KernelSource& source, int shared_bytes, int devi
   const std::lock_guard lock(variant.mutex);
   if (!variant.kernel) variant.kernel = load_on_device(source, shared_bytes, device);
   return *variant.kernel;
+}
+
+std::vector<const Kernel*> load_kernels(std::span<const KernelRequest> requests, int device) {
+  std::vector<std::future<void>> compiles;
+  for (const KernelRequest& request : requests.subspan(requests.empty() ? 0 : 1)) {
+    Variant& variant = variant_of(request.source, request.shared_bytes, device);
+    const std::lock_guard lock(variant.mutex);
+    if (variant.kernel) continue;
+    compiles.push_back(
+        std::async(std::launch::async, [&request] { cached_cubin(request.source); }));
+  }
+  // A compile that failed is tried again here, and reports its error.
+  std::vector<const Kernel*> kernels;
+  kernels.reserve(requests.size());
+  for (const KernelRequest& request : requests) {
+    kernels.push_back(&load_kernel(request.source, request.shared_bytes, device));
+  }
+  return kernels;
 }
 
 }  // namespace treadle::runtime

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <span>
 #include <string>
+#include <vector>
 
 namespace treadle::runtime {
 
@@ -38,5 +40,13 @@ class Kernel {
 /// From memory, else from disk, else compiled. The kernel lives as long as the process. A hit in
 /// memory costs one look-up of `source.text`.
 const Kernel& load_kernel(const KernelSource& source, int shared_bytes, int device);
+
+struct KernelRequest {
+  KernelSource source;
+  int shared_bytes = 0;
+};
+
+/// Like `load_kernel` for each request, but those not in memory compile side by side.
+std::vector<const Kernel*> load_kernels(std::span<const KernelRequest> requests, int device);
 
 }  // namespace treadle::runtime

@@ -20,10 +20,10 @@ DENSE = [
     "knobs",
     [
         {"consumers": 2, "key_block": 176, "width_step": 48, "kv_stages": 2},
-        {"consumers": 2, "key_block": 128, "q_in_registers": 1, "q_stages": 1, "take_turns": 0},
-        {"consumers": 3, "key_block": 64, "q_stages": 1, "staged_output": 0, "skip_rescale": 0},
+        {"consumers": 2, "key_block": 128, "q_in_registers": 1, "q_stages": 1},
+        {"consumers": 3, "key_block": 64, "q_stages": 1, "staged_output": 0},
         {"multicast": 1, "cluster": 2, "kv_stages": 2},
-        {"multicast": 1, "cluster": 1, "kv_stages": 2, "pack_shift": 0, "section_kib": 200},
+        {"multicast": 1, "cluster": 1, "kv_stages": 2, "pack_shift": 0},
     ],
     ids=str,
 )

@@ -6,6 +6,7 @@
 namespace treadle::tile {
 
 __forceinline__ float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+__forceinline__ u32 bits_of(float value) { return __float_as_uint(value); }
 __forceinline__ int count_set_bits(u32 bits) { return __popc(bits); }
 __forceinline__ int count_leading_zeros(u32 bits) { return __clz(static_cast<int>(bits)); }
 __forceinline__ u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }

@@ -70,6 +70,11 @@ __forceinline__ void grow_registers() {
 /// On global or shared memory. Returns the value before.
 __forceinline__ int atomic_add(int* address, int value) { return atomicAdd(address, value); }
 
+// On global memory.
+__forceinline__ void atomic_accumulate(float* address, float value) { atomicAdd(address, value); }
+__forceinline__ void atomic_accumulate(u64* address, u64 value) { atomicAdd(address, value); }
+__forceinline__ void atomic_maximum(u32* address, u32 value) { atomicMax(address, value); }
+
 /// Eight bytes. Predicated, where an `if` around many of these would become as many branches.
 __forceinline__ void store_global_if(bool wanted, void* address, u32 low, u32 high) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(

@@ -1,11 +1,9 @@
 #include "engines/attention/sm90_config.h"
 
-#include <bit>
-#include <numeric>
-#include <string>
-
+#include "attention/tile_order.h"
+#include "engines/attention/sm90_common.h"
+#include "engines/kernel_text.h"
 #include "engines/knobs.h"
-#include "treadle/error.h"
 
 namespace treadle::engines::sm90 {
 namespace {
@@ -13,35 +11,10 @@ namespace {
 using attention::ForwardConfig;
 using attention::Scalar;
 
-bool fits_shared_memory(const ForwardConfig& config) {
-  return attention::shared_layout(config).bytes <= kSharedBytes;
-}
-
 // Scores, weights, O and perhaps Q.
 int tile_registers(const ForwardConfig& config) {
   return config.key_block * 3 / 4 + config.v_size / 2 +
          (config.q_in_registers ? config.qk_depth() / 4 : 0);
-}
-
-bool fits_registers(const ForwardConfig& config) {
-  return tile_registers(config) <= (config.consumers == 2 ? 200 : 136);
-}
-
-ForwardConfig features_of(const graph::AttentionProblem& problem) {
-  ForwardConfig config = {};
-  config.element = scalar_of(problem.q.type);
-  config.qk_size = static_cast<int>(problem.qk_size());
-  config.v_size = static_cast<int>(problem.v_size());
-  config.bias = problem.bias ? scalar_of(problem.bias->type) : Scalar::kNone;
-  config.softcap = problem.softcap.has_value();
-  config.alibi = problem.alibi_slopes.has_value();
-  config.sinks = problem.sinks.has_value();
-  config.dropout = problem.dropout.has_value();
-  config.positive_scale = static_cast<float>(problem.scale) > 0;
-  config.device_lengths = problem.q_lengths || problem.kv_lengths || problem.q.ragged ||
-                          problem.k.ragged || problem.v.ragged || problem.output.ragged ||
-                          (problem.lse && problem.lse->ragged);
-  return config;
 }
 
 // Keys that a tile of `consumers` warpgroups sees through a narrow window; 0 if it is not narrow.
@@ -54,10 +27,11 @@ int window_span(const graph::AttentionProblem& problem, int consumers) {
 
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
 void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem) {
-  const bool plain = config.bias == Scalar::kNone && !config.alibi && !config.dropout;
+  const bool plain = config.score.plain();
   const auto fits = [plain](const ForwardConfig& candidate) {
     const int registers = (candidate.consumers == 2 ? 192 : 128) - (plain ? 0 : 24);
-    return fits_shared_memory(candidate) && tile_registers(candidate) <= registers;
+    return attention::shared_layout(candidate).bytes <= kSharedBytes &&
+           tile_registers(candidate) <= registers;
   };
   const auto try_to = [&](auto change) {
     ForwardConfig changed = config;
@@ -68,9 +42,7 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
   };
 
   config.consumers = 2;
-  config.take_turns = true;
   config.overlap = 16;
-  config.skip_rescale = true;
   config.kv_stages = 2;
   config.q_stages = 1;
   config.key_block = 128;
@@ -84,7 +56,7 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
     config.key_block =
         tile::round_up(tile::ceil_div(keys, tile::ceil_div(keys, config.key_block)), 16);
   }
-  const bool narrows = !one_block && config.bias == Scalar::kNone;
+  const bool narrows = !one_block && config.score.bias == Scalar::kNone;
   config.width_step = tile::round_up(config.key_block / (narrows ? 2 : 1), 16);
 
   // Both save power, which is what bounds long sequences.
@@ -107,110 +79,61 @@ void apply_knobs(ForwardConfig& config, Knobs& knobs) {
   take_knob(knobs, "q_stages", config.q_stages, 1, 3);
   take_knob(knobs, "q_in_registers", config.q_in_registers, 0, 1);
   take_knob(knobs, "staged_output", config.staged_output, 0, 1);
-  take_knob(knobs, "take_turns", config.take_turns, 0, 1);
   take_knob(knobs, "overlap", config.overlap, 0, 256, 8);
-  take_knob(knobs, "skip_rescale", config.skip_rescale, 0, 1);
   take_knob(knobs, "multicast", config.multicast, 0, config.device_lengths ? 0 : 1);
   config.width_step = tile::lesser(config.width_step, config.key_block);
-  if (!fits_shared_memory(config)) {
-    throw InvalidArgument("the knobs need " +
-                          std::to_string(attention::shared_layout(config).bytes) +
-                          " bytes of shared memory, of " + std::to_string(kSharedBytes) +
-                          "; lower key_block or the stages");
-  }
-  if (!fits_registers(config)) {
-    throw InvalidArgument("the knobs need " + std::to_string(tile_registers(config)) +
-                          " registers for tiles alone; lower key_block or consumers");
-  }
+  require_resources(attention::shared_layout(config).bytes, tile_registers(config),
+                    config.consumers);
 }
-
-std::string text_of(int value) { return std::to_string(value); }
-std::string text_of(bool value) { return value ? "true" : "false"; }
-std::string text_of(Scalar value) { return "Scalar{" + text_of(static_cast<int>(value)) + "}"; }
 
 }  // namespace
 
-Scalar scalar_of(DataType type) {
-  switch (type) {
-    case DataType::kBool:
-      return Scalar::kBool;
-    case DataType::kFloat16:
-      return Scalar::kFloat16;
-    case DataType::kBFloat16:
-      return Scalar::kBFloat16;
-    case DataType::kFloat32:
-      return Scalar::kFloat32;
-    case DataType::kFloat64:
-      return Scalar::kFloat64;
-    default:
-      return Scalar::kNone;
-  }
-}
-
-int pack_shift(const graph::AttentionProblem& problem) {
-  const std::int64_t sharing =
-      std::gcd(problem.heads() / problem.k.dims[1], problem.heads() / problem.v.dims[1]);
-  // A warp's 16 rows hold whole tokens.
-  return std::countr_zero(static_cast<std::uint64_t>(sharing) | 16);
-}
-
 ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs) {
-  ForwardConfig config = features_of(problem);
+  ForwardConfig config = {};
+  config.score = score_config(problem);
+  config.qk_size = static_cast<int>(problem.qk_size());
+  config.v_size = static_cast<int>(problem.v_size());
+  config.sinks = problem.sinks.has_value();
+  config.device_lengths = has_device_lengths(problem);
   choose_tiles(config, problem);
   apply_knobs(config, knobs);
   return config;
 }
 
-runtime::KernelSource forward_source(const ForwardConfig& config) {
-  std::string text =
-      "#include \"attention/forward_sm90.cuh\"\n"
-      "using namespace treadle::attention;\n"
-      "constexpr ForwardConfig kConfig = {\n";
-  const auto field = [&text](const char* name, auto value) {
-    text.append("    .").append(name).append(" = ").append(text_of(value)).append(",\n");
-  };
-  field("element", config.element);
-  field("qk_size", config.qk_size);
-  field("v_size", config.v_size);
-  field("bias", config.bias);
-  field("softcap", config.softcap);
-  field("alibi", config.alibi);
-  field("sinks", config.sinks);
-  field("dropout", config.dropout);
-  field("positive_scale", config.positive_scale);
-  field("device_lengths", config.device_lengths);
-  field("consumers", config.consumers);
-  field("key_block", config.key_block);
-  field("width_step", config.width_step);
-  field("kv_stages", config.kv_stages);
-  field("q_stages", config.q_stages);
-  field("q_in_registers", config.q_in_registers);
-  field("staged_output", config.staged_output);
-  field("take_turns", config.take_turns);
-  field("overlap", config.overlap);
-  field("skip_rescale", config.skip_rescale);
-  field("multicast", config.multicast);
-  text +=
-      "};\n"
-      "extern \"C\" __global__ void __launch_bounds__(kConfig.threads(), 1)\n"
-      "attention_forward_sm90(const __grid_constant__ ForwardParameters parameters) {\n"
-      "  forward_sm90<kConfig>(parameters);\n"
-      "}\n";
-  return {.entry = "attention_forward_sm90", .text = std::move(text), .architecture = "sm_90a"};
+runtime::KernelRequest forward_kernel(const ForwardConfig& config) {
+  FieldList fields;
+  fields.add("score", text_of(config.score))
+      .add("qk_size", config.qk_size)
+      .add("v_size", config.v_size)
+      .add("sinks", config.sinks)
+      .add("device_lengths", config.device_lengths)
+      .add("consumers", config.consumers)
+      .add("key_block", config.key_block)
+      .add("width_step", config.width_step)
+      .add("kv_stages", config.kv_stages)
+      .add("q_stages", config.q_stages)
+      .add("q_in_registers", config.q_in_registers)
+      .add("staged_output", config.staged_output)
+      .add("overlap", config.overlap)
+      .add("multicast", config.multicast);
+  return {sm90_source({.entry = "attention_forward_sm90",
+                       .header = "attention/forward_sm90.cuh",
+                       .name_space = "treadle::attention",
+                       .parameter_type = "ForwardParameters",
+                       .declarations = "constexpr ForwardConfig kConfig = " + fields.text() + ";",
+                       .launch_bounds = "kConfig.threads(), 1",
+                       .body = "forward_sm90<kConfig>(parameters);"}),
+          attention::shared_layout(config).bytes};
 }
 
-const runtime::KernelSource& sequence_table_source() {
-  static const runtime::KernelSource source = {
-      .entry = "attention_sequence_table",
-      .text =
-          "#include \"attention/sequence_table.cuh\"\n"
-          "using namespace treadle::attention;\n"
-          "extern \"C\" __global__ void __launch_bounds__(kTableThreads)\n"
-          "attention_sequence_table(const __grid_constant__ TableParameters parameters) {\n"
-          "  write_sequence_table(parameters);\n"
-          "}\n",
-      .architecture = "sm_90a"};
-  return source;
+runtime::KernelRequest forward_table_kernel() {
+  return {sm90_source({.entry = "attention_forward_table",
+                       .header = "attention/sequence_table.cuh",
+                       .name_space = "treadle::attention",
+                       .parameter_type = "ForwardTableParameters",
+                       .launch_bounds = "kTableThreads",
+                       .body = "write_forward_table(parameters);"}),
+          attention::kTableSharedBytes};
 }
 
 }  // namespace treadle::engines::sm90

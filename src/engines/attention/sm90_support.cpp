@@ -33,6 +33,17 @@ std::optional<std::string> decline_layout(const char* name, const graph::Sequenc
   return std::nullopt;
 }
 
+// Tiles are counted in 32 bits. A ragged batch has far fewer than its dims suggest.
+std::optional<std::string> decline_tile_count(const char* name,
+                                              const graph::AttentionProblem& problem,
+                                              const graph::SequenceOperand& result) {
+  const std::int64_t tiles_per_head = result.ragged ? 1 : result.dims[2] / 128 + 1;
+  if (problem.batch() * problem.heads() <= INT32_MAX / tiles_per_head) return std::nullopt;
+  return to_string(problem.batch() * problem.heads()) + " heads in all meet " +
+         to_string(result.dims[2]) + " rows of " + name +
+         "; split the batch so there are under 2^31 tiles";
+}
+
 }  // namespace
 
 std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device) {
@@ -55,18 +66,23 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
   if (extent >= attention::kUnbounded / 2) {
     return "a sequence has " + to_string(extent) + " rows; it must have fewer than 2^29";
   }
-  // Tiles are counted in 32 bits. A ragged batch has far fewer than its dims suggest.
-  const std::int64_t tiles_per_head = problem.output.ragged ? 1 : problem.q_extent() / 128 + 1;
-  if (problem.batch() * problem.heads() > INT32_MAX / tiles_per_head) {
-    return "q has " + to_string(problem.batch() * problem.heads()) + " heads in all, of " +
-           to_string(problem.q_extent()) + " rows; split the batch so there are under 2^31 tiles";
-  }
+  if (auto reason = decline_tile_count("q", problem, problem.output)) return reason;
   const double softcap = problem.softcap.value_or(1);
   if (std::max({std::abs(problem.scale), std::abs(problem.scale) / softcap, softcap}) >
       FLT_MAX / 2) {
     return "scale, softcap or their ratio is too large; each must fit float32";
   }
   return std::nullopt;
+}
+
+std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
+                                            Device device) {
+  if (auto reason = decline(problem.forward, device)) return reason;
+  if (auto reason = decline_layout("output_gradient", problem.output_gradient)) return reason;
+  if (auto reason = decline_layout("q_gradient", problem.q_gradient)) return reason;
+  if (auto reason = decline_layout("k_gradient", problem.k_gradient)) return reason;
+  if (auto reason = decline_layout("v_gradient", problem.v_gradient)) return reason;
+  return decline_tile_count("k", problem.forward, problem.k_gradient);
 }
 
 }  // namespace treadle::engines::sm90

@@ -8,6 +8,7 @@
 namespace treadle::tile {
 
 inline float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 inline int count_set_bits(u32 bits) { return __builtin_popcount(bits); }
 inline int count_leading_zeros(u32 bits) { return bits == 0 ? 32 : __builtin_clz(bits); }
 inline u32 multiply_high(u32 a, u32 b) { return static_cast<u32>(u64{a} * b >> 32); }

@@ -50,6 +50,11 @@ void grow_registers() {
 inline void wait_for_previous_grid() {}
 inline void allow_next_grid() {}
 
+// Fibers switch only inside the emulator's own functions.
+inline void atomic_accumulate(float* address, float value) { *address += value; }
+inline void atomic_accumulate(u64* address, u64 value) { *address += value; }
+inline void atomic_maximum(u32* address, u32 value) { *address = greater(*address, value); }
+
 inline void store_global_if(bool wanted, void* address, u32 low, u32 high) {
   if (wanted) *static_cast<u64*>(address) = u64{high} << 32 | low;
 }

@@ -1,0 +1,302 @@
+// A warpgroup that computes the gradients of 64 rows of each tile.
+//
+// A step issues the previous step's gradient products and this block's scores. Once the former are
+// done their operands' registers are free for dP, which is issued next. The weights are recomputed
+// under it. Steps run on from tile to tile, so a tile's gradients are written in the next one.
+#pragma once
+
+#include "attention/backward_output.cuh"
+#include "attention/backward_shared.cuh"
+#include "attention/mask.cuh"
+#include "attention/score.cuh"
+
+namespace treadle::attention {
+
+template <BackwardConfig kConfig>
+class BackwardConsumer {
+  static constexpr int kBlock = kConfig.block;
+  static constexpr bool kByKeys = kConfig.by_keys;
+  static constexpr bool kFirst = kConfig.first_gradient;
+  static constexpr bool kSecond = kConfig.second_gradient;
+  using Shared = BackwardShared<kConfig>;
+  using Element = typename Shared::Element;
+  using Scores = tile::Accumulator<kBlock>;
+
+ public:
+  /// `warp` counts from the first consumer's first.
+  __forceinline__ BackwardConsumer(const BackwardParameters& parameters, int warp)
+      : parameters_(parameters), warp_(warp), consumer_(warp / 4) {}
+
+  __forceinline__ void run() {
+    turns_.open();
+    take_blank_stages();
+    for (int previous_work = -1;; work_at_.advance(), held_at_.advance()) {
+      Shared::work_ring().wait_full(work_at_);
+      // The shuffles show the compiler that branches on these do not diverge.
+      const bool finished = tile::shuffle(work().finished, 0) != 0;
+      const int column_begin = tile::shuffle(work().column_begin, 0);
+      const int unmasked_begin = tile::shuffle(work().unmasked[consumer_].begin, 0);
+      const int unmasked_end = tile::shuffle(work().unmasked[consumer_].end, 0);
+      int column = tile::shuffle(work().last_column, 0);
+      int head = 0;
+      if (!finished) start_tile();
+
+      for (bool first_step = true, last_step = false; !last_step; first_step = false) {
+        const bool last_head = head + 1 == Shared::streamed_heads(parameters_);
+        last_step = finished || (last_head && column == column_begin);
+        step(column, head, column < unmasked_begin || column + kBlock > unmasked_end,
+             last_step && !finished);
+        if (first_step && previous_work >= 0) write_gradients(previous_work);
+        sums_started_ = !first_step;
+        head = last_head ? 0 : head + 1;
+        if (last_head) column -= kBlock;
+      }
+      if (finished) break;
+      previous_work = work_at_.stage;
+    }
+    turns_.close();
+  }
+
+ private:
+  [[nodiscard]] __forceinline__ const BackwardWork& work() const {
+    return Shared::work(work_at_.stage);
+  }
+
+  [[nodiscard]] __forceinline__ ThreadRows thread_rows(const BackwardWork& tile) const {
+    const int shift = Shared::pack_shift(parameters_);
+    return {shift, tile.first_token + (16 * warp_ >> shift)};
+  }
+
+  /// A stage that feeds a gradient product is released by the next step; the others are not held.
+  __forceinline__ void take_blank_stages() {
+    Shared::qk_ring().wait_full(at_);
+    Shared::v_ring().wait_full(at_);
+    if constexpr (!kFirst) release(Shared::qk_ring().empty(at_));
+    if constexpr (!kSecond) release(Shared::v_ring().empty(at_));
+    at_.advance();
+  }
+
+  __forceinline__ void start_tile() {
+    if constexpr (!kByKeys) {
+      const ThreadRows rows = thread_rows(work());
+      const Statistics& statistics = parameters_.statistics;
+      policy_.move_to(parameters_.score, work().visibility, work().batch, work().first_head, rows);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const i64 at =
+            work().statistics_start + rows.head[half] * statistics.rows + rows.token[half];
+        queries_[half] = {-minus_infinity(), 0};
+        if (rows.token[half] >= work().visibility.rows) continue;
+        queries_[half] = statistics.queries[at];
+        if constexpr (kConfig.score.dropout) dropout_[half] = statistics.dropout[at];
+      }
+    }
+    if constexpr (kConfig.held_in_registers) {
+      Shared::held_ring(consumer_).wait_full(held_at_);
+      tile::load(held_qk_, Shared::held_qk(consumer_, held_at_.stage), warp_ % 4 * 16);
+      if constexpr (kFirst) {
+        tile::load(held_v_, Shared::held_v(consumer_, held_at_.stage), warp_ % 4 * 16);
+      }
+      tile::sync_warp();
+      release(Shared::held_ring(consumer_).empty(held_at_));
+    } else {
+      Shared::held_ring(consumer_).wait_full(held_at_);
+    }
+  }
+
+  __forceinline__ void step(int column, int head, bool masked, bool frees_held) {
+    Scores scores;
+    Scores gradients;
+    if constexpr (!kFirst) Shared::v_ring().wait_full(previous_);
+    turns_.wait();
+    issue_gradient_products();
+    Shared::qk_ring().wait_full(at_);
+    issue_scores(scores, held_qk_, Shared::held_qk(consumer_, held_at_.stage),
+                 Shared::streamed_qk()[at_.stage]);
+    if constexpr (kFirst) Shared::v_ring().wait_full(at_);
+    tile::wgmma_wait<1>();
+    if constexpr (kFirst) {
+      issue_scores(gradients, held_v_, Shared::held_v(consumer_, held_at_.stage),
+                   Shared::streamed_v()[at_.stage]);
+    }
+    turns_.pass();
+    if constexpr (kFirst) release(Shared::qk_ring().empty(previous_));
+    if constexpr (kSecond) release(Shared::v_ring().empty(previous_));
+    if constexpr (kByKeys) {
+      policy_.move_to(parameters_.score, work().visibility, work().batch, work().first_head + head,
+                      thread_rows(work()));
+    }
+
+    tile::wgmma_wait<kFirst ? 1 : 0>();
+    tile::pin(scores);
+    policy_.template cap<kBlock>(scores, parameters_.score);
+    const Scores capped = scores;
+    policy_.template add_terms<kBlock>(scores, parameters_.score, work().visibility, column);
+    if (masked) {
+      RunMask<kBlock>::template of_band<kByKeys>(parameters_.order.band, work().visibility,
+                                                 thread_rows(work()), column)
+          .apply(scores, minus_infinity());
+    }
+    exponentiate<0, kEarly>(scores);
+    if constexpr (kFirst) {
+      // This passes at once. It ends the basic block, or ptxas would hoist the wait.
+      Shared::v_ring().wait_full(at_);
+      tile::wgmma_wait<0>();
+      tile::pin(gradients);
+      if constexpr (!kSecond) release(Shared::v_ring().empty(at_));
+    }
+    if constexpr (!kConfig.held_in_registers) {
+      release(Shared::held_ring(consumer_).empty(held_at_), frees_held);
+    }
+    exponentiate<kEarly, Scores::kCount>(scores);
+    differentiate(scores, gradients, capped, column);
+    if constexpr (!kFirst) {
+      tile::sync_warp();
+      release(Shared::qk_ring().empty(at_));
+    }
+    previous_ = at_;
+    at_.advance();
+  }
+
+  __forceinline__ void issue_gradient_products() {
+    tile::wgmma_fence();
+    if constexpr (kSecond) {
+      tile::multiply_accumulate<kBlock>(second_, weights_, Shared::streamed_v()[previous_.stage],
+                                        sums_started_);
+    }
+    if constexpr (kFirst) {
+      tile::multiply_accumulate<kBlock>(first_, score_gradients_,
+                                        Shared::streamed_qk()[previous_.stage], sums_started_);
+    }
+    tile::wgmma_commit();
+  }
+
+  template <class InRegisters, class InShared, class Streamed>
+  static __forceinline__ void issue_scores(Scores& scores, const InRegisters& in_registers,
+                                           InShared in_shared, Streamed streamed) {
+    tile::wgmma_fence();
+    if constexpr (kConfig.held_in_registers) {
+      tile::multiply_transposed<kBlock>(scores, in_registers, streamed);
+    } else {
+      tile::multiply_transposed<kBlock>(scores, in_shared, streamed);
+    }
+    tile::wgmma_commit();
+  }
+
+  /// Where the statistics of `values[i]`'s query lie in this stage.
+  static __forceinline__ int own_place(int i) {
+    return 2 * tile::fragment_column() + Shared::Columns::place(Scores::column(i));
+  }
+
+  /// Reads four of the thread's columns at a time.
+  static __forceinline__ void read_columns(const float* from, int i, float (&four)[4]) {
+    struct alignas(16) Four {
+      float values[4];
+    };
+    if (i % 8 != 0) return;
+    const Four read = *reinterpret_cast<const Four*>(from + own_place(i));
+    for (int j = 0; j < 4; ++j) four[j] = read.values[j];
+  }
+
+  template <int kBegin, int kEnd>
+  __forceinline__ void exponentiate(Scores& scores) const {
+    float four[4];
+#pragma unroll
+    for (int i = kBegin; i < kEnd; ++i) {
+      if constexpr (kByKeys) read_columns(Shared::columns(at_.stage).lse, i, four);
+      const float lse = kByKeys ? four[i / 4 % 2 * 2 + i % 2] : queries_[Scores::half(i)].lse;
+      float& score = scores.values[i];
+      score = tile::fast_exp2(kConfig.score.additive_bias()
+                                  ? (score - lse) * kLog2E
+                                  : tile::multiply_add(score, parameters_.score.to_log2, -lse));
+    }
+  }
+
+  /// Turns dP into dS, and rounds the operands of the gradient products.
+  __forceinline__ void differentiate(Scores& weights, Scores& gradients, const Scores& capped,
+                                     int column) {
+    const DropoutParameters& dropout = parameters_.score.dropout;
+    const ThreadRows rows = thread_rows(work());
+    const int own_column = column + tile::fragment_column();
+    float four[4];
+#pragma unroll
+    for (int i = 0; i < Scores::kCount; ++i) {
+      const int half = Scores::half(i);
+      bool kept = true;
+      if constexpr (kConfig.score.dropout && kByKeys) {
+        const DropoutRow row = Shared::columns(at_.stage).dropout[own_place(i)];
+        kept = row.keeps(rows.token[half], dropout.threshold);
+      } else if constexpr (kConfig.score.dropout) {
+        kept = dropout_[half].keeps(own_column + Scores::column(i), dropout.threshold);
+      }
+      if constexpr (kFirst) {
+        if constexpr (kByKeys) read_columns(Shared::columns(at_.stage).delta, i, four);
+        const float delta = kByKeys ? four[i / 4 % 2 * 2 + i % 2] : queries_[half].delta;
+        float& gradient = gradients.values[i];
+        if constexpr (kConfig.score.dropout) gradient = kept ? gradient * dropout.keep_scale : 0;
+        gradient = weights.values[i] * (gradient - delta);
+      }
+      if (!kept) weights.values[i] = 0;
+    }
+    if constexpr (kConfig.bias_gradient) {
+      add_to_bias_sums(parameters_.bias_sums, work(), rows, column, gradients);
+    }
+    if constexpr (kFirst && kConfig.score.softcap) {
+#pragma unroll
+      for (int i = 0; i < Scores::kCount; ++i) {
+        gradients.values[i] *= 1 - capped.values[i] * capped.values[i];
+      }
+    }
+    if constexpr (kFirst) tile::convert<kBlock>(score_gradients_, gradients);
+    if constexpr (kSecond) tile::convert<kBlock>(weights_, weights);
+  }
+
+  __forceinline__ void write_gradients(int work_stage) {
+    const BackwardWork& tile = Shared::work(work_stage);
+    const ThreadRows rows = thread_rows(tile);
+    if constexpr (kFirst) {
+      tile::pin(first_);
+      write_gradient<Element, kByKeys>(parameters_.first, tile, tile.first_start, tile.first_rows,
+                                       rows, first_, parameters_.scale);
+    }
+    if constexpr (kSecond) {
+      tile::pin(second_);
+      write_gradient<Element, kByKeys>(
+          parameters_.second, tile, tile.second_start, tile.second_rows, rows, second_,
+          kConfig.score.dropout ? parameters_.score.dropout.keep_scale : 1);
+    }
+    tile::sync_warp();
+    release(Shared::work_ring().empty({work_stage}));
+  }
+
+  __forceinline__ void release(u32 barrier, bool now = true) const {
+    if (now & first_lane_) tile::mbarrier_arrive(barrier);
+  }
+
+  /// Scores that are exponentiated ahead of the wait for dP: about as many as its time allows.
+  static constexpr int kEarly = Scores::kCount / 16 * 8;
+
+  const BackwardParameters& parameters_;
+  const int warp_;
+  const int consumer_;
+  const tile::Turns<kConfig.consumers> turns_ = {consumer_};
+  const bool first_lane_ = tile::lane_index() == 0;
+  typename Shared::WorkRing::Position work_at_;
+  typename Shared::HeldRing::Position held_at_;
+  /// This step's stage of both streamed tensors, and the previous step's.
+  typename Shared::StreamRing::Position at_, previous_;
+
+  ScorePolicy<kConfig.score, kBlock> policy_;
+  QueryStatistics queries_[2] = {};
+  DropoutRow dropout_[2] = {};
+  tile::RegisterTile<Element, kConfig.qk_depth()> held_qk_ = {};
+  tile::RegisterTile<Element, kConfig.v_depth()> held_v_ = {};
+  /// P and dS of the previous step.
+  tile::RegisterTile<Element, kBlock> weights_ = {}, score_gradients_ = {};
+  tile::Accumulator<kConfig.qk_size> first_ = {};
+  tile::Accumulator<kConfig.v_size> second_ = {};
+  /// False for a tile's first gradient products, which overwrite the sums.
+  bool sums_started_ = false;
+};
+
+}  // namespace treadle::attention

@@ -1,0 +1,108 @@
+// The warps that stream a pass's two tensors and, by keys, the statistics of their queries.
+//
+// A step also uses the stages of the step before, so each ring starts with a blank stage. Each ends
+// with one too, for the step that lets the pipeline run out.
+#pragma once
+
+#include "attention/backward_shared.cuh"
+#include "attention/softmax.cuh"
+#include "attention/tile_source.cuh"
+#include "tile/row_window.cuh"
+
+namespace treadle::attention {
+
+/// Calls `fill(work, column, head, position)` for each step.
+template <BackwardConfig kConfig, bool kWholeWarp, class Fill>
+__forceinline__ void for_each_step(const BackwardParameters& parameters,
+                                   typename BackwardShared<kConfig>::StreamRing ring, Fill fill) {
+  using Shared = BackwardShared<kConfig>;
+  const auto once = [](auto action) {
+    if constexpr (kWholeWarp) tile::sync_warp();
+    if (!kWholeWarp || tile::lane_index() == 0) action();
+  };
+  typename Shared::StreamRing::Position at;
+  once([&] { ring.pass(at); });
+  at.advance();
+  for (typename Shared::WorkRing::Position work_at;; work_at.advance()) {
+    Shared::work_ring().wait_full(work_at);
+    const BackwardWork& work = Shared::work(work_at.stage);
+    if (work.finished) break;
+#pragma unroll 1
+    for (int column = work.last_column; column >= work.column_begin; column -= kConfig.block) {
+#pragma unroll 1
+      for (int head = 0; head < Shared::streamed_heads(parameters); ++head, at.advance()) {
+        fill(work, column, head, at);
+      }
+    }
+    once([&] { tile::mbarrier_arrive(Shared::work_ring().empty(work_at)); });
+  }
+  once([&] { ring.pass(at); });
+}
+
+/// One thread.
+template <BackwardConfig kConfig, bool kValues, class Tile>
+__forceinline__ void stream_tensor(const BackwardParameters& parameters, Tile stages) {
+  using Shared = BackwardShared<kConfig>;
+  const auto ring = kValues ? Shared::v_ring() : Shared::qk_ring();
+  const tile::TensorMap& map = kValues ? parameters.streamed_v_map : parameters.streamed_qk_map;
+  const TensorRows& rows = kValues ? parameters.streamed_v : parameters.streamed_qk;
+  tile::prefetch_tensor_map(map);
+  for_each_step<kConfig, false>(
+      parameters, ring, [&](const auto& work, int column, int head, auto at) {
+        if constexpr (kConfig.device_lengths && !kValues) {
+          const int heads = Shared::streamed_heads(parameters);
+          const int steps_left =
+              (column - work.column_begin) / kConfig.block * heads + heads - 1 - head;
+          const bool first = column == work.last_column && head == 0;
+          if (first ? steps_left <= kClaimLead : steps_left == kClaimLead) {
+            tile::mbarrier_arrive(Shared::claim_barrier());
+          }
+        }
+        const i64 start = kValues ? work.streamed_v_start : work.streamed_qk_start;
+        const tile::RowBox box =
+            tile::row_box(rows.window, start + head * rows.head_stride, column, work.column_end);
+        ring.wait_empty(at);
+        tile::mbarrier_arrive_expecting(ring.full(at), Tile::kBytes);
+        tile::for_each_panel(box, stages[at.stage], [&](const auto& coordinates, u32 to) {
+          tile::tma_load(to, map, coordinates, ring.full(at));
+        });
+      });
+}
+
+/// A whole warp. Sequences start anywhere, which TMA's alignment would not allow.
+template <BackwardConfig kConfig>
+__forceinline__ void stream_statistics(const BackwardParameters& parameters) {
+  using Shared = BackwardShared<kConfig>;
+  constexpr int kEach = tile::ceil_div(kConfig.block, 32);
+  const Statistics& statistics = parameters.statistics;
+  const auto ring = Shared::qk_ring();
+  const int lane = tile::lane_index();
+  for_each_step<kConfig, true>(
+      parameters, ring, [&](const auto& work, int column, int head, auto at) {
+        const i64 start = work.statistics_start + head * statistics.rows + column;
+        const int count = tile::lesser(work.column_end - column, kConfig.block);
+        QueryStatistics queries[kEach] = {};
+        [[maybe_unused]] DropoutRow dropout[kEach] = {};
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          if (32 * i + lane >= count) continue;
+          queries[i] = statistics.queries[start + 32 * i + lane];
+          if constexpr (kConfig.score.dropout)
+            dropout[i] = statistics.dropout[start + 32 * i + lane];
+        }
+        ring.wait_empty(at);
+        auto& columns = Shared::columns(at.stage);
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          if (32 * i + lane >= kConfig.block) continue;
+          const int place = 32 * i + columns.place(lane);
+          columns.lse[place] = queries[i].lse;
+          columns.delta[place] = queries[i].delta;
+          if constexpr (kConfig.score.dropout) columns.dropout[place] = dropout[i];
+        }
+        tile::sync_warp();
+        if (lane == 0) tile::mbarrier_arrive(ring.full(at));
+      });
+}
+
+}  // namespace treadle::attention

@@ -1,0 +1,175 @@
+// The memory-bound kernels before and after the backward passes.
+#pragma once
+
+#include "attention/backward_parameters.h"
+#include "attention/softmax.cuh"
+#include "attention/tile_source.cuh"
+#include "attention/values.cuh"
+
+namespace treadle::attention {
+
+struct alignas(16) Eight {
+  u32 pairs[4];
+};
+
+template <class Element>
+__forceinline__ float dot(const Eight& a, const Eight& b) {
+  const auto value = [](u32 bits) { return widen(Element{static_cast<tile::u16>(bits)}); };
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    sum +=
+        value(a.pairs[i]) * value(b.pairs[i]) + value(a.pairs[i] >> 16) * value(b.pairs[i] >> 16);
+  }
+  return sum;
+}
+
+/// Writes each query's LSE, delta and dropout key. Four lanes share a row, with up to four loads of
+/// each tensor in flight in each.
+__forceinline__ void write_statistics(const StatisticsParameters& p) {
+  tile::wait_for_previous_grid();
+  tile::allow_next_grid();
+  for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
+    const PassSequence& sequence = next.sequence;
+    const int tile_rows = p.order.shape.tokens << p.pack_shift;
+    for (int row = tile::thread_index() / 4; row < tile_rows; row += kRowThreads / 4) {
+      const int token = next.rank * p.order.shape.tokens + (row >> p.pack_shift);
+      const int head = (next.unit << p.pack_shift) + (row & ((1 << p.pack_shift) - 1));
+      const bool real = token < sequence.rows;
+      const auto* const output = static_cast<const tile::u16*>(p.output) + sequence.output_start +
+                                 p.output_rows.offset(head, token);
+      const auto* const gradient = static_cast<const tile::u16*>(p.output_gradient) +
+                                   sequence.held_v_start +
+                                   p.output_gradient_rows.offset(head, token);
+      const float lse = real ? p.lse[sequence.lse_start + p.lse_rows.offset(head, token)] : 0;
+      float delta = 0;
+      for (int first = tile::thread_index() % 4 * 8; first < p.v_size; first += 128) {
+        Eight outputs[4] = {};
+        Eight gradients[4] = {};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (!real || first + 32 * i >= p.v_size) continue;
+          outputs[i] = *reinterpret_cast<const Eight*>(output + first + 32 * i);
+          gradients[i] = *reinterpret_cast<const Eight*>(gradient + first + 32 * i);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          delta += p.element == Scalar::kFloat16 ? dot<tile::Float16>(outputs[i], gradients[i])
+                                                 : dot<tile::BFloat16>(outputs[i], gradients[i]);
+        }
+      }
+      delta = tile::quad_sum(delta);
+      if (!real || tile::thread_index() % 4 != 0) continue;
+
+      if (p.lse_gradient != nullptr) {
+        delta -=
+            p.lse_gradient[sequence.lse_gradient_start + p.lse_gradient_rows.offset(head, token)];
+      }
+      const i64 at = head * p.statistics.rows + sequence.query_row + token;
+      const bool weightless = tile::absolute(lse) == -minus_infinity();
+      p.statistics.queries[at] = weightless ? QueryStatistics{-minus_infinity(), 0}
+                                            : QueryStatistics{lse * p.lse_scale, delta};
+      if (p.statistics.dropout != nullptr) {
+        p.statistics.dropout[at] =
+            dropout_row(p.dropout.seed.at(0), p.dropout.offset.at(0),
+                        static_cast<u32>(sequence.batch) * p.heads + head, token);
+      }
+    }
+  });
+}
+
+/// Sums the units' parts of dK and dV in a fixed order. The units of a head share out a tile's
+/// rows.
+__forceinline__ void sum_parts(const PartsParameters& p) {
+  struct alignas(16) Four {
+    float values[4];
+  };
+  for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
+    const PassSequence& sequence = next.sequence;
+    for (int which = 0; which < 2; ++which) {
+      const Gradient& gradient = p.gradients[which];
+      const int units = static_cast<int>(gradient.heads_per_head) / p.unit_heads;
+      const int head = next.unit / units;
+      const int fours = p.sizes[which] / 4;
+      const i64 start = which == 0 ? sequence.first_start : sequence.second_start;
+      const int written_rows = which == 0 ? sequence.first_rows : sequence.second_rows;
+      for (int i = next.unit % units * kRowThreads + tile::thread_index();
+           i < p.order.shape.tokens * fours; i += units * kRowThreads) {
+        const int token = next.rank * p.order.shape.tokens + i / fours;
+        if (token >= written_rows) break;
+        Four sum = {};
+        for (int unit = head * units; unit < (head + 1) * units && token < sequence.rows; ++unit) {
+          const i64 row = unit * p.key_rows + sequence.key_row + token;
+          const Four part = reinterpret_cast<const Four*>(gradient.parts)[row * fours + i % fours];
+          for (int j = 0; j < 4; ++j) sum.values[j] += part.values[j];
+        }
+        const auto pack = [&](int j) {
+          return p.element == Scalar::kFloat16
+                     ? tile::pack<tile::Float16>(sum.values[j], sum.values[j + 1])
+                     : tile::pack<tile::BFloat16>(sum.values[j], sum.values[j + 1]);
+        };
+        auto* const row =
+            static_cast<tile::u16*>(gradient.data) + start + gradient.rows.offset(head, token);
+        reinterpret_cast<u64*>(row)[i % fours] = u64{pack(2)} << 32 | pack(0);
+      }
+    }
+  });
+}
+
+/// One block for each head, summing in a fixed order.
+__forceinline__ void write_sink_gradient(const SinkParameters& p) {
+  const int head = tile::block_index();
+  const int thread = tile::thread_index();
+  const int batch = p.layout.forward.batch;
+  // Many sequences are likely short, and get a warp each.
+  const int team = batch >= kRowThreads / 32 ? 32 : kRowThreads;
+  const float sink = head_value(p.sinks, 0, head) * p.lse_scale;
+  float sum = 0;
+  for (int index = thread / team; index < batch; index += kRowThreads / team) {
+    const PassSequence sequence = describe_pass(p.layout, p.workspace, index, false);
+    const QueryStatistics* const queries =
+        p.statistics.queries + head * p.statistics.rows + sequence.query_row;
+    for (int token = thread % team; token < sequence.rows; token += team) {
+      const QueryStatistics query = queries[token];
+      if (query.lse == -minus_infinity()) continue;
+      sum -= tile::fast_exp2((sink - query.lse) * (kLog2E / p.lse_scale)) * query.delta;
+    }
+  }
+  float* const sums = reinterpret_cast<float*>(tile::shared_memory());
+  for (int step = 1; step < 32; step *= 2) sum += tile::shuffle_xor(sum, step);
+  if (thread % 32 == 0) sums[thread / 32] = sum;
+  tile::sync_block();
+  if (thread != 0) return;
+  for (int warp = 1; warp < kRowThreads / 32; ++warp) sum += sums[warp];
+  store_value(p.gradient, p.sinks.type, head * p.gradient_stride, sum);
+}
+
+/// Clears the sums of dBias, or rounds them into the gradient.
+__forceinline__ void clear_or_round_bias_sums(const BiasParameters& p) {
+  const bool fixed_point = p.sums.mode != BiasSums::Mode::kFloat;
+  const i64 count = p.dims[0] * p.dims[1] * p.dims[2] * p.dims[3];
+  for (i64 i = i64{tile::block_index()} * kRowThreads + tile::thread_index(); i < count;
+       i += i64{tile::block_count()} * kRowThreads) {
+    i64* const fixed = static_cast<i64*>(p.sums.data) + i;
+    float* const floating = static_cast<float*>(p.sums.data) + i;
+    if (p.gradient == nullptr) {
+      if (i == 0) *p.sums.largest = 0;
+      if (fixed_point) *fixed = 0;
+      if (!fixed_point) *floating = 0;
+      continue;
+    }
+    i64 at = 0;
+    i64 rest = i;
+    for (int dim = 3; dim >= 0; rest /= p.dims[dim--]) at += rest % p.dims[dim] * p.strides[dim];
+    float sum = *floating;
+    if (fixed_point) {
+      // A term that is not finite has no fixed-point form, and spoils every sum.
+      const bool finite = *p.sums.largest < tile::bits_of(-minus_infinity());
+      const float unit = tile::float_from_bits((127 + p.sums.unit_exponent()) << 23);
+      sum = finite ? static_cast<float>(*fixed) * unit : tile::float_from_bits(0x7fc00000);
+    }
+    store_value(p.gradient, p.type, at, sum);
+  }
+}
+
+}  // namespace treadle::attention

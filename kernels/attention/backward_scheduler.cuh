@@ -1,0 +1,129 @@
+// The warp that picks a block's tiles, describes them to the other warps and loads what they hold.
+#pragma once
+
+#include "attention/backward_shared.cuh"
+#include "attention/tile_source.cuh"
+#include "tile/row_window.cuh"
+
+namespace treadle::attention {
+
+template <BackwardConfig kConfig>
+class BackwardScheduler {
+  using Shared = BackwardShared<kConfig>;
+  using Next = NextTile<PassSequence>;
+
+ public:
+  static __forceinline__ void run(const BackwardParameters& parameters) {
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
+    TileSource<kConfig.device_lengths> tiles;
+    typename Shared::WorkRing::Position work_at;
+    for (typename Shared::HeldRing::Position held_at;; work_at.advance(), held_at.advance()) {
+      Shared::work_ring().wait_empty(work_at);
+      const Next next = tiles.next(parameters.order, 1, Shared::claim_barrier());
+      if (tile::elect_one()) {
+        describe(parameters, next, Shared::work(work_at.stage));
+        tile::mbarrier_arrive(Shared::work_ring().full(work_at));
+        if (!next.finished) load_held(parameters, next, held_at);
+      }
+      tile::sync_warp();
+      if (next.finished) return;
+    }
+  }
+
+ private:
+  /// Under a causal mask the last queries and the first keys cost most.
+  static __forceinline__ int first_token(const BackwardParameters& parameters, const Next& next) {
+    return (kConfig.by_keys ? next.rank : next.reverse_rank) * parameters.order.shape.tokens;
+  }
+
+  /// To the head that query head `head` uses, in a tensor that is K or V if `is_key`.
+  static __forceinline__ i64 head_offset(const TensorRows& rows, bool is_key, u32 head,
+                                         u32 heads_per_key) {
+    return (is_key ? head / heads_per_key : head) * rows.head_stride;
+  }
+
+  static __forceinline__ void describe(const BackwardParameters& p, const Next& next,
+                                       BackwardWork& work) {
+    constexpr bool kByKeys = kConfig.by_keys;
+    const PassSequence& sequence = next.sequence;
+    const Visibility visibility = Visibility::of(p.order.band, sequence.rows, sequence.columns);
+    const int top = first_token(p, next);
+    ColumnRange columns = visibility.any(p.order.band, top, p.order.shape.tokens);
+    // An even start lets the bias be read in pairs.
+    if constexpr (kConfig.score.bias != Scalar::kNone) columns.begin &= ~1;
+    work.column_begin = columns.begin;
+    work.last_column = last_block(columns, kConfig.block);
+    work.column_end = columns.end;
+    work.finished = next.finished;
+    work.visibility = visibility;
+    work.first_token = top;
+#pragma unroll
+    for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
+      const int tokens = 64 >> Shared::pack_shift(p);
+      const int first = top + consumer * tokens;
+      // Keys past the length have no LSE of +inf to silence them, so they need the mask.
+      const bool padded = kByKeys && first + tokens > sequence.rows;
+      work.unmasked[consumer] =
+          padded ? ColumnRange{} : visibility.all(p.order.band, first, tokens);
+    }
+
+    const int head = next.unit * p.unit_heads;
+    work.batch = sequence.batch;
+    work.first_head = head;
+    work.first_rows = sequence.first_rows;
+    work.second_rows = sequence.second_rows;
+    work.streamed_qk_start =
+        sequence.streamed_qk_start + head_offset(p.streamed_qk, !kByKeys, head, p.heads_per_k);
+    work.streamed_v_start =
+        sequence.streamed_v_start + head_offset(p.streamed_v, !kByKeys, head, p.heads_per_v);
+    work.first_start =
+        sequence.first_start + head_offset(p.first.rows, kByKeys, head, p.heads_per_k);
+    work.statistics_start = head * p.statistics.rows + sequence.query_row;
+    if constexpr (kByKeys) {
+      work.second_start =
+          sequence.second_start + head_offset(p.second.rows, true, head, p.heads_per_v);
+      work.part_row = next.unit * p.key_rows + sequence.key_row;
+    }
+  }
+
+  static __forceinline__ void load_held(const BackwardParameters& p, const Next& next,
+                                        typename Shared::HeldRing::Position at) {
+    const int head = next.unit * p.unit_heads;
+    const i64 qk_start =
+        next.sequence.held_qk_start + head_offset(p.held_qk, kConfig.by_keys, head, p.heads_per_k);
+    const i64 v_start =
+        next.sequence.held_v_start + head_offset(p.held_v, kConfig.by_keys, head, p.heads_per_v);
+    const auto for_each_box = [&](int consumer, auto copy) {
+      const int first = first_token(p, next) + (64 * consumer >> Shared::pack_shift(p));
+      tile::for_each_panel(tile::row_box(p.held_qk.window, qk_start, first, next.sequence.rows),
+                           Shared::held_qk(consumer, at.stage),
+                           [&](const auto& box, u32 to) { copy(p.held_qk_map, box, to); });
+      if constexpr (kConfig.first_gradient) {
+        tile::for_each_panel(tile::row_box(p.held_v.window, v_start, first, next.sequence.rows),
+                             Shared::held_v(consumer, at.stage),
+                             [&](const auto& box, u32 to) { copy(p.held_v_map, box, to); });
+      }
+    };
+    // A single stage frees up only a step before it is needed: too late for a trip to DRAM.
+    if constexpr (kConfig.held_stages == 1 && !kConfig.held_in_registers) {
+#pragma unroll 1
+      for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
+        for_each_box(consumer, [](const tile::TensorMap& map, const auto& box, u32 /*to*/) {
+          tile::tma_prefetch(map, box);
+        });
+      }
+    }
+#pragma unroll 1
+    for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
+      const u32 full = Shared::held_ring(consumer).full(at);
+      Shared::held_ring(consumer).wait_empty(at);
+      tile::mbarrier_arrive_expecting(full, kConfig.held_bytes());
+      for_each_box(consumer, [full](const tile::TensorMap& map, const auto& box, u32 to) {
+        tile::tma_load(to, map, box, full);
+      });
+    }
+  }
+};
+
+}  // namespace treadle::attention

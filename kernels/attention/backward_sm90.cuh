@@ -1,0 +1,57 @@
+// One pass of attention backward on Hopper: one persistent block for each SM.
+//
+//   warp 0       picks tiles, publishes them, loads the held tensors   backward_scheduler.cuh
+//   warps 1, 2   stream the other two tensors, one thread each         backward_loader.cuh
+//   warp 3       by keys, streams LSE and delta                        backward_loader.cuh
+//   warpgroups   64 rows of the tile each                              backward_consumer.cuh
+//
+// Every gradient is summed in the registers of one warpgroup, in a fixed order. That recomputes the
+// scores and dP in each pass, but needs no atomics and no fp32 copy of dQ.
+//
+//   ring      filled by                      emptied by
+//   work      scheduler                      each loader; each consumer warp, once it has written
+//   held      scheduler's TMA                the four warps of the consumer that owns the ring
+//   qk        loader's TMA, and warp 3       each consumer warp
+//   v         loader's TMA                   each consumer warp
+//
+// Registers: 40 + 2 x 232, 24 + 2 x 240 or 32 + 3 x 160. Shared memory: backward_config.h.
+#pragma once
+
+#include "attention/backward_consumer.cuh"
+#include "attention/backward_loader.cuh"
+#include "attention/backward_scheduler.cuh"
+#include "attention/backward_shared.cuh"
+
+namespace treadle::attention {
+
+template <BackwardConfig kConfig>
+__forceinline__ void backward_sm90(const BackwardParameters& parameters) {
+  using Shared = BackwardShared<kConfig>;
+  constexpr int kConsumerRegisters =
+      kConfig.consumers == 3 ? 160 : (kConfig.tile_registers() > 200 ? 240 : 232);
+  constexpr int kProducerRegisters = 65536 / kConfig.threads() / 8 * 8 * (kConfig.consumers + 1) -
+                                     kConfig.consumers * kConsumerRegisters;
+  static_assert(kProducerRegisters >= 24 && kConfig.block % 16 == 0);
+
+  const int warp = tile::warp_index();
+  if (warp == 0 && tile::elect_one()) Shared::initialise();
+  tile::sync_block();
+
+  if (warp < 4) {
+    tile::shrink_registers<kProducerRegisters>();
+    if (warp == 0) {
+      BackwardScheduler<kConfig>::run(parameters);
+    } else if (warp == 1) {
+      if (tile::elect_one()) stream_tensor<kConfig, false>(parameters, Shared::streamed_qk());
+    } else if (warp == 2) {
+      if (tile::elect_one()) stream_tensor<kConfig, true>(parameters, Shared::streamed_v());
+    } else if constexpr (kConfig.by_keys) {
+      stream_statistics<kConfig>(parameters);
+    }
+  } else {
+    tile::grow_registers<kConsumerRegisters>();
+    BackwardConsumer<kConfig>(parameters, warp - 4).run();
+  }
+}
+
+}  // namespace treadle::attention

@@ -1,0 +1,57 @@
+// What is done to the scores between Q K^T and the softmax, and to the weights after it.
+#pragma once
+
+#include "attention/dropout.h"
+#include "attention/sequence.h"
+#include "tile/scalars.h"
+
+namespace treadle::attention {
+
+enum class Scalar : int { kNone, kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+/// The part that is compiled in.
+struct ScoreConfig {
+  Scalar element;
+  Scalar bias;
+  bool softcap;
+  bool alibi;
+  bool dropout;
+  /// The scale is positive, so it can wait until after the mask and the row maximum.
+  bool positive_scale;
+
+  [[nodiscard]] constexpr bool additive_bias() const {
+    return bias != Scalar::kNone && bias != Scalar::kBool;
+  }
+  /// Whether the scores are multiplied by the scale before the softmax sees them.
+  [[nodiscard]] constexpr bool scales_early() const {
+    return additive_bias() || alibi || (!positive_scale && !softcap);
+  }
+  /// Whether anything is kept in registers for each row.
+  [[nodiscard]] constexpr bool plain() const { return bias == Scalar::kNone && !alibi && !dropout; }
+};
+
+/// A value for each batch entry and head, of any float type.
+struct HeadValues {
+  const void* data;
+  i64 batch_stride, head_stride;
+  Scalar type;
+};
+
+struct Bias {
+  const void* data;
+  i64 batch_stride, head_stride, row_stride, column_stride;
+  /// Each even column and the next can be read as one aligned value.
+  bool paired;
+};
+
+struct ScoreParameters {
+  /// Raw scores are multiplied by `before_cap` on their way into tanh, and then by `scale` if the
+  /// configuration scales early. `to_log2` brings the result into base 2.
+  float before_cap, scale, to_log2;
+  i32 heads;
+  Bias bias;
+  HeadValues alibi_slopes, sinks;
+  DropoutParameters dropout;
+};
+
+}  // namespace treadle::attention

@@ -1,0 +1,101 @@
+// Hands a persistent block its tiles, one after another. A whole warp calls `next`.
+#pragma once
+
+#include "attention/tile_order.h"
+#include "tile/ptx/mbarrier.cuh"
+#include "tile/tile.cuh"
+
+namespace treadle::attention {
+
+template <class Description>
+struct NextTile {
+  Description sequence;
+  i32 unit;
+  /// Counted from the sequence's first rows, and from its last.
+  i32 rank, reverse_rank;
+  bool finished;
+
+  static __forceinline__ NextTile dense(const TileOrder<Description>& order, TilePlace place) {
+    if (place.unit < 0) return {.finished = true};
+    const i32 batch = static_cast<i32>(static_cast<u32>(place.unit) / order.shape.units);
+    return {dense_entry(order.dense, batch), place.unit - batch * order.shape.units, place.rank,
+            static_cast<i32>(order.fixed.tiles_per_unit) - 1 - place.rank};
+  }
+
+  static __forceinline__ NextTile listed(const TileOrder<Description>& order, int entry,
+                                         u32 index) {
+    if (entry == order.table.count) return {.finished = true};
+    const TableEntry<Description>& line = order.table.entries[entry];
+    const TilePlace place = line.place(order.shape, index);
+    if (place.unit < 0) return {.finished = true};
+    return {line.sequence, place.unit, place.rank,
+            static_cast<i32>(line.tiles_per_unit) - 1 - place.rank};
+  }
+};
+
+/// Moves `entry` on to the one that holds tile `index`, 32 at a time; to the count if none does.
+template <class Description>
+__forceinline__ void find_entry(const SequenceTable<Description>& table, u32 index, int& entry) {
+  for (int passed = 32; passed == 32; entry += passed) {
+    const int i = entry + tile::lane_index();
+    passed =
+        tile::count_set_bits(tile::ballot(i < table.count && table.entries[i].tile_end <= index));
+  }
+}
+
+/// Blocks of the streamed tensors still to load when the next tile is claimed: enough to cover the
+/// latency of the claim and of the tile's own rows. Claiming sooner would unbalance the end.
+inline constexpr int kClaimLead = 3;
+
+template <bool kDeviceLengths>
+class TileSource {
+ public:
+  /// Blocks of a cluster get the same tiles. With lengths on the device there is no cluster, and
+  /// the loader arrives on `claim_barrier` when it nears the end of a tile.
+  template <class Description>
+  __forceinline__ NextTile<Description> next(const TileOrder<Description>& order, int cluster,
+                                             u32 claim_barrier) {
+    const u32 round = round_++;
+    if constexpr (!kDeviceLengths) {
+      return NextTile<Description>::dense(
+          order, order.fixed.place(round, tile::block_index() >> (cluster - 1),
+                                   tile::block_count() >> (cluster - 1)));
+    } else {
+      u32 index = tile::block_index();
+      if (round > 0) {
+        tile::mbarrier_wait(claim_barrier, (round - 1) % 2);
+        if (tile::lane_index() == 0) {
+          index = tile::block_count() + tile::atomic_add(order.table.claimed_tiles, 1);
+        }
+        index = tile::shuffle(index, 0);
+      }
+      find_entry(order.table, index, entry_);
+      return NextTile<Description>::listed(order, entry_, index);
+    }
+  }
+
+ private:
+  u32 round_ = 0;
+  int entry_ = 0;
+};
+
+/// For kernels whose tiles all cost the same: calls `visit(tile)` for this block's share.
+template <class Description, class Visit>
+__forceinline__ void for_each_tile(const TileOrder<Description>& order, Visit visit) {
+  const FixedOrder& fixed = order.fixed;
+  const u32 units = fixed.sections_before_last * fixed.section_units + fixed.last_units;
+  int entry = 0;
+  for (u32 index = tile::block_index();; index += tile::block_count()) {
+    NextTile<Description> next = {.finished = true};
+    if (order.table.entries != nullptr) {
+      find_entry(order.table, index, entry);
+      next = NextTile<Description>::listed(order, entry, index);
+    } else if (index < units * fixed.tiles_per_unit) {
+      next = NextTile<Description>::dense(order, place_in_section(0, units, index));
+    }
+    if (next.finished) return;
+    visit(next);
+  }
+}
+
+}  // namespace treadle::attention

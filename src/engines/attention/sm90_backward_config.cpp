@@ -1,0 +1,142 @@
+#include "engines/attention/sm90_backward_config.h"
+
+#include "attention/backward_parameters.h"
+#include "engines/attention/sm90_common.h"
+#include "engines/kernel_text.h"
+#include "engines/knobs.h"
+
+namespace treadle::engines::sm90 {
+namespace {
+
+using attention::BackwardConfig;
+
+bool fits(const BackwardConfig& config) {
+  const int spare = (config.score.plain() ? 0 : 16) + (config.bias_gradient ? 32 : 0);
+  return attention::shared_layout(config).bytes <= kSharedBytes &&
+         config.tile_registers() + spare <= (config.consumers == 2 ? 200 : 128);
+}
+
+// The choices are from sweeps on an H200; docs/kernels.md has the reasons.
+void choose_tiles(BackwardConfig& config) {
+  const auto try_to = [&config](auto change) {
+    BackwardConfig changed = config;
+    change(changed);
+    if (fits(changed)) config = changed;
+  };
+  config.consumers = 2;
+  config.stages = 2;
+  config.held_stages = 1;
+  config.block = 128;
+  while (config.block > 16 && !fits(config)) config.block -= 16;
+  try_to([](BackwardConfig& c) { c.stages = 3; });
+  try_to([](BackwardConfig& c) { c.held_stages = 2; });
+  try_to([](BackwardConfig& c) { c.stages = 4; });
+}
+
+void apply_knobs(BackwardConfig& config, Knobs& knobs) {
+  const std::string pass = !config.by_keys ? "dq_" : config.first_gradient ? "dk_" : "dv_";
+  take_knob(knobs, (pass + "block").c_str(), config.block, 16, 256, 16);
+  take_knob(knobs, (pass + "stages").c_str(), config.stages, 2, 8);
+  take_knob(knobs, (pass + "held_stages").c_str(), config.held_stages, 1, 2);
+  take_knob(knobs, (pass + "held_in_registers").c_str(), config.held_in_registers, 0, 1);
+  if (config.first_gradient) take_knob(knobs, (pass + "consumers").c_str(), config.consumers, 2, 3);
+}
+
+runtime::KernelRequest row_kernel(const std::string& function, const std::string& parameter_type,
+                                  int shared_bytes = 0) {
+  return {sm90_source({.entry = "attention_" + function,
+                       .header = "attention/backward_rows.cuh",
+                       .name_space = "treadle::attention",
+                       .parameter_type = parameter_type,
+                       .launch_bounds = "kRowThreads",
+                       .body = function + "(parameters);"}),
+          shared_bytes};
+}
+
+}  // namespace
+
+std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem& problem,
+                                          Knobs& knobs) {
+  BackwardConfig by_queries = {};
+  by_queries.score = score_config(problem.forward);
+  by_queries.qk_size = static_cast<int>(problem.forward.qk_size());
+  by_queries.v_size = static_cast<int>(problem.forward.v_size());
+  by_queries.device_lengths = has_device_lengths(problem.forward) ||
+                              problem.output_gradient.ragged || problem.q_gradient.ragged ||
+                              problem.k_gradient.ragged || problem.v_gradient.ragged ||
+                              (problem.lse_gradient && problem.lse_gradient->ragged);
+  by_queries.first_gradient = true;
+  BackwardConfig by_keys = by_queries;
+  by_queries.bias_gradient = problem.bias_gradient.has_value();
+  by_keys.by_keys = true;
+  by_keys.second_gradient = true;
+
+  std::vector<BackwardConfig> passes = {by_queries, by_keys};
+  for (BackwardConfig& pass : passes) choose_tiles(pass);
+  // A narrow block would read so much shared memory that computing the scores twice is quicker.
+  bool apart = passes[1].block < 32 || !fits(passes[1]);
+  take_knob(knobs, "dv_apart", apart, 0, 1);
+  if (apart) {
+    passes.push_back(by_keys);
+    passes[1].second_gradient = false;
+    passes[2].first_gradient = false;
+    choose_tiles(passes[1]);
+    choose_tiles(passes[2]);
+  }
+  for (BackwardConfig& pass : passes) {
+    apply_knobs(pass, knobs);
+    if (!pass.first_gradient) pass.consumers = passes[1].consumers;
+    require_resources(attention::shared_layout(pass).bytes, pass.tile_registers(), pass.consumers);
+  }
+  return passes;
+}
+
+runtime::KernelRequest pass_kernel(const BackwardConfig& config) {
+  FieldList fields;
+  fields.add("score", text_of(config.score))
+      .add("qk_size", config.qk_size)
+      .add("v_size", config.v_size)
+      .add("device_lengths", config.device_lengths)
+      .add("by_keys", config.by_keys)
+      .add("first_gradient", config.first_gradient)
+      .add("second_gradient", config.second_gradient)
+      .add("bias_gradient", config.bias_gradient)
+      .add("consumers", config.consumers)
+      .add("block", config.block)
+      .add("stages", config.stages)
+      .add("held_stages", config.held_stages)
+      .add("held_in_registers", config.held_in_registers);
+  return {sm90_source({.entry = config.by_keys ? "attention_backward_by_keys_sm90"
+                                               : "attention_backward_by_queries_sm90",
+                       .header = "attention/backward_sm90.cuh",
+                       .name_space = "treadle::attention",
+                       .parameter_type = "BackwardParameters",
+                       .declarations = "constexpr BackwardConfig kConfig = " + fields.text() + ";",
+                       .launch_bounds = "kConfig.threads(), 1",
+                       .body = "backward_sm90<kConfig>(parameters);"}),
+          attention::shared_layout(config).bytes};
+}
+
+runtime::KernelRequest helper_kernel(BackwardHelper helper) {
+  switch (helper) {
+    case BackwardHelper::kStatistics:
+      return row_kernel("write_statistics", "StatisticsParameters");
+    case BackwardHelper::kParts:
+      return row_kernel("sum_parts", "PartsParameters");
+    case BackwardHelper::kSinks:
+      return row_kernel("write_sink_gradient", "SinkParameters", attention::kRowThreads / 32 * 4);
+    case BackwardHelper::kBias:
+      return row_kernel("clear_or_round_bias_sums", "BiasParameters");
+    case BackwardHelper::kTables:
+      break;
+  }
+  return {sm90_source({.entry = "attention_backward_tables",
+                       .header = "attention/sequence_table.cuh",
+                       .name_space = "treadle::attention",
+                       .parameter_type = "BackwardTableParameters",
+                       .launch_bounds = "kTableThreads",
+                       .body = "write_backward_tables(parameters);"}),
+          attention::kTableSharedBytes};
+}
+
+}  // namespace treadle::engines::sm90

@@ -1,0 +1,23 @@
+// Which backward kernels serve a problem. No length enters the choice, so none causes a compile.
+#pragma once
+
+#include <vector>
+
+#include "attention/backward_config.h"
+#include "graph/attention.h"
+#include "runtime/kernel.h"
+#include "treadle/plan.h"
+
+namespace treadle::engines::sm90 {
+
+/// The pass by queries, then one or two by keys with the same number of consumers. Applies and
+/// removes the knobs it knows.
+std::vector<attention::BackwardConfig> choose_passes(const graph::AttentionBackwardProblem& problem,
+                                                     Knobs& knobs);
+
+runtime::KernelRequest pass_kernel(const attention::BackwardConfig& config);
+
+enum class BackwardHelper { kTables, kStatistics, kParts, kSinks, kBias };
+runtime::KernelRequest helper_kernel(BackwardHelper helper);
+
+}  // namespace treadle::engines::sm90

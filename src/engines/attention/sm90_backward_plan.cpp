@@ -1,0 +1,171 @@
+#include "engines/attention/sm90_backward_plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "engines/attention/batch_layout.h"
+#include "engines/attention/sm90_common.h"
+#include "engines/knobs.h"
+#include "support/text.h"
+
+namespace treadle::engines::sm90 {
+namespace {
+
+using graph::AttentionBackwardProblem;
+using graph::AttentionProblem;
+
+bool is_packed(const graph::SequenceOperand& gradient) {
+  return gradient.ragged && gradient.ragged->total_rows;
+}
+
+std::int64_t workspace_rows(const graph::SequenceOperand& gradient) {
+  const std::int64_t dense = gradient.dims[0] * gradient.dims[2];
+  return gradient.ragged ? gradient.ragged->total_rows.value_or(dense) : dense;
+}
+
+// Fewer heads in a unit give more tiles to share out, but their parts then go through memory.
+// Picks the count with the least estimated time.
+int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan, int tile_keys,
+                      int sm_count) {
+  constexpr double kFlopsPerSm = 5e12;
+  constexpr double kBytesPerSecond = 2e12;
+  constexpr double kLaunchSeconds = 3e-6;
+  const auto batch = static_cast<double>(std::max<std::int64_t>(problem.batch(), 1));
+  const auto columns = static_cast<double>(problem.qk_size() + problem.v_size());
+  const double tiles_per_unit =
+      batch * std::ceil(static_cast<double>(plan.key_rows) / batch / tile_keys);
+  const double queries = static_cast<double>(plan.query_rows) / batch;
+  const auto window = static_cast<double>(problem.window_left.value_or(INT32_MAX) +
+                                          problem.window_right.value_or(INT32_MAX) + tile_keys);
+  // Under a causal mask the mean tile costs half the dearest. Packed lengths vary more still.
+  const double spread =
+      (problem.window_right && window > queries ? 2 : 1) * (plan.packing.packed_keys ? 2 : 1);
+  const double dearest_queries = std::min(queries * (plan.packing.packed_keys ? 2 : 1), window);
+
+  const int sharing = sharing_heads(problem);
+  int best = sharing;
+  double least = HUGE_VAL;
+  for (int heads = sharing; heads >= 1; --heads) {
+    if (sharing % heads != 0) continue;
+    const double tiles = tiles_per_unit * static_cast<double>(problem.heads()) / heads;
+    const double dearest = 4 * dearest_queries * heads * tile_keys * columns / kFlopsPerSm;
+    const double rounds =
+        spread == 1 ? std::ceil(tiles / sm_count) : std::max(tiles / sm_count / spread, 1.0) + 0.1;
+    const double parts = kLaunchSeconds + 8 * tiles * tile_keys * columns / kBytesPerSecond;
+    const double seconds = dearest * rounds + (heads < sharing ? parts : 0);
+    if (seconds < least) {
+      least = seconds;
+      best = heads;
+    }
+  }
+  return best;
+}
+
+PassTiles plan_tiles(const AttentionBackwardProblem& problem, const attention::BackwardConfig& pass,
+                     int unit_heads, const runtime::DeviceFacts& facts) {
+  const AttentionProblem& forward = problem.forward;
+  PassTiles tiles = {.unit_heads = unit_heads};
+  auto& order = tiles.order;
+  order.band = band_of(forward, pass.by_keys);
+  order.shape = {
+      .tokens = 64 * pass.consumers / (pass.by_keys ? 1 : unit_heads),
+      .units = static_cast<int>(forward.heads()) / unit_heads,
+      .sharing_units = pass.by_keys ? 1 : sharing_heads(forward) / unit_heads,
+      // By keys, tiles are so few and large that their balance matters more than L2.
+      .section_rows = pass.by_keys ? INT32_MAX / 2 : section_rows(forward, facts.l2_bytes)};
+  if (pass.device_lengths) {
+    order.table.count = static_cast<int>(forward.batch()) + (problem.fill_unused_rows ? 2 : 0);
+  } else {
+    attention::BackwardLayout layout = backward_layout(problem, {});
+    layout.forward.batch = 2;
+    order.dense = attention::describe_pass(layout, {}, 1, pass.by_keys);
+  }
+  const std::int64_t rows = pass.by_keys ? forward.kv_extent() : forward.q_extent();
+  tiles.row_blocks = share_out(order, forward.batch(), rows, std::int64_t{32} * facts.sm_count);
+  tiles.blocks = share_out(order, forward.batch(), rows, facts.sm_count);
+  return tiles;
+}
+
+attention::BiasSums plan_bias_sums(const AttentionBackwardProblem& problem,
+                                   const graph::Operand& gradient) {
+  const AttentionProblem& forward = problem.forward;
+  const std::int64_t scores[] = {forward.batch(), forward.heads(), forward.q_extent(),
+                                 forward.kv_extent()};
+  std::int64_t strides[4] = {};
+  std::int64_t count = 1;
+  int term_bits = 0;
+  for (int dim = 3; dim >= 0; count *= gradient.dims[dim--]) {
+    if (gradient.dims[dim] > 1) {
+      strides[dim] = count;
+    } else if (scores[dim] > 1) {
+      term_bits += static_cast<int>(std::bit_width(static_cast<std::uint64_t>(scores[dim] - 1)));
+    }
+  }
+  using Mode = attention::BiasSums::Mode;
+  // No sum has more terms than a GPU could compute.
+  return {nullptr,
+          nullptr,
+          strides[0],
+          strides[1],
+          strides[2],
+          strides[3],
+          problem.deterministic && term_bits > 0 ? Mode::kFixedPoint : Mode::kFloat,
+          std::min(term_bits, 44)};
+}
+
+void lay_out_workspace(const AttentionBackwardProblem& problem, BackwardPlan& plan) {
+  const AttentionProblem& forward = problem.forward;
+  auto& at = plan.at;
+  // Never empty, since it also stands in for empty tensors.
+  at.end = 16;
+  const auto take = [&at](std::size_t bytes) {
+    const std::size_t start = at.end;
+    at.end += tile::round_up<std::size_t>(bytes, 16);
+    return start;
+  };
+  if (const int sequences = plan.by_queries.order.table.count; sequences > 0) {
+    for (std::size_t& table : at.tables)
+      table = take(table_bytes<attention::PassSequence>(sequences));
+  }
+  const std::size_t queries = forward.heads() * plan.query_rows;
+  at.statistics = take(queries * sizeof(attention::QueryStatistics));
+  at.dropout = take(forward.dropout ? queries * sizeof(attention::DropoutRow) : 0);
+  const std::size_t part_rows = plan.has_parts ? plan.by_keys.order.shape.units * plan.key_rows : 0;
+  at.parts[0] = take(part_rows * forward.qk_size() * sizeof(float));
+  at.parts[1] = take(part_rows * forward.v_size() * sizeof(float));
+  if (const auto& bias = problem.bias_gradient) {
+    const bool wide = plan.bias_sums.mode == attention::BiasSums::Mode::kFixedPoint;
+    at.largest_bias_term = take(4);
+    at.bias_sums =
+        take(bias->dims[0] * bias->dims[1] * bias->dims[2] * bias->dims[3] * (wide ? 8 : 4));
+  }
+}
+
+}  // namespace
+
+BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
+                           std::span<const attention::BackwardConfig> passes,
+                           const runtime::DeviceFacts& facts, Knobs& knobs) {
+  const AttentionProblem& forward = problem.forward;
+  BackwardPlan plan;
+  plan.packing = {is_packed(problem.q_gradient), is_packed(problem.k_gradient)};
+  plan.query_rows = workspace_rows(problem.q_gradient);
+  plan.key_rows = workspace_rows(problem.k_gradient);
+
+  const int sharing = sharing_heads(forward);
+  int unit_heads = choose_unit_heads(forward, plan, 64 * passes[1].consumers, facts.sm_count);
+  take_knob(knobs, "unit_heads", unit_heads, 1, sharing);
+  if (sharing % unit_heads != 0) {
+    throw InvalidArgument(
+        support::concat("knob unit_heads is ", unit_heads, "; it must divide ", sharing));
+  }
+  plan.has_parts = unit_heads * std::min(forward.k.dims[1], forward.v.dims[1]) != forward.heads();
+  plan.by_queries = plan_tiles(problem, passes[0], 1 << pack_shift(forward), facts);
+  plan.by_keys = plan_tiles(problem, passes[1], unit_heads, facts);
+  if (problem.bias_gradient) plan.bias_sums = plan_bias_sums(problem, *problem.bias_gradient);
+  lay_out_workspace(problem, plan);
+  return plan;
+}
+
+}  // namespace treadle::engines::sm90

@@ -1,0 +1,44 @@
+// How one backward problem is laid over the GPU and its workspace. This may follow the lengths.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "attention/backward_parameters.h"
+#include "graph/attention.h"
+#include "runtime/device.h"
+#include "treadle/plan.h"
+
+namespace treadle::engines::sm90 {
+
+struct PassTiles {
+  attention::TileOrder<attention::PassSequence> order = {};
+  /// Query heads in a unit.
+  int unit_heads = 1;
+  /// Blocks of the persistent kernel, and of a kernel that goes through the same tiles' rows.
+  unsigned blocks = 0;
+  unsigned row_blocks = 0;
+};
+
+struct BackwardPlan {
+  PassTiles by_queries, by_keys;
+  attention::WorkspaceRows packing = {};
+  std::int64_t query_rows = 0;
+  std::int64_t key_rows = 0;
+  /// Several units add to one head of dK or dV, so each writes a part in fp32.
+  bool has_parts = false;
+  /// Without its addresses.
+  attention::BiasSums bias_sums = {};
+
+  /// Offsets into the workspace.
+  struct {
+    std::size_t tables[2], statistics, dropout, parts[2], largest_bias_term, bias_sums, end;
+  } at = {};
+};
+
+/// Applies and removes the knobs it knows.
+BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,
+                           std::span<const attention::BackwardConfig> passes,
+                           const runtime::DeviceFacts& facts, Knobs& knobs);
+
+}  // namespace treadle::engines::sm90

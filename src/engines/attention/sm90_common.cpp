@@ -1,0 +1,140 @@
+#include "engines/attention/sm90_common.h"
+
+#include <algorithm>
+#include <bit>
+#include <numbers>
+#include <numeric>
+
+#include "engines/attention/batch_layout.h"
+#include "engines/kernel_text.h"
+#include "support/text.h"
+#include "treadle/error.h"
+
+namespace treadle::engines::sm90 {
+
+using attention::Scalar;
+using graph::AttentionProblem;
+
+Scalar scalar_of(DataType type) {
+  switch (type) {
+    case DataType::kBool:
+      return Scalar::kBool;
+    case DataType::kFloat16:
+      return Scalar::kFloat16;
+    case DataType::kBFloat16:
+      return Scalar::kBFloat16;
+    case DataType::kFloat32:
+      return Scalar::kFloat32;
+    case DataType::kFloat64:
+      return Scalar::kFloat64;
+    default:
+      return Scalar::kNone;
+  }
+}
+
+int sharing_heads(const AttentionProblem& problem) {
+  return static_cast<int>(
+      std::gcd(problem.heads() / problem.k.dims[1], problem.heads() / problem.v.dims[1]));
+}
+
+int pack_shift(const AttentionProblem& problem) {
+  // A warp's 16 rows hold whole tokens.
+  return std::countr_zero(static_cast<unsigned>(sharing_heads(problem)) | 16);
+}
+
+bool has_device_lengths(const AttentionProblem& problem) {
+  return problem.q_lengths || problem.kv_lengths || problem.q.ragged || problem.k.ragged ||
+         problem.v.ragged || problem.output.ragged || (problem.lse && problem.lse->ragged);
+}
+
+attention::ScoreConfig score_config(const AttentionProblem& problem) {
+  return {.element = scalar_of(problem.q.type),
+          .bias = problem.bias ? scalar_of(problem.bias->type) : Scalar::kNone,
+          .softcap = problem.softcap.has_value(),
+          .alibi = problem.alibi_slopes.has_value(),
+          .dropout = problem.dropout.has_value(),
+          .positive_scale = static_cast<float>(problem.scale) > 0};
+}
+
+std::string text_of(const attention::ScoreConfig& config) {
+  const auto scalar = [](Scalar type) {
+    return "Scalar{" + std::to_string(static_cast<int>(type)) + "}";
+  };
+  return FieldList()
+      .add("element", scalar(config.element))
+      .add("bias", scalar(config.bias))
+      .add("softcap", config.softcap)
+      .add("alibi", config.alibi)
+      .add("dropout", config.dropout)
+      .add("positive_scale", config.positive_scale)
+      .text();
+}
+
+attention::Band band_of(const AttentionProblem& problem, bool by_keys) {
+  const auto side = [](std::optional<std::int64_t> keys) {
+    return static_cast<int>(
+        std::min<std::int64_t>(keys.value_or(attention::kUnbounded), attention::kUnbounded));
+  };
+  return {.left = side(by_keys ? problem.window_right : problem.window_left),
+          .right = side(by_keys ? problem.window_left : problem.window_right),
+          .bottom_right = problem.diagonal == Diagonal::kBottomRight};
+}
+
+attention::ScoreParameters score_parameters(const AttentionProblem& problem,
+                                            const Execution& execution, bool by_keys) {
+  const double scale = problem.softcap.value_or(problem.scale);
+  const bool scaled_early = score_config(problem).scales_early();
+  attention::ScoreParameters score = {};
+  score.before_cap = static_cast<float>(problem.scale / problem.softcap.value_or(1));
+  score.scale = static_cast<float>(scale);
+  score.to_log2 = static_cast<float>((scaled_early ? 1 : scale) * std::numbers::log2e);
+  score.heads = static_cast<int>(problem.heads());
+  if (const auto& bias = problem.bias) {
+    const void* const data = execution.addresses[bias->id];
+    const auto& strides = bias->strides;
+    const std::int64_t row = strides[by_keys ? 3 : 2];
+    const std::int64_t column = strides[by_keys ? 2 : 3];
+    const auto first = reinterpret_cast<std::intptr_t>(data) / size_of(bias->type);
+    score.bias = {data,       strides[0],
+                  strides[1], row,
+                  column,     column == 1 && (first | strides[0] | strides[1] | row) % 2 == 0};
+  }
+  if (const auto& slopes = problem.alibi_slopes) {
+    score.alibi_slopes = {execution.addresses[slopes->id], slopes->strides[0], slopes->strides[1],
+                          scalar_of(slopes->type)};
+  }
+  if (const auto& sinks = problem.sinks) {
+    score.sinks = {execution.addresses[sinks->id], 0, sinks->strides[0], scalar_of(sinks->type)};
+  }
+  if (problem.dropout) score.dropout = dropout_parameters(*problem.dropout, execution);
+  return score;
+}
+
+attention::TensorRows rows_of(const graph::Operand& tensor, int box_rows) {
+  return {tensor.strides[1], {tensor.strides[2], box_rows}};
+}
+
+int section_rows(const AttentionProblem& problem, std::int64_t l2_bytes) {
+  const bool uneven = problem.window_right && problem.window_left.value_or(INT32_MAX) > 1024;
+  return uneven ? static_cast<int>(l2_bytes / 3 / (2 * (problem.qk_size() + problem.v_size()))) : 0;
+}
+
+const void* map_base(const graph::SequenceOperand& tensor, const Execution& execution,
+                     const void* spare) {
+  const bool empty = tensor.dims[2] == 0 || execution.addresses[tensor.id] == nullptr;
+  return empty ? spare : execution.addresses[tensor.id];
+}
+
+void require_resources(int shared_bytes, int tile_registers, int consumers) {
+  if (shared_bytes > kSharedBytes) {
+    throw InvalidArgument(support::concat("the knobs need ", shared_bytes,
+                                          " bytes of shared memory, of ", kSharedBytes,
+                                          "; use a smaller block or fewer stages"));
+  }
+  if (tile_registers > (consumers == 2 ? 208 : 136)) {
+    throw InvalidArgument(support::concat("the knobs need ", tile_registers,
+                                          " registers for tiles alone; use a smaller block"));
+  }
+}
+
+}  // namespace treadle::engines::sm90

@@ -1,0 +1,76 @@
+// What the forward and backward engines for Hopper both derive from a problem.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "attention/band.h"
+#include "attention/score_parameters.h"
+#include "attention/tensor_rows.h"
+#include "attention/tile_order.h"
+#include "engines/engine.h"
+#include "graph/attention.h"
+
+namespace treadle::engines::sm90 {
+
+inline constexpr int kSharedBytes = 227 * 1024;
+
+attention::Scalar scalar_of(DataType type);
+
+/// Query heads in a row that read the same K and the same V.
+int sharing_heads(const graph::AttentionProblem& problem);
+/// Log2 of how many of those share a tile of queries.
+int pack_shift(const graph::AttentionProblem& problem);
+
+bool has_device_lengths(const graph::AttentionProblem& problem);
+
+attention::ScoreConfig score_config(const graph::AttentionProblem& problem);
+std::string text_of(const attention::ScoreConfig& config);
+
+/// With `by_keys`, these two have keys as rows and queries as columns.
+attention::Band band_of(const graph::AttentionProblem& problem, bool by_keys = false);
+attention::ScoreParameters score_parameters(const graph::AttentionProblem& problem,
+                                            const Execution& execution, bool by_keys = false);
+
+attention::TensorRows rows_of(const graph::Operand& tensor, int box_rows = 0);
+
+/// The `section_rows` of a TileShape. Tiles of equal cost gain nothing from mixing heads.
+int section_rows(const graph::AttentionProblem& problem, std::int64_t l2_bytes);
+
+/// The base for a tensor map. An empty tensor has no row in bounds, but needs memory that exists.
+const void* map_base(const graph::SequenceOperand& tensor, const Execution& execution,
+                     const void* spare);
+
+/// Throws InvalidArgument if a kernel with these needs cannot be built.
+void require_resources(int shared_bytes, int tile_registers, int consumers);
+
+/// Completes `order` for a batch of up to `rows` rows each, and returns how many of `most` blocks
+/// have work.
+template <class Description>
+unsigned share_out(attention::TileOrder<Description>& order, std::int64_t batch, std::int64_t rows,
+                   std::int64_t most) {
+  // The unused rows of a packed buffer are not bounded by its sequences' extent.
+  if (order.table.count > batch) return most;
+  const std::int64_t tiles = tile::ceil_div<std::int64_t>(rows, order.shape.tokens);
+  const auto blocks = static_cast<unsigned>(std::min(most, batch * order.shape.units * tiles));
+  if (order.table.count == 0 && blocks > 0) {
+    order.fixed = attention::FixedOrder::of(order.shape, static_cast<int>(batch),
+                                            static_cast<int>(rows), blocks);
+  }
+  return blocks;
+}
+
+template <class Description>
+std::size_t table_bytes(int sequences) {
+  return 16 +
+         tile::round_up<std::size_t>(sequences * sizeof(attention::TableEntry<Description>), 16);
+}
+
+/// `memory` is aligned to 16 bytes and holds `table_bytes`.
+template <class Description>
+void place_table(attention::SequenceTable<Description>& table, void* memory) {
+  table.claimed_tiles = static_cast<int*>(memory);
+  table.entries = reinterpret_cast<attention::TableEntry<Description>*>(table.claimed_tiles + 4);
+}
+
+}  // namespace treadle::engines::sm90
