@@ -14,7 +14,8 @@ add_library(treadle_test_support OBJECT support.cpp)
 target_link_libraries(treadle_test_support PUBLIC treadle_internals GTest::gmock GTest::gtest_main)
 
 add_executable(treadle_tests
-  graph_test.cpp backward_graph_test.cpp plan_test.cpp runtime_test.cpp cache_test.cpp)
+  graph_test.cpp backward_graph_test.cpp plan_test.cpp runtime_test.cpp cache_test.cpp
+  tile_order_test.cpp)
 target_link_libraries(treadle_tests PRIVATE treadle_test_support)
 target_compile_definitions(treadle_tests PRIVATE
   TREADLE_PROBE="$<TARGET_FILE:treadle_probe>" TREADLE_FAKE_CUDA="$<TARGET_FILE:treadle_fake_cuda>")
@@ -25,6 +26,15 @@ add_executable(treadle_cpu_tests cpu_backward_test.cpp cpu_engine_test.cpp cpu_t
   cpu_vector_test.cpp dropout_test.cpp)
 target_link_libraries(treadle_cpu_tests PRIVATE treadle_internals GTest::gtest_main)
 gtest_discover_tests(treadle_cpu_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+
+# One test for each variant, so that ctest spreads the compiler over the cores.
+add_executable(treadle_shipped_kernel_tests shipped_kernels_test.cpp)
+target_link_libraries(treadle_shipped_kernel_tests PRIVATE
+  treadle_internals GTest::gmock GTest::gtest_main)
+target_compile_definitions(treadle_shipped_kernel_tests PRIVATE
+  TREADLE_VENV="${PROJECT_SOURCE_DIR}/.venv")
+target_compile_options(treadle_shipped_kernel_tests PRIVATE -O0)
+gtest_discover_tests(treadle_shipped_kernel_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 1800)
 
 # A program of its own, since a process opens one driver.
 if(TREADLE_BUILD_EMULATOR)

@@ -1,0 +1,298 @@
+// Compiles the default sm_90a kernels with the real NVRTC, which needs no GPU. A spill or a
+// serialised wgmma gives right results slowly, so no other test would notice one.
+//
+// TREADLE_TEST_ALL_KERNELS=1 widens the sample to every head size of every variant.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engines/attention/sm90_backward_config.h"
+#include "engines/attention/sm90_config.h"
+#include "runtime/compiler.h"
+#include "runtime/library.h"
+#include "support/text.h"
+#include "treadle/system.h"
+
+namespace treadle::engines::sm90 {
+namespace {
+
+namespace fs = std::filesystem;
+using support::concat;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+/// The lines of a compiler's log that tell of a fault.
+std::vector<std::string> faults_in(const std::string& log) {
+  std::vector<std::string> faults;
+  bool spills_reported = false;
+  std::istringstream lines(log);
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    const auto has = [&line](const char* text) { return line.find(text) != std::string::npos; };
+    const bool reports_spills = has("spill stores");
+    spills_reported = spills_reported || reports_spills;
+    const bool spills = reports_spills && !has(" 0 bytes spill stores, 0 bytes spill loads");
+    const bool warns = has("warning") && !line.starts_with("Remark");
+    if (spills || warns || has("(C75")) faults.push_back(line);
+  }
+  if (!spills_reported) faults.emplace_back("ptxas gave no account of spills");
+  return faults;
+}
+
+/// Lets a machine without a CUDA toolkit use the wheel that `make test` installs.
+void add_nvrtc_wheels() {
+  std::error_code absent;
+  for (const auto& python : fs::directory_iterator(TREADLE_VENV "/lib", absent)) {
+    for (const char* wheel : {"cu13", "cuda_nvrtc"}) {
+      add_nvrtc_directory(python.path() / "site-packages/nvidia" / wheel / "lib");
+    }
+  }
+}
+
+std::vector<std::string> faults_of(const runtime::KernelSource& source) {
+  add_nvrtc_wheels();
+  return faults_in(runtime::compile(source).log);
+}
+
+struct Kernel {
+  /// The tiles, under the names of their knobs.
+  std::string configuration;
+  runtime::KernelSource source;
+  std::string problem = {};
+};
+
+void expect_no_faults(const Kernel& kernel) {
+  std::string faults;
+  for (const std::string& fault : faults_of(kernel.source)) faults += " | " + fault;
+  if (!faults.empty())
+    ADD_FAILURE() << "FAULT " << kernel.problem << kernel.configuration << faults;
+}
+
+/// Everything but the head sizes that enters the choice of a kernel.
+struct Variant {
+  std::string_view name;
+  DataType type = DataType::kBFloat16;
+  std::optional<std::int64_t> window = {};
+  std::optional<DataType> bias = {};
+  bool lengths = false;
+  bool bias_gradient = false;
+  bool softcap = false;
+  bool alibi = false;
+  bool sinks = false;
+  bool dropout = false;
+  double scale = 1;
+  /// Left out unless TREADLE_TEST_ALL_KERNELS is set.
+  bool rare = false;
+};
+
+void PrintTo(const Variant& variant, std::ostream* out) {  // NOLINT(readability-identifier-naming)
+  *out << variant.name;
+}
+
+constexpr Variant kVariants[] = {
+    {.name = "Plain"},
+    {.name = "Lengths", .lengths = true},
+    {.name = "Window64", .window = 64},
+    {.name = "Window256", .window = 256},
+    {.name = "Float16", .type = DataType::kFloat16},
+    {.name = "BoolBias", .bias = DataType::kBool},
+    {.name = "BFloat16Bias", .bias = DataType::kBFloat16},
+    {.name = "Float32Bias", .bias = DataType::kFloat32},
+    {.name = "BiasGradient", .bias = DataType::kBFloat16, .bias_gradient = true},
+    {.name = "Softcap", .softcap = true},
+    {.name = "Alibi", .alibi = true},
+    {.name = "Sinks", .sinks = true},
+    {.name = "Dropout", .dropout = true},
+    {.name = "Everything",
+     .window = 256,
+     .bias = DataType::kFloat32,
+     .lengths = true,
+     .bias_gradient = true,
+     .softcap = true,
+     .alibi = true,
+     .sinks = true,
+     .dropout = true},
+    {.name = "Float16Bias", .type = DataType::kFloat16, .bias = DataType::kFloat16, .rare = true},
+    {.name = "Float64Bias", .bias = DataType::kFloat64, .rare = true},
+    {.name = "NegativeScale", .scale = -1, .rare = true},
+};
+
+bool wants_all_kernels() { return runtime::environment("TREADLE_TEST_ALL_KERNELS") == "1"; }
+
+std::vector<Variant> variants() {
+  std::vector<Variant> chosen(std::begin(kVariants), std::end(kVariants));
+  if (!wants_all_kernels()) std::erase_if(chosen, [](const Variant& v) { return v.rare; });
+  return chosen;
+}
+
+/// Holds only what the choice of kernels reads.
+graph::AttentionBackwardProblem problem_of(const Variant& variant, int qk_size, int v_size) {
+  graph::AttentionBackwardProblem problem;
+  graph::AttentionProblem& forward = problem.forward;
+  forward.q.type = variant.type;
+  forward.q.dims = forward.k.dims = {2, 8, 4096, qk_size};
+  forward.v.dims = {2, 8, 4096, v_size};
+  forward.scale = variant.scale;
+  forward.window_left = variant.window;
+  forward.window_right = 0;
+  if (variant.bias) forward.bias.emplace().type = *variant.bias;
+  if (variant.lengths) forward.kv_lengths.emplace();
+  if (variant.softcap) forward.softcap = 30;
+  if (variant.alibi) forward.alibi_slopes.emplace();
+  if (variant.sinks) forward.sinks.emplace();
+  if (variant.dropout) forward.dropout.emplace();
+  if (variant.bias_gradient) problem.bias_gradient.emplace();
+  return problem;
+}
+
+std::string describe(const attention::ForwardConfig& c) {
+  return concat("forward consumers=", c.consumers, " key_block=", c.key_block,
+                " width_step=", c.width_step, " kv_stages=", c.kv_stages, " q_stages=", c.q_stages,
+                " q_in_registers=", c.q_in_registers ? 1 : 0,
+                " staged_output=", c.staged_output ? 1 : 0, " multicast=", c.multicast ? 1 : 0);
+}
+
+std::string describe(const attention::BackwardConfig& c) {
+  const char* const first = c.by_keys ? "dk" : "dq";
+  return concat(c.first_gradient ? first : "", c.second_gradient ? "dv" : "",
+                " consumers=", c.consumers, " block=", c.block, " stages=", c.stages,
+                " held_stages=", c.held_stages, " held_in_registers=", c.held_in_registers ? 1 : 0);
+}
+
+/// The forward kernel, then the backward passes.
+std::vector<Kernel> kernels_at(const Variant& variant, int qk_size, int v_size) {
+  const graph::AttentionBackwardProblem problem = problem_of(variant, qk_size, v_size);
+  const std::string label =
+      concat(variant.name, variant.lengths ? " lengths=1" : "", " D=", qk_size, '/', v_size, ' ');
+  Knobs none;
+  const attention::ForwardConfig forward = choose_config(problem.forward, none);
+  std::vector<Kernel> kernels = {{describe(forward), forward_kernel(forward).source, label}};
+  for (const attention::BackwardConfig& pass : choose_passes(problem, none)) {
+    kernels.push_back({describe(pass), pass_kernel(pass).source, label});
+  }
+  return kernels;
+}
+
+/// Each choice of tiles at the widest head that gets it, where registers are scarcest.
+std::vector<Kernel> widest_of_each_configuration(const Variant& variant) {
+  std::set<std::string> seen;
+  std::vector<Kernel> kernels;
+  for (int size = 256; size > 0; size -= 8) {
+    for (const Kernel& kernel : kernels_at(variant, size, size)) {
+      if (seen.insert(kernel.configuration).second) kernels.push_back(kernel);
+    }
+  }
+  return kernels;
+}
+
+std::vector<Kernel> sample_of(Variant variant) {
+  const bool plain = variant.name == "Plain";
+  std::vector<Kernel> kernels =
+      plain ? widest_of_each_configuration(variant) : std::vector<Kernel>();
+  const auto add = [&](int qk_size, int v_size) {
+    std::ranges::move(kernels_at(variant, qk_size, v_size), std::back_inserter(kernels));
+  };
+  if (wants_all_kernels()) {
+    for (const bool lengths : {false, true}) {
+      variant.lengths = lengths;
+      for (int size = 8; size <= 256; size += 8) add(size, size);
+      for (const int size : {8, 64, 192, 256}) {
+        add(size, 128);
+        add(128, size);
+      }
+    }
+    return kernels;
+  }
+  for (const int size : {64, 128, 256}) add(size, size);
+  if (plain) {
+    for (const int size : {40, 96}) add(size, size);
+    add(192, 128);
+  }
+  return kernels;
+}
+
+class ShippedKernels : public testing::TestWithParam<Variant> {};
+
+TEST_P(ShippedKernels, CompileWithoutFaults) {
+  // A kernel that variants share is left to the first of them.
+  std::set<std::string> seen;
+  for (const Variant& variant : variants()) {
+    for (const Kernel& kernel : sample_of(variant)) {
+      const bool is_new = seen.insert(kernel.source.text).second;
+      if (is_new && variant.name == GetParam().name) expect_no_faults(kernel);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Sm90, ShippedKernels, testing::ValuesIn(variants()),
+                         testing::PrintToStringParamName());
+
+TEST(ShippedHelperKernels, CompileWithoutFaults) {
+  std::vector<runtime::KernelRequest> requests = {forward_table_kernel()};
+  for (const auto helper :
+       {BackwardHelper::kTables, BackwardHelper::kStatistics, BackwardHelper::kParts,
+        BackwardHelper::kSinks, BackwardHelper::kBias}) {
+    requests.push_back(helper_kernel(helper));
+  }
+  for (const auto& request : requests) expect_no_faults({request.source.entry, request.source});
+}
+
+runtime::KernelSource source_with(const std::string& body) {
+  return {"test",
+          "extern \"C\" __global__ void __launch_bounds__(1024) test(volatile float* data) {" +
+              body + "}",
+          "sm_90a"};
+}
+
+TEST(ShippedKernelCheck, PassesACleanKernel) {
+  EXPECT_THAT(faults_of(source_with("data[0] = 1;")), testing::IsEmpty());
+}
+
+TEST(ShippedKernelCheck, CatchesASpill) {
+  // 1024 threads have 64 registers each.
+  const auto source = source_with(R"(
+    float held[128];
+    #pragma unroll
+    for (int i = 0; i < 128; ++i) held[i] = data[i + threadIdx.x];
+    #pragma unroll
+    for (int i = 0; i < 128; ++i) data[i + threadIdx.x] = held[127 - i];
+  )");
+  EXPECT_THAT(faults_of(source), ElementsAre(HasSubstr("bytes spill stores")));
+}
+
+TEST(ShippedKernelCheck, CatchesASerialisedWgmma) {
+  // The accumulator is read while a product is in flight.
+  const auto source = source_with(R"(
+    const unsigned long long operand = *reinterpret_cast<volatile unsigned long long*>(data);
+    float d[4] = {data[2], data[3], data[4], data[5]};
+    asm volatile("wgmma.fence.sync.aligned;");
+    #pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
+                   "{%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;"
+                   : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(operand));
+      data[i] = d[0];
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;");
+    asm volatile("wgmma.wait_group.sync.aligned 0;");
+    for (int i = 0; i < 4; ++i) data[i] = d[i];
+  )");
+  EXPECT_THAT(faults_of(source), testing::Contains(HasSubstr("serialized")));
+}
+
+TEST(ShippedKernelCheck, CatchesAWarning) {
+  EXPECT_THAT(faults_of(source_with("int unused;")), ElementsAre(HasSubstr("unused")));
+}
+
+TEST(ShippedKernelCheck, RefusesALogWithoutPtxas) {
+  EXPECT_THAT(faults_in(""), ElementsAre(HasSubstr("no account of spills")));
+}
+
+}  // namespace
+}  // namespace treadle::engines::sm90
