@@ -1,5 +1,6 @@
 // Prints, as JSON, the host's share of a small bfloat16 causal attention on cuda:0: the time of
-// Plan::execute, and of building a graph and a plan for a length not seen before.
+// Plan::execute, of launching an empty kernel, which is its floor, and of building a graph and a
+// plan for a length not seen before.
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
@@ -9,6 +10,7 @@
 
 #include "runtime/context.h"
 #include "runtime/driver.h"
+#include "runtime/kernel.h"
 #include "treadle/treadle.h"
 
 namespace {
@@ -23,7 +25,7 @@ constexpr std::int64_t kSize = 64;
 constexpr int kNewLengths = 200;
 // Few enough that the driver's queue never fills and makes a launch wait.
 constexpr int kCallsBetweenWaits = 100;
-constexpr int kRounds = 50;
+constexpr int kRounds = 201;
 
 struct Attention {
   std::vector<Binding> bindings;
@@ -64,17 +66,35 @@ double median(std::vector<double> values) {
   return *middle;
 }
 
-double time_execute(const Attention& attention, Workspace workspace, void* stream) {
-  std::vector<double> times;
+/// Of one call. The clock is read once for many, since a virtual machine's can be slow to read.
+template <class Action>
+double time_calls(const Action& action) {
+  check(driver().synchronize(), "waiting for the GPU");
+  const double total = microseconds([&] {
+    for (int call = 0; call < kCallsBetweenWaits; ++call) action();
+  });
+  return total / kCallsBetweenWaits;
+}
+
+struct LaunchTimes {
+  double execute;
+  double empty_launch;
+};
+
+/// The two take turns, so that a change in the host's speed reaches both.
+LaunchTimes time_launches(const Attention& attention, Workspace workspace, void* stream) {
+  const runtime::Kernel& empty = runtime::load_kernel(
+      {"empty", "extern \"C\" __global__ void empty(int) {}\n", "sm_90a"}, 0, 0);
+  const int parameter = 0;
+  std::vector<double> executes(kRounds);
+  std::vector<double> launches(kRounds);
   for (int round = 0; round < kRounds; ++round) {
-    check(driver().synchronize(), "waiting for the GPU");
-    for (int call = 0; call < kCallsBetweenWaits; ++call) {
-      times.push_back(
-          microseconds([&] { attention.plan.execute(attention.bindings, workspace, stream); }));
-    }
+    executes[round] =
+        time_calls([&] { attention.plan.execute(attention.bindings, workspace, stream); });
+    launches[round] = time_calls([&] { empty.launch({}, &parameter, stream); });
   }
   check(driver().synchronize(), "waiting for the GPU");
-  return median(times);
+  return {median(executes), median(launches)};
 }
 
 double time_new_lengths() {
@@ -99,16 +119,18 @@ int main() try {
   void* stream = nullptr;
   check(driver().create_stream(&stream, 0), "creating a stream");
 
-  const double on_default_stream = time_execute(*attention, workspace, nullptr);
-  const double on_own_stream = time_execute(*attention, workspace, stream);
   const double new_length = time_new_lengths();
+  const auto new_compilations = static_cast<int>(kernel_counts().compiled - first_counts.compiled);
+  const LaunchTimes on_default_stream = time_launches(*attention, workspace, nullptr);
+  const LaunchTimes on_own_stream = time_launches(*attention, workspace, stream);
   std::printf(
-      "{\"engine\": \"%s\", \"execute_us\": %.2f, \"execute_default_stream_us\": %.2f, "
+      "{\"engine\": \"%s\", \"execute_us\": %.2f, \"empty_launch_us\": %.2f, "
+      "\"execute_default_stream_us\": %.2f, \"empty_launch_default_stream_us\": %.2f, "
       "\"new_length_us\": %.2f, \"new_length_compilations\": %d, \"first_build_ms\": %.2f, "
       "\"first_build_compiled\": %s}\n",
-      attention->plan.engines().front().c_str(), on_own_stream, on_default_stream, new_length,
-      static_cast<int>(kernel_counts().compiled - first_counts.compiled), first_build / 1000,
-      first_counts.compiled > 0 ? "true" : "false");
+      attention->plan.engines().front().c_str(), on_own_stream.execute, on_own_stream.empty_launch,
+      on_default_stream.execute, on_default_stream.empty_launch, new_length, new_compilations,
+      first_build / 1000, first_counts.compiled > 0 ? "true" : "false");
   return 0;
 } catch (const Error& error) {
   std::fprintf(stderr, "%s\n", error.what());

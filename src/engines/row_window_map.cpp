@@ -24,23 +24,27 @@ std::uint64_t footprint(const graph::SequenceOperand& tensor) {
   return elements * kElementBytes;
 }
 
-}  // namespace
-
-RowWindowMap::RowWindowMap(const graph::SequenceOperand& tensor, tile::RowWindow window,
-                           int packed_heads) {
+runtime::TensorMapSpec spec_of(const graph::SequenceOperand& tensor, tile::RowWindow window,
+                               int packed_heads) {
   // The strides of an empty tensor are unchecked, and never followed.
   const auto bytes = [](std::int64_t stride) { return stride / 8 * 8 * kElementBytes; };
   const auto heads = static_cast<std::uint32_t>(packed_heads);
   const auto rows = static_cast<std::uint32_t>(window.box_rows);
-  spec_ = {.type = tensor.type,
-           .rank = 5,
-           .extents = {static_cast<std::uint64_t>(tensor.dims[3]), heads, rows, tile::kOffsetSteps,
-                       tile::kOffsetSteps},
-           .strides = {bytes(tensor.strides[1]), bytes(window.row_stride), tile::kFineStepBytes,
-                       tile::kOffsetSteps * tile::kFineStepBytes},
-           .box = {tile::kPanelColumns, heads, rows, 1, 1},
-           .swizzle_bytes = tile::kPanelRowBytes,
-           .footprint = footprint(tensor)};
+  return {.type = tensor.type,
+          .rank = 5,
+          .extents = {static_cast<std::uint64_t>(tensor.dims[3]), heads, rows, tile::kOffsetSteps,
+                      tile::kOffsetSteps},
+          .strides = {bytes(tensor.strides[1]), bytes(window.row_stride), tile::kFineStepBytes,
+                      tile::kOffsetSteps * tile::kFineStepBytes},
+          .box = {tile::kPanelColumns, heads, rows, 1, 1},
+          .swizzle_bytes = tile::kPanelRowBytes,
+          .footprint = footprint(tensor)};
 }
+
+}  // namespace
+
+RowWindowMap::RowWindowMap(const graph::SequenceOperand& tensor, tile::RowWindow window,
+                           int packed_heads)
+    : map_(spec_of(tensor, window, packed_heads)), box_rows_(window.box_rows) {}
 
 }  // namespace treadle::engines

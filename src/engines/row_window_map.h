@@ -12,14 +12,13 @@ class RowWindowMap {
   RowWindowMap(const graph::SequenceOperand& tensor, tile::RowWindow window, int packed_heads);
 
   /// `data` must be readable even if the tensor is empty.
-  void encode(const void* data, tile::TensorMap& map) const {
-    runtime::encode_tensor_map(spec_, data, map);
-  }
+  void encode(const void* data, tile::TensorMap& map) const { map_.place_at(data, map); }
 
-  [[nodiscard]] int box_rows() const { return static_cast<int>(spec_.box[2]); }
+  [[nodiscard]] int box_rows() const { return box_rows_; }
 
  private:
-  runtime::TensorMapSpec spec_;
+  runtime::PreparedTensorMap map_;
+  int box_rows_;
 };
 
 }  // namespace treadle::engines

@@ -11,6 +11,15 @@ constexpr int kLastDriverWithFlaw = 13010;
 constexpr std::uint64_t kSmallTensorBytes = std::uint64_t{128} << 10;
 constexpr std::uint64_t kFlawedBit = std::uint64_t{1} << 21;
 
+// Encoding reads no memory, so any aligned address can stand in for the real one.
+constexpr std::uintptr_t kStandInAddress = std::uintptr_t{1} << 32;
+
+void repair(const Driver& api, std::uint64_t footprint, tile::TensorMap& map) {
+  if (api.version <= kLastDriverWithFlaw && footprint < kSmallTensorBytes) {
+    map.words[1] &= ~kFlawedBit;
+  }
+}
+
 cu::MapType map_type(DataType type) {
   switch (type) {
     case DataType::kFloat64:
@@ -68,9 +77,19 @@ void encode_tensor_map(const TensorMapSpec& spec, const void* base, tile::Tensor
       spec.box.data(), kEveryElement.data(), cu::MapInterleave::kNone,
       map_swizzle(spec.swizzle_bytes), cu::MapL2Promotion::k128Bytes, cu::MapFill::kZero);
   if (result != cu::kSuccess) throw_refused(spec, base, result);
-  if (api.version <= kLastDriverWithFlaw && spec.footprint < kSmallTensorBytes) {
-    map.words[1] &= ~kFlawedBit;
-  }
+  repair(api, spec.footprint, map);
+}
+
+PreparedTensorMap::PreparedTensorMap(const TensorMapSpec& spec) : footprint_(spec.footprint) {
+  encode_tensor_map(spec, reinterpret_cast<const void*>(kStandInAddress), encoded_);
+}
+
+void PreparedTensorMap::place_at(const void* base, tile::TensorMap& map) const {
+  const Driver& api = driver();
+  map = encoded_;
+  check(api.replace_map_address(&map, base), "giving a tensor map its address");
+  // Nothing promises that the driver left the bit alone.
+  repair(api, footprint_, map);
 }
 
 }  // namespace treadle::runtime

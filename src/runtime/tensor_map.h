@@ -22,7 +22,20 @@ struct TensorMapSpec {
   std::uint64_t footprint = 0;
 };
 
-/// Cheap enough to call at every launch.
+/// A context must be current.
 void encode_tensor_map(const TensorMapSpec& spec, const void* base, tile::TensorMap& map);
+
+/// A tensor map that is encoded once and given its address at each launch, which costs less.
+class PreparedTensorMap {
+ public:
+  /// A context must be current, as it is while a plan is built or executed.
+  explicit PreparedTensorMap(const TensorMapSpec& spec);
+
+  void place_at(const void* base, tile::TensorMap& map) const;
+
+ private:
+  tile::TensorMap encoded_ = {};
+  std::uint64_t footprint_;
+};
 
 }  // namespace treadle::runtime

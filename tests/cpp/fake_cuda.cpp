@@ -113,6 +113,8 @@ int cuTensorMapEncodeTiled(void* map) {
   return 0;
 }
 
+int cuTensorMapReplaceAddress(void* map) { return cuTensorMapEncodeTiled(map); }
+
 int nvrtcVersion(int* major, int* minor) {
   Dl_info self = {};
   dladdr(reinterpret_cast<void*>(&setting), &self);

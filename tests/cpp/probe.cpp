@@ -74,7 +74,8 @@ void launch_kernels(const std::string& /*unused*/) {
 
 void print_flawed_bit(const std::string& footprint) {
   tile::TensorMap map = {};
-  runtime::encode_tensor_map({.rank = 1, .footprint = std::stoull(footprint)}, nullptr, map);
+  runtime::PreparedTensorMap({.rank = 1, .footprint = std::stoull(footprint)})
+      .place_at(nullptr, map);
   std::cout << "bit=" << (map.words[1] >> 21 & 1) << '\n';
 }
 

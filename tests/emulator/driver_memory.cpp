@@ -76,6 +76,10 @@ Result cuTensorMapEncodeTiled(void* map, int type, u32 rank, const void* base, c
                       map);
   });
 }
+
+Result cuTensorMapReplaceAddress(void* map, const void* base) {
+  return guarded(Result::kInvalidValue, [&] { replace_tensor_map_address(map, base); });
+}
 }
 
 }  // namespace treadle::emulator

@@ -32,6 +32,12 @@ Format format_of(int type) {
   return Format::kFloat32;
 }
 
+u64 checked_base(const void* base) {
+  require(address_of(base) % kChunkBytes == 0, "the base ", base, " is not a multiple of 16");
+  require(address_of(base) < 1ULL << 57, "the base ", base, " is not below 2^57");
+  return address_of(base);
+}
+
 void encode_dimension(const TensorMapRequest& request, u32 i, TensorMap& map) {
   const u64 extent = request.extents[i];
   const u64 stride = i == 0 ? bytes_of(map.format) : request.strides[i - 1];
@@ -51,9 +57,6 @@ void encode_dimension(const TensorMapRequest& request, u32 i, TensorMap& map) {
 void encode_tensor_map(const TensorMapRequest& request, void* map) {
   require(address_of(map) % kMapAlignment == 0, "it is stored at ", map, ", not a multiple of 64");
   require(request.rank >= 1 && request.rank <= kMaxRank, "the rank is ", request.rank);
-  require(address_of(request.base) % kChunkBytes == 0, "the base ", request.base,
-          " is not a multiple of 16");
-  require(address_of(request.base) < 1ULL << 57, "the base ", request.base, " is not below 2^57");
   require(request.swizzle >= 0 && request.swizzle <= 3, "the swizzle mode is ", request.swizzle);
   require(request.l2_promotion >= 0 && request.l2_promotion <= 3, "the L2 promotion is ",
           request.l2_promotion);
@@ -61,7 +64,7 @@ void encode_tensor_map(const TensorMapRequest& request, void* map) {
   require_modelled(request.fill == 0, "NaN fill");
 
   TensorMap result;
-  result.base = address_of(request.base);
+  result.base = checked_base(request.base);
   result.rank = static_cast<u16>(request.rank);
   result.format = format_of(request.type);
   result.swizzle = request.swizzle == 0 ? 0 : kChunkBytes << request.swizzle;
@@ -80,6 +83,12 @@ void encode_tensor_map(const TensorMapRequest& request, void* map) {
             " bytes, more than the swizzle's ", result.swizzle);
     require_modelled(row_bytes == result.swizzle, "box rows narrower than the swizzle");
   }
+  std::memcpy(map, &result, sizeof result);
+}
+
+void replace_tensor_map_address(void* map, const void* base) {
+  TensorMap result = decode_tensor_map(map);
+  result.base = checked_base(base);
   std::memcpy(map, &result, sizeof result);
 }
 

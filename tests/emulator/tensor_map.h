@@ -44,6 +44,8 @@ struct TensorMapRequest {
 /// Reports what the driver would refuse, and what the emulator does not model.
 void encode_tensor_map(const TensorMapRequest& request, void* map);
 
+void replace_tensor_map_address(void* map, const void* base);
+
 TensorMap decode_tensor_map(const void* map);
 
 }  // namespace treadle::emulator
