@@ -93,14 +93,15 @@ nb::object backward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& o
 namespace {
 
 /// Lets None through to every argument that is a handle.
-template <class... Arguments>
-void define(nb::module_& module, const char* name, nb::object (*function)(Arguments...)) {
+template <class Result, class... Arguments>
+void define(nb::module_& module, const char* name, Result (*function)(Arguments...)) {
   module.def(name, function, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
 }
 
 }  // namespace
 
 void bind_attention(nb::module_& module) {
+  define(module, "is_plain_torch_call", &attention::is_plain_torch_call);
   define(module, "attention", &attention::forward);
   define(module, "attention_backward", &attention::backward);
 }

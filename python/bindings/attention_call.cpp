@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "arguments.h"
+#include "torch.h"
 #include "treadle/error.h"
 
 namespace treadle::python::attention {
@@ -88,8 +89,12 @@ std::optional<Dropout> dropout_of(nb::handle value) {
   return Dropout{.probability = probability, .seed = {}, .offset = {}};
 }
 
-Request scalars_of(const nb::tuple& options) {
+void check_is_whole(const nb::tuple& options) {
   if (options.size() != kFieldCount) refuse_value("options", options, "a whole Options tuple");
+}
+
+Request scalars_of(const nb::tuple& options) {
+  check_is_whole(options);
   const bool top_left =
       to_choice(field(options, kDiagonal), "diagonal", {"bottom_right", "top_left"}) == 1;
   return {
@@ -161,6 +166,14 @@ TensorSpec Description::spec(Role role) const {
   return spec;
 }
 
+bool is_plain_torch_call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options) {
+  check_is_whole(options);
+  constexpr int kOptionArrays = kRngState + 1;
+  std::array<nb::handle, kBias + kOptionArrays> arrays = {q, k, v};
+  for (int i = 0; i < kOptionArrays; ++i) arrays[kBias + i] = field(options, i);
+  return torch::is_plain_call(arrays);
+}
+
 AttentionCall::AttentionCall(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options,
                              nb::handle stream)
     : call_(q, "q", stream), request_(scalars_of(options)), engine_(field(options, kEngine)) {
@@ -168,28 +181,28 @@ AttentionCall::AttentionCall(nb::handle q, nb::handle k, nb::handle v, const nb:
   keep(kK, call_.read(k, "k"));
   keep(kV, call_.read(v, "v"));
   for (int i = 0; i < kRngState; ++i) {
-    if (auto array = call_.optional_input(field(options, i), kOptionalArrayNames[i])) {
-      keep(static_cast<Role>(kBias + i), std::move(*array));
+    if (const nb::handle object = field(options, i); !object.is_none()) {
+      keep(static_cast<Role>(kBias + i), call_.read_elements(object, kOptionalArrayNames[i]));
     }
   }
   if (request_.options.dropout) read_rng_state(field(options, kRngState));
   check_ranks(request_);
 }
 
-void AttentionCall::keep(Role role, Array array) {
+void AttentionCall::keep(Role role, Array&& array) {
   request_.arrays[role] = &arrays_[role].emplace(std::move(array));
 }
 
 void AttentionCall::read_rng_state(nb::handle rng_state) {
-  std::optional<Array> state = call_.optional_input(rng_state, "rng_state");
-  if (!state) {
+  if (rng_state.is_none()) {
     refuse_value("rng_state", rng_state, "an int64 array of a seed and an offset, for dropout");
   }
-  check_type_and_dims(*state, DataType::kInt64, {2});
-  state->dims[0] = 1;
-  keep(kSeed, *state);
-  state->data = static_cast<std::int64_t*>(state->data) + state->strides[0];
-  keep(kOffset, std::move(*state));
+  Array state = call_.read_elements(rng_state, "rng_state");
+  check_type_and_dims(state, DataType::kInt64, {2});
+  state.dims[0] = 1;
+  keep(kSeed, Array(state));
+  state.data = static_cast<std::int64_t*>(state.data) + state.strides[0];
+  keep(kOffset, std::move(state));
 }
 
 ResultSpec AttentionCall::out_spec(const char* name) const {

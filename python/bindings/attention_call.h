@@ -73,6 +73,9 @@ class Description {
   std::vector<Tensor> tensors_ = std::vector<Tensor>(kRoleCount);
 };
 
+/// `torch::is_plain_call` for the arrays of a forward call whose q is a PyTorch tensor.
+bool is_plain_torch_call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options);
+
 /// One call of either pass. It holds the arrays that its request points to.
 class AttentionCall {
  public:
@@ -100,7 +103,7 @@ class AttentionCall {
   [[nodiscard]] nb::object finish(Role role) const;
 
  private:
-  void keep(Role role, Array array);
+  void keep(Role role, Array&& array);
   void read_rng_state(nb::handle rng_state);
   void make_rows_readable(Role role, Array& array);
 

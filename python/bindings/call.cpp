@@ -8,6 +8,7 @@
 #include "arguments.h"
 #include "owned_array.h"
 #include "runtime/memory.h"
+#include "torch.h"
 #include "treadle/error.h"
 
 namespace treadle::python {
@@ -29,7 +30,7 @@ std::optional<std::string> layout_obstacle(const Array& array, Access access) {
     return bad_strides("none may be negative");
   }
   const int element = size_of(array.type);
-  int alignment = element;
+  int alignment = element;  // A power of two.
   if (access == Access::kRows) {
     if (array.strides.back() != 1) return bad_strides("the last must be 1");
     // No copy aligns rows of an odd size. The planner has the better message for those.
@@ -39,12 +40,13 @@ std::optional<std::string> layout_obstacle(const Array& array, Access access) {
     }
   }
   for (int axis = 0; axis + 1 < array.rank(); ++axis) {
-    if (array.strides[axis] * element % alignment != 0) {
+    if ((array.strides[axis] * element & (alignment - 1)) != 0) {
       return bad_strides("all but the last must be multiples of " +
                          std::to_string(alignment / element));
     }
   }
-  if (const auto excess = reinterpret_cast<std::uintptr_t>(array.data) % alignment; excess != 0) {
+  const auto excess = reinterpret_cast<std::uintptr_t>(array.data) & (alignment - 1);
+  if (excess != 0) {
     return "starts " + std::to_string(excess) + " bytes past a multiple of " +
            std::to_string(alignment) + ", but must be aligned to that many bytes";
   }
@@ -91,7 +93,14 @@ ThreadState& this_thread() {
 }
 
 Call::Call(nb::handle first, const char* name, nb::handle stream)
-    : framework_(framework_of(first)), stream_(current_stream(framework_, first, name)) {
+    : framework_(framework_of(first)) {
+  if (framework_.is_torch) torch::check_tensor(first, name);
+  if (framework_.exchange != nullptr && stream.is_none()) {
+    first_ = read_array(framework_, first, name, nullptr, true);
+    stream_ = current_stream(*framework_.exchange, first_.device);
+    return;
+  }
+  stream_ = current_stream(framework_, first);
   if (!stream.is_none()) {
     void* const chosen = PyLong_AsVoidPtr(stream.ptr());
     if (PyErr_Occurred() != nullptr) throw nb::python_error();
@@ -107,6 +116,11 @@ bool Call::library_is_deterministic() const {
 }
 
 Array Call::read(nb::handle object, const char* name) const {
+  if (framework_of(object).is_torch) torch::check_tensor(object, name);
+  return view(object, name);
+}
+
+Array Call::view(nb::handle object, const char* name) const {
   const Framework framework = framework_of(object);
   Array array = read_array(framework, object, name, stream_,
                            stream_is_current_ && framework.adapter.is(framework_.adapter));
@@ -118,8 +132,7 @@ Array Call::read(nb::handle object, const char* name) const {
   return array;
 }
 
-std::optional<Array> Call::optional_input(nb::handle object, const char* name) {
-  if (object.is_none()) return std::nullopt;
+Array Call::read_elements(nb::handle object, const char* name) {
   Array input = read(object, name);
   make_readable(input, Access::kElements);
   return input;
@@ -138,6 +151,11 @@ void Call::copy(Array& input, const std::string& obstacle) {
 }
 
 Array Call::allocate(const ResultSpec& spec) {
+  // It is PyTorch's fastest way to a new tensor.
+  if (framework_.is_torch && spec.type == first_.type && spec.dims == first_.dims &&
+      spec.strides == first_.strides) {
+    return view(torch::empty_like(first_.object), spec.name);
+  }
   static const nb::handle kEmpty = PyUnicode_InternFromString("empty");
   nb::object object = framework_.adapter.attr(kEmpty)(first_.object, spec.dims.tuple(),
                                                       spec.strides.tuple(), name_of(spec.type));
@@ -145,7 +163,7 @@ Array Call::allocate(const ResultSpec& spec) {
     object = new_owned_array(first_.device, spec.type, spec.dims, spec.strides);
     must_wait_ = true;
   }
-  return read(object, spec.name);
+  return view(object, spec.name);
 }
 
 Array Call::result(nb::handle given, const ResultSpec& spec) {
@@ -185,7 +203,8 @@ void Call::execute(const Plan& plan, const std::vector<Binding>& bindings) const
   // PyTorch's allocator is faster than the driver's, and knows about PyTorch's graph captures.
   Array borrowed;
   if (bytes > 0 && on_gpu() && framework_.is_torch) {
-    borrowed = read(framework_.adapter.attr("workspace")(first_.object, bytes), "workspace");
+    static const nb::handle kWorkspace = PyUnicode_InternFromString("workspace");
+    borrowed = view(framework_.adapter.attr(kWorkspace)(first_.object, bytes), "workspace");
   }
 
   const nb::gil_scoped_release unlocked;
@@ -201,12 +220,16 @@ void Call::execute(const Plan& plan, const std::vector<Binding>& bindings) const
 
 nb::object Call::finish(const Array& written, nb::handle given) const {
   static const nb::handle kAdopt = PyUnicode_InternFromString("adopt");
-  static const nb::handle kDeliver = PyUnicode_InternFromString("deliver");
   if (given.is_none()) {
     if (framework_.allocates) return written.object;
     return framework_.adapter.attr(kAdopt)(first_.object, written.object);
   }
-  framework_of(given).adapter.attr(kDeliver)(written.object, given);
+  const Framework framework = framework_of(given);
+  if (!written.object.is(given)) {
+    framework.adapter.attr("fill")(given, written.object);
+  } else if (framework.is_torch) {
+    torch::mark_written(given);
+  }
   return nb::borrow(given);
 }
 

@@ -56,8 +56,8 @@ class Call {
   [[nodiscard]] Array& first() { return first_; }
   [[nodiscard]] bool library_is_deterministic() const;
   [[nodiscard]] Array read(nb::handle object, const char* name) const;
-  /// Nothing for None. Copied if engines cannot read its elements in place.
-  [[nodiscard]] std::optional<Array> optional_input(nb::handle object, const char* name);
+  /// Copied if engines cannot read its elements in place.
+  [[nodiscard]] Array read_elements(nb::handle object, const char* name);
 
   /// Replaces an input by a dense copy if its layout does not allow `access`.
   void make_readable(Array& input, Access access);
@@ -78,6 +78,8 @@ class Call {
 
  private:
   [[nodiscard]] bool on_gpu() const { return first_.device.kind == Device::Kind::kCuda; }
+  /// `read` without the checks that an array made by this call cannot fail.
+  [[nodiscard]] Array view(nb::handle object, const char* name) const;
   [[nodiscard]] Array allocate(const ResultSpec& spec);
   void execute(const Plan& plan, const std::vector<Binding>& bindings) const;
 

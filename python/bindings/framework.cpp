@@ -31,23 +31,6 @@ dlpack::View view_of(const dlpack::ExchangeApi& api, nb::handle array, const cha
   return view;
 }
 
-/// Refuses a tensor whose meaning its memory does not carry.
-void check_torch_tensor(const Framework& torch, nb::handle tensor, const char* name) {
-  static const nb::handle kRequiresGrad = PyUnicode_InternFromString("requires_grad");
-  static const nb::handle kIsNeg = PyUnicode_InternFromString("is_neg");
-  if (nb::cast<bool>(tensor.attr(kRequiresGrad)) &&
-      nb::cast<bool>(torch.adapter.attr("records_gradients")())) {
-    throw Unsupported(std::string(name) +
-                      " requires grad, but autograd can follow a call only if all its arrays are "
-                      "PyTorch tensors; call it under torch.no_grad(), or pass " +
-                      name + ".detach()");
-  }
-  if (nb::cast<bool>(tensor.attr(kIsNeg)())) {
-    throw InvalidArgument(std::string(name) + " is a lazily negated view; pass " + name +
-                          ".resolve_neg()");
-  }
-}
-
 nb::object export_capsule(const Framework& framework, nb::handle array, const char* name,
                           void* stream) {
   if (!nb::hasattr(array, "__dlpack__") || !nb::hasattr(array, "__dlpack_device__")) {
@@ -82,14 +65,14 @@ Framework framework_of(nb::handle array) {
   return found;
 }
 
-void* current_stream(const Framework& framework, nb::handle array, const char* name) {
-  if (framework.exchange == nullptr) {
-    return PyLong_AsVoidPtr(nb::int_(framework.adapter.attr("current_stream")(array)).ptr());
-  }
-  const nb::dlpack::device device = view_of(*framework.exchange, array, name).device;
+void* current_stream(const Framework& framework, nb::handle array) {
+  return PyLong_AsVoidPtr(nb::int_(framework.adapter.attr("current_stream")(array)).ptr());
+}
+
+void* current_stream(const dlpack::ExchangeApi& api, Device device) {
   void* stream = nullptr;
-  if (device.device_type == nb::device::cuda::value &&
-      framework.exchange->current_stream(device.device_type, device.device_id, &stream) != 0) {
+  if (device.kind == Device::Kind::kCuda &&
+      api.current_stream(nb::device::cuda::value, device.index, &stream) != 0) {
     throw nb::python_error();
   }
   return stream;
@@ -97,7 +80,6 @@ void* current_stream(const Framework& framework, nb::handle array, const char* n
 
 Array read_array(const Framework& framework, nb::handle array, const char* name, void* stream,
                  bool is_current) {
-  if (framework.is_torch) check_torch_tensor(framework, array, name);
   if (framework.exchange != nullptr && is_current) {
     return array_from_view(array, name, view_of(*framework.exchange, array, name));
   }

@@ -21,7 +21,9 @@ struct Framework {
 Framework framework_of(nb::handle array);
 
 /// The stream on which the library now queues work for the array's device; null if unknown.
-void* current_stream(const Framework& framework, nb::handle array, const char* name);
+void* current_stream(const Framework& framework, nb::handle array);
+/// The same without a call into Python.
+void* current_stream(const dlpack::ExchangeApi& api, Device device);
 
 /// Views an array and makes it ready on `stream`. `is_current` says that this is the library's
 /// current stream, so that nothing needs ordering.

@@ -9,7 +9,8 @@ namespace {
 
 // A plan is a few kilobytes. Its kernels are cached apart, so an evicted one is cheap to rebuild.
 constexpr std::size_t kMostPlans = 1024;
-constexpr std::size_t kUsualKeyBytes = 1536;
+// Small enough for malloc's fastest path.
+constexpr std::size_t kUsualKeyWords = 128;
 
 /// Guarded by the GIL, which unlike a mutex is never left locked in a forked child.
 class PlanCache {
@@ -53,22 +54,26 @@ std::shared_ptr<const CachedPlan> build(const PlanOptions& options, const Descri
 }  // namespace
 
 PlanKey::PlanKey(std::string_view operation, Arrays arrays) {
-  bytes_.reserve(kUsualKeyBytes);
+  words_.reserve(kUsualKeyWords);
   add(operation);
-  for (const Array* array : arrays) {
-    add(array != nullptr);
-    if (array != nullptr) add(array->type, array->dims, array->strides);
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    if (const Array* array = arrays[i]) add(i, array->type, array->dims, array->strides);
   }
+  add(arrays.size());  // No array has this position, so it ends the list.
 }
 
 void PlanKey::add_one(std::string_view text) {
   add(text.size());
-  bytes_.append(text);
+  for (std::size_t start = 0; start < text.size(); start += sizeof(std::int64_t)) {
+    std::int64_t word = 0;
+    text.copy(reinterpret_cast<char*>(&word), sizeof(word), start);
+    add(word);
+  }
 }
 
 void PlanKey::add_one(const Shape& shape) {
   add(shape.rank());
-  bytes_.append(reinterpret_cast<const char*>(shape.begin()), shape.rank() * sizeof(std::int64_t));
+  for (const std::int64_t value : shape) add(value);
 }
 
 std::shared_ptr<const CachedPlan> find_plan(PlanKey key, const PlanOptions& options,

@@ -1,7 +1,9 @@
 // The plans of recent calls, so that a repeated call neither validates nor plans.
 #pragma once
 
+#include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -20,7 +22,7 @@ namespace treadle::python {
 /// The arrays of an operation, in an order of its choosing; null for those left out.
 using Arrays = std::span<const Array* const>;
 
-/// Everything that a plan depends on, as bytes.
+/// Everything that a plan depends on.
 class PlanKey {
  public:
   PlanKey(std::string_view operation, Arrays arrays);
@@ -30,21 +32,26 @@ class PlanKey {
     (add_one(values), ...);
   }
 
-  [[nodiscard]] const std::string& bytes() const { return bytes_; }
+  [[nodiscard]] std::string_view bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(words_[0])};
+  }
 
  private:
-  template <class Value, class = std::enable_if_t<std::is_scalar_v<Value>>>
+  template <class Value,
+            class = std::enable_if_t<std::is_integral_v<Value> || std::is_enum_v<Value>>>
   void add_one(Value value) {
-    bytes_.append(reinterpret_cast<const char*>(&value), sizeof(value));
+    words_.push_back(static_cast<std::int64_t>(value));
   }
+  void add_one(double value) { add(std::bit_cast<std::int64_t>(value)); }
   template <class Value>
   void add_one(const std::optional<Value>& value) {
-    add(value.has_value(), value.value_or(Value{}));
+    add(value.has_value());
+    if (value) add(*value);
   }
   void add_one(std::string_view text);
   void add_one(const Shape& shape);
 
-  std::string bytes_;
+  std::vector<std::int64_t> words_;
 };
 
 struct CachedPlan {

@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 from treadle import _core
 from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array, use_stream
-from treadle._options import ARRAY_COUNT, DROPOUT, Options, Parts, check_window, cut
-from treadle._torch_state import is_differentiated, is_intercepted
+from treadle._options import DROPOUT, Options, Parts, check_window, cut
 
 
 class Gradients(NamedTuple):
@@ -115,17 +114,18 @@ def attend(
 ) -> Any:
     """Run the forward pass with `Options`, straight in the extension unless PyTorch has a part."""
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(q, torch.Tensor):
-        arrays = (q, k, v, *options[:ARRAY_COUNT])
-        if (
-            is_intercepted(torch, arrays)
-            or is_differentiated(torch, arrays)
-            or torch._C._is_any_autocast_enabled()
+    if (
+        torch is not None
+        and isinstance(q, torch.Tensor)
+        and (
+            torch.compiler.is_dynamo_compiling()
             or options[DROPOUT]
-        ):
-            import treadle.torch._calls as calls
+            or not _core.is_plain_torch_call(q, k, v, options)
+        )
+    ):
+        import treadle.torch._calls as calls
 
-            return calls.attention(q, k, v, Options(*options), return_lse, out, lse)
+        return calls.attention(q, k, v, Options(*options), return_lse, out, lse)
     return _core.attention(q, k, v, options, return_lse, out, lse, stream)
 
 

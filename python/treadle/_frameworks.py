@@ -66,10 +66,9 @@ class Framework:
             library = sys.modules.get(type(like).__module__.partition(".")[0])
         return getattr(library, "from_dlpack", lambda array: array)(result)
 
-    def deliver(self, written: Any, given: Any) -> None:
-        """Complete a result that the caller gave, for which `written` may have stood in."""
-        if written is not given:
-            given[...] = written
+    def fill(self, given: Any, written: Any) -> None:
+        """Copy a result from the array that stood in for the one the caller gave."""
+        given[...] = written
 
 
 class _Jax(Framework):
@@ -98,8 +97,6 @@ class _Torch(Framework):
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        self.records_gradients = torch.is_grad_enabled
-        self._increment_version = torch.autograd.graph.increment_version
 
     def export(self, array: Any, stream: int) -> object:
         with self._torch.cuda.device_of(array):
@@ -137,12 +134,8 @@ class _Torch(Framework):
         """Return at least `size` bytes beside `like`, whose reuse follows the current stream."""
         return like.new_empty_strided((size // 8 + 1,), (1,), dtype=self._torch.int64)
 
-    def deliver(self, written: Any, given: Any) -> None:
-        if written is given:
-            # Autograd must notice if a backward pass needs the values that were overwritten.
-            self._increment_version(given)
-        else:
-            given.copy_(written)
+    def fill(self, given: Any, written: Any) -> None:
+        given.copy_(written)
 
 
 _adapters: dict[type[Framework], Framework] = {}

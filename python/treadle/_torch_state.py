@@ -1,4 +1,7 @@
-"""Whether PyTorch has to see a call. It is passed in, since this module must not import it."""
+"""Whether PyTorch has to see a call. It is passed in, since this module must not import it.
+
+A reason added here must also make `is_plain_call` in python/bindings/torch.cpp false.
+"""
 
 from typing import Any
 

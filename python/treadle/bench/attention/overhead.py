@@ -27,6 +27,8 @@ _SMALL = Work(1, 128, 8, 2, 64, causal=True)
 _LARGE = Work(2, 8192, 32, 8, 128, causal=True)
 # Few enough that the launch queue never fills.
 _CALLS_IN_A_ROW = 100
+# Enough that neither warming up nor a short disturbance reaches the median.
+_BATCHES = 301
 
 
 def _first_calls(cache: str) -> dict[str, float]:
@@ -109,9 +111,9 @@ def _new_length(args: argparse.Namespace, result: Result) -> None:
 
 def _host_time(args: argparse.Namespace, give_out: bool, result: Result) -> None:
     call = _treadle_call(_SMALL, give_out=give_out)
-    result.measured[TREADLE] = _host_microseconds([[call] * _CALLS_IN_A_ROW] * 51)
+    result.measured[TREADLE] = _host_microseconds([[call] * _CALLS_IN_A_ROW] * _BATCHES)
     if not give_out:
-        _time_cudnn(args, [[_cudnn_call(_SMALL)] * _CALLS_IN_A_ROW] * 51, result)
+        _time_cudnn(args, [[_cudnn_call(_SMALL)] * _CALLS_IN_A_ROW] * _BATCHES, result)
 
 
 def _peak_memory(args: argparse.Namespace, result: Result) -> None:
