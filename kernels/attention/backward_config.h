@@ -27,6 +27,9 @@ struct BackwardConfig {
   bool first_gradient;
   bool second_gradient;
   bool bias_gradient;
+  /// By keys, also adds each block's share of dQ to sums in the workspace; see
+  /// backward_query_sums.cuh.
+  bool sums_queries;
 
   int consumers;
   /// Streamed rows in a step.
@@ -35,6 +38,7 @@ struct BackwardConfig {
   int held_stages;
   /// The held tiles move on into registers, which halves what the score products read.
   bool held_in_registers;
+  int pass_early;
 
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
   [[nodiscard]] constexpr int qk_depth() const { return tile::round_up(qk_size, 16); }
@@ -47,6 +51,9 @@ struct BackwardConfig {
   [[nodiscard]] constexpr int statistics_bytes() const {
     return by_keys ? block * (score.dropout ? 16 : 8) : 0;
   }
+
+  /// With `sums_queries`, the two consumers split a block's dQ by queries, or else by columns.
+  [[nodiscard]] constexpr bool splits_by_queries() const { return qk_size <= 64; }
 
   /// Gradients, scores, dP and the held tiles.
   [[nodiscard]] constexpr int tile_registers() const {
@@ -62,7 +69,8 @@ inline constexpr int kBackwardWorkBytes = 160;
 
 /// Offsets in bytes.
 struct BackwardSharedLayout {
-  int held, qk, v, statistics, work, held_rings, qk_ring, v_ring, work_ring, claim_barrier, bytes;
+  int held, qk, v, score_gradients, query_sums, statistics, work, held_rings, qk_ring, v_ring,
+      work_ring, claim_barrier, bytes;
 };
 
 constexpr BackwardSharedLayout shared_layout(const BackwardConfig& config) {
@@ -71,6 +79,10 @@ constexpr BackwardSharedLayout shared_layout(const BackwardConfig& config) {
   at.held = take(config.consumers * config.held_stages * config.held_bytes());
   at.qk = take(config.stages * tile::tile_bytes(config.block, config.qk_size));
   at.v = take(config.stages * tile::tile_bytes(config.block, config.v_size));
+  if (config.sums_queries) {
+    at.score_gradients = take(2 * config.consumers * tile::tile_bytes(64, config.block));
+    at.query_sums = take(config.splits_by_queries() ? 0 : config.consumers * 64 * 64 * 4);
+  }
   at.statistics = take(config.stages * config.statistics_bytes());
   at.work = take(kBackwardWorkStages * kBackwardWorkBytes);
   at.held_rings = take(config.consumers * config.held_stages * 16);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/backward_output.cuh"
+#include "attention/backward_query_sums.cuh"
 #include "attention/backward_shared.cuh"
 #include "attention/mask.cuh"
 #include "attention/score.cuh"
@@ -18,6 +19,7 @@ class BackwardConsumer {
   static constexpr bool kByKeys = kConfig.by_keys;
   static constexpr bool kFirst = kConfig.first_gradient;
   static constexpr bool kSecond = kConfig.second_gradient;
+  static constexpr bool kSumsQueries = kConfig.sums_queries;
   using Shared = BackwardShared<kConfig>;
   using Element = typename Shared::Element;
   using Scores = tile::Accumulator<kBlock>;
@@ -44,16 +46,21 @@ class BackwardConsumer {
       for (bool first_step = true, last_step = false; !last_step; first_step = false) {
         const bool last_head = head + 1 == Shared::streamed_heads(parameters_);
         last_step = finished || (last_head && column == column_begin);
-        step(column, head, column < unmasked_begin || column + kBlock > unmasked_end,
-             last_step && !finished);
+        if (finished) {
+          run_out();
+        } else {
+          step(column, head, column < unmasked_begin || column + kBlock > unmasked_end, last_step);
+        }
         if (first_step && previous_work >= 0) write_gradients(previous_work);
         sums_started_ = !first_step;
         head = last_head ? 0 : head + 1;
         if (last_head) column -= kBlock;
       }
       if (finished) break;
+      if constexpr (kSumsQueries) finish_query_sums();
       previous_work = work_at_.stage;
     }
+    if constexpr (kSumsQueries) summer_.wait_for_additions();
     turns_.close();
   }
 
@@ -101,7 +108,33 @@ class BackwardConsumer {
       release(Shared::held_ring(consumer_).empty(held_at_));
     } else {
       Shared::held_ring(consumer_).wait_full(held_at_);
+      if constexpr (kSumsQueries) Shared::held_ring(consumer_ ^ 1).wait_full(held_at_);
     }
+  }
+
+  /// The last tile's last gradient products.
+  __forceinline__ void run_out() {
+    if constexpr (!kFirst) Shared::v_ring().wait_full(previous_);
+    turns_.wait();
+    issue_gradient_products();
+    turns_.pass();
+    tile::wgmma_wait<0>();
+  }
+
+  /// The products that still need this tile's K.
+  __forceinline__ void finish_query_sums() {
+#pragma unroll 1
+    for (int turn = 0; turn < 2; ++turn, summer_.advance()) {
+      typename QuerySummer<kConfig>::Sums sums;
+      turns_.wait();
+      summer_.issue(sums, held_at_.stage);
+      tile::wgmma_wait<0>();
+      summer_.stage(sums);
+      turns_.pass();
+      summer_.send(parameters_, work(), 0, -1);
+    }
+    for (int consumer = 0; consumer < 2; ++consumer)
+      release(Shared::held_ring(consumer).empty(held_at_));
   }
 
   __forceinline__ void step(int column, int head, bool masked, bool frees_held) {
@@ -109,17 +142,30 @@ class BackwardConsumer {
     Scores gradients;
     if constexpr (!kFirst) Shared::v_ring().wait_full(previous_);
     turns_.wait();
-    issue_gradient_products();
+    if constexpr (kSumsQueries) {
+      typename QuerySummer<kConfig>::Sums sums;
+      summer_.issue(sums, held_at_.stage);
+      issue_gradient_products();
+      tile::wgmma_wait<1>();
+      summer_.stage(sums);
+      if constexpr (kConfig.pass_early == 1) turns_.pass();
+      summer_.send(parameters_, work(), column, head);
+      // ptxas reuses the sums' registers only once nothing is in flight.
+      tile::wgmma_wait<0>();
+    } else {
+      issue_gradient_products();
+    }
     Shared::qk_ring().wait_full(at_);
     issue_scores(scores, held_qk_, Shared::held_qk(consumer_, held_at_.stage),
                  Shared::streamed_qk()[at_.stage]);
+    if constexpr (kConfig.pass_early == 2) turns_.pass();
     if constexpr (kFirst) Shared::v_ring().wait_full(at_);
     tile::wgmma_wait<1>();
     if constexpr (kFirst) {
       issue_scores(gradients, held_v_, Shared::held_v(consumer_, held_at_.stage),
                    Shared::streamed_v()[at_.stage]);
     }
-    turns_.pass();
+    if constexpr (kConfig.pass_early == 0) turns_.pass();
     if constexpr (kFirst) release(Shared::qk_ring().empty(previous_));
     if constexpr (kSecond) release(Shared::v_ring().empty(previous_));
     if constexpr (kByKeys) {
@@ -145,11 +191,15 @@ class BackwardConsumer {
       tile::pin(gradients);
       if constexpr (!kSecond) release(Shared::v_ring().empty(at_));
     }
-    if constexpr (!kConfig.held_in_registers) {
+    if constexpr (!kConfig.held_in_registers && !kSumsQueries) {
       release(Shared::held_ring(consumer_).empty(held_at_), frees_held);
     }
     exponentiate<kEarly, Scores::kCount>(scores);
     differentiate(scores, gradients, capped, column);
+    if constexpr (kSumsQueries) {
+      summer_.keep(score_gradients_);
+      summer_.advance();
+    }
     if constexpr (!kFirst) {
       tile::sync_warp();
       release(Shared::qk_ring().empty(at_));
@@ -188,23 +238,19 @@ class BackwardConsumer {
     return 2 * tile::fragment_column() + Shared::Columns::place(Scores::column(i));
   }
 
-  /// Reads four of the thread's columns at a time.
-  static __forceinline__ void read_columns(const float* from, int i, float (&four)[4]) {
-    struct alignas(16) Four {
-      float values[4];
-    };
-    if (i % 8 != 0) return;
-    const Four read = *reinterpret_cast<const Four*>(from + own_place(i));
-    for (int j = 0; j < 4; ++j) four[j] = read.values[j];
+  /// `from`'s entry for `values[i]`. Reads four of the thread's columns at a time, as i rises.
+  static __forceinline__ float of_column(const float* from, int i, tile::Floats<4>& four) {
+    if (i % 8 == 0) four = *reinterpret_cast<const tile::Floats<4>*>(from + own_place(i));
+    return four.values[i / 4 % 2 * 2 + i % 2];
   }
 
   template <int kBegin, int kEnd>
   __forceinline__ void exponentiate(Scores& scores) const {
-    float four[4];
+    tile::Floats<4> four;
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
-      if constexpr (kByKeys) read_columns(Shared::columns(at_.stage).lse, i, four);
-      const float lse = kByKeys ? four[i / 4 % 2 * 2 + i % 2] : queries_[Scores::half(i)].lse;
+      const float lse = kByKeys ? of_column(Shared::columns(at_.stage).lse, i, four)
+                                : queries_[Scores::half(i)].lse;
       float& score = scores.values[i];
       score = tile::fast_exp2(kConfig.score.additive_bias()
                                   ? (score - lse) * kLog2E
@@ -218,7 +264,7 @@ class BackwardConsumer {
     const DropoutParameters& dropout = parameters_.score.dropout;
     const ThreadRows rows = thread_rows(work());
     const int own_column = column + tile::fragment_column();
-    float four[4];
+    tile::Floats<4> four;
 #pragma unroll
     for (int i = 0; i < Scores::kCount; ++i) {
       const int half = Scores::half(i);
@@ -230,8 +276,8 @@ class BackwardConsumer {
         kept = dropout_[half].keeps(own_column + Scores::column(i), dropout.threshold);
       }
       if constexpr (kFirst) {
-        if constexpr (kByKeys) read_columns(Shared::columns(at_.stage).delta, i, four);
-        const float delta = kByKeys ? four[i / 4 % 2 * 2 + i % 2] : queries_[half].delta;
+        const float delta =
+            kByKeys ? of_column(Shared::columns(at_.stage).delta, i, four) : queries_[half].delta;
         float& gradient = gradients.values[i];
         if constexpr (kConfig.score.dropout) gradient = kept ? gradient * dropout.keep_scale : 0;
         gradient = weights.values[i] * (gradient - delta);
@@ -286,6 +332,7 @@ class BackwardConsumer {
   /// This step's stage of both streamed tensors, and the previous step's.
   typename Shared::StreamRing::Position at_, previous_;
 
+  QuerySummer<kConfig> summer_{warp_};
   ScorePolicy<kConfig.score, kBlock> policy_;
   QueryStatistics queries_[2] = {};
   DropoutRow dropout_[2] = {};

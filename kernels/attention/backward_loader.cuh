@@ -1,7 +1,6 @@
 // The warps that stream a pass's two tensors and, by keys, the statistics of their queries.
 //
-// A step also uses the stages of the step before, so each ring starts with a blank stage. Each ends
-// with one too, for the step that lets the pipeline run out.
+// A step also uses the stages of the step before, so each ring starts with a blank stage.
 #pragma once
 
 #include "attention/backward_shared.cuh"
@@ -26,7 +25,7 @@ __forceinline__ void for_each_step(const BackwardParameters& parameters,
   for (typename Shared::WorkRing::Position work_at;; work_at.advance()) {
     Shared::work_ring().wait_full(work_at);
     const BackwardWork& work = Shared::work(work_at.stage);
-    if (work.finished) break;
+    if (work.finished) return;
 #pragma unroll 1
     for (int column = work.last_column; column >= work.column_begin; column -= kConfig.block) {
 #pragma unroll 1
@@ -36,7 +35,6 @@ __forceinline__ void for_each_step(const BackwardParameters& parameters,
     }
     once([&] { tile::mbarrier_arrive(Shared::work_ring().empty(work_at)); });
   }
-  once([&] { ring.pass(at); });
 }
 
 /// One thread.

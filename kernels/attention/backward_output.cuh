@@ -11,9 +11,6 @@ template <class Element, bool kByKeys, int kColumns>
 __forceinline__ void write_gradient(const Gradient& gradient, const BackwardWork& work, i64 start,
                                     int written_rows, const ThreadRows& rows,
                                     const tile::Accumulator<kColumns>& sums, float scale) {
-  struct alignas(8) Pair {
-    float first, second;
-  };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int token = rows.token[half];
@@ -26,8 +23,8 @@ __forceinline__ void write_gradient(const Gradient& gradient, const BackwardWork
           gradient.parts + (work.part_row + token) * kColumns + tile::fragment_column();
 #pragma unroll
       for (int i = 2 * half; i < sums.kCount; i += 4) {
-        *reinterpret_cast<Pair*>(row + sums.column(i)) = {sums.values[i] * scale,
-                                                          sums.values[i + 1] * scale};
+        *reinterpret_cast<tile::Floats<2>*>(row + sums.column(i)) = {
+            {sums.values[i] * scale, sums.values[i + 1] * scale}};
       }
     }
   }

@@ -125,6 +125,16 @@ struct Gradient {
   float* parts;
 };
 
+/// dQ in fp32, by head and then by query. Rows are whole panels of 32 columns. Within a panel
+/// column 8c + 4h + i lies at 16h + 4c + i, which spares the accumulators' stores a bank conflict.
+struct QuerySums {
+  static constexpr int kPanelColumns = 32;
+
+  /// Null if a pass by queries computes dQ.
+  float* data;
+  i32 columns;
+};
+
 /// dBias is summed in the workspace, row-major in the bias's own shape. A deterministic sum is in
 /// fixed point, whose scale is found by an earlier run of the same pass.
 struct BiasSums {
@@ -145,7 +155,7 @@ struct BiasSums {
 };
 
 struct BackwardParameters {
-  tile::TensorMap held_qk_map, held_v_map, streamed_qk_map, streamed_v_map;
+  tile::TensorMap held_qk_map, held_v_map, streamed_qk_map, streamed_v_map, query_sums_map;
   TensorRows held_qk, held_v, streamed_qk, streamed_v;
   Gradient first, second;
   i64 key_rows;
@@ -175,6 +185,17 @@ struct StatisticsParameters {
   float lse_scale;
   DropoutParameters dropout;
   Statistics statistics;
+  QuerySums query_sums;
+  TileOrder<PassSequence> order;
+};
+
+struct QuerySumsParameters {
+  QuerySums sums;
+  i64 query_rows;
+  Gradient gradient;
+  Scalar element;
+  i32 qk_size, pack_shift;
+  float scale;
   TileOrder<PassSequence> order;
 };
 

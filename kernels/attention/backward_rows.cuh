@@ -8,6 +8,9 @@
 
 namespace treadle::attention {
 
+using Four = tile::Floats<4>;
+
+/// Of 16-bit elements.
 struct alignas(16) Eight {
   u32 pairs[4];
 };
@@ -24,8 +27,8 @@ __forceinline__ float dot(const Eight& a, const Eight& b) {
   return sum;
 }
 
-/// Writes each query's LSE, delta and dropout key. Four lanes share a row, with up to four loads of
-/// each tensor in flight in each.
+/// Writes each query's LSE, delta and dropout key, and clears its sums of dQ. Four lanes share a
+/// row, with up to four loads of each tensor in flight in each.
 __forceinline__ void write_statistics(const StatisticsParameters& p) {
   tile::wait_for_previous_grid();
   tile::allow_next_grid();
@@ -59,13 +62,17 @@ __forceinline__ void write_statistics(const StatisticsParameters& p) {
         }
       }
       delta = tile::quad_sum(delta);
+      const i64 at = head * p.statistics.rows + sequence.query_row + token;
+      if (real && p.query_sums.data != nullptr) {
+        auto* const sums = reinterpret_cast<Eight*>(p.query_sums.data + at * p.query_sums.columns);
+        for (int i = tile::thread_index() % 4; i < p.query_sums.columns / 4; i += 4) sums[i] = {};
+      }
       if (!real || tile::thread_index() % 4 != 0) continue;
 
       if (p.lse_gradient != nullptr) {
         delta -=
             p.lse_gradient[sequence.lse_gradient_start + p.lse_gradient_rows.offset(head, token)];
       }
-      const i64 at = head * p.statistics.rows + sequence.query_row + token;
       const bool weightless = tile::absolute(lse) == -minus_infinity();
       p.statistics.queries[at] = weightless ? QueryStatistics{-minus_infinity(), 0}
                                             : QueryStatistics{lse * p.lse_scale, delta};
@@ -78,12 +85,44 @@ __forceinline__ void write_statistics(const StatisticsParameters& p) {
   });
 }
 
+__forceinline__ u32 pack_as(Scalar element, float low, float high) {
+  return element == Scalar::kFloat16 ? tile::pack<tile::Float16>(low, high)
+                                     : tile::pack<tile::BFloat16>(low, high);
+}
+
+/// Scales and rounds the sums of dQ. Each thread writes eight columns at a time.
+__forceinline__ void round_query_sums(const QuerySumsParameters& p) {
+  for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
+    const PassSequence& sequence = next.sequence;
+    const int eights = p.qk_size / 8;
+    const int count = (p.order.shape.tokens << p.pack_shift) * eights;
+#pragma unroll 2
+    for (int i = tile::thread_index(); i < count; i += kRowThreads) {
+      const int row = i / eights;
+      const int eight = i % eights;
+      const int token = next.rank * p.order.shape.tokens + (row >> p.pack_shift);
+      const int head = (next.unit << p.pack_shift) + (row & ((1 << p.pack_shift) - 1));
+      const float* const sums =
+          p.sums.data + (head * p.query_rows + sequence.query_row + token) * p.sums.columns;
+      Eight rounded = {};
+#pragma unroll
+      for (int half = 0; half < 2 && token < sequence.rows; ++half) {
+        const Four four = reinterpret_cast<const Four*>(sums)[eight / 4 * 8 + 4 * half + eight % 4];
+        for (int j = 0; j < 2; ++j) {
+          rounded.pairs[2 * half + j] =
+              pack_as(p.element, four.values[2 * j] * p.scale, four.values[2 * j + 1] * p.scale);
+        }
+      }
+      auto* const gradient = static_cast<tile::u16*>(p.gradient.data) + sequence.first_start +
+                             p.gradient.rows.offset(head, token);
+      if (token < sequence.first_rows) reinterpret_cast<Eight*>(gradient)[eight] = rounded;
+    }
+  });
+}
+
 /// Sums the units' parts of dK and dV in a fixed order. The units of a head share out a tile's
 /// rows.
 __forceinline__ void sum_parts(const PartsParameters& p) {
-  struct alignas(16) Four {
-    float values[4];
-  };
   for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
     const PassSequence& sequence = next.sequence;
     for (int which = 0; which < 2; ++which) {
@@ -104,9 +143,7 @@ __forceinline__ void sum_parts(const PartsParameters& p) {
           for (int j = 0; j < 4; ++j) sum.values[j] += part.values[j];
         }
         const auto pack = [&](int j) {
-          return p.element == Scalar::kFloat16
-                     ? tile::pack<tile::Float16>(sum.values[j], sum.values[j + 1])
-                     : tile::pack<tile::BFloat16>(sum.values[j], sum.values[j + 1]);
+          return pack_as(p.element, sum.values[j], sum.values[j + 1]);
         };
         auto* const row =
             static_cast<tile::u16*>(gradient.data) + start + gradient.rows.offset(head, token);

@@ -90,7 +90,7 @@ struct BackwardShared {
     constexpr int kConsumerWarps = 4 * kConfig.consumers;
     constexpr int kStatisticsWarps = kConfig.by_keys ? 1 : 0;
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
-      held_ring(consumer).initialise(4);
+      held_ring(consumer).initialise(kConfig.sums_queries ? kConsumerWarps : 4);
     }
     qk_ring().initialise(kConsumerWarps, 1 + kStatisticsWarps);
     v_ring().initialise(kConsumerWarps);

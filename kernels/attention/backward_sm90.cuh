@@ -6,7 +6,8 @@
 //   warpgroups   64 rows of the tile each                              backward_consumer.cuh
 //
 // Every gradient is summed in the registers of one warpgroup, in a fixed order. That recomputes the
-// scores and dP in each pass, but needs no atomics and no fp32 copy of dQ.
+// scores and dP in each pass, but needs no atomics and no fp32 copy of dQ. For long rows, where it
+// pays and the order may vary, the pass by keys computes dQ too: backward_query_sums.cuh.
 //
 //   ring      filled by                      emptied by
 //   work      scheduler                      each loader; each consumer warp, once it has written

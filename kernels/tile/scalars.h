@@ -17,6 +17,12 @@ struct BFloat16 {
   u16 bits;
 };
 
+/// Read or written in one access.
+template <int kCount>
+struct alignas(4 * kCount) Floats {
+  float values[kCount];
+};
+
 template <class A, class B>
 inline constexpr bool kSameType = false;
 template <class A>

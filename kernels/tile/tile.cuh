@@ -210,6 +210,25 @@ __forceinline__ void multiply_accumulate(Accumulator<kColumns>& d,
   }
 }
 
+/// Issues d += transpose(a) * b, or without `accumulate` d = transpose(a) * b.
+template <int kColumns, class Element, int kDepth, int kWider>
+__forceinline__ void multiply_along_rows(Accumulator<kColumns>& d,
+                                         SharedTile<Element, kDepth, 64> a,
+                                         SharedTile<Element, kDepth, kWider> b, bool accumulate) {
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    Wgmma<kColumns>::template from_shared<Element, true, true>(
+        d.values, a.descriptor_along_rows(step), b.descriptor_along_rows(step),
+        accumulate || step > 0);
+  }
+}
+
+/// `address` is aligned to 8 bytes.
+__forceinline__ void store_shared(u32 address, float first, float second) {
+  u8* const pointer = shared_memory() + (address - shared_address(shared_memory()));
+  *reinterpret_cast<Floats<2>*>(pointer) = {{first, second}};
+}
+
 // Reductions over the four lanes that share a row.
 __forceinline__ float quad_maximum(float value) {
   value = maximum(value, shuffle_xor(value, 1));

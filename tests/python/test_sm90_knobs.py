@@ -1,8 +1,12 @@
 """Every schedule of the Hopper kernel gives the right result, whichever one is the default."""
 
+from dataclasses import replace
+
 import pytest
 
 import treadle
+from harness import device
+from harness.backward import check_backward
 from harness.case import Case
 from harness.check import check
 from treadle import _tuning
@@ -31,6 +35,52 @@ def test_knobs_do_not_change_the_result(knobs):
     with _tuning.knobs(**knobs):
         for case in DENSE:
             check(case)
+
+
+PACKED = Case(
+    heads=4,
+    k_heads=2,
+    sq=500,
+    skv=520,
+    causal=True,
+    q_offsets=(3, 3, 290, 300, 480),
+    kv_offsets=(0, 9, 300, 300, 515),
+    kv_lengths=(9, 280, 0, 200),
+)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    device.sample(
+        [(8, 8), (32, 64), (40, 40), (64, 64), (72, 72), (96, 96), (104, 40), (128, 128)],
+        emulator=[(64, 64), (104, 40)],
+    ),
+    ids=str,
+)
+def test_a_single_backward_pass_gives_the_same_gradients(sizes):
+    with _tuning.knobs(single_pass=1):
+        for case in [
+            *DENSE,
+            PACKED,
+            Case(sq=200, skv=300, q_lengths=(0, 130), kv_lengths=(7, 150)),
+        ]:
+            check_backward(replace(case, d=sizes[0], dv=sizes[1]))
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"unit_heads": 1},
+        {"unit_heads": 2},
+        {"unit_heads": 1, "single_pass": 1},
+        {"dv_apart": 1, "dq_consumers": 3, "dq_block": 48, "dq_held_in_registers": 0},
+    ],
+    ids=str,
+)
+def test_knobs_do_not_change_the_gradients(knobs):
+    with _tuning.knobs(**knobs):
+        check_backward(DENSE[0])
+        check_backward(PACKED)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,19 @@ using graph::AttentionBackwardProblem;
 using sm90::BackwardHelper;
 using sm90::rows_of;
 
+// A map of tile/row_window.h, with a box of 16 rows of one panel.
+void encode_query_sums_map(const attention::QuerySums& sums, tile::TensorMap& map) {
+  const auto columns = static_cast<std::uint64_t>(sums.columns);
+  runtime::encode_tensor_map({.type = DataType::kFloat32,
+                              .rank = 5,
+                              .extents = {columns, 1, 16, tile::kOffsetSteps, tile::kOffsetSteps},
+                              .strides = {0, columns * sizeof(float), tile::kFineStepBytes,
+                                          tile::kOffsetSteps * tile::kFineStepBytes},
+                              .box = {attention::QuerySums::kPanelColumns, 1, 16, 1, 1},
+                              .swizzle_bytes = 128},
+                             sums.data, map);
+}
+
 class Sm90Backward final : public Executable {
  public:
   Sm90Backward(const AttentionBackwardProblem& problem, std::vector<BackwardConfig> passes,
@@ -32,10 +45,11 @@ class Sm90Backward final : public Executable {
       : problem_(problem), passes_(std::move(passes)), plan_(plan) {
     std::vector<BackwardHelper> helpers = {BackwardHelper::kStatistics};
     if (passes_[0].device_lengths) helpers.push_back(BackwardHelper::kTables);
-    // Loaded even if these lengths need no parts, so that no other length compiles.
+    // What other lengths would need is loaded too, so that none of them compiles.
     if (std::min(forward().k.dims[1], forward().v.dims[1]) < forward().heads()) {
       helpers.push_back(BackwardHelper::kParts);
     }
+    if (passes_.back().sums_queries) helpers.push_back(BackwardHelper::kQuerySums);
     if (problem.sinks_gradient) helpers.push_back(BackwardHelper::kSinks);
     if (problem.bias_gradient) helpers.push_back(BackwardHelper::kBias);
 
@@ -82,15 +96,19 @@ class Sm90Backward final : public Executable {
              execution);
     }
     write_statistics(execution);
-    for (std::size_t pass = 1; pass < passes_.size(); ++pass) {
-      run_pass(execution, pass, static_cast<int>(pass) - 1);
+    if (plan_.single_pass) {
+      run_pass(execution, passes_.size() - 1, 0);
+      round_query_sums(execution);
+    } else {
+      for (std::size_t pass = 1; pass < passes_.size() && !passes_[pass].sums_queries; ++pass) {
+        run_pass(execution, pass, static_cast<int>(pass) - 1);
+      }
+      clear_or_round_bias_sums(execution, false);
+      if (plan_.bias_sums.mode == BiasSums::Mode::kFixedPoint) run_pass(execution, 0, 1);
+      run_pass(execution, 0, 0);
+      clear_or_round_bias_sums(execution, true);
     }
     if (plan_.has_parts) sum_parts(execution);
-
-    clear_or_round_bias_sums(execution, false);
-    if (plan_.bias_sums.mode == BiasSums::Mode::kFixedPoint) run_pass(execution, 0, 1);
-    run_pass(execution, 0, 0);
-    clear_or_round_bias_sums(execution, true);
     write_sink_gradient(execution);
   }
 
@@ -144,6 +162,15 @@ class Sm90Backward final : public Executable {
             plan_.has_parts ? in_workspace<float>(execution, plan_.at.parts[part]) : nullptr};
   }
 
+  [[nodiscard]] attention::Gradient query_gradient(const Execution& execution) const {
+    return {execution.addresses[problem_.q_gradient.id], rows_of(problem_.q_gradient), 1, nullptr};
+  }
+
+  [[nodiscard]] attention::QuerySums query_sums(const Execution& execution) const {
+    return {plan_.single_pass ? in_workspace<float>(execution, plan_.at.query_sums) : nullptr,
+            plan_.query_sum_columns};
+  }
+
   [[nodiscard]] BiasSums bias_sums(const Execution& execution) const {
     BiasSums sums = plan_.bias_sums;
     sums.data = in_workspace<char>(execution, plan_.at.bias_sums);
@@ -173,6 +200,7 @@ class Sm90Backward final : public Executable {
     if (const auto& dropout = forward().dropout)
       p.dropout = dropout_parameters(*dropout, execution);
     p.statistics = statistics(execution);
+    p.query_sums = query_sums(execution);
     p.order = order(execution, false);
     launch(BackwardHelper::kStatistics,
            {.blocks = plan_.by_queries.row_blocks,
@@ -198,11 +226,11 @@ class Sm90Backward final : public Executable {
       p.first = key_gradient(execution, 0);
       p.second = key_gradient(execution, 1);
     } else {
-      p.first = {execution.addresses[problem_.q_gradient.id], rows_of(problem_.q_gradient), 1,
-                 nullptr};
+      p.first = query_gradient(execution);
       p.bias_sums = bias_sums(execution);
       if (counter == 1) p.bias_sums.mode = BiasSums::Mode::kFindLargest;
     }
+    if (pass.sums_queries) encode_query_sums_map(query_sums(execution), p.query_sums_map);
     p.key_rows = plan_.key_rows;
     p.scale = static_cast<float>(forward().scale);
     p.score = sm90::score_parameters(forward(), execution, pass.by_keys);
@@ -217,6 +245,20 @@ class Sm90Backward final : public Executable {
                              .threads = static_cast<unsigned>(pass.threads()),
                              .overlaps_previous = true},
                             &p, execution.stream);
+  }
+
+  void round_query_sums(const Execution& execution) const {
+    const attention::QuerySumsParameters p = {.sums = query_sums(execution),
+                                              .query_rows = plan_.query_rows,
+                                              .gradient = query_gradient(execution),
+                                              .element = passes_[0].score.element,
+                                              .qk_size = passes_[0].qk_size,
+                                              .pack_shift = sm90::pack_shift(forward()),
+                                              .scale = static_cast<float>(forward().scale),
+                                              .order = order(execution, false)};
+    launch(BackwardHelper::kQuerySums,
+           {.blocks = plan_.by_queries.row_blocks, .threads = attention::kRowThreads}, p,
+           execution);
   }
 
   void sum_parts(const Execution& execution) const {
@@ -269,7 +311,7 @@ class Sm90Backward final : public Executable {
   sm90::BackwardPlan plan_;
   // The passes' come first.
   std::vector<const runtime::Kernel*> kernels_;
-  std::array<const runtime::Kernel*, 5> helpers_ = {};
+  std::array<const runtime::Kernel*, 6> helpers_ = {};
   // Four for each pass.
   std::vector<RowWindowMap> maps_;
 };

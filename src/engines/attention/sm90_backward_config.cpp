@@ -17,20 +17,55 @@ bool fits(const BackwardConfig& config) {
 }
 
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
-void choose_tiles(BackwardConfig& config) {
+void choose_tiles(BackwardConfig& config, bool banded) {
   const auto try_to = [&config](auto change) {
     BackwardConfig changed = config;
     change(changed);
-    if (fits(changed)) config = changed;
+    const bool fitting = fits(changed);
+    if (fitting) config = changed;
+    return fitting;
   };
   config.consumers = 2;
   config.stages = 2;
   config.held_stages = 1;
   config.block = 128;
   while (config.block > 16 && !fits(config)) config.block -= 16;
-  try_to([](BackwardConfig& c) { c.stages = 3; });
-  try_to([](BackwardConfig& c) { c.held_stages = 2; });
+
+  if (!config.by_keys) {
+    const auto third_consumer = [](BackwardConfig& c) {
+      c.consumers = 3;
+      c.block = 96;
+    };
+    const auto in_registers = [](int block) {
+      return [block](BackwardConfig& c) {
+        c.held_in_registers = true;
+        c.block = block;
+      };
+    };
+    if (!(banded && try_to(third_consumer)) && !try_to(in_registers(128))) try_to(in_registers(64));
+  }
+  // A stage is in use for two steps, so a third is worth a narrower block.
+  const auto third_stage = [](int block) {
+    return [block](BackwardConfig& c) {
+      c.stages = 3;
+      c.block = tile::lesser(c.block, block);
+    };
+  };
+  if (!try_to(third_stage(128))) try_to(third_stage(64));
+  if (!config.held_in_registers) try_to([](BackwardConfig& c) { c.held_stages = 2; });
   try_to([](BackwardConfig& c) { c.stages = 4; });
+}
+
+// The pass by keys that also sums dQ, where its fixed tiles fit and waste little.
+std::optional<BackwardConfig> single_pass(BackwardConfig config) {
+  config.sums_queries = true;
+  config.consumers = 2;
+  config.block = config.splits_by_queries() ? 128 : 64;
+  config.stages = 3;
+  config.held_stages = 1;
+  config.pass_early = 1;
+  const bool suits = config.qk_size <= 128 && config.score.plain() && !config.score.softcap;
+  return suits && fits(config) ? std::optional(config) : std::nullopt;
 }
 
 void apply_knobs(BackwardConfig& config, Knobs& knobs) {
@@ -72,7 +107,8 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
   by_keys.second_gradient = true;
 
   std::vector<BackwardConfig> passes = {by_queries, by_keys};
-  for (BackwardConfig& pass : passes) choose_tiles(pass);
+  const bool banded = problem.forward.window_left.has_value();
+  for (BackwardConfig& pass : passes) choose_tiles(pass, banded);
   // A narrow block would read so much shared memory that computing the scores twice is quicker.
   bool apart = passes[1].block < 32 || !fits(passes[1]);
   take_knob(knobs, "dv_apart", apart, 0, 1);
@@ -80,13 +116,17 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
     passes.push_back(by_keys);
     passes[1].second_gradient = false;
     passes[2].first_gradient = false;
-    choose_tiles(passes[1]);
-    choose_tiles(passes[2]);
+    choose_tiles(passes[1], banded);
+    choose_tiles(passes[2], banded);
   }
   for (BackwardConfig& pass : passes) {
     apply_knobs(pass, knobs);
     if (!pass.first_gradient) pass.consumers = passes[1].consumers;
     require_resources(attention::shared_layout(pass).bytes, pass.tile_registers(), pass.consumers);
+  }
+  if (auto single = single_pass(by_keys); single && !problem.deterministic) {
+    take_knob(knobs, "pass_early", single->pass_early, 0, 2);
+    passes.push_back(*single);
   }
   return passes;
 }
@@ -101,11 +141,13 @@ runtime::KernelRequest pass_kernel(const BackwardConfig& config) {
       .add("first_gradient", config.first_gradient)
       .add("second_gradient", config.second_gradient)
       .add("bias_gradient", config.bias_gradient)
+      .add("sums_queries", config.sums_queries)
       .add("consumers", config.consumers)
       .add("block", config.block)
       .add("stages", config.stages)
       .add("held_stages", config.held_stages)
-      .add("held_in_registers", config.held_in_registers);
+      .add("held_in_registers", config.held_in_registers)
+      .add("pass_early", config.pass_early);
   return {sm90_source({.entry = config.by_keys ? "attention_backward_by_keys_sm90"
                                                : "attention_backward_by_queries_sm90",
                        .header = "attention/backward_sm90.cuh",
@@ -123,6 +165,8 @@ runtime::KernelRequest helper_kernel(BackwardHelper helper) {
       return row_kernel("write_statistics", "StatisticsParameters");
     case BackwardHelper::kParts:
       return row_kernel("sum_parts", "PartsParameters");
+    case BackwardHelper::kQuerySums:
+      return row_kernel("round_query_sums", "QuerySumsParameters");
     case BackwardHelper::kSinks:
       return row_kernel("write_sink_gradient", "SinkParameters", attention::kRowThreads / 32 * 4);
     case BackwardHelper::kBias:

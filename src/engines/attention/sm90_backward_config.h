@@ -10,14 +10,14 @@
 
 namespace treadle::engines::sm90 {
 
-/// The pass by queries, then one or two by keys with the same number of consumers. Applies and
-/// removes the knobs it knows.
+/// The pass by queries; one or two by keys, with the same number of consumers; and last, if it may
+/// be used, one by keys that replaces them all. Applies and removes the knobs it knows.
 std::vector<attention::BackwardConfig> choose_passes(const graph::AttentionBackwardProblem& problem,
                                                      Knobs& knobs);
 
 runtime::KernelRequest pass_kernel(const attention::BackwardConfig& config);
 
-enum class BackwardHelper { kTables, kStatistics, kParts, kSinks, kBias };
+enum class BackwardHelper { kTables, kStatistics, kParts, kQuerySums, kSinks, kBias };
 runtime::KernelRequest helper_kernel(BackwardHelper helper);
 
 }  // namespace treadle::engines::sm90

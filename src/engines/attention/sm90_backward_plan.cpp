@@ -24,6 +24,18 @@ std::int64_t workspace_rows(const graph::SequenceOperand& gradient) {
   return gradient.ragged ? gradient.ragged->total_rows.value_or(dense) : dense;
 }
 
+// One pass saves two of seven products, but clears and rounds fp32 sums of dQ, and drains at the
+// end of each tile. That pays when a query sees many keys.
+bool gains_from_single_pass(const AttentionProblem& problem, const BackwardPlan& plan) {
+  constexpr std::int64_t kEnoughKeys = 2000;
+  const std::int64_t keys = plan.key_rows / std::max<std::int64_t>(problem.batch(), 1);
+  const std::int64_t queries = plan.query_rows / std::max<std::int64_t>(problem.batch(), 1);
+  const std::int64_t window =
+      problem.window_left.value_or(keys) + problem.window_right.value_or(keys);
+  const std::int64_t length = std::min(keys, queries * sharing_heads(problem));
+  return std::min(problem.window_right ? length / 2 : length, window) >= kEnoughKeys;
+}
+
 // Fewer heads in a unit give more tiles to share out, but their parts then go through memory.
 // Picks the count with the least estimated time.
 int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan, int tile_keys,
@@ -119,9 +131,10 @@ void lay_out_workspace(const AttentionBackwardProblem& problem, BackwardPlan& pl
   auto& at = plan.at;
   // Never empty, since it also stands in for empty tensors.
   at.end = 16;
+  // Rows of sums then start on a line of L2, if the workspace does.
   const auto take = [&at](std::size_t bytes) {
-    const std::size_t start = at.end;
-    at.end += tile::round_up<std::size_t>(bytes, 16);
+    const std::size_t start = tile::round_up<std::size_t>(at.end, 128);
+    at.end = start + bytes;
     return start;
   };
   if (const int sequences = plan.by_queries.order.table.count; sequences > 0) {
@@ -131,6 +144,7 @@ void lay_out_workspace(const AttentionBackwardProblem& problem, BackwardPlan& pl
   const std::size_t queries = forward.heads() * plan.query_rows;
   at.statistics = take(queries * sizeof(attention::QueryStatistics));
   at.dropout = take(forward.dropout ? queries * sizeof(attention::DropoutRow) : 0);
+  at.query_sums = take(queries * plan.query_sum_columns * sizeof(float));
   const std::size_t part_rows = plan.has_parts ? plan.by_keys.order.shape.units * plan.key_rows : 0;
   at.parts[0] = take(part_rows * forward.qk_size() * sizeof(float));
   at.parts[1] = take(part_rows * forward.v_size() * sizeof(float));
@@ -153,8 +167,15 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
   plan.query_rows = workspace_rows(problem.q_gradient);
   plan.key_rows = workspace_rows(problem.k_gradient);
 
+  plan.single_pass = passes.back().sums_queries && gains_from_single_pass(forward, plan);
+  take_knob(knobs, "single_pass", plan.single_pass, 0, passes.back().sums_queries ? 1 : 0);
+  const attention::BackwardConfig& by_keys = plan.single_pass ? passes.back() : passes[1];
+  if (plan.single_pass) {
+    plan.query_sum_columns = tile::round_up(by_keys.qk_size, attention::QuerySums::kPanelColumns);
+  }
+
   const int sharing = sharing_heads(forward);
-  int unit_heads = choose_unit_heads(forward, plan, 64 * passes[1].consumers, facts.sm_count);
+  int unit_heads = choose_unit_heads(forward, plan, 64 * by_keys.consumers, facts.sm_count);
   take_knob(knobs, "unit_heads", unit_heads, 1, sharing);
   if (sharing % unit_heads != 0) {
     throw InvalidArgument(
@@ -162,7 +183,7 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
   }
   plan.has_parts = unit_heads * std::min(forward.k.dims[1], forward.v.dims[1]) != forward.heads();
   plan.by_queries = plan_tiles(problem, passes[0], 1 << pack_shift(forward), facts);
-  plan.by_keys = plan_tiles(problem, passes[1], unit_heads, facts);
+  plan.by_keys = plan_tiles(problem, by_keys, unit_heads, facts);
   if (problem.bias_gradient) plan.bias_sums = plan_bias_sums(problem, *problem.bias_gradient);
   lay_out_workspace(problem, plan);
   return plan;

@@ -25,14 +25,18 @@ struct BackwardPlan {
   attention::WorkspaceRows packing = {};
   std::int64_t query_rows = 0;
   std::int64_t key_rows = 0;
+  int query_sum_columns = 0;
   /// Several units add to one head of dK or dV, so each writes a part in fp32.
   bool has_parts = false;
+  /// The last pass runs alone, and sums dQ too.
+  bool single_pass = false;
   /// Without its addresses.
   attention::BiasSums bias_sums = {};
 
   /// Offsets into the workspace.
   struct {
-    std::size_t tables[2], statistics, dropout, parts[2], largest_bias_term, bias_sums, end;
+    std::size_t tables[2], statistics, dropout, query_sums, parts[2], largest_bias_term, bias_sums,
+        end;
   } at = {};
 };
 
