@@ -119,11 +119,12 @@ Array array_from_view(nb::handle object, const char* name, const dlpack::View& v
   array.type = data_type(view.dtype, name);
   array.device = device_of(view.device, name);
   array.dims = Shape(view.shape, view.ndim);
-  array.strides = row_major_strides(array.dims);
-  if (view.strides != nullptr && array.dims.product() != 0) {
-    for (int axis = 0; axis < view.ndim; ++axis) {
-      if (array.dims[axis] > 1) array.strides[axis] = view.strides[axis];
-    }
+  array.strides = Shape(view.shape, view.ndim);
+  const bool has_strides = view.strides != nullptr && array.dims.product() != 0;
+  std::int64_t row_major = 1;
+  for (int axis = view.ndim - 1; axis >= 0; --axis) {
+    array.strides[axis] = has_strides && view.shape[axis] > 1 ? view.strides[axis] : row_major;
+    row_major *= std::max<std::int64_t>(view.shape[axis], 1);
   }
   return array;
 }

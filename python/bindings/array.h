@@ -28,7 +28,8 @@ class Shape {
   Shape(std::initializer_list<std::int64_t> values)
       : Shape(values.begin(), static_cast<int>(values.size())) {}
   Shape(const std::int64_t* values, int rank) : rank_(rank) {
-    std::copy_n(values, rank, values_.begin());
+    // A fixed count unrolls, where a copy of `rank` values would call memmove.
+    for (int axis = 0; axis < kMaxRank; ++axis) values_[axis] = axis < rank ? values[axis] : 0;
   }
 
   [[nodiscard]] int rank() const { return rank_; }

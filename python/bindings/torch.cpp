@@ -11,6 +11,34 @@ namespace {
 
 nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 
+/// Takes over the result of a call into Python.
+bool is_true(PyObject* result) {
+  const nb::object value = nb::steal(result);
+  if (value.is(Py_False)) return false;
+  const int truth = value.is_valid() ? PyObject_IsTrue(result) : -1;
+  if (truth < 0) throw nb::python_error();
+  return truth != 0;
+}
+
+/// A boolean property of tensors, which for all but subclasses is looked up only once.
+class Flag {
+ public:
+  Flag(nb::handle type, const char* name)
+      : type_(type), name_(interned(name)), property_(type.attr(name)) {}
+
+  [[nodiscard]] bool of(nb::handle tensor) const {
+    const descrgetfunc get = Py_TYPE(property_.ptr())->tp_descr_get;
+    return is_true(get != nullptr && tensor.type().is(type_)
+                       ? get(property_.ptr(), tensor.ptr(), type_.ptr())
+                       : PyObject_GetAttr(tensor.ptr(), name_.ptr()));
+  }
+
+ private:
+  nb::handle type_;
+  nb::object name_;
+  nb::object property_;
+};
+
 struct Api {
   nb::object torch = nb::module_::import_("torch");
   nb::object state = torch.attr("_C");
@@ -27,9 +55,9 @@ struct Api {
       state.attr("_is_tracing"), state.attr("_is_any_autocast_enabled")};
 
   nb::object current_level = interned("_current_level");
-  nb::object is_meta = interned("is_meta");
   nb::object is_neg = interned("is_neg");
-  nb::object requires_grad = interned("requires_grad");
+  Flag is_meta = Flag(tensor_type, "is_meta");
+  Flag requires_grad = Flag(tensor_type, "requires_grad");
 };
 
 const Api& api() {
@@ -39,21 +67,10 @@ const Api& api() {
   return *found;
 }
 
-/// Takes over the result of a call into Python.
-bool is_true(PyObject* result) {
-  const int truth = result == nullptr ? -1 : PyObject_IsTrue(nb::steal(result).ptr());
-  if (truth < 0) throw nb::python_error();
-  return truth != 0;
-}
-
 bool is_on(nb::handle mode) { return is_true(PyObject_CallNoArgs(mode.ptr())); }
 
-bool has_flag(nb::handle tensor, nb::handle name) {
-  return is_true(PyObject_GetAttr(tensor.ptr(), name.ptr()));
-}
-
 bool is_recorded(nb::handle tensor) {
-  return has_flag(tensor, api().requires_grad) && is_on(api().is_grad_enabled);
+  return api().requires_grad.of(tensor) && is_on(api().is_grad_enabled);
 }
 
 bool is_plain(nb::handle array) {
@@ -66,7 +83,7 @@ bool is_plain(nb::handle array) {
 
 bool is_plain_call(std::span<const nb::handle> arrays) {
   return std::ranges::none_of(api().modes, is_on) && std::ranges::all_of(arrays, is_plain) &&
-         !has_flag(arrays.front(), api().is_meta) &&
+         !api().is_meta.of(arrays.front()) &&
          nb::cast<int>(api().forward_ad.attr(api().current_level)) < 0;
 }
 

@@ -90,7 +90,8 @@ def attention(
         InvalidArgumentError: An argument is wrong. Nothing was written.
         UnsupportedError: No engine serves the request.
     """
-    check_window(window)
+    if type(window) is not tuple or len(window) != 2:  # Spares most calls a call.
+        check_window(window)
     options = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
