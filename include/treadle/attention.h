@@ -26,7 +26,7 @@ struct AttentionOptions {
   std::optional<double> scale = {};
   /// Hides every key right of the diagonal, whatever `window_right` says.
   bool causal = false;
-  Diagonal diagonal = Diagonal::kTopLeft;
+  Diagonal diagonal = Diagonal::kBottomRight;
   /// Visible keys on each side of the diagonal, not counting it. Unset means all.
   std::optional<std::int64_t> window_left = {};
   std::optional<std::int64_t> window_right = {};

@@ -27,7 +27,8 @@ struct PlanOptions {
   Device device = {};
   /// Use this engine or fail. Empty means the first that accepts.
   std::string engine = {};
-  /// Overrides of the engine's own choices.
+  /// Overrides of the engine's own choices. Their names are not stable: any release may change
+  /// them.
   Knobs knobs = {};
 };
 

@@ -22,12 +22,20 @@ struct Tensor {
 };
 
 /// Packed storage: batch entry b starts at element `offsets[b] * multiplier`, not `b * strides[0]`.
+///
+/// The offsets are on the device, so two preconditions are not checked:
+/// - Those of anything written must not decrease, and each sequence must end by the next offset.
+///   That is Q's always, and K's and V's when gradients are taken, so shared or interleaved keys
+///   are for the forward pass only.
+/// - On a GPU, each start of Q, K, V, the output and their gradients must be a multiple of 8
+///   elements. Any other is rounded down.
 struct Ragged {
   /// int32 or int64, batch + 1 entries, read on the device.
   Tensor offsets;
   /// The row stride if offsets count tokens; 1 if they count elements.
   std::int64_t multiplier = 1;
-  /// Rows in the whole buffer. Sequences are clamped to it; without it the offsets are trusted.
+  /// Rows in the whole buffer. Sequences are clamped to it; without it the offsets are trusted,
+  /// and ragged gradients get a workspace for batch x extent rows.
   std::optional<std::int64_t> total_rows = {};
 };
 

@@ -56,7 +56,7 @@ struct AttentionProblem {
 
   double scale = 1;
   std::optional<double> softcap;
-  Diagonal diagonal = Diagonal::kTopLeft;
+  Diagonal diagonal = Diagonal::kBottomRight;
   /// Causal attention has `window_right` 0. Neither is negative.
   std::optional<std::int64_t> window_left, window_right;
   bool fill_unused_rows = false;

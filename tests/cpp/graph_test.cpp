@@ -191,6 +191,7 @@ TEST(Problem, ResolvesDefaults) {
   EXPECT_EQ(problem.scale, 1 / std::sqrt(8.0));
   EXPECT_EQ(problem.window_left, std::nullopt);
   EXPECT_EQ(problem.window_right, 0);
+  EXPECT_EQ(problem.diagonal, Diagonal::kBottomRight);
   EXPECT_FALSE(problem.lse.has_value());
   EXPECT_FALSE(problem.fill_unused_rows) << "dense results have no unused rows";
 }
