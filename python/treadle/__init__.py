@@ -4,12 +4,13 @@ import importlib
 from types import ModuleType
 
 from treadle import _core, _system, flash_attn, flash_attn2
-from treadle._attention import alibi_slopes, attention, attention_backward
+from treadle._attention import Gradients, alibi_slopes, attention, attention_backward
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
 from treadle._system import engine_calls, kernel_counts, last_engine
 
 __all__ = [
     "Error",
+    "Gradients",
     "InvalidArgumentError",
     "UnsupportedError",
     "alibi_slopes",

@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from treadle import _core
 from treadle._errors import InvalidArgumentError
@@ -10,8 +11,12 @@ from treadle._frameworks import Array, use_stream
 from treadle._options import DROPOUT, Options, Parts, check_window, cut
 
 
-class Gradients(NamedTuple):
-    """What `attention_backward` returns. Each has the shape and type of its input."""
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    """What `attention_backward` returns. Each has the shape and type of its input.
+
+    It is not a tuple, so that a later release can add a field.
+    """
 
     q: Any
     k: Any
@@ -52,6 +57,12 @@ def attention(
     Scores pass through the scale, soft cap, bias, ALiBi and masks, in that order. A row that sees
     no key gives 0. With PyTorch tensors, both results are differentiable in q, k, v, bias and
     sinks, and the call follows autocast and can be compiled.
+
+    The offsets of anything written must not decrease, and each sequence must end by the next
+    offset. That is `q_offsets` always, and `kv_offsets` when gradients are taken, so shared or
+    interleaved keys are for the forward pass only. Padding rows and masked positions give exact
+    zeros only if the rows of v inside the sequences are finite. Hide a whole row with -inf or a
+    boolean: with `finfo.min` its gradients are too large by a factor of up to the number of keys.
 
     Args:
         q: (B, Sq, Hq, Dqk), or (T, Hq, Dqk) with `q_offsets`.
@@ -178,7 +189,8 @@ def attention_backward(
 ) -> Gradients:
     """Compute the gradients of an `attention` call, for callers that do not use autograd.
 
-    Give it that call's q, k, v and options, with dropout its `rng_state` too.
+    Give it that call's q, k, v and options, with dropout its `rng_state` too. The
+    preconditions of `attention` hold here for `kv_offsets` as well as `q_offsets`.
 
     Args:
         out: The call's output.
@@ -192,8 +204,7 @@ def attention_backward(
         grad_sinks: Where to write the sinks' gradient. It implies `sinks_gradient`.
 
     Returns:
-        The gradients (q, k, v, bias, sinks), with None for those not asked for. Rows outside every
-        sequence get 0.
+        The gradients, with None for those not asked for. Rows outside every sequence get 0.
     """
     check_window(window)
     options = (

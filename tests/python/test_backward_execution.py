@@ -135,7 +135,8 @@ def test_every_run_on_a_busy_gpu_matches(length: int, size: int) -> None:
     for _ in range(200):
         with torch.cuda.stream(rival):
             busy @ busy
-        runs.append(treadle.attention_backward(**arguments)[:3])
+        result = treadle.attention_backward(**arguments)
+        runs.append((result.q, result.k, result.v))
     stacks = dict(zip("qkv", map(torch.stack, zip(*runs, strict=True)), strict=True))
     for extreme in (torch.amin, torch.amax):
         assert_gradients_match(arguments, {name: extreme(x, 0) for name, x in stacks.items()})
@@ -208,7 +209,8 @@ def test_a_graph_reads_its_offsets_at_each_replay(deterministic: bool) -> None:
     run_backward(arguments)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        gradients = dict(zip("qkv", treadle.attention_backward(**arguments)[:3], strict=True))
+        result = treadle.attention_backward(**arguments)
+    gradients = {"q": result.q, "k": result.k, "v": result.v}
     for batch in batches:
         for name, value in backward_arguments(batch).items():
             if isinstance(value, torch.Tensor):

@@ -87,7 +87,8 @@ def test_gradients_that_treadle_allocates(asked: bool) -> None:
     arguments = backward_arguments(replace(PACKED, bias="hqk", sinks=True))
     result = treadle.attention_backward(**arguments, bias_gradient=asked, sinks_gradient=asked)
     assert treadle.last_engine() == device.ENGINE
-    gradients = {name: x for name, x in result._asdict().items() if x is not None}
+    assert isinstance(result, treadle.Gradients)
+    gradients = {name: x for name, x in vars(result).items() if x is not None}
     assert list(gradients) == ["q", "k", "v", "bias", "sinks"][: 5 if asked else 3]
     assert all(x.dtype == arguments[name].dtype for name, x in gradients.items())
     assert_gradients_match(arguments, gradients)

@@ -244,7 +244,7 @@ def test_varlen_attn_has_a_backward_operator() -> None:
         out, lse, state = torch.ops.torch_attn._varlen_attn(*tensors, *batch)
         got = torch.ops.torch_attn._varlen_attn_backward(out, *tensors, out, lse, *batch, state)
     wanted = treadle.attention_backward(**arguments, out=out, lse=lse, grad_out=out)
-    torch.testing.assert_close(got, wanted[:3])
+    torch.testing.assert_close(got, (wanted.q, wanted.k, wanted.v))
 
 
 @pytest.mark.devices("cuda")

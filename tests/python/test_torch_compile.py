@@ -94,7 +94,7 @@ def test_traced_strides_are_those_of_an_eager_call(storage: str) -> None:
     def strides(q: Tensor, k: Tensor, v: Tensor) -> list[tuple[int, ...]]:
         out, lse = treadle.attention(q, k, v, return_lse=True)
         gradients = treadle.attention_backward(q, k, v, out, lse, out)
-        return [x.stride() for x in (out, lse, *gradients[:3])]
+        return [x.stride() for x in (out, lse, gradients.q, gradients.k, gradients.v)]
 
     real = [arguments[name] for name in "qkv"]
     wanted = strides(*real)
@@ -126,6 +126,16 @@ def test_a_compiled_call_follows_autocast() -> None:
         out, lse = compiled(with_lse)(arguments)
     assert out.dtype == torch.bfloat16
     assert_matches(arguments | {name: arguments[name].bfloat16() for name in "qkv"}, out, lse)
+
+
+def test_a_compiled_function_returns_gradients() -> None:
+    def both_passes(q: Tensor, k: Tensor, v: Tensor) -> treadle.Gradients:
+        out, lse = treadle.attention(q, k, v, return_lse=True)
+        return treadle.attention_backward(q, k, v, out, lse, q, deterministic=True)
+
+    inputs = [Case().arguments()[name] for name in "qkv"]
+    traced, eager = compiled(both_passes)(*inputs), both_passes(*inputs)
+    torch.testing.assert_close(vars(traced), vars(eager), rtol=0, atol=0)
 
 
 def test_compiled_calls_write_to_given_results() -> None:
