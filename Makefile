@@ -9,6 +9,7 @@ CLANG_FORMAT ?= $(shell command -v clang-format-14 || echo clang-format)
 CLANG_TIDY ?= $(shell command -v clang-tidy-14 || echo clang-tidy)
 DEVICES ?= cpu emulator $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
+CTEST := $(BIN)/ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_PYTHON=ON
 CXX_FILES = $(shell find $(wildcard benchmarks) examples include kernels python src tests \
 	-name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.cu')
@@ -40,7 +41,8 @@ lint: build
 	$(BIN)/python tools/tidy.py --jobs $(JOBS) --clang-tidy $(CLANG_TIDY) build
 
 check: build
-	$(BIN)/ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(CTEST)
+	$(if $(filter cuda,$(DEVICES)),TREADLE_TEST_DEVICE=cuda $(CTEST) --label-regex device)
 	for device in $(DEVICES); do TREADLE_TEST_DEVICE=$$device $(BIN)/pytest -q || exit 1; done
 
 format: setup

@@ -46,6 +46,13 @@ if(TREADLE_BUILD_EMULATOR)
   gtest_discover_tests(treadle_device_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 endif()
 
+# On the device that TREADLE_TEST_DEVICE names, like the tile tests.
+add_executable(treadle_sm90_layout_tests sm90_layout_test.cpp)
+target_link_libraries(treadle_sm90_layout_tests PRIVATE treadle_tile_harness)
+target_compile_options(treadle_sm90_layout_tests PRIVATE -O0)
+add_test(NAME sm90_layouts COMMAND treadle_sm90_layout_tests)
+set_tests_properties(sm90_layouts PROPERTIES LABELS device)
+
 # The tests' own code does little work, and GoogleTest's templates are slow to optimise.
 target_compile_options(treadle_test_support PUBLIC -O0)
 

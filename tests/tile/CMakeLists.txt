@@ -10,18 +10,23 @@ endforeach()
 file(CONFIGURE OUTPUT test_kernels.inc CONTENT "@entries@" @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${test_kernels})
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(treadle_tile_tests ${sources})
-target_include_directories(treadle_tile_tests PRIVATE
-  ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/kernels ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(treadle_tile_tests PRIVATE treadle GTest::gtest ${CMAKE_DL_LIBS})
-target_compile_definitions(treadle_tile_tests PRIVATE
+# It has the main function, which chooses the device.
+add_library(treadle_tile_harness OBJECT harness.cpp)
+target_include_directories(treadle_tile_harness
+  PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/kernels
+  PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(treadle_tile_harness PUBLIC treadle GTest::gtest ${CMAKE_DL_LIBS})
+target_compile_definitions(treadle_tile_harness PRIVATE
   TREADLE_TEST_CACHE="${CMAKE_CURRENT_BINARY_DIR}/cache")
 
 if(TARGET treadle_emulator)
-  add_dependencies(treadle_tile_tests treadle_emulator)
-  target_compile_definitions(treadle_tile_tests PRIVATE
+  add_dependencies(treadle_tile_harness treadle_emulator)
+  target_compile_definitions(treadle_tile_harness PRIVATE
     TREADLE_EMULATOR="$<TARGET_FILE:treadle_emulator>")
 endif()
 
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(treadle_tile_tests ${sources})
+target_link_libraries(treadle_tile_tests PRIVATE treadle_tile_harness)
 add_test(NAME tile COMMAND treadle_tile_tests)
+set_tests_properties(tile PROPERTIES LABELS device)

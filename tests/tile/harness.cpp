@@ -18,7 +18,13 @@ std::string device_name() {
 
 /// Returns false, having said why, if there is nothing to run the tests on.
 bool choose_device() {
-  if (device_name() == "cuda") return true;
+  if (device_name() == "cuda") {
+    // What follows the dash in a filter is left out.
+    const std::string filter = GTEST_FLAG_GET(filter);
+    const bool has_dash = filter.find('-') != std::string::npos;
+    GTEST_FLAG_SET(filter, filter + (has_dash ? ":" : "-") + "*Emulated*");
+    return true;
+  }
 #ifdef TREADLE_EMULATOR
   if (is_emulated()) {
     setenv("TREADLE_CUDA_DRIVER", TREADLE_EMULATOR, 1);
@@ -54,9 +60,7 @@ void run(const std::string& text, const runtime::LaunchShape& shape, const Param
 
 void use_device() { thread_local const runtime::ContextScope scope(runtime::primary_context(0)); }
 
-void Emulated::SetUp() {
-  if (!is_emulated()) GTEST_SKIP() << "only the emulator can show this";
-}
+void Emulated::SetUp() { ASSERT_TRUE(is_emulated()) << "the fixture's name must contain Emulated"; }
 
 void Emulated::TearDown() {
   if (is_emulated()) set_seed(0);

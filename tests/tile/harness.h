@@ -34,7 +34,8 @@ void run(const std::string& text, const runtime::LaunchShape& shape, const Param
 /// What every test kernel gets.
 inline constexpr int kSharedBytes = 64 * 1024;
 
-/// For the tests that make sense only in the emulator.
+/// For the tests that make sense only in the emulator. On a GPU, a filter leaves out every test
+/// with Emulated in its name.
 class Emulated : public testing::Test {
  protected:
   void SetUp() override;

@@ -126,19 +126,19 @@ const std::vector<Mistake> kWgmmaMistakes = {
      "deadlock:.*warp 0-2: 96 threads wait for a wgmma that only 96 threads", 128},
 };
 
-class Reports : public Emulated, public testing::WithParamInterface<Mistake> {};
+class EmulatedReports : public Emulated, public testing::WithParamInterface<Mistake> {};
 
-TEST_P(Reports, NameTheMistake) {
+TEST_P(EmulatedReports, NameTheMistake) {
   const Mistake& mistake = GetParam();
   EXPECT_TRUE(matches(error_of([&] { run_body(mistake.body, mistake.threads, mistake.cluster); }),
                       mistake.report));
 }
 
 const testing::PrintToStringParamName kByName;
-INSTANTIATE_TEST_SUITE_P(Memory, Reports, testing::ValuesIn(kMemoryMistakes), kByName);
-INSTANTIATE_TEST_SUITE_P(Tma, Reports, testing::ValuesIn(kTmaMistakes), kByName);
-INSTANTIATE_TEST_SUITE_P(Barriers, Reports, testing::ValuesIn(kBarrierMistakes), kByName);
-INSTANTIATE_TEST_SUITE_P(Wgmma, Reports, testing::ValuesIn(kWgmmaMistakes), kByName);
+INSTANTIATE_TEST_SUITE_P(Memory, EmulatedReports, testing::ValuesIn(kMemoryMistakes), kByName);
+INSTANTIATE_TEST_SUITE_P(Tma, EmulatedReports, testing::ValuesIn(kTmaMistakes), kByName);
+INSTANTIATE_TEST_SUITE_P(Barriers, EmulatedReports, testing::ValuesIn(kBarrierMistakes), kByName);
+INSTANTIATE_TEST_SUITE_P(Wgmma, EmulatedReports, testing::ValuesIn(kWgmmaMistakes), kByName);
 
 TEST_F(Emulated, SharedMemoryStartsAsNanAndCopiesLandLate) {
   const std::vector<u32> words = run_body(
