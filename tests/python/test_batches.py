@@ -58,6 +58,17 @@ def test_no_tokens_at_all(sq: int, skv: int) -> None:
     check(Case(sq=sq, skv=skv, q_offsets=(0, 0, 0), kv_offsets=(0, 0, 0)))
 
 
+def test_a_batch_of_no_sequences_with_slopes_for_each_gives_zeros() -> None:
+    arguments = Case(q_offsets=(0, 70), kv_offsets=(0, 150), alibi="bh").arguments()
+    for name in ("q_offsets", "kv_offsets", "alibi_slopes"):
+        arguments[name] = arguments[name][:-1]
+    assert arguments["alibi_slopes"].shape == (0, 2)
+    out, lse = run(arguments)
+    assert out.shape == (70, 2, 64)
+    assert (out == 0).all()
+    assert (lse == -torch.inf).all()
+
+
 @pytest.mark.parametrize("offsets", [(0, 12, 20), (140, 152, 256)])
 def test_unused_packed_rows_are_ignored_and_cleared(offsets: tuple[int, ...]) -> None:
     case = Case(sq=256, skv=256, q_offsets=offsets, kv_offsets=offsets)
