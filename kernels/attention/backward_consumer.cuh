@@ -104,7 +104,7 @@ class BackwardConsumer {
       if constexpr (kFirst) {
         tile::load(held_v_, Shared::held_v(consumer_, held_at_.stage), warp_ % 4 * 16);
       }
-      tile::sync_warp();
+      tile::finish_reading();
       release(Shared::held_ring(consumer_).empty(held_at_));
     } else {
       Shared::held_ring(consumer_).wait_full(held_at_);
@@ -141,6 +141,7 @@ class BackwardConsumer {
     Scores scores;
     Scores gradients;
     if constexpr (!kFirst) Shared::v_ring().wait_full(previous_);
+    if constexpr (kWaitsAhead) wait_for_stage();
     turns_.wait();
     if constexpr (kSumsQueries) {
       typename QuerySummer<kConfig>::Sums sums;
@@ -148,26 +149,31 @@ class BackwardConsumer {
       issue_gradient_products();
       tile::wgmma_wait<1>();
       summer_.stage(sums);
-      if constexpr (kConfig.pass_early == 1) turns_.pass();
-      summer_.send(parameters_, work(), column, head);
-      // ptxas reuses the sums' registers only once nothing is in flight.
+      // ptxas reuses the sums' registers only once nothing is in flight. The other consumer's
+      // products fill that gap.
+      turns_.pass();
+      if constexpr (kConfig.flags & 2) summer_.send(parameters_, work(), column, head);
       tile::wgmma_wait<0>();
     } else {
       issue_gradient_products();
     }
-    Shared::qk_ring().wait_full(at_);
+    if constexpr (!kWaitsAhead) Shared::qk_ring().wait_full(at_);
+    // Read ahead, since the score products leave other reads of shared memory waiting.
+    ColumnValues lse;
+    if constexpr (kByKeys) read_columns<0, kReadAhead>(lse, Shared::columns(at_.stage).lse);
     issue_scores(scores, held_qk_, Shared::held_qk(consumer_, held_at_.stage),
                  Shared::streamed_qk()[at_.stage]);
-    if constexpr (kConfig.pass_early == 2) turns_.pass();
-    if constexpr (kFirst) Shared::v_ring().wait_full(at_);
+    if constexpr (kSumsQueries && (kConfig.flags & 4)) summer_.send(parameters_, work(), column, head);
+    if constexpr (kFirst && !kWaitsAhead) Shared::v_ring().wait_full(at_);
     tile::wgmma_wait<1>();
     if constexpr (kFirst) {
       issue_scores(gradients, held_v_, Shared::held_v(consumer_, held_at_.stage),
                    Shared::streamed_v()[at_.stage]);
     }
-    if constexpr (kConfig.pass_early == 0) turns_.pass();
+    if constexpr (!kSumsQueries) turns_.pass();
     if constexpr (kFirst) release(Shared::qk_ring().empty(previous_));
     if constexpr (kSecond) release(Shared::v_ring().empty(previous_));
+    if constexpr (kSumsQueries && (kConfig.flags & 6) == 0) summer_.send(parameters_, work(), column, head);
     if constexpr (kByKeys) {
       policy_.move_to(parameters_.score, work().visibility, work().batch, work().first_head + head,
                       thread_rows(work()));
@@ -183,7 +189,9 @@ class BackwardConsumer {
                                                  thread_rows(work()), column)
           .apply(scores, minus_infinity());
     }
-    exponentiate<0, kEarly>(scores);
+    if constexpr (kByKeys)
+      read_columns<kReadAhead, Scores::kCount>(lse, Shared::columns(at_.stage).lse);
+    exponentiate<0, kEarly>(scores, lse);
     if constexpr (kFirst) {
       // This passes at once. It ends the basic block, or ptxas would hoist the wait.
       Shared::v_ring().wait_full(at_);
@@ -194,7 +202,7 @@ class BackwardConsumer {
     if constexpr (!kConfig.held_in_registers && !kSumsQueries) {
       release(Shared::held_ring(consumer_).empty(held_at_), frees_held);
     }
-    exponentiate<kEarly, Scores::kCount>(scores);
+    exponentiate<kEarly, Scores::kCount>(scores, lse);
     differentiate(scores, gradients, capped, column);
     if constexpr (kSumsQueries) {
       summer_.keep(score_gradients_);
@@ -206,6 +214,11 @@ class BackwardConsumer {
     }
     previous_ = at_;
     at_.advance();
+  }
+
+  __forceinline__ void wait_for_stage() const {
+    Shared::qk_ring().wait_full(at_);
+    if constexpr (kFirst) Shared::v_ring().wait_full(at_);
   }
 
   __forceinline__ void issue_gradient_products() {
@@ -238,19 +251,28 @@ class BackwardConsumer {
     return 2 * tile::fragment_column() + Shared::Columns::place(Scores::column(i));
   }
 
-  /// `from`'s entry for `values[i]`. Reads four of the thread's columns at a time, as i rises.
-  static __forceinline__ float of_column(const float* from, int i, tile::Floats<4>& four) {
-    if (i % 8 == 0) four = *reinterpret_cast<const tile::Floats<4>*>(from + own_place(i));
-    return four.values[i / 4 % 2 * 2 + i % 2];
+  /// A statistic of each of the thread's columns.
+  struct ColumnValues {
+    tile::Floats<4> fours[Scores::kCount / 8];
+
+    [[nodiscard]] __forceinline__ float of(int i) const {
+      return fours[i / 8].values[i / 4 % 2 * 2 + i % 2];
+    }
+  };
+
+  /// Reads those of scores `kBegin` to `kEnd`.
+  template <int kBegin, int kEnd>
+  static __forceinline__ void read_columns(ColumnValues& to, const float* from) {
+    const auto* const own = reinterpret_cast<const tile::Floats<4>*>(from + own_place(0));
+#pragma unroll
+    for (int i = kBegin / 8; i < kEnd / 8; ++i) to.fours[i] = own[4 * i];
   }
 
   template <int kBegin, int kEnd>
-  __forceinline__ void exponentiate(Scores& scores) const {
-    tile::Floats<4> four;
+  __forceinline__ void exponentiate(Scores& scores, const ColumnValues& columns) const {
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
-      const float lse = kByKeys ? of_column(Shared::columns(at_.stage).lse, i, four)
-                                : queries_[Scores::half(i)].lse;
+      const float lse = kByKeys ? columns.of(i) : queries_[Scores::half(i)].lse;
       float& score = scores.values[i];
       score = tile::fast_exp2(kConfig.score.additive_bias()
                                   ? (score - lse) * kLog2E
@@ -264,7 +286,10 @@ class BackwardConsumer {
     const DropoutParameters& dropout = parameters_.score.dropout;
     const ThreadRows rows = thread_rows(work());
     const int own_column = column + tile::fragment_column();
-    tile::Floats<4> four;
+    ColumnValues deltas;
+    if constexpr (kByKeys && kFirst) {
+      read_columns<0, Scores::kCount>(deltas, Shared::columns(at_.stage).delta);
+    }
 #pragma unroll
     for (int i = 0; i < Scores::kCount; ++i) {
       const int half = Scores::half(i);
@@ -276,8 +301,7 @@ class BackwardConsumer {
         kept = dropout_[half].keeps(own_column + Scores::column(i), dropout.threshold);
       }
       if constexpr (kFirst) {
-        const float delta =
-            kByKeys ? of_column(Shared::columns(at_.stage).delta, i, four) : queries_[half].delta;
+        const float delta = kByKeys ? deltas.of(i) : queries_[half].delta;
         float& gradient = gradients.values[i];
         if constexpr (kConfig.score.dropout) gradient = kept ? gradient * dropout.keep_scale : 0;
         gradient = weights.values[i] * (gradient - delta);
@@ -321,6 +345,10 @@ class BackwardConsumer {
 
   /// Scores that are exponentiated ahead of the wait for dP: about as many as its time allows.
   static constexpr int kEarly = Scores::kCount / 16 * 8;
+  static constexpr int kReadAhead =
+      kConfig.tile_registers() <= 192 ? tile::lesser(kEarly, kConfig.read_ahead) : 0;
+  /// With a stage to spare, its barriers are checked before the turn, where that costs nothing.
+  static constexpr bool kWaitsAhead = kConfig.stages > 2 && (kConfig.flags & 1) != 0;
 
   const BackwardParameters& parameters_;
   const int warp_;

@@ -19,7 +19,7 @@ class BackwardScheduler {
     TileSource<kConfig.device_lengths> tiles;
     typename Shared::WorkRing::Position work_at;
     for (typename Shared::HeldRing::Position held_at;; work_at.advance(), held_at.advance()) {
-      Shared::work_ring().wait_empty(work_at);
+      Shared::work_ring().sleep_until_empty(work_at);
       const Next next = tiles.next(parameters.order, 1, Shared::claim_barrier());
       if (tile::elect_one()) {
         describe(parameters, next, Shared::work(work_at.stage));
@@ -117,7 +117,7 @@ class BackwardScheduler {
 #pragma unroll 1
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       const u32 full = Shared::held_ring(consumer).full(at);
-      Shared::held_ring(consumer).wait_empty(at);
+      Shared::held_ring(consumer).sleep_until_empty(at);
       tile::mbarrier_arrive_expecting(full, kConfig.held_bytes());
       for_each_box(consumer, [full](const tile::TensorMap& map, const auto& box, u32 to) {
         tile::tma_load(to, map, box, full);

@@ -91,7 +91,7 @@ class Consumer {
     Shared::q_ring(consumer_).wait_full(q_at_);
     if constexpr (kConfig.q_in_registers) {
       tile::load(q_, Shared::q(consumer_, q_at_.stage), warp_ % 4 * 16);
-      tile::sync_warp();
+      tile::finish_reading();
       release(Shared::q_ring(consumer_).empty(q_at_));
     }
   }

@@ -51,7 +51,7 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
   typename Shared::WorkRing::Position work_at;
   typename Shared::QRing::Position q_at;
   for (;; work_at.advance(), q_at.advance()) {
-    Shared::work_ring().wait_empty(work_at);
+    Shared::work_ring().sleep_until_empty(work_at);
     const NextTile<Sequence> next =
         tiles.next(parameters.order, Shared::cluster(parameters), Shared::claim_barrier());
     Work& work = Shared::work(work_at.stage);
@@ -77,7 +77,7 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
       }
     }
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
-      Shared::q_ring(consumer).wait_empty(q_at);
+      Shared::q_ring(consumer).sleep_until_empty(q_at);
       if (tile::elect_one()) {
         const u32 full = Shared::q_ring(consumer).full(q_at);
         tile::mbarrier_arrive_expecting(full, Shared::QTile::kBytes);

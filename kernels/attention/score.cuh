@@ -28,6 +28,7 @@ template <ScoreConfig kConfig, int kBlock>
 class ScorePolicy {
  public:
   using Scores = tile::Accumulator<kBlock>;
+  using BiasValue = typename ScalarType<kConfig.bias>::Type;
 
   __forceinline__ void move_to(const ScoreParameters& parameters, const Visibility& visibility,
                                int batch, int first_head, const ThreadRows& rows) {
@@ -35,15 +36,16 @@ class ScorePolicy {
     for (int half = 0; half < 2; ++half) {
       const int head = first_head + rows.head[half];
       if constexpr (kConfig.alibi) {
-        slope_[half] = head_value(parameters.alibi_slopes, batch, head);
+        // A tile with no rows may belong to no batch entry.
+        slope_[half] = visibility.rows > 0 ? head_value(parameters.alibi_slopes, batch, head) : 0;
         diagonal_[half] = rows.token[half] + visibility.diagonal;
       }
       if constexpr (kConfig.bias != Scalar::kNone) {
         const Bias& bias = parameters.bias;
         // Rows past the length reread the last real one: their own may be NaN, or not exist.
         const int token = tile::lesser(rows.token[half], visibility.rows - 1);
-        bias_row_[half] =
-            batch * bias.batch_stride + head * bias.head_stride + token * bias.row_stride;
+        bias_row_[half] = static_cast<const BiasValue*>(bias.data) + batch * bias.batch_stride +
+                          head * bias.head_stride + token * bias.row_stride;
       }
     }
   }
@@ -78,7 +80,7 @@ class ScorePolicy {
     if constexpr (kConfig.bias != Scalar::kNone) {
       if (visibility.rows == 0 || visibility.columns == 0) return;
       if (parameters.bias.paired && first_column + kWidth <= visibility.columns) {
-        add_paired_bias<kWidth>(scores, parameters.bias, own_column);
+        add_paired_bias<kWidth>(scores, own_column);
       } else {
         add_strided_bias<kWidth>(scores, parameters.bias, own_column, visibility.columns - 1);
       }
@@ -92,8 +94,7 @@ class ScorePolicy {
     return 1 - 2 * tile::fast_reciprocal(tile::fast_exp2(x * (2 * kLog2E)) + 1);
   }
 
-  template <class Value>
-  static __forceinline__ void apply_bias(float& score, Value bias) {
+  static __forceinline__ void apply_bias(float& score, BiasValue bias) {
     if constexpr (kConfig.additive_bias()) {
       score += widen(bias);
     } else if (bias == 0) {
@@ -102,16 +103,14 @@ class ScorePolicy {
   }
 
   template <int kWidth>
-  __forceinline__ void add_paired_bias(Scores& scores, const Bias& bias, int own_column) const {
-    using Value = typename ScalarType<kConfig.bias>::Type;
-    struct alignas(2 * sizeof(Value)) Pair {
-      Value first, second;
+  __forceinline__ void add_paired_bias(Scores& scores, int own_column) const {
+    struct alignas(2 * sizeof(BiasValue)) Pair {
+      BiasValue first, second;
     };
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 2) {
-      const Value* row =
-          static_cast<const Value*>(bias.data) + bias_row_[Scores::half(i)] + own_column;
-      const Pair pair = *reinterpret_cast<const Pair*>(row + Scores::column(i));
+      const BiasValue* const own = bias_row_[Scores::half(i)] + own_column;
+      const Pair pair = *reinterpret_cast<const Pair*>(own + Scores::column(i));
       apply_bias(scores.values[i], pair.first);
       apply_bias(scores.values[i + 1], pair.second);
     }
@@ -121,18 +120,19 @@ class ScorePolicy {
   template <int kWidth>
   __forceinline__ void add_strided_bias(Scores& scores, const Bias& bias, int own_column,
                                         int last_column) const {
-    using Value = typename ScalarType<kConfig.bias>::Type;
+    const tile::u32 stride = bias.column_stride * sizeof(BiasValue);
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
-      const Value* row = static_cast<const Value*>(bias.data) + bias_row_[Scores::half(i)];
-      const int column = tile::lesser(own_column + Scores::column(i), last_column);
-      apply_bias(scores.values[i], row[column * bias.column_stride]);
+      const tile::u32 column = tile::lesser(own_column + Scores::column(i), last_column);
+      const char* const row = reinterpret_cast<const char*>(bias_row_[Scores::half(i)]);
+      apply_bias(scores.values[i],
+                 *reinterpret_cast<const BiasValue*>(row + tile::u64{column} * stride));
     }
   }
 
   float slope_[2];
   int diagonal_[2];
-  i64 bias_row_[2];
+  const BiasValue* bias_row_[2];
 };
 
 }  // namespace treadle::attention

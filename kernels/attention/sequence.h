@@ -31,12 +31,14 @@ struct RowLayout {
   i64 multiplier;
   /// total_rows * row_stride; very large if the buffer's size is unknown.
   i64 limit;
+  /// Cleared in every start, so that a bad offset cannot cause a misaligned access.
+  i64 low_bits;
 
   [[nodiscard]] bool ragged() const { return offsets.data != nullptr; }
 
   [[nodiscard]] i64 start(i32 batch) const {
     if (!ragged()) return batch * batch_stride;
-    return tile::clamp<i64>(offsets.at(batch), 0, limit / multiplier) * multiplier;
+    return tile::clamp<i64>(offsets.at(batch), 0, limit / multiplier) * multiplier & ~low_bits;
   }
 
   /// Whole rows between two elements, at most `most`.

@@ -63,7 +63,7 @@ class TileSource {
     } else {
       u32 index = tile::block_index();
       if (round > 0) {
-        tile::mbarrier_wait(claim_barrier, (round - 1) % 2);
+        tile::mbarrier_sleep(claim_barrier, (round - 1) % 2);
         if (tile::lane_index() == 0) {
           index = tile::block_count() + tile::atomic_add(order.table.claimed_tiles, 1);
         }

@@ -7,9 +7,7 @@
 namespace treadle::attention {
 
 template <Scalar kType>
-struct ScalarType;
-template <>
-struct ScalarType<Scalar::kBool> {
+struct ScalarType {
   using Type = tile::u8;
 };
 template <>

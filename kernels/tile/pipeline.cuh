@@ -49,6 +49,10 @@ struct Ring {
   __forceinline__ void wait_full(Position at) const { mbarrier_wait(full(at), at.parity); }
   __forceinline__ void wait_empty(Position at) const { mbarrier_wait(empty(at), at.parity ^ 1); }
 
+  __forceinline__ void sleep_until_empty(Position at) const {
+    mbarrier_sleep(empty(at), at.parity ^ 1);
+  }
+
   /// Fills a stage with nothing.
   __forceinline__ void pass(Position at) const {
     wait_empty(at);

@@ -4,6 +4,7 @@
 #include "tile/ptx/math.cuh"
 #include "tile/ptx/matrix.cuh"
 #include "tile/ptx/thread.cuh"
+#include "tile/ptx/tma.cuh"
 #include "tile/ptx/wgmma.cuh"
 #include "tile/scalars.h"
 #include "tile/tile_layout.h"
@@ -122,6 +123,13 @@ __forceinline__ void load(RegisterTile<Element, kColumns>& to,
     load_matrices(&to.values[4 * step],
                   from.chunk(first_row + lane % 16, 16 * step + lane / 16 * 8));
   }
+}
+
+/// Goes between a warp's reads of a tile and its release to TMA. Without the fence, the arrival can
+/// overtake the reads.
+__forceinline__ void finish_reading() {
+  fence_async_shared();
+  sync_warp();
 }
 
 /// Each warp writes the 16 rows from `first_row`.

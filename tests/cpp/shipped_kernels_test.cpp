@@ -161,8 +161,9 @@ std::string describe(const attention::ForwardConfig& c) {
 std::string describe(const attention::BackwardConfig& c) {
   const char* const first = c.by_keys ? "dk" : "dq";
   return concat(c.first_gradient ? first : "", c.second_gradient ? "dv" : "",
-                " consumers=", c.consumers, " block=", c.block, " stages=", c.stages,
-                " held_stages=", c.held_stages, " held_in_registers=", c.held_in_registers ? 1 : 0);
+                c.sums_queries ? "dq" : "", " consumers=", c.consumers, " block=", c.block,
+                " stages=", c.stages, " held_stages=", c.held_stages,
+                " held_in_registers=", c.held_in_registers ? 1 : 0);
 }
 
 /// The forward kernel, then the backward passes.
@@ -237,7 +238,7 @@ TEST(ShippedHelperKernels, CompileWithoutFaults) {
   std::vector<runtime::KernelRequest> requests = {forward_table_kernel()};
   for (const auto helper :
        {BackwardHelper::kTables, BackwardHelper::kStatistics, BackwardHelper::kParts,
-        BackwardHelper::kSinks, BackwardHelper::kBias}) {
+        BackwardHelper::kQuerySums, BackwardHelper::kSinks, BackwardHelper::kBias}) {
     requests.push_back(helper_kernel(helper));
   }
   for (const auto& request : requests) expect_no_faults({request.source.entry, request.source});

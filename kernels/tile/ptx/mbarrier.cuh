@@ -43,4 +43,15 @@ __forceinline__ void mbarrier_wait(u32 barrier, u32 parity) {
       : "memory");
 }
 
+/// The same for a wait that may be long. It sleeps, where polling would take issue slots.
+__forceinline__ void mbarrier_sleep(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "  @!done nanosleep.u32 200;\n"
+      "  @!done bra retry; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
 }  // namespace treadle::tile

@@ -124,7 +124,8 @@ class Sm90Forward final : public Executable {
 
     if (has_table()) {
       sm90::place_table(p.order.table, execution.workspace);
-      const attention::ForwardTableParameters table = {batch_layout(problem_, execution), p.order};
+      const attention::ForwardTableParameters table = {sm90::aligned_layout(problem_, execution),
+                                                       p.order};
       kernels_[1]->launch({.threads = attention::kTableThreads}, &table, execution.stream);
     }
     kernels_[0]->launch(shape_, &p, execution.stream);

@@ -89,7 +89,7 @@ class Sm90Backward final : public Executable {
   void run(const Execution& execution) const override {
     if (order(execution, false).table.count > 0) {
       const attention::BackwardTableParameters tables = {
-          backward_layout(problem_, execution),
+          sm90::aligned_layout(problem_, execution),
           plan_.packing,
           {order(execution, false), order(execution, true)}};
       launch(BackwardHelper::kTables, {.blocks = 2, .threads = attention::kTableThreads}, tables,
@@ -294,7 +294,7 @@ class Sm90Backward final : public Executable {
     const auto& gradient = problem_.sinks_gradient;
     if (!gradient) return;
     const attention::SinkParameters p = {
-        .layout = backward_layout(problem_, execution),
+        .layout = sm90::aligned_layout(problem_, execution),
         .workspace = plan_.packing,
         .statistics = statistics(execution),
         .lse_scale = lse_scale(),

@@ -110,6 +110,23 @@ attention::ScoreParameters score_parameters(const AttentionProblem& problem,
   return score;
 }
 
+attention::BatchLayout aligned_layout(const AttentionProblem& problem, const Execution& execution) {
+  attention::BatchLayout layout = batch_layout(problem, execution);
+  for (auto* rows : {&layout.q, &layout.k, &layout.v, &layout.output}) rows->low_bits = 7;
+  return layout;
+}
+
+attention::BackwardLayout aligned_layout(const graph::AttentionBackwardProblem& problem,
+                                         const Execution& execution) {
+  attention::BackwardLayout layout = backward_layout(problem, execution);
+  layout.forward = aligned_layout(problem.forward, execution);
+  for (auto* rows :
+       {&layout.output_gradient, &layout.q_gradient, &layout.k_gradient, &layout.v_gradient}) {
+    rows->low_bits = 7;
+  }
+  return layout;
+}
+
 attention::TensorRows rows_of(const graph::Operand& tensor, int box_rows) {
   return {tensor.strides[1], {tensor.strides[2], box_rows}};
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <string>
 
+#include "attention/backward_sequence.h"
 #include "attention/band.h"
 #include "attention/score_parameters.h"
 #include "attention/tensor_rows.h"
@@ -31,6 +32,12 @@ std::string text_of(const attention::ScoreConfig& config);
 attention::Band band_of(const graph::AttentionProblem& problem, bool by_keys = false);
 attention::ScoreParameters score_parameters(const graph::AttentionProblem& problem,
                                             const Execution& execution, bool by_keys = false);
+
+/// Like `batch_layout` and `backward_layout`, with the 16-bit tensors' starts rounded to 16 bytes.
+attention::BatchLayout aligned_layout(const graph::AttentionProblem& problem,
+                                      const Execution& execution);
+attention::BackwardLayout aligned_layout(const graph::AttentionBackwardProblem& problem,
+                                         const Execution& execution);
 
 attention::TensorRows rows_of(const graph::Operand& tensor, int box_rows = 0);
 

@@ -27,9 +27,9 @@ int window_span(const graph::AttentionProblem& problem, int consumers) {
 
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
 void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem) {
-  const bool plain = config.score.plain();
-  const auto fits = [plain](const ForwardConfig& candidate) {
-    const int registers = (candidate.consumers == 2 ? 192 : 128) - (plain ? 0 : 24);
+  const int spare = (config.score.plain() ? 0 : 24) + (config.score.softcap ? 8 : 0);
+  const auto fits = [spare](const ForwardConfig& candidate) {
+    const int registers = (candidate.consumers == 2 ? 192 : 128) - spare;
     return attention::shared_layout(candidate).bytes <= kSharedBytes &&
            tile_registers(candidate) <= registers;
   };

@@ -67,6 +67,13 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
     return "a sequence has " + to_string(extent) + " rows; it must have fewer than 2^29";
   }
   if (auto reason = decline_tile_count("q", problem, problem.output)) return reason;
+  if (const auto& bias = problem.bias) {
+    const std::int64_t stride = std::max(bias->strides[2], bias->strides[3]);
+    if (stride > UINT32_MAX / size_of(bias->type)) {
+      return "bias has stride " + to_string(stride) +
+             " along queries or keys; it must be below 4 GiB";
+    }
+  }
   const double softcap = problem.softcap.value_or(1);
   if (std::max({std::abs(problem.scale), std::abs(problem.scale) / softcap, softcap}) >
       FLT_MAX / 2) {

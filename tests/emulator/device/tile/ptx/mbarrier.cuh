@@ -16,4 +16,6 @@ inline void mbarrier_arrive_expecting(u32 barrier, int bytes) {
   emulator::mbarrier_arrive(barrier, bytes);
 }
 
+inline void mbarrier_sleep(u32 barrier, u32 parity) { mbarrier_wait(barrier, parity); }
+
 }  // namespace treadle::tile
