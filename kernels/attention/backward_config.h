@@ -38,8 +38,6 @@ struct BackwardConfig {
   int held_stages;
   /// The held tiles move on into registers, which halves what the score products read.
   bool held_in_registers;
-  int read_ahead;
-  int flags;
 
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
   [[nodiscard]] constexpr int qk_depth() const { return tile::round_up(qk_size, 16); }

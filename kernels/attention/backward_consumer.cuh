@@ -141,7 +141,6 @@ class BackwardConsumer {
     Scores scores;
     Scores gradients;
     if constexpr (!kFirst) Shared::v_ring().wait_full(previous_);
-    if constexpr (kWaitsAhead) wait_for_stage();
     turns_.wait();
     if constexpr (kSumsQueries) {
       typename QuerySummer<kConfig>::Sums sums;
@@ -152,19 +151,16 @@ class BackwardConsumer {
       // ptxas reuses the sums' registers only once nothing is in flight. The other consumer's
       // products fill that gap.
       turns_.pass();
-      if constexpr (kConfig.flags & 2) summer_.send(parameters_, work(), column, head);
       tile::wgmma_wait<0>();
     } else {
       issue_gradient_products();
     }
-    if constexpr (!kWaitsAhead) Shared::qk_ring().wait_full(at_);
-    // Read ahead, since the score products leave other reads of shared memory waiting.
-    ColumnValues lse;
-    if constexpr (kByKeys) read_columns<0, kReadAhead>(lse, Shared::columns(at_.stage).lse);
+    Shared::qk_ring().wait_full(at_);
+    ColumnValues lse(Shared::columns(at_.stage).lse);
+    if constexpr (kReadsEarly) lse.read(0, kEarly);
     issue_scores(scores, held_qk_, Shared::held_qk(consumer_, held_at_.stage),
                  Shared::streamed_qk()[at_.stage]);
-    if constexpr (kSumsQueries && (kConfig.flags & 4)) summer_.send(parameters_, work(), column, head);
-    if constexpr (kFirst && !kWaitsAhead) Shared::v_ring().wait_full(at_);
+    if constexpr (kFirst) Shared::v_ring().wait_full(at_);
     tile::wgmma_wait<1>();
     if constexpr (kFirst) {
       issue_scores(gradients, held_v_, Shared::held_v(consumer_, held_at_.stage),
@@ -173,7 +169,7 @@ class BackwardConsumer {
     if constexpr (!kSumsQueries) turns_.pass();
     if constexpr (kFirst) release(Shared::qk_ring().empty(previous_));
     if constexpr (kSecond) release(Shared::v_ring().empty(previous_));
-    if constexpr (kSumsQueries && (kConfig.flags & 6) == 0) summer_.send(parameters_, work(), column, head);
+    if constexpr (kSumsQueries) summer_.send(parameters_, work(), column, head);
     if constexpr (kByKeys) {
       policy_.move_to(parameters_.score, work().visibility, work().batch, work().first_head + head,
                       thread_rows(work()));
@@ -189,8 +185,7 @@ class BackwardConsumer {
                                                  thread_rows(work()), column)
           .apply(scores, minus_infinity());
     }
-    if constexpr (kByKeys)
-      read_columns<kReadAhead, Scores::kCount>(lse, Shared::columns(at_.stage).lse);
+    if constexpr (kReadsEarly) lse.read(kEarly, Scores::kCount);
     exponentiate<0, kEarly>(scores, lse);
     if constexpr (kFirst) {
       // This passes at once. It ends the basic block, or ptxas would hoist the wait.
@@ -214,11 +209,6 @@ class BackwardConsumer {
     }
     previous_ = at_;
     at_.advance();
-  }
-
-  __forceinline__ void wait_for_stage() const {
-    Shared::qk_ring().wait_full(at_);
-    if constexpr (kFirst) Shared::v_ring().wait_full(at_);
   }
 
   __forceinline__ void issue_gradient_products() {
@@ -253,23 +243,28 @@ class BackwardConsumer {
 
   /// A statistic of each of the thread's columns.
   struct ColumnValues {
+    const float* own;
     tile::Floats<4> fours[Scores::kCount / 8];
 
-    [[nodiscard]] __forceinline__ float of(int i) const {
+    __forceinline__ explicit ColumnValues(const float* from) : own(from + own_place(0)) {}
+
+    /// For scores `begin` to `end`, both multiples of 8.
+    __forceinline__ void read(int begin, int end) {
+#pragma unroll
+      for (int i = begin; i < end; i += 8) {
+        fours[i / 8] = *reinterpret_cast<const tile::Floats<4>*>(own + 2 * i);
+      }
+    }
+
+    /// For score i, as i rises.
+    __forceinline__ float of(int i) {
+      if (!kReadsEarly && i % 8 == 0) read(i, i + 8);
       return fours[i / 8].values[i / 4 % 2 * 2 + i % 2];
     }
   };
 
-  /// Reads those of scores `kBegin` to `kEnd`.
   template <int kBegin, int kEnd>
-  static __forceinline__ void read_columns(ColumnValues& to, const float* from) {
-    const auto* const own = reinterpret_cast<const tile::Floats<4>*>(from + own_place(0));
-#pragma unroll
-    for (int i = kBegin / 8; i < kEnd / 8; ++i) to.fours[i] = own[4 * i];
-  }
-
-  template <int kBegin, int kEnd>
-  __forceinline__ void exponentiate(Scores& scores, const ColumnValues& columns) const {
+  __forceinline__ void exponentiate(Scores& scores, ColumnValues& columns) const {
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
       const float lse = kByKeys ? columns.of(i) : queries_[Scores::half(i)].lse;
@@ -286,9 +281,9 @@ class BackwardConsumer {
     const DropoutParameters& dropout = parameters_.score.dropout;
     const ThreadRows rows = thread_rows(work());
     const int own_column = column + tile::fragment_column();
-    ColumnValues deltas;
-    if constexpr (kByKeys && kFirst) {
-      read_columns<0, Scores::kCount>(deltas, Shared::columns(at_.stage).delta);
+    ColumnValues deltas(Shared::columns(at_.stage).delta);
+    if constexpr (kReadsEarly && kFirst) {
+      deltas.read(0, Scores::kCount);
     }
 #pragma unroll
     for (int i = 0; i < Scores::kCount; ++i) {
@@ -345,10 +340,9 @@ class BackwardConsumer {
 
   /// Scores that are exponentiated ahead of the wait for dP: about as many as its time allows.
   static constexpr int kEarly = Scores::kCount / 16 * 8;
-  static constexpr int kReadAhead =
-      kConfig.tile_registers() <= 192 ? tile::lesser(kEarly, kConfig.read_ahead) : 0;
-  /// With a stage to spare, its barriers are checked before the turn, where that costs nothing.
-  static constexpr bool kWaitsAhead = kConfig.stages > 2 && (kConfig.flags & 1) != 0;
+  /// Where there are registers for it, the columns' statistics are read well before their use: the
+  /// score products take nearly all of shared memory's bandwidth, and other reads wait.
+  static constexpr bool kReadsEarly = kByKeys && kBlock <= 64 && kConfig.tile_registers() <= 192;
 
   const BackwardParameters& parameters_;
   const int warp_;
@@ -361,7 +355,8 @@ class BackwardConsumer {
   typename Shared::StreamRing::Position at_, previous_;
 
   QuerySummer<kConfig> summer_{warp_};
-  ScorePolicy<kConfig.score, kBlock> policy_;
+  /// By keys the bias is seldom paired, so its loads need to be in flight together.
+  ScorePolicy<kConfig.score, kBlock, kByKeys ? 64 : 16> policy_;
   QueryStatistics queries_[2] = {};
   DropoutRow dropout_[2] = {};
   tile::RegisterTile<Element, kConfig.qk_depth()> held_qk_ = {};

@@ -53,11 +53,13 @@ class QuerySummer {
     if constexpr (kByQueries) tile::named_barrier_sync(kFirstBarrier + consumer_, 128);
     wait_for_additions();
     const int quad_lane = tile::lane_index() % 4;
+    const u32 own = staging(0).chunk(tile::fragment_row(0), quad_lane / 2 * 32) + quad_lane % 2 * 8;
+    const u32 panel_bytes = staging(1).address - staging(0).address;
 #pragma unroll
     for (int i = 0; i < Sums::kCount; i += 2) {
-      const int chunk = i / 4 % 4 + quad_lane / 2 * 4;
-      const u32 address = staging(i / 16).chunk(tile::fragment_row(Sums::half(i)), 8 * chunk);
-      tile::store_shared(address + quad_lane % 2 * 8, sums.values[i], sums.values[i + 1]);
+      const u32 address = Staging::right_of(own, i / 4 % 4 * 8) + i / 16 * panel_bytes +
+                          Sums::half(i) * 8 * tile::kPanelRowBytes;
+      tile::store_shared(address, sums.values[i], sums.values[i + 1]);
     }
   }
 

@@ -30,8 +30,7 @@ __forceinline__ void backward_sm90(const BackwardParameters& parameters) {
   using Shared = BackwardShared<kConfig>;
   constexpr int kConsumerRegisters =
       kConfig.consumers == 3 ? 160 : (kConfig.tile_registers() > 200 ? 240 : 232);
-  constexpr int kProducerRegisters = 65536 / kConfig.threads() / 8 * 8 * (kConfig.consumers + 1) -
-                                     kConfig.consumers * kConsumerRegisters;
+  constexpr int kProducerRegisters = tile::spare_registers(kConfig.consumers, kConsumerRegisters);
   static_assert(kProducerRegisters >= 24 && kConfig.block % 16 == 0);
 
   const int warp = tile::warp_index();

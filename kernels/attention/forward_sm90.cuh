@@ -13,7 +13,7 @@
 //   Q      scheduler's TMA   the four warps of the consumer that owns the ring
 //   K, V   loader's TMA      each consumer warp of the cluster
 //
-// Registers: 40 + 2 x 232, or 32 + 3 x 160. Shared memory: forward_config.h.
+// Registers: 40 + 2 x 232, 24 + 2 x 240 or 32 + 3 x 160. Shared memory: forward_config.h.
 #pragma once
 
 #include "attention/forward_consumer.cuh"
@@ -26,10 +26,10 @@ namespace treadle::attention {
 template <ForwardConfig kConfig>
 __forceinline__ void forward_sm90(const ForwardParameters& parameters) {
   using Shared = ForwardShared<kConfig>;
-  constexpr int kProducerRegisters = kConfig.consumers == 2 ? 40 : 32;
-  constexpr int kConsumerRegisters = kConfig.consumers == 2 ? 232 : 160;
-  static_assert(kProducerRegisters + kConfig.consumers * kConsumerRegisters <=
-                65536 / kConfig.threads() / 8 * 8 * (kConfig.consumers + 1));
+  constexpr bool kWide = kConfig.v_size > 192 && !kConfig.multicast && kConfig.score.plain();
+  constexpr int kConsumerRegisters = kConfig.consumers == 3 ? 160 : (kWide ? 240 : 232);
+  constexpr int kProducerRegisters = tile::spare_registers(kConfig.consumers, kConsumerRegisters);
+  static_assert(kProducerRegisters >= 24);
   static_assert(kConfig.key_block % 16 == 0 && kConfig.width_step % 16 == 0);
   static_assert(!(kConfig.multicast && kConfig.device_lengths), "a cluster cannot share a claim");
 

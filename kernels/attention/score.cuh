@@ -24,7 +24,9 @@ struct ThreadRows {
   }
 };
 
-template <ScoreConfig kConfig, int kBlock>
+/// A bias that cannot be read in pairs is read `kBiasRun` columns at a time, which bounds the
+/// registers that its addresses take.
+template <ScoreConfig kConfig, int kBlock, int kBiasRun = 16>
 class ScorePolicy {
  public:
   using Scores = tile::Accumulator<kBlock>;
@@ -82,7 +84,7 @@ class ScorePolicy {
       if (parameters.bias.paired && first_column + kWidth <= visibility.columns) {
         add_paired_bias<kWidth>(scores, own_column);
       } else {
-        add_strided_bias<kWidth>(scores, parameters.bias, own_column, visibility.columns - 1);
+        add_strided_bias<kWidth>(scores, parameters.bias, first_column, visibility.columns - 1);
       }
     }
   }
@@ -118,11 +120,14 @@ class ScorePolicy {
 
   /// Columns past `last_column` reread it, and are masked afterwards.
   template <int kWidth>
-  __forceinline__ void add_strided_bias(Scores& scores, const Bias& bias, int own_column,
+  __forceinline__ void add_strided_bias(Scores& scores, const Bias& bias, int first_column,
                                         int last_column) const {
+    const int own_column = first_column + tile::fragment_column();
     const tile::u32 stride = bias.column_stride * sizeof(BiasValue);
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
+      const bool starts_run = i > 0 && i % (kBiasRun / 2) == 0;
+      if (starts_run && first_column + Scores::column(i) > last_column) return;
       const tile::u32 column = tile::lesser(own_column + Scores::column(i), last_column);
       const char* const row = reinterpret_cast<const char*>(bias_row_[Scores::half(i)]);
       apply_bias(scores.values[i],

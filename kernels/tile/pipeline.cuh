@@ -65,6 +65,11 @@ struct Ring {
   }
 };
 
+/// What the launch leaves for a block's producer warpgroup once each consumer has `each`.
+constexpr int spare_registers(int consumers, int each) {
+  return 512 / (consumers + 1) / 8 * 8 * (consumers + 1) - consumers * each;
+}
+
 /// Makes `kGroups` warpgroups take turns, so that one's products run under the others' arithmetic.
 template <int kGroups>
 struct Turns {

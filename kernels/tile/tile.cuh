@@ -44,6 +44,18 @@ struct SharedTile {
     return panel(column / kPanelColumns) + row * kPanelRowBytes + swizzled * 16;
   }
 
+  /// The address `columns` to the right of `from`, whose own column shares no bit with `columns`.
+  /// One instruction, where `chunk` takes several.
+  static __forceinline__ u32 right_of(u32 from, int columns) {
+    return (from ^ columns % kPanelColumns * 2) + columns / kPanelColumns * kPanelBytes;
+  }
+
+  /// What this lane names to ldmatrix or stmatrix, for 16 columns of the 16 rows from `first_row`.
+  [[nodiscard]] __forceinline__ u32 matrix_row(int first_row) const {
+    const int lane = lane_index();
+    return chunk(first_row + lane % 16, lane / 16 * 8);
+  }
+
   /// The wgmma operand that sums over columns 16 * step and on.
   [[nodiscard]] __forceinline__ u64 descriptor_along_columns(int step) const {
     return descriptor(step / 4 * kPanelBytes + step % 4 * 32, 16);
@@ -117,11 +129,10 @@ __forceinline__ void convert(RegisterTile<Element, kTo>& to, const Accumulator<k
 template <class Element, int kColumns, int kRows>
 __forceinline__ void load(RegisterTile<Element, kColumns>& to,
                           SharedTile<Element, kRows, kColumns> from, int first_row) {
-  const int lane = lane_index();
+  const u32 row = from.matrix_row(first_row);
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
-    load_matrices(&to.values[4 * step],
-                  from.chunk(first_row + lane % 16, 16 * step + lane / 16 * 8));
+    load_matrices(&to.values[4 * step], from.right_of(row, 16 * step));
   }
 }
 
@@ -136,11 +147,10 @@ __forceinline__ void finish_reading() {
 template <class Element, int kColumns, int kRows>
 __forceinline__ void store(SharedTile<Element, kRows, kColumns> to, int first_row,
                            const RegisterTile<Element, kColumns>& from) {
-  const int lane = lane_index();
+  const u32 row = to.matrix_row(first_row);
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
-    store_matrices(to.chunk(first_row + lane % 16, 16 * step + lane / 16 * 8),
-                   &from.values[4 * step]);
+    store_matrices(to.right_of(row, 16 * step), &from.values[4 * step]);
   }
 }
 
@@ -155,13 +165,13 @@ __forceinline__ u32 pack_scaled(const Accumulator<kColumns>& from, int i, const 
 template <class Element, int kRows, int kWider, int kColumns>
 __forceinline__ void store_scaled(SharedTile<Element, kRows, kWider> to, int first_row,
                                   const Accumulator<kColumns>& from, const float (&scale)[2]) {
-  const int lane = lane_index();
+  const u32 row = to.matrix_row(first_row);
 #pragma unroll
   for (int column = 0; column < kColumns; column += 16) {
     u32 four[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) four[i] = pack_scaled<Element>(from, column / 4 + i, scale);
-    store_matrices(to.chunk(first_row + lane % 16, column + lane / 16 * 8), four);
+    store_matrices(to.right_of(row, column), four);
   }
 }
 

@@ -73,7 +73,6 @@ void apply_knobs(BackwardConfig& config, Knobs& knobs) {
   take_knob(knobs, (pass + "stages").c_str(), config.stages, 2, 8);
   take_knob(knobs, (pass + "held_stages").c_str(), config.held_stages, 1, 2);
   take_knob(knobs, (pass + "held_in_registers").c_str(), config.held_in_registers, 0, 1);
-  take_knob(knobs, (pass + "early").c_str(), config.read_ahead, 0, 64);
   if (config.first_gradient) take_knob(knobs, (pass + "consumers").c_str(), config.consumers, 2, 3);
 }
 
@@ -101,8 +100,6 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
                               problem.k_gradient.ragged || problem.v_gradient.ragged ||
                               (problem.lse_gradient && problem.lse_gradient->ragged);
   by_queries.first_gradient = true;
-  by_queries.read_ahead = 16;
-  take_knob(knobs, "flags", by_queries.flags, 0, 64);
   BackwardConfig by_keys = by_queries;
   by_queries.bias_gradient = problem.bias_gradient.has_value();
   by_keys.by_keys = true;
@@ -127,7 +124,6 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
     require_resources(attention::shared_layout(pass).bytes, pass.tile_registers(), pass.consumers);
   }
   if (auto single = single_pass(by_keys); single && !problem.deterministic) {
-    take_knob(knobs, "read_ahead", single->read_ahead, 0, 64);
     passes.push_back(*single);
   }
   return passes;
@@ -148,8 +144,7 @@ runtime::KernelRequest pass_kernel(const BackwardConfig& config) {
       .add("block", config.block)
       .add("stages", config.stages)
       .add("held_stages", config.held_stages)
-      .add("held_in_registers", config.held_in_registers)
-      .add("read_ahead", config.read_ahead).add("flags", config.flags);
+      .add("held_in_registers", config.held_in_registers);
   return {sm90_source({.entry = config.by_keys ? "attention_backward_by_keys_sm90"
                                                : "attention_backward_by_queries_sm90",
                        .header = "attention/backward_sm90.cuh",
@@ -180,7 +175,7 @@ runtime::KernelRequest helper_kernel(BackwardHelper helper) {
                        .header = "attention/sequence_table.cuh",
                        .name_space = "treadle::attention",
                        .parameter_type = "BackwardTableParameters",
-                       .launch_bounds = "kTableThreads",
+                       .launch_bounds = "kTableThreads, 1",
                        .body = "write_backward_tables(parameters);"}),
           attention::kTableSharedBytes};
 }

@@ -27,13 +27,13 @@ std::int64_t workspace_rows(const graph::SequenceOperand& gradient) {
 // One pass saves two of seven products, but clears and rounds fp32 sums of dQ, and drains at the
 // end of each tile. That pays when a query sees many keys.
 bool gains_from_single_pass(const AttentionProblem& problem, const BackwardPlan& plan) {
-  constexpr std::int64_t kEnoughKeys = 2000;
+  const std::int64_t enough_keys = problem.qk_size() <= 64 ? 1000 : 3000;
   const std::int64_t keys = plan.key_rows / std::max<std::int64_t>(problem.batch(), 1);
   const std::int64_t queries = plan.query_rows / std::max<std::int64_t>(problem.batch(), 1);
   const std::int64_t window =
       problem.window_left.value_or(keys) + problem.window_right.value_or(keys);
   const std::int64_t length = std::min(keys, queries * sharing_heads(problem));
-  return std::min(problem.window_right ? length / 2 : length, window) >= kEnoughKeys;
+  return std::min(problem.window_right ? length / 2 : length, window) >= enough_keys;
 }
 
 // Fewer heads in a unit give more tiles to share out, but their parts then go through memory.

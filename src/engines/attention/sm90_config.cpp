@@ -42,7 +42,6 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
   };
 
   config.consumers = 2;
-  config.overlap = 16;
   config.kv_stages = 2;
   config.q_stages = 1;
   config.key_block = 128;
@@ -56,6 +55,7 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
     config.key_block =
         tile::round_up(tile::ceil_div(keys, tile::ceil_div(keys, config.key_block)), 16);
   }
+  config.overlap = config.consumers == 3 ? 32 : 16;
   const bool narrows = !one_block && config.score.bias == Scalar::kNone;
   config.width_step = tile::round_up(config.key_block / (narrows ? 2 : 1), 16);
 
@@ -131,7 +131,7 @@ runtime::KernelRequest forward_table_kernel() {
                        .header = "attention/sequence_table.cuh",
                        .name_space = "treadle::attention",
                        .parameter_type = "ForwardTableParameters",
-                       .launch_bounds = "kTableThreads",
+                       .launch_bounds = "kTableThreads, 1",
                        .body = "write_forward_table(parameters);"}),
           attention::kTableSharedBytes};
 }
