@@ -17,6 +17,15 @@ int tile_registers(const ForwardConfig& config) {
          (config.q_in_registers ? config.qk_depth() / 4 : 0);
 }
 
+// Found by trial: what keeps these kernels from spilling.
+int feature_registers(const attention::ScoreConfig& score) {
+  int registers = score.plain() ? 0 : 16;
+  for (const bool used : {score.bias != Scalar::kNone, score.alibi, score.dropout, score.softcap}) {
+    if (used) registers += 8;
+  }
+  return registers;
+}
+
 // Keys that a tile of `consumers` warpgroups sees through a narrow window; 0 if it is not narrow.
 int window_span(const graph::AttentionProblem& problem, int consumers) {
   constexpr std::int64_t kNarrow = 1024;
@@ -27,7 +36,7 @@ int window_span(const graph::AttentionProblem& problem, int consumers) {
 
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
 void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem) {
-  const int spare = (config.score.plain() ? 0 : 24) + (config.score.softcap ? 8 : 0);
+  const int spare = feature_registers(config.score);
   const auto fits = [spare](const ForwardConfig& candidate) {
     const int registers = (candidate.consumers == 2 ? 192 : 128) - spare;
     return attention::shared_layout(candidate).bytes <= kSharedBytes &&
