@@ -10,9 +10,10 @@ namespace treadle::emulator {
 namespace {
 
 u8* matrix_row(u32 address, Access access, const char* what) {
-  const Block& block = this_block();
+  Block& block = this_block();
   const u32 offset = block.offset_of(address, kChunkBytes, what);
   block.shared.check(offset, kChunkBytes, access, what);
+  block.shared.require_fence(this_thread().index, offset, kChunkBytes, access);
   return block.shared.at(offset);
 }
 

@@ -16,9 +16,13 @@ u32 shared_address(const void* pointer) {
 
 void check_access(const void* address, u64 bytes, Access access) {
   const char* what = access == Access::kRead ? "a load" : "a store";
-  const SharedMemory& shared = this_block().shared;
+  SharedMemory& shared = this_block().shared;
   if (shared.is_near(address)) {
-    shared.check(shared.offset_of(address), static_cast<u32>(bytes), access, what);
+    const u32 offset = shared.offset_of(address);
+    shared.check(offset, static_cast<u32>(bytes), access, what);
+    if (access == Access::kWrite) {
+      shared.require_fence(this_thread().index, offset, static_cast<u32>(bytes), access);
+    }
   } else {
     grid().global_memory().check(address_of(address), bytes, what);
   }

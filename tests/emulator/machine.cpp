@@ -31,16 +31,18 @@ void CopyQueue::wait_for(u64 count, const char* what) {
   while (landed < count) grid().wait(waiters, [what] { return what; });
 }
 
-std::string Thread::name() const {
-  return text("block ", block->index, ", warp ", warp_index(), ", lane ", lane());
+std::string thread_name(int block, int thread) {
+  return text("block ", block, ", warp ", thread / kWarpThreads, ", lane ", thread % kWarpThreads);
 }
+
+std::string Thread::name() const { return thread_name(block->index, index); }
 
 Block::Block(Cluster& cluster, int index, int rank, int thread_count, int shared_bytes)
     : cluster(&cluster),
       index(index),
       rank(rank),
       live_threads(thread_count),
-      shared(shared_bytes),
+      shared(shared_bytes, index, thread_count),
       warpgroups((thread_count + kWarpgroupThreads - 1) / kWarpgroupThreads),
       warps((thread_count + kWarpThreads - 1) / kWarpThreads),
       threads(thread_count) {

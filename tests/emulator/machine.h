@@ -166,6 +166,9 @@ struct Cluster {
   std::vector<std::unique_ptr<Block>> blocks;
 };
 
+/// As reports name it.
+std::string thread_name(int block, int thread);
+
 /// Waits for every live lane of the warp to reach `instruction`, and returns what each brought. The
 /// result is good until the calling lane's next exchange.
 const WarpOperands& exchange(std::string_view instruction, const LaneOperands& operands = {});

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "device/instructions.h"
+#include "unfenced_accesses.h"
 
 namespace treadle::emulator {
 
@@ -27,7 +28,7 @@ class SharedMemory {
   /// The hardware keeps the first kilobyte for itself.
   static constexpr u32 kFirstOffset = 1024;
 
-  explicit SharedMemory(int bytes);
+  SharedMemory(int bytes, int block, int threads);
 
   /// Unchecked.
   [[nodiscard]] u8* at(u32 offset) const { return window_->bytes.data() + offset; }
@@ -39,6 +40,12 @@ class SharedMemory {
   /// Reports an access that is out of bounds or races with an instruction in flight.
   void check(u32 offset, u32 bytes, Access access, const char* what) const;
 
+  /// Notes an access, already checked, that the thread must fence before TMA or wgmma follows it.
+  void require_fence(int thread, u32 offset, u32 bytes, Access access);
+  void fence(int thread);
+  [[nodiscard]] bool has_unfenced_reads(int thread) const { return reads_.has_thread(thread); }
+
+  /// Reports what `check` does, and a missing fence.
   void hold(u32 chunk_offset, Holder holder);
   void release(u32 chunk_offset, Holder holder);
 
@@ -48,10 +55,15 @@ class SharedMemory {
     std::array<u8, 512 * 1024UL> bytes;
   };
 
+  [[noreturn]] void report_missing_fence(u32 chunk, Holder holder, Access earlier) const;
+
+  int block_;
   u32 end_;
   std::unique_ptr<Window> window_;
   /// For each chunk, how many instructions of each kind hold it.
   std::vector<std::array<u16, 3>> holders_;
+  UnfencedAccesses reads_;
+  UnfencedAccesses writes_;
 };
 
 }  // namespace treadle::emulator

@@ -175,6 +175,13 @@ void tma_store(const void* map, const int* at, u32 source, bool add) {
   });
 }
 
+void fence_async_shared() {
+  const Thread& thread = this_thread();
+  // Late, so that a release which does not wait for this fence lets TMA in first.
+  if (thread.block->shared.has_unfenced_reads(thread.index)) grid().stall();
+  thread.block->shared.fence(thread.index);
+}
+
 void tma_store_commit() { this_thread().tma_stores.groups.commit(); }
 
 void tma_store_wait_read(int pending) {

@@ -28,6 +28,10 @@ TEST(Barriers, MbarrierPhasesOrderWarps) {
   expect_turns_in_order(Action::kMbarrierPhases, {.threads = 96, .overlaps_previous = true}, 3);
 }
 
+TEST(Barriers, SleepingWaitsOrderWarps) {
+  expect_turns_in_order(Action::kMbarrierSleep, {.threads = 96}, 3);
+}
+
 TEST(Barriers, RemoteArrivalsOrderTheBlocksOfACluster) {
   for (const unsigned size : {2U, 8U}) {
     expect_turns_in_order(Action::kCluster, {.blocks = size, .threads = 32, .cluster = size},

@@ -140,6 +140,85 @@ INSTANTIATE_TEST_SUITE_P(Tma, EmulatedReports, testing::ValuesIn(kTmaMistakes), 
 INSTANTIATE_TEST_SUITE_P(Barriers, EmulatedReports, testing::ValuesIn(kBarrierMistakes), kByName);
 INSTANTIATE_TEST_SUITE_P(Wgmma, EmulatedReports, testing::ValuesIn(kWgmmaMistakes), kByName);
 
+/// The body is right, until `right` in it is replaced by `wrong`.
+struct FenceMistake {
+  const char* name;
+  std::string body;
+  const char* report;
+  std::string right = "fence_async_shared();";
+  const char* wrong = "";
+};
+
+void PrintTo(const FenceMistake& mistake, std::ostream* stream) { *stream << mistake.name; }
+
+const std::string kLoadOnRelease = R"(
+  if (thread == 0) {
+    mbarrier_wait(barrier, 0);
+    mbarrier_arrive_expecting(barrier, 1024);
+    tma_load(shared, p.maps[0], {}, barrier);
+    mbarrier_wait(barrier, 1);
+  })";
+const std::string kRefill = kLoadOnRelease + R"(
+  if (thread / 32 == 1) {
+    u32 fragment[4];
+    load_matrices(fragment, shared + 16 * thread);
+    finish_reading(); if (thread == 32) mbarrier_arrive(barrier);
+  })";
+constexpr const char* kRefillReport =
+    "block 0, warp 0, lane 0: missing fence: a TMA load overwrites shared address 0x[67].0, which "
+    "block 0, warp 1, lane [0-9]+ read with ldmatrix and has not followed with fence_async_shared";
+
+// Two threads write to one chunk.
+const std::string kPlainStores = "if (thread / 2 == 20) shared_words[thread - 40] = 1;";
+const std::string kMatrixStore =
+    "if (thread / 32 == 1) store_matrices(shared + 16 * thread, words);";
+const std::string kFence = "fence_async_shared(); sync_block();";
+
+std::string then_tma(const std::string& instruction) {
+  return kFence + "if (thread == 0) {" + instruction +
+         "(p.maps[0], {}, shared); tma_store_commit(); tma_store_wait_read<0>(); }";
+}
+
+const std::vector<FenceMistake> kFenceMistakes = {
+    {"RefillAfterLdmatrix", kRefill, kRefillReport, "finish_reading();", "sync_warp();"},
+    {"RefillAfterOneLanesFence", kRefill, kRefillReport, "finish_reading();",
+     "if (thread == 32) fence_async_shared(); sync_warp();"},
+    {"ReleaseBeforeTheFence", kRefill, kRefillReport,
+     "finish_reading(); if (thread == 32) mbarrier_arrive(barrier);",
+     "if (thread == 32) mbarrier_arrive(barrier); finish_reading();"},
+    {"RefillAfterAStore",
+     kPlainStores + kFence + "if (thread == 32) mbarrier_arrive(barrier);" + kLoadOnRelease,
+     "a TMA load overwrites shared address 0x400, which block 0, warp 1, lane 8 wrote"},
+    {"TmaStoreAfterStmatrix", kMatrixStore + then_tma("tma_store"),
+     "warp 0, lane 0: missing fence: a TMA store reads shared address 0x6.0, which block 0, warp "
+     "1"},
+    {"TmaAdditionAfterAStore", kPlainStores + then_tma("tma_store_add"),
+     "a TMA store reads shared address 0x400, which block 0, warp 1, lane 8 wrote"},
+    {"OneOfTwoWritersFences", kPlainStores + then_tma("tma_store"),
+     "0x400, which block 0, warp 1, lane 9 wrote", "fence_async_shared();",
+     "if (thread != 41) fence_async_shared();"},
+    {"WgmmaAfterStmatrix", kMatrixStore + kFence + "multiply(operand);",
+     "missing fence: a wgmma reads shared address 0x6.0, which block 0, warp 1, lane [0-9]+ wrote"},
+    {"WgmmaAfterASecondStore", kPlainStores + kFence + "multiply(operand);",
+     "a wgmma reads shared address 0x400, which block 0, warp 1, lane 8 wrote", "sync_block();",
+     "if (thread == 40) shared_words[0] = 2; sync_block();"},
+};
+
+class EmulatedFences : public Emulated, public testing::WithParamInterface<FenceMistake> {};
+
+TEST_P(EmulatedFences, AreNeededAndEnough) {
+  const FenceMistake& mistake = GetParam();
+  std::string planted = mistake.body;
+  planted.replace(planted.find(mistake.right), mistake.right.size(), mistake.wrong);
+  for (int seed = 0; seed < 8; ++seed) {
+    set_seed(seed);
+    EXPECT_EQ(error_of([&] { run_body(mistake.body, 128); }), "no error");
+    EXPECT_TRUE(matches(error_of([&] { run_body(planted, 128); }), mistake.report));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Every, EmulatedFences, testing::ValuesIn(kFenceMistakes), kByName);
+
 TEST_F(Emulated, SharedMemoryStartsAsNanAndCopiesLandLate) {
   const std::vector<u32> words = run_body(
       "copy_async<4>(shared, words + 2); copy_commit(); words[0] = shared_words[0];"

@@ -62,6 +62,34 @@ TEST(Warp, AtomicsHandOutEachTicketOnce) {
   EXPECT_EQ(total[0], 7 * 80);
 }
 
+TEST(Warp, AtomicSumsLoseNoTerm) {
+  // Each block's terms, -30 to 49, add up to 760. In 64 bits they carry and wrap.
+  const auto [floats, integers] =
+      run_action(doing(Action::kAccumulate), {.blocks = 7, .threads = 80}, counting<int>(80, -30),
+                 std::vector<float>{0.5F}, std::vector<u64>{5});
+  EXPECT_EQ(floats[0], 0.5F + 7 * 760 / 4.0F);
+  EXPECT_EQ(integers[0], 5 + u64{0x7fffffff} * 7 * 760);
+}
+
+TEST(Warp, AtomicMaximumIsUnsignedAndNeverLowers) {
+  std::vector<u32> values = counting<u32>(80);
+  values[42] = 0x80000001;
+  const auto results = run_action(doing(Action::kMaximum), {.blocks = 7, .threads = 80}, values,
+                                  std::vector<u32>{0, 1000});
+  EXPECT_TRUE(same(results.first, {0x80000001, 1000}));
+}
+
+TEST(Warp, StoresOnlyWhereWanted) {
+  const std::vector<u32> before(2 * 64, 0xdead);
+  std::vector<u32> expected = before;
+  for (u32 thread = 0; thread < 64; thread += 3) {
+    expected[2 * thread] = thread;
+    expected[2 * thread + 1] = ~thread;
+  }
+  const auto results = run_action(doing(Action::kStoreIf), {.threads = 64}, kNoInput, before);
+  EXPECT_TRUE(same(results.first, expected));
+}
+
 struct Rounding {
   float value;
   u16 bits;

@@ -72,6 +72,7 @@ void tma_prefetch(const void* map, const int* at);
 void tma_load(u32 destination, const void* map, const int* at, u32 barrier);
 void tma_multicast(u32 destination, const void* map, const int* at, u32 barrier, u16 blocks);
 void tma_store(const void* map, const int* at, u32 source, bool add);
+void fence_async_shared();
 void tma_store_commit();
 void tma_store_wait_read(int pending);
 

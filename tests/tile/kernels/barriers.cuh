@@ -30,7 +30,12 @@ __forceinline__ void mbarrier_phases(const Parameters& p, int warp) {
   if (thread_index() < kWarps) mbarrier_init(barriers + 8 * thread_index(), 32);
   sync_block();
   for (int round = 0; round < p.count; ++round) {
-    mbarrier_wait(barriers + 8 * warp, (round + (warp == 0)) % 2);
+    const u32 parity = (round + (warp == 0)) % 2;
+    if (p.action == Action::kMbarrierSleep) {
+      mbarrier_sleep(barriers + 8 * warp, parity);
+    } else {
+      mbarrier_wait(barriers + 8 * warp, parity);
+    }
     write_log(p, warp);
     mbarrier_arrive(barriers + 8 * ((warp + 1) % kWarps));
   }
@@ -59,6 +64,7 @@ extern "C" __global__ void test(const __grid_constant__ Parameters p) {
     case Action::kNamedBarriers:
       return named_barriers(p, thread_index() / 32);
     case Action::kMbarrierPhases:
+    case Action::kMbarrierSleep:
       return mbarrier_phases(p, thread_index() / 32);
     default:
       return cluster(p, block_index());

@@ -15,6 +15,9 @@ enum class Action {
   // warp.cuh
   kShuffleAndVote,
   kAtomics,
+  kAccumulate,
+  kMaximum,
+  kStoreIf,
   kRound,
   kArithmetic,
   kLoadMatrices,
@@ -25,7 +28,12 @@ enum class Action {
   // barriers.cuh
   kNamedBarriers,
   kMbarrierPhases,
+  kMbarrierSleep,
   kCluster,
+  // stores.cuh
+  kStoreScaled,
+  kStoreScaledRows,
+  kStoreShared,
 };
 
 /// A wgmma operand in shared memory. Addresses count from the start of that memory.

@@ -42,6 +42,18 @@ __forceinline__ void atomics(const Parameters& p) {
       atomic_add(static_cast<int*>(p.outputs[1]), 1);
 }
 
+__forceinline__ void accumulate(const Parameters& p) {
+  const int term = *own_input<int>(p, 1);
+  atomic_accumulate(static_cast<float*>(p.outputs[0]), static_cast<float>(term) / 4);
+  atomic_accumulate(static_cast<u64*>(p.outputs[1]), static_cast<u64>(term * i64{0x7fffffff}));
+}
+
+__forceinline__ void store_if(const Parameters& p) {
+  const u32 thread = thread_index();
+  store_global_if(thread % 3 == 0, own_output<u32>(p, 2), thread, ~thread);
+  store_global_if(p.count != 0, nullptr, 0, 0);  // An unwanted store needs no valid address.
+}
+
 template <class Element>
 __forceinline__ void round_and_widen(const Parameters& p) {
   const u32 pair = pack<Element>(*own_input<float>(p, 1), 1.0F);
@@ -127,6 +139,13 @@ extern "C" __global__ void test(const __grid_constant__ Parameters p) {
       return shuffle_and_vote(p);
     case Action::kAtomics:
       return atomics(p);
+    case Action::kAccumulate:
+      return accumulate(p);
+    case Action::kMaximum:
+      return atomic_maximum(static_cast<u32*>(p.outputs[0]) + thread_index() % 2,
+                            *own_input<u32>(p, 1));
+    case Action::kStoreIf:
+      return store_if(p);
     case Action::kRound:
       return p.bfloat16 ? round_and_widen<BFloat16>(p) : round_and_widen<Float16>(p);
     case Action::kArithmetic:

@@ -7,6 +7,7 @@
 
 namespace treadle::tile {
 
+using emulator::fence_async_shared;
 using emulator::tma_store_commit;
 
 inline void prefetch_tensor_map(const TensorMap& map) { emulator::check_tensor_map(&map); }
@@ -32,7 +33,5 @@ template <int kPending>
 void tma_store_wait_read() {
   emulator::tma_store_wait_read(kPending);
 }
-
-inline void fence_async_shared() {}
 
 }  // namespace treadle::tile
