@@ -23,9 +23,9 @@ struct BackwardConfig {
   bool device_lengths;
 
   bool by_keys;
-  /// Wide heads have registers for only one of dK and dV at a time.
-  bool first_gradient;
-  bool second_gradient;
+  /// By keys, for heads too wide for dK and dV to share the registers: both consumers take the same
+  /// 64 keys. One computes P and dV, and hands P to the other, which computes dP and dK.
+  bool split_roles;
   bool bias_gradient;
   /// By keys, also adds each block's share of dQ to sums in the workspace; see
   /// backward_query_sums.cuh.
@@ -42,9 +42,10 @@ struct BackwardConfig {
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
   [[nodiscard]] constexpr int qk_depth() const { return tile::round_up(qk_size, 16); }
   [[nodiscard]] constexpr int v_depth() const { return tile::round_up(v_size, 16); }
-  /// dV alone needs no dP, and so no held V.
+  /// Sets of 64 held rows in a tile.
+  [[nodiscard]] constexpr int row_groups() const { return split_roles ? 1 : consumers; }
   [[nodiscard]] constexpr int held_bytes() const {
-    return tile::tile_bytes(64, qk_size) + (first_gradient ? tile::tile_bytes(64, v_size) : 0);
+    return tile::tile_bytes(64, qk_size) + tile::tile_bytes(64, v_size);
   }
   /// By keys, each stage also has the LSE, delta and dropout key of its queries.
   [[nodiscard]] constexpr int statistics_bytes() const {
@@ -56,10 +57,13 @@ struct BackwardConfig {
 
   /// Gradients, scores, dP and the held tiles.
   [[nodiscard]] constexpr int tile_registers() const {
-    const int gradients = (first_gradient ? qk_size / 2 : 0) + (second_gradient ? v_size / 2 : 0);
-    const int scores = first_gradient ? block + (score.softcap ? block / 2 : 0) : block * 3 / 4;
-    const int held = qk_depth() / 4 + (first_gradient ? v_depth() / 4 : 0);
-    return gradients + scores + (held_in_registers ? held : 0);
+    const int capped = score.softcap ? block / 2 : 0;
+    const int held_qk = held_in_registers ? qk_depth() / 4 : 0;
+    const int held_v = held_in_registers ? v_depth() / 4 : 0;
+    if (split_roles) {
+      return block + tile::greater(v_size / 2 + held_qk + capped, qk_size / 2 + held_v);
+    }
+    return qk_size / 2 + (by_keys ? v_size / 2 : 0) + block + capped + held_qk + held_v;
   }
 };
 
@@ -68,20 +72,21 @@ inline constexpr int kBackwardWorkBytes = 160;
 
 /// Offsets in bytes.
 struct BackwardSharedLayout {
-  int held, qk, v, score_gradients, query_sums, statistics, work, held_rings, qk_ring, v_ring,
-      work_ring, claim_barrier, bytes;
+  int held, qk, v, score_gradients, query_sums, weights, statistics, work, held_rings, qk_ring,
+      v_ring, work_ring, claim_barrier, bytes;
 };
 
 constexpr BackwardSharedLayout shared_layout(const BackwardConfig& config) {
   BackwardSharedLayout at = {};
   const auto take = [&at](int bytes) { return (at.bytes += bytes) - bytes; };
-  at.held = take(config.consumers * config.held_stages * config.held_bytes());
+  at.held = take(config.row_groups() * config.held_stages * config.held_bytes());
   at.qk = take(config.stages * tile::tile_bytes(config.block, config.qk_size));
   at.v = take(config.stages * tile::tile_bytes(config.block, config.v_size));
   if (config.sums_queries) {
     at.score_gradients = take(2 * config.consumers * tile::tile_bytes(64, config.block));
     at.query_sums = take(config.splits_by_queries() ? 0 : config.consumers * 64 * 64 * 4);
   }
+  at.weights = take(config.split_roles ? 2 * 64 * config.block * 4 : 0);
   at.statistics = take(config.stages * config.statistics_bytes());
   at.work = take(kBackwardWorkStages * kBackwardWorkBytes);
   at.held_rings = take(config.consumers * config.held_stages * 16);

@@ -5,6 +5,7 @@
 // under it. Steps run on from tile to tile, so a tile's gradients are written in the next one.
 #pragma once
 
+#include "attention/backward_handover.cuh"
 #include "attention/backward_output.cuh"
 #include "attention/backward_query_sums.cuh"
 #include "attention/backward_shared.cuh"
@@ -13,12 +14,13 @@
 
 namespace treadle::attention {
 
-template <BackwardConfig kConfig>
+/// `kFirst` and `kSecond` say which of backward_config.h's gradients it computes.
+template <BackwardConfig kConfig, bool kFirst, bool kSecond>
 class BackwardConsumer {
   static constexpr int kBlock = kConfig.block;
   static constexpr bool kByKeys = kConfig.by_keys;
-  static constexpr bool kFirst = kConfig.first_gradient;
-  static constexpr bool kSecond = kConfig.second_gradient;
+  static constexpr bool kGivesWeights = kConfig.split_roles && kSecond;
+  static constexpr bool kTakesWeights = kConfig.split_roles && kFirst;
   static constexpr bool kSumsQueries = kConfig.sums_queries;
   using Shared = BackwardShared<kConfig>;
   using Element = typename Shared::Element;
@@ -48,6 +50,8 @@ class BackwardConsumer {
         last_step = finished || (last_head && column == column_begin);
         if (finished) {
           run_out();
+        } else if constexpr (kTakesWeights) {
+          step_on_given_weights(last_step);
         } else {
           step(column, head, column < unmasked_begin || column + kBlock > unmasked_end, last_step);
         }
@@ -71,7 +75,7 @@ class BackwardConsumer {
 
   [[nodiscard]] __forceinline__ ThreadRows thread_rows(const BackwardWork& tile) const {
     const int shift = Shared::pack_shift(parameters_);
-    return {shift, tile.first_token + (16 * warp_ >> shift)};
+    return {shift, tile.first_token + (16 * (kConfig.split_roles ? warp_ % 4 : warp_) >> shift)};
   }
 
   /// A stage that feeds a gradient product is released by the next step; the others are not held.
@@ -100,7 +104,9 @@ class BackwardConsumer {
     }
     if constexpr (kConfig.held_in_registers) {
       Shared::held_ring(consumer_).wait_full(held_at_);
-      tile::load(held_qk_, Shared::held_qk(consumer_, held_at_.stage), warp_ % 4 * 16);
+      if constexpr (!kTakesWeights) {
+        tile::load(held_qk_, Shared::held_qk(consumer_, held_at_.stage), warp_ % 4 * 16);
+      }
       if constexpr (kFirst) {
         tile::load(held_v_, Shared::held_v(consumer_, held_at_.stage), warp_ % 4 * 16);
       }
@@ -211,6 +217,47 @@ class BackwardConsumer {
     at_.advance();
   }
 
+  __forceinline__ void step_on_given_weights(bool frees_held) {
+    Scores weights;
+    Scores gradients;
+    turns_.wait();
+    issue_gradient_products();
+    Shared::v_ring().wait_full(at_);
+    issue_scores(gradients, held_v_, Shared::held_v(consumer_, held_at_.stage),
+                 Shared::streamed_v()[at_.stage]);
+    tile::wgmma_wait<1>();
+    turns_.pass();
+    release(Shared::qk_ring().empty(previous_));
+    Shared::qk_ring().wait_full(at_);
+    handover_.take(weights);
+    ColumnValues deltas(Shared::columns(at_.stage).delta);
+    if constexpr (kReadsEarly) deltas.read(0, Scores::kCount);
+
+    tile::wgmma_wait<0>();
+    tile::pin(gradients);
+    release(Shared::v_ring().empty(at_));
+    if constexpr (!kConfig.held_in_registers) {
+      release(Shared::held_ring(consumer_).empty(held_at_), frees_held);
+    }
+#pragma unroll
+    for (int i = 0; i < Scores::kCount; ++i) {
+      const float weight = weights.values[i];
+      gradients.values[i] = score_gradient(kConfig.score.dropout ? tile::absolute(weight) : weight,
+                                           gradients.values[i], deltas.of(i), weight > 0);
+    }
+    tile::convert<kBlock>(score_gradients_, gradients);
+    previous_ = at_;
+    at_.advance();
+  }
+
+  [[nodiscard]] __forceinline__ float score_gradient(float weight, float weight_gradient,
+                                                     float delta, bool kept) const {
+    if constexpr (kConfig.score.dropout) {
+      weight_gradient = kept ? weight_gradient * parameters_.score.dropout.keep_scale : 0;
+    }
+    return weight * (weight_gradient - delta);
+  }
+
   __forceinline__ void issue_gradient_products() {
     tile::wgmma_fence();
     if constexpr (kSecond) {
@@ -297,21 +344,24 @@ class BackwardConsumer {
       }
       if constexpr (kFirst) {
         const float delta = kByKeys ? deltas.of(i) : queries_[half].delta;
-        float& gradient = gradients.values[i];
-        if constexpr (kConfig.score.dropout) gradient = kept ? gradient * dropout.keep_scale : 0;
-        gradient = weights.values[i] * (gradient - delta);
+        gradients.values[i] = score_gradient(weights.values[i], gradients.values[i], delta, kept);
+      } else {
+        // dS is linear in the weight, so the cap's slope can go with it. Its sign says if it is
+        // kept.
+        gradients.values[i] = kept ? weights.values[i] : -weights.values[i];
       }
       if (!kept) weights.values[i] = 0;
     }
     if constexpr (kConfig.bias_gradient) {
       add_to_bias_sums(parameters_.bias_sums, work(), rows, column, gradients);
     }
-    if constexpr (kFirst && kConfig.score.softcap) {
+    if constexpr (kConfig.score.softcap) {
 #pragma unroll
       for (int i = 0; i < Scores::kCount; ++i) {
         gradients.values[i] *= 1 - capped.values[i] * capped.values[i];
       }
     }
+    if constexpr (kGivesWeights) handover_.give(gradients);
     if constexpr (kFirst) tile::convert<kBlock>(score_gradients_, gradients);
     if constexpr (kSecond) tile::convert<kBlock>(weights_, weights);
   }
@@ -354,6 +404,7 @@ class BackwardConsumer {
   /// This step's stage of both streamed tensors, and the previous step's.
   typename Shared::StreamRing::Position at_, previous_;
 
+  Handover<kConfig> handover_;
   QuerySummer<kConfig> summer_{warp_};
   /// By keys the bias is seldom paired, so its loads need to be in flight together.
   ScorePolicy<kConfig.score, kBlock, kByKeys ? 64 : 16> policy_;

@@ -61,7 +61,7 @@ class BackwardScheduler {
 #pragma unroll
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       const int tokens = 64 >> Shared::pack_shift(p);
-      const int first = top + consumer * tokens;
+      const int first = top + Shared::row_group(consumer) * tokens;
       // Keys past the length have no LSE of +inf to silence them, so they need the mask.
       const bool padded = kByKeys && first + tokens > sequence.rows;
       work.unmasked[consumer] =
@@ -95,11 +95,14 @@ class BackwardScheduler {
     const i64 v_start =
         next.sequence.held_v_start + head_offset(p.held_v, kConfig.by_keys, head, p.heads_per_v);
     const auto for_each_box = [&](int consumer, auto copy) {
-      const int first = first_token(p, next) + (64 * consumer >> Shared::pack_shift(p));
-      tile::for_each_panel(tile::row_box(p.held_qk.window, qk_start, first, next.sequence.rows),
-                           Shared::held_qk(consumer, at.stage),
-                           [&](const auto& box, u32 to) { copy(p.held_qk_map, box, to); });
-      if constexpr (kConfig.first_gradient) {
+      const int first =
+          first_token(p, next) + (64 * Shared::row_group(consumer) >> Shared::pack_shift(p));
+      if (!kConfig.split_roles || consumer == 0) {
+        tile::for_each_panel(tile::row_box(p.held_qk.window, qk_start, first, next.sequence.rows),
+                             Shared::held_qk(consumer, at.stage),
+                             [&](const auto& box, u32 to) { copy(p.held_qk_map, box, to); });
+      }
+      if (!kConfig.split_roles || consumer == 1) {
         tile::for_each_panel(tile::row_box(p.held_v.window, v_start, first, next.sequence.rows),
                              Shared::held_v(consumer, at.stage),
                              [&](const auto& box, u32 to) { copy(p.held_v_map, box, to); });
@@ -118,7 +121,8 @@ class BackwardScheduler {
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       const u32 full = Shared::held_ring(consumer).full(at);
       Shared::held_ring(consumer).sleep_until_empty(at);
-      tile::mbarrier_arrive_expecting(full, kConfig.held_bytes());
+      const int own_bytes = consumer == 0 ? Shared::HeldQk::kBytes : Shared::HeldV::kBytes;
+      tile::mbarrier_arrive_expecting(full, kConfig.split_roles ? own_bytes : kConfig.held_bytes());
       for_each_box(consumer, [full](const tile::TensorMap& map, const auto& box, u32 to) {
         tile::tma_load(to, map, box, full);
       });

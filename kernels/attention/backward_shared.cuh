@@ -53,8 +53,11 @@ struct BackwardShared {
     return tile::shared_address(tile::shared_memory()) + offset;
   }
 
+  static constexpr int row_group(int consumer) { return kConfig.split_roles ? 0 : consumer; }
+
   static __forceinline__ HeldQk held_qk(int consumer, int stage) {
-    return {address(kAt.held) + (consumer * kConfig.held_stages + stage) * kConfig.held_bytes()};
+    return {address(kAt.held) +
+            (row_group(consumer) * kConfig.held_stages + stage) * kConfig.held_bytes()};
   }
   static __forceinline__ HeldV held_v(int consumer, int stage) {
     return {held_qk(consumer, stage).address + HeldQk::kBytes};

@@ -50,7 +50,13 @@ __forceinline__ void backward_sm90(const BackwardParameters& parameters) {
     }
   } else {
     tile::grow_registers<kConsumerRegisters>();
-    BackwardConsumer<kConfig>(parameters, warp - 4).run();
+    if constexpr (!kConfig.split_roles) {
+      BackwardConsumer<kConfig, true, kConfig.by_keys>(parameters, warp - 4).run();
+    } else if (warp < 8) {
+      BackwardConsumer<kConfig, false, true>(parameters, warp - 4).run();
+    } else {
+      BackwardConsumer<kConfig, true, false>(parameters, warp - 4).run();
+    }
   }
 }
 

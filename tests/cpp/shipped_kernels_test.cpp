@@ -159,10 +159,9 @@ std::string describe(const attention::ForwardConfig& c) {
 }
 
 std::string describe(const attention::BackwardConfig& c) {
-  const char* const first = c.by_keys ? "dk" : "dq";
-  return concat(c.first_gradient ? first : "", c.second_gradient ? "dv" : "",
-                c.sums_queries ? "dq" : "", " consumers=", c.consumers, " block=", c.block,
-                " stages=", c.stages, " held_stages=", c.held_stages,
+  return concat(c.by_keys ? "dkdv" : "dq", c.sums_queries ? "dq" : "",
+                c.split_roles ? " split_roles=1" : "", " consumers=", c.consumers,
+                " block=", c.block, " stages=", c.stages, " held_stages=", c.held_stages,
                 " held_in_registers=", c.held_in_registers ? 1 : 0);
 }
 

@@ -73,7 +73,7 @@ def test_a_single_backward_pass_gives_the_same_gradients(sizes):
         {"unit_heads": 1},
         {"unit_heads": 2},
         {"unit_heads": 1, "single_pass": 1},
-        {"dv_apart": 1, "dq_consumers": 3, "dq_block": 48, "dq_held_in_registers": 0},
+        {"split_roles": 1, "dq_consumers": 3, "dq_block": 48, "dq_held_in_registers": 0},
     ],
     ids=str,
 )
@@ -81,6 +81,12 @@ def test_knobs_do_not_change_the_gradients(knobs):
     with _tuning.knobs(**knobs):
         check_backward(DENSE[0])
         check_backward(PACKED)
+
+
+def test_split_roles_hand_over_every_feature():
+    features = {"softcap": 3.0, "dropout": 0.3, "bias": "hqk", "alibi": "h", "sinks": True}
+    with _tuning.knobs(split_roles=1):
+        check_backward(replace(DENSE[0], **features))
 
 
 @pytest.mark.parametrize(

@@ -97,15 +97,13 @@ class Sm90Backward final : public Executable {
     }
     write_statistics(execution);
     if (plan_.single_pass) {
-      run_pass(execution, passes_.size() - 1, 0);
+      run_pass(execution, 2);
       round_query_sums(execution);
     } else {
-      for (std::size_t pass = 1; pass < passes_.size() && !passes_[pass].sums_queries; ++pass) {
-        run_pass(execution, pass, static_cast<int>(pass) - 1);
-      }
+      run_pass(execution, 1);
       clear_or_round_bias_sums(execution, false);
-      if (plan_.bias_sums.mode == BiasSums::Mode::kFixedPoint) run_pass(execution, 0, 1);
-      run_pass(execution, 0, 0);
+      if (plan_.bias_sums.mode == BiasSums::Mode::kFixedPoint) run_pass(execution, 0, true);
+      run_pass(execution, 0);
       clear_or_round_bias_sums(execution, true);
     }
     if (plan_.has_parts) sum_parts(execution);
@@ -209,8 +207,8 @@ class Sm90Backward final : public Executable {
            p, execution);
   }
 
-  // `counter` tells apart the launches that share a table. By queries, 1 measures dBias's terms.
-  void run_pass(const Execution& execution, std::size_t index, int counter) const {
+  // A run that only measures dBias's terms claims its tiles from a counter of its own.
+  void run_pass(const Execution& execution, std::size_t index, bool measures = false) const {
     const BackwardConfig& pass = passes_[index];
     const sm90::PassTiles& tiles = pass.by_keys ? plan_.by_keys : plan_.by_queries;
     BackwardParameters p = {};
@@ -228,7 +226,7 @@ class Sm90Backward final : public Executable {
     } else {
       p.first = query_gradient(execution);
       p.bias_sums = bias_sums(execution);
-      if (counter == 1) p.bias_sums.mode = BiasSums::Mode::kFindLargest;
+      if (measures) p.bias_sums.mode = BiasSums::Mode::kFindLargest;
     }
     if (pass.sums_queries) encode_query_sums_map(query_sums(execution), p.query_sums_map);
     p.key_rows = plan_.key_rows;
@@ -236,7 +234,7 @@ class Sm90Backward final : public Executable {
     p.score = sm90::score_parameters(forward(), execution, pass.by_keys);
     p.statistics = statistics(execution);
     p.order = order(execution, pass.by_keys);
-    if (pass.device_lengths) p.order.table.claimed_tiles += counter;
+    if (pass.device_lengths && measures) ++p.order.table.claimed_tiles;
     p.unit_heads = tiles.unit_heads;
     p.pack_shift = sm90::pack_shift(forward());
     p.heads_per_k = forward().heads() / forward().k.dims[1];

@@ -51,7 +51,9 @@ void choose_tiles(BackwardConfig& config, bool banded) {
       c.block = tile::lesser(c.block, block);
     };
   };
-  if (!try_to(third_stage(128))) try_to(third_stage(64));
+  // Rows that straddle lines of L2 arrive later still.
+  const bool straddles = config.qk_size % 64 != 0 || config.v_size % 64 != 0;
+  if (!try_to(third_stage(128)) && !try_to(third_stage(64)) && straddles) try_to(third_stage(48));
   if (!config.held_in_registers) try_to([](BackwardConfig& c) { c.held_stages = 2; });
   try_to([](BackwardConfig& c) { c.stages = 4; });
 }
@@ -68,12 +70,12 @@ std::optional<BackwardConfig> single_pass(BackwardConfig config) {
 }
 
 void apply_knobs(BackwardConfig& config, Knobs& knobs) {
-  const std::string pass = !config.by_keys ? "dq_" : config.first_gradient ? "dk_" : "dv_";
+  const std::string pass = config.by_keys ? "dk_" : "dq_";
   take_knob(knobs, (pass + "block").c_str(), config.block, 16, 256, 16);
   take_knob(knobs, (pass + "stages").c_str(), config.stages, 2, 8);
   take_knob(knobs, (pass + "held_stages").c_str(), config.held_stages, 1, 2);
   take_knob(knobs, (pass + "held_in_registers").c_str(), config.held_in_registers, 0, 1);
-  if (config.first_gradient) take_knob(knobs, (pass + "consumers").c_str(), config.consumers, 2, 3);
+  take_knob(knobs, (pass + "consumers").c_str(), config.consumers, 2, config.split_roles ? 2 : 3);
 }
 
 runtime::KernelRequest row_kernel(const std::string& function, const std::string& parameter_type,
@@ -99,28 +101,22 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
                               problem.output_gradient.ragged || problem.q_gradient.ragged ||
                               problem.k_gradient.ragged || problem.v_gradient.ragged ||
                               (problem.lse_gradient && problem.lse_gradient->ragged);
-  by_queries.first_gradient = true;
   BackwardConfig by_keys = by_queries;
   by_queries.bias_gradient = problem.bias_gradient.has_value();
   by_keys.by_keys = true;
-  by_keys.second_gradient = true;
 
   std::vector<BackwardConfig> passes = {by_queries, by_keys};
   const bool banded = problem.forward.window_left.has_value();
   for (BackwardConfig& pass : passes) choose_tiles(pass, banded);
-  // A narrow block would read so much shared memory that computing the scores twice is quicker.
-  bool apart = passes[1].block < 32 || !fits(passes[1]);
-  take_knob(knobs, "dv_apart", apart, 0, 1);
-  if (apart) {
-    passes.push_back(by_keys);
-    passes[1].second_gradient = false;
-    passes[2].first_gradient = false;
+  // Products on a narrower block are bound by their reads of shared memory.
+  bool split_roles = passes[1].block < 32;
+  take_knob(knobs, "split_roles", split_roles, 0, 1);
+  if (split_roles) {
+    passes[1].split_roles = true;
     choose_tiles(passes[1], banded);
-    choose_tiles(passes[2], banded);
   }
   for (BackwardConfig& pass : passes) {
     apply_knobs(pass, knobs);
-    if (!pass.first_gradient) pass.consumers = passes[1].consumers;
     require_resources(attention::shared_layout(pass).bytes, pass.tile_registers(), pass.consumers);
   }
   if (auto single = single_pass(by_keys); single && !problem.deterministic) {
@@ -136,8 +132,7 @@ runtime::KernelRequest pass_kernel(const BackwardConfig& config) {
       .add("v_size", config.v_size)
       .add("device_lengths", config.device_lengths)
       .add("by_keys", config.by_keys)
-      .add("first_gradient", config.first_gradient)
-      .add("second_gradient", config.second_gradient)
+      .add("split_roles", config.split_roles)
       .add("bias_gradient", config.bias_gradient)
       .add("sums_queries", config.sums_queries)
       .add("consumers", config.consumers)

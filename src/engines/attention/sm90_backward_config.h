@@ -10,8 +10,8 @@
 
 namespace treadle::engines::sm90 {
 
-/// The pass by queries; one or two by keys, with the same number of consumers; and last, if it may
-/// be used, one by keys that replaces them all. Applies and removes the knobs it knows.
+/// The pass by queries, the pass by keys and, if it may be used, a single pass that replaces both.
+/// Applies and removes the knobs it knows.
 std::vector<attention::BackwardConfig> choose_passes(const graph::AttentionBackwardProblem& problem,
                                                      Knobs& knobs);
 

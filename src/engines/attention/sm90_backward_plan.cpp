@@ -81,7 +81,7 @@ PassTiles plan_tiles(const AttentionBackwardProblem& problem, const attention::B
   auto& order = tiles.order;
   order.band = band_of(forward, pass.by_keys);
   order.shape = {
-      .tokens = 64 * pass.consumers / (pass.by_keys ? 1 : unit_heads),
+      .tokens = 64 * pass.row_groups() / (pass.by_keys ? 1 : unit_heads),
       .units = static_cast<int>(forward.heads()) / unit_heads,
       .sharing_units = pass.by_keys ? 1 : sharing_heads(forward) / unit_heads,
       // By keys, tiles are so few and large that their balance matters more than L2.
@@ -175,7 +175,7 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
   }
 
   const int sharing = sharing_heads(forward);
-  int unit_heads = choose_unit_heads(forward, plan, 64 * by_keys.consumers, facts.sm_count);
+  int unit_heads = choose_unit_heads(forward, plan, 64 * by_keys.row_groups(), facts.sm_count);
   take_knob(knobs, "unit_heads", unit_heads, 1, sharing);
   if (sharing % unit_heads != 0) {
     throw InvalidArgument(

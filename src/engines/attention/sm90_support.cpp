@@ -37,7 +37,7 @@ std::optional<std::string> decline_layout(const char* name, const graph::Sequenc
 std::optional<std::string> decline_tile_count(const char* name,
                                               const graph::AttentionProblem& problem,
                                               const graph::SequenceOperand& result) {
-  const std::int64_t tiles_per_head = result.ragged ? 1 : result.dims[2] / 128 + 1;
+  const std::int64_t tiles_per_head = result.ragged ? 1 : result.dims[2] / 64 + 1;
   if (problem.batch() * problem.heads() <= INT32_MAX / tiles_per_head) return std::nullopt;
   return to_string(problem.batch() * problem.heads()) + " heads in all meet " +
          to_string(result.dims[2]) + " rows of " + name +
