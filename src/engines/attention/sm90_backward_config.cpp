@@ -18,13 +18,7 @@ bool fits(const BackwardConfig& config) {
 
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
 void choose_tiles(BackwardConfig& config, bool banded) {
-  const auto try_to = [&config](auto change) {
-    BackwardConfig changed = config;
-    change(changed);
-    const bool fitting = fits(changed);
-    if (fitting) config = changed;
-    return fitting;
-  };
+  const auto try_to = changer_of(config, fits);
   config.consumers = 2;
   config.stages = 2;
   config.held_stages = 1;

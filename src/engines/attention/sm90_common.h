@@ -48,6 +48,18 @@ int section_rows(const graph::AttentionProblem& problem, std::int64_t l2_bytes);
 const void* map_base(const graph::SequenceOperand& tensor, const Execution& execution,
                      const void* spare);
 
+/// A function that applies a change to `config` only if the result `fits`, and says whether it did.
+template <class Config, class Fits>
+auto changer_of(Config& config, Fits fits) {
+  return [&config, fits](auto change) {
+    Config changed = config;
+    change(changed);
+    const bool fitting = fits(changed);
+    if (fitting) config = changed;
+    return fitting;
+  };
+}
+
 /// Throws InvalidArgument if a kernel with these needs cannot be built.
 void require_resources(int shared_bytes, int tile_registers, int consumers);
 

@@ -42,13 +42,7 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
     return attention::shared_layout(candidate).bytes <= kSharedBytes &&
            tile_registers(candidate) <= registers;
   };
-  const auto try_to = [&](auto change) {
-    ForwardConfig changed = config;
-    change(changed);
-    const bool fitting = fits(changed);
-    if (fitting) config = changed;
-    return fitting;
-  };
+  const auto try_to = changer_of(config, fits);
 
   config.consumers = 2;
   config.kv_stages = 2;
