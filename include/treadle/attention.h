@@ -47,6 +47,27 @@ struct AttentionOptions {
   /// the same `total_rows`.
   bool fill_unused_rows = false;
   std::optional<Dropout> dropout = {};
+
+  // The rest is for KV caches, and has no backward pass.
+
+  /// int32 or int64 (B, pages), read on the device. With a table, K or V is a pool of pages
+  /// (pages, H, page size, D), and row j of sequence b is slot j % page size of the page
+  /// table[b, j / page size]. Entries past a length are not followed; others are clamped to the
+  /// pool.
+  std::optional<Tensor> k_page_table = {};
+  std::optional<Tensor> v_page_table = {};
+  /// With a page table: Skv, where that is less than the tables hold.
+  std::optional<std::int64_t> max_kv_length = {};
+  /// int32 or int64 (B), read on the device: rows of left padding, which are never read. They count
+  /// in `kv_lengths`, and key 0 is the row after them.
+  std::optional<Tensor> kv_starts = {};
+  /// For FP8 K and V, which stand for their values times these. float32, with one element or with
+  /// dims (Hk) or (B, Hk), and the same with Hv. Unset means 1.
+  std::optional<Tensor> k_descale = {};
+  std::optional<Tensor> v_descale = {};
+  /// Gives a sequence the same bits whatever else is in the batch, and whatever the extents and
+  /// the page size, at some cost in time.
+  bool batch_invariant = false;
 };
 
 struct AttentionResult {

@@ -7,7 +7,20 @@
 
 namespace treadle {
 
-enum class DataType { kFloat64, kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kBool };
+enum class DataType {
+  kFloat64,
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kBool,
+  /// PyTorch's float8_e4m3fn, which has no infinity, and float8_e5m2.
+  kFloat8E4M3,
+  kFloat8E5M2,
+  kInt8,
+  kUInt8,
+};
 
 /// Bytes in one element.
 int size_of(DataType type);

@@ -7,7 +7,16 @@
 
 namespace treadle::attention {
 
-enum class Scalar : int { kNone, kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class Scalar : int {
+  kNone,
+  kBool,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kFloat8E4M3,
+  kFloat8E5M2
+};
 
 /// The part that is compiled in.
 struct ScoreConfig {

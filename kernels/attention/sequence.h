@@ -54,7 +54,7 @@ struct RowLayout {
 
 struct BatchLayout {
   RowLayout q, k, v, output, lse;
-  IndexArray q_lengths, kv_lengths;
+  IndexArray q_lengths, kv_lengths, kv_starts;
   i32 batch, q_extent, kv_extent;
   bool has_lse;
   bool fill_unused_rows;
@@ -69,6 +69,8 @@ struct Sequence {
   i64 q_start, k_start, v_start, output_start, lse_start;
   i32 batch;
   i32 q_length, kv_length;
+  /// The row of K and V that is key 0. It is not part of their starts, nor of `kv_length`.
+  i32 kv_first;
   /// Rows to write. Those from `q_length` on get O = 0 and LSE = -inf.
   i32 output_rows, lse_rows;
 
@@ -120,6 +122,10 @@ inline Sequence describe_sequence(const BatchLayout& layout, i32 index) {
   s.q_length = layout.q.fit(s.q_start, s.q_length);
   s.kv_length = sequence_length(layout.kv_lengths, layout.k, index, layout.kv_extent);
   s.kv_length = layout.v.fit(s.v_start, layout.k.fit(s.k_start, s.kv_length));
+  if (layout.kv_starts.data != nullptr) {
+    s.kv_first = static_cast<i32>(tile::clamp<i64>(layout.kv_starts.at(index), 0, s.kv_length));
+    s.kv_length -= s.kv_first;
+  }
   s.output_start = layout.output.start(index);
   s.output_rows =
       rows_to_write(layout.output, layout.fill_unused_rows, index, s.q_length, layout.q_extent);

@@ -26,6 +26,14 @@ template <>
 struct ScalarType<Scalar::kFloat64> {
   using Type = double;
 };
+template <>
+struct ScalarType<Scalar::kFloat8E4M3> {
+  using Type = tile::Float8E4M3;
+};
+template <>
+struct ScalarType<Scalar::kFloat8E5M2> {
+  using Type = tile::Float8E5M2;
+};
 
 __forceinline__ float widen(tile::Float16 value) { return tile::to_float(value); }
 __forceinline__ float widen(tile::BFloat16 value) { return tile::to_float(value); }

@@ -16,6 +16,12 @@ struct Float16 {
 struct BFloat16 {
   u16 bits;
 };
+struct Float8E4M3 {
+  u8 bits;
+};
+struct Float8E5M2 {
+  u8 bits;
+};
 
 /// Read or written in one access.
 template <int kCount>
@@ -48,5 +54,24 @@ template <class T>
 constexpr T round_up(T value, T step) {
   return ceil_div(value, step) * step;
 }
+
+/// Divides by multiplying. Both numbers are below 2^31, and the divisor is positive.
+struct Divisor {
+  i32 value;
+  u32 multiplier, shift;
+
+  static constexpr Divisor of(i32 value) {
+    u32 shift = 31;
+    while (u64{1} << (shift - 31) < static_cast<u64>(value)) ++shift;
+    return {value, static_cast<u32>(ceil_div<u64>(u64{1} << shift, value)), shift};
+  }
+
+  [[nodiscard]] constexpr i32 divide(i32 number) const {
+    return static_cast<i32>(u64{static_cast<u32>(number)} * multiplier >> shift);
+  }
+  [[nodiscard]] constexpr i32 remainder(i32 number) const {
+    return number - divide(number) * value;
+  }
+};
 
 }  // namespace treadle::tile

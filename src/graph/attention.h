@@ -29,6 +29,9 @@ struct RaggedOperand {
 /// A (batch, head, row[, column]) tensor that may be packed.
 struct SequenceOperand : Operand {
   std::optional<RaggedOperand> ragged;
+  /// Rank 2, (B, pages). Only K and V of a forward pass have one, and are then not ragged: their
+  /// dims are (pages, head, slot, column).
+  std::optional<Operand> page_table = {};
 };
 
 struct DropoutOperands {
@@ -62,10 +65,18 @@ struct AttentionProblem {
   bool fill_unused_rows = false;
   std::optional<DropoutOperands> dropout;
 
+  /// Skv if K or V is paged. No table holds fewer rows, and it is 0 if a pool is empty.
+  std::optional<std::int64_t> paged_extent;
+  /// Rank 1.
+  std::optional<Operand> kv_starts;
+  /// float32 of rank 2, (B or 1, Hk or 1) and (B or 1, Hv or 1). Only where K and V are FP8.
+  std::optional<Operand> k_descale, v_descale;
+  bool batch_invariant = false;
+
   [[nodiscard]] std::int64_t batch() const { return q.dims[0]; }
   [[nodiscard]] std::int64_t heads() const { return q.dims[1]; }
   [[nodiscard]] std::int64_t q_extent() const { return q.dims[2]; }
-  [[nodiscard]] std::int64_t kv_extent() const { return k.dims[2]; }
+  [[nodiscard]] std::int64_t kv_extent() const { return paged_extent.value_or(k.dims[2]); }
   [[nodiscard]] std::int64_t qk_size() const { return q.dims[3]; }
   [[nodiscard]] std::int64_t v_size() const { return v.dims[3]; }
 };

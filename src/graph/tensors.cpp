@@ -21,6 +21,10 @@ int size_of(DataType type) {
     case DataType::kBFloat16:
       return 2;
     case DataType::kBool:
+    case DataType::kFloat8E4M3:
+    case DataType::kFloat8E5M2:
+    case DataType::kInt8:
+    case DataType::kUInt8:
       return 1;
   }
   support::refuse("type is ", static_cast<int>(type), ", which is not a DataType");
@@ -42,6 +46,14 @@ const char* name_of(DataType type) {
       return "int64";
     case DataType::kBool:
       return "bool";
+    case DataType::kFloat8E4M3:
+      return "float8_e4m3fn";
+    case DataType::kFloat8E5M2:
+      return "float8_e5m2";
+    case DataType::kInt8:
+      return "int8";
+    case DataType::kUInt8:
+      return "uint8";
   }
   return "an unknown type";
 }

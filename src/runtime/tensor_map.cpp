@@ -35,6 +35,10 @@ cu::MapType map_type(DataType type) {
     case DataType::kInt64:
       return cu::MapType::kInt64;
     case DataType::kBool:
+    case DataType::kFloat8E4M3:
+    case DataType::kFloat8E5M2:
+    case DataType::kInt8:
+    case DataType::kUInt8:
       break;
   }
   return cu::MapType::kUInt8;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "fault.h"
+#include "support/float8.h"
 
 namespace treadle::emulator {
 namespace {
@@ -33,6 +34,14 @@ u16 narrow(Format format, float value) {
   if (format == Format::kBFloat16)
     return static_cast<u16>(round_off(std::bit_cast<u32>(value), 16));
   return static_cast<u16>((std::signbit(value) ? 0x8000U : 0) | float16_magnitude(std::abs(value)));
+}
+
+float widen_float8(bool five_exponent_bits, u8 bits) {
+  return (five_exponent_bits ? support::kE5M2 : support::kE4M3).widen(bits);
+}
+
+u8 narrow_float8(bool five_exponent_bits, float value) {
+  return (five_exponent_bits ? support::kE5M2 : support::kE4M3).narrow(value);
 }
 
 }  // namespace treadle::emulator

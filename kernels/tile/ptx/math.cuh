@@ -55,4 +55,34 @@ __forceinline__ float to_float(Float16 x) {
   return wide;
 }
 
+/// Two FP8 values as two float16, exactly. The low byte gives the low half.
+template <class Float8>
+__forceinline__ u32 to_float16_pair(u16 pair) {
+  u32 wide;
+  if constexpr (kSameType<Float8, Float8E4M3>) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  } else {
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  }
+  return wide;
+}
+
+/// Two values rounded to the nearest even FP8, `low` in the low byte. What is too large, infinity
+/// included, becomes the largest finite value.
+template <class Float8>
+__forceinline__ u16 pack_float8(float low, float high) {
+  u16 pair;
+  if constexpr (kSameType<Float8, Float8E4M3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+/// Byte i of the result is the one, of the eight in `low` and `high`, that nibble i names.
+__forceinline__ u32 pick_bytes(u32 low, u32 high, u32 nibbles) {
+  return __byte_perm(low, high, nibbles);
+}
+
 }  // namespace treadle::tile

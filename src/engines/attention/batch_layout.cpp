@@ -14,7 +14,7 @@ attention::IndexArray index_array(const graph::Operand& operand, const Execution
 
 attention::RowLayout row_layout(const graph::SequenceOperand& operand, const Execution& execution) {
   attention::RowLayout layout = {};
-  layout.batch_stride = operand.strides[0];
+  layout.batch_stride = operand.page_table ? 0 : operand.strides[0];
   layout.head_stride = operand.strides[1];
   layout.row_stride = operand.strides[2];
   if (const auto& ragged = operand.ragged) {
@@ -37,6 +37,7 @@ attention::BatchLayout batch_layout(const graph::AttentionProblem& problem,
   if (problem.lse) layout.lse = row_layout(*problem.lse, execution);
   if (problem.q_lengths) layout.q_lengths = index_array(*problem.q_lengths, execution);
   if (problem.kv_lengths) layout.kv_lengths = index_array(*problem.kv_lengths, execution);
+  if (problem.kv_starts) layout.kv_starts = index_array(*problem.kv_starts, execution);
   layout.batch = static_cast<int>(problem.batch());
   layout.q_extent = static_cast<int>(problem.q_extent());
   layout.kv_extent = static_cast<int>(problem.kv_extent());
@@ -56,6 +57,21 @@ attention::BackwardLayout backward_layout(const graph::AttentionBackwardProblem&
   layout.v_gradient = row_layout(problem.v_gradient, execution);
   layout.fill_unused_rows = problem.fill_unused_rows;
   return layout;
+}
+
+attention::CacheRows cache_rows(const graph::SequenceOperand& cache, const Execution& execution) {
+  attention::CacheRows rows = {};
+  rows.head_stride = cache.strides[1];
+  rows.row_stride = cache.strides[2];
+  if (const auto& table = cache.page_table) {
+    rows.table = {execution.addresses[table->id], table->strides[1],
+                  table->type == DataType::kInt64};
+    rows.table_batch_stride = table->strides[0];
+    rows.page_stride = cache.strides[0];
+    rows.page_size = tile::Divisor::of(tile::greater(static_cast<int>(cache.dims[2]), 1));
+    rows.last_page = tile::greater(static_cast<int>(cache.dims[0]) - 1, 0);
+  }
+  return rows;
 }
 
 attention::DropoutParameters dropout_parameters(const graph::DropoutOperands& dropout,

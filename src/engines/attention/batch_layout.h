@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/backward_sequence.h"
+#include "attention/cache_rows.h"
 #include "attention/dropout.h"
 #include "attention/sequence.h"
 #include "engines/engine.h"
@@ -12,6 +13,8 @@ attention::BatchLayout batch_layout(const graph::AttentionProblem& problem,
                                     const Execution& execution);
 attention::BackwardLayout backward_layout(const graph::AttentionBackwardProblem& problem,
                                           const Execution& execution);
+
+attention::CacheRows cache_rows(const graph::SequenceOperand& cache, const Execution& execution);
 
 attention::DropoutParameters dropout_parameters(const graph::DropoutOperands& dropout,
                                                 const Execution& execution);

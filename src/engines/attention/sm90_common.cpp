@@ -27,6 +27,10 @@ Scalar scalar_of(DataType type) {
       return Scalar::kFloat32;
     case DataType::kFloat64:
       return Scalar::kFloat64;
+    case DataType::kFloat8E4M3:
+      return Scalar::kFloat8E4M3;
+    case DataType::kFloat8E5M2:
+      return Scalar::kFloat8E5M2;
     default:
       return Scalar::kNone;
   }

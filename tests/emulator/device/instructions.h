@@ -90,6 +90,8 @@ void wgmma_wait(int pending);
 [[noreturn]] void report_bad_division();
 float widen(Format format, u16 bits);
 u16 narrow(Format format, float value);
+float widen_float8(bool five_exponent_bits, u8 bits);
+u8 narrow_float8(bool five_exponent_bits, float value);
 
 }  // namespace treadle::emulator
 #pragma GCC visibility pop

@@ -34,4 +34,27 @@ u32 pack(float low, float high) {
 inline float to_float(BFloat16 x) { return float_from_bits(u32{x.bits} << 16); }
 inline float to_float(Float16 x) { return emulator::widen(emulator::Format::kFloat16, x.bits); }
 
+template <class Float8>
+u32 to_float16_pair(u16 pair) {
+  constexpr bool kFiveExponentBits = kSameType<Float8, Float8E5M2>;
+  return pack<Float16>(emulator::widen_float8(kFiveExponentBits, pair & 0xff),
+                       emulator::widen_float8(kFiveExponentBits, pair >> 8));
+}
+
+template <class Float8>
+u16 pack_float8(float low, float high) {
+  constexpr bool kFiveExponentBits = kSameType<Float8, Float8E5M2>;
+  return emulator::narrow_float8(kFiveExponentBits, high) << 8 |
+         emulator::narrow_float8(kFiveExponentBits, low);
+}
+
+inline u32 pick_bytes(u32 low, u32 high, u32 nibbles) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i) {
+    picked |= static_cast<u32>((u64{high} << 32 | low) >> 8 * (nibbles >> 4 * i & 7) & 0xff)
+              << 8 * i;
+  }
+  return picked;
+}
+
 }  // namespace treadle::tile
