@@ -71,3 +71,5 @@ endif()
 if(TREADLE_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
+
+include(cmake/build_time.cmake)

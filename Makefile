@@ -11,7 +11,7 @@ DEVICES ?= cpu emulator $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
 CTEST := $(BIN)/ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_PYTHON=ON
-CXX_FILES = $(shell find $(wildcard benchmarks) examples include kernels python src tests \
+CXX_FILES = $(shell find $(wildcard adapters) benchmarks examples include kernels python src tests \
 	-name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: run test setup build lint check format clean

@@ -23,6 +23,7 @@ has_header() {
 
 missing_packages() {
   command -v "${CXX:-c++}" >/dev/null || echo g++
+  has_header nlohmann/json.hpp || echo nlohmann-json3-dev
   [[ $goal == test ]] || return 0
   command -v git >/dev/null || echo git
   command -v clang-format-14 >/dev/null || command -v clang-format >/dev/null || echo clang-format

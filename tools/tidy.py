@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = ("benchmarks", "examples", "python", "src", "tests")
+FOLDERS = ("adapters", "benchmarks", "examples", "python", "src", "tests")
 # The build's commands are GCC's, with flags that Clang may not know.
 TOLERANCE = ("-Wno-unknown-warning-option", "-Wno-ignored-optimization-argument")
 

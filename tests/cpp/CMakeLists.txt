@@ -13,17 +13,22 @@ target_link_libraries(treadle_probe PRIVATE treadle_internals)
 add_library(treadle_test_support OBJECT support.cpp)
 target_link_libraries(treadle_test_support PUBLIC treadle_internals GTest::gmock GTest::gtest_main)
 
-add_executable(treadle_tests
-  graph_test.cpp backward_graph_test.cpp plan_test.cpp runtime_test.cpp cache_test.cpp
-  tile_order_test.cpp)
+# A new *_test.cpp joins a program by its name: cpu_* the CPU engine's, sm90_*layout the one
+# that runs on a device, and any other treadle_tests.
+file(GLOB cpu_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cpu_*_test.cpp)
+list(APPEND cpu_tests dropout_test.cpp)
+file(GLOB sm90_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} sm90_*layout_test.cpp)
+file(GLOB other_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+list(REMOVE_ITEM other_tests ${cpu_tests} ${sm90_tests} device_test.cpp shipped_kernels_test.cpp)
+
+add_executable(treadle_tests ${other_tests})
 target_link_libraries(treadle_tests PRIVATE treadle_test_support)
 target_compile_definitions(treadle_tests PRIVATE
   TREADLE_PROBE="$<TARGET_FILE:treadle_probe>" TREADLE_FAKE_CUDA="$<TARGET_FILE:treadle_fake_cuda>")
 add_dependencies(treadle_tests treadle_probe treadle_fake_cuda)
 gtest_discover_tests(treadle_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 
-add_executable(treadle_cpu_tests cpu_backward_test.cpp cpu_engine_test.cpp cpu_thread_pool_test.cpp
-  cpu_vector_test.cpp dropout_test.cpp)
+add_executable(treadle_cpu_tests ${cpu_tests})
 target_link_libraries(treadle_cpu_tests PRIVATE treadle_internals GTest::gtest_main)
 gtest_discover_tests(treadle_cpu_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 
@@ -47,14 +52,11 @@ if(TREADLE_BUILD_EMULATOR)
 endif()
 
 # On the device that TREADLE_TEST_DEVICE names, like the tile tests.
-add_executable(treadle_sm90_layout_tests sm90_layout_test.cpp)
+add_executable(treadle_sm90_layout_tests ${sm90_tests})
 target_link_libraries(treadle_sm90_layout_tests PRIVATE treadle_tile_harness)
 target_compile_options(treadle_sm90_layout_tests PRIVATE -O0)
 add_test(NAME sm90_layouts COMMAND treadle_sm90_layout_tests)
 set_tests_properties(sm90_layouts PROPERTIES LABELS device)
-
-# The tests' own code does little work, and GoogleTest's templates are slow to optimise.
-target_compile_options(treadle_test_support PUBLIC -O0)
 
 add_test(NAME Example.BuildsAgainstTheInstalledPackageAndRuns
   COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DCONFIG=$<CONFIG>
