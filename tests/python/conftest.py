@@ -1,11 +1,15 @@
 """Runs the suite on the device that TREADLE_TEST_DEVICE names: cpu, emulator or cuda."""
 
 import os
+import sys
 
 import pytest
 import torch
 
 pytest.register_assert_rewrite("harness")
+
+# An editable install of another checkout would hide this checkout's package.
+sys.meta_path[:] = [x for x in sys.meta_path if type(x).__module__ != "_editable_skbc_treadle"]
 
 from harness import device  # noqa: E402
 from treadle import _frameworks  # noqa: E402
