@@ -12,17 +12,25 @@ namespace {
 
 using Code = nb::dlpack::dtype_code;
 
-constexpr std::array kDataTypes = {DataType::kBFloat16, DataType::kFloat16, DataType::kFloat32,
-                                   DataType::kFloat64,  DataType::kInt32,   DataType::kInt64,
-                                   DataType::kBool};
+constexpr std::array kDataTypes = {
+    DataType::kBFloat16,   DataType::kFloat16, DataType::kFloat32, DataType::kFloat64,
+    DataType::kInt32,      DataType::kInt64,   DataType::kBool,    DataType::kFloat8E4M3,
+    DataType::kFloat8E5M2, DataType::kInt8,    DataType::kUInt8};
 
 Code code_of(DataType type) {
   switch (type) {
     case DataType::kBFloat16:
       return Code::Bfloat;
+    case DataType::kInt8:
     case DataType::kInt32:
     case DataType::kInt64:
       return Code::Int;
+    case DataType::kUInt8:
+      return Code::UInt;
+    case DataType::kFloat8E4M3:
+      return static_cast<Code>(dlpack::kFloat8E4M3);
+    case DataType::kFloat8E5M2:
+      return static_cast<Code>(dlpack::kFloat8E5M2);
     case DataType::kBool:
       return Code::Bool;
     default:
@@ -48,9 +56,9 @@ DataType data_type(nb::dlpack::dtype given, const char* name) {
   for (const DataType type : kDataTypes) {
     if (dlpack_type(type) == given) return type;
   }
-  const std::string message =
-      std::string(name) + " has type " + type_text(given) +
-      "; Treadle reads float16, bfloat16, float32, float64, int32, int64 and bool";
+  const std::string message = std::string(name) + " has type " + type_text(given) +
+                              "; Treadle reads float16, bfloat16, float32, float64, float8_e4m3fn, "
+                              "float8_e5m2, int8, uint8, int32, int64 and bool";
   if (static_cast<Code>(given.code) > Code::Bool) throw Unsupported(message);
   throw InvalidArgument(message);
 }

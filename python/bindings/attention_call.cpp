@@ -11,9 +11,9 @@
 namespace treadle::python::attention {
 namespace {
 
-/// The fields of `treadle._options.Options`. It starts with the arrays from kBias to kKvOffsets.
+/// The fields of `treadle._options.Options`. It starts with the arrays from kBias to kVDescale.
 enum Field : std::uint8_t {
-  kRngState = kKvOffsets - kBias + 1,
+  kRngState = kVDescale - kBias + 1,
   kLayout,
   kScale,
   kCausal,
@@ -24,11 +24,14 @@ enum Field : std::uint8_t {
   kDropout,
   kDeterministic,
   kEngine,
+  kBatchInvariant,
+  kMaxQLength,
   kFieldCount
 };
 
 constexpr std::array<const char*, kRngState> kOptionalArrayNames = {
-    "bias", "sinks", "alibi_slopes", "q_lengths", "kv_lengths", "q_offsets", "kv_offsets"};
+    "bias",       "sinks",      "alibi_slopes", "q_lengths", "kv_lengths", "q_offsets",
+    "kv_offsets", "page_table", "v_page_table", "kv_starts", "k_descale",  "v_descale"};
 
 /// Where a caller's array has the graph's head and row dims. A packed array has no batch dim.
 struct Axes {
@@ -48,8 +51,13 @@ Role offsets_role(Role role) {
   return role == kK || role == kV || role == kGradK || role == kGradV ? kKvOffsets : kQOffsets;
 }
 
+bool is_pool(const Request& request, Role role) {
+  if (role == kV && request.arrays[kVPageTable] != nullptr) return true;
+  return (role == kK || role == kV) && request.arrays[kPageTable] != nullptr;
+}
+
 const Array* offsets_of(const Request& request, Role role) {
-  return request.arrays[offsets_role(role)];
+  return is_pool(request, role) ? nullptr : request.arrays[offsets_role(role)];
 }
 
 Axes axes_of(const Request& request, Role role) {
@@ -67,12 +75,30 @@ void check_ranks(const Request& request) {
                             ", but must have shape (batch + 1,)");
     }
     if (array.rank() == (offsets != nullptr ? 3 : 4)) continue;
+    if (is_pool(request, role)) {
+      throw InvalidArgument(std::string(array.name) + " has shape " + array.dims.text() +
+                            ", but with a page table must have the 4 dims " +
+                            (request.heads_first ? "(pages, heads, page size, size)"
+                                                 : "(pages, page size, heads, size)"));
+    }
     const std::string dense =
         request.heads_first ? "(batch, heads, rows, size)" : "(batch, rows, heads, size)";
     const char* offsets_name = role == kQ ? "q_offsets" : "kv_offsets";
     throw InvalidArgument(std::string(array.name) + " has shape " + array.dims.text() +
                           ", but must have the 4 dims " + dense + " without " + offsets_name +
                           ", and the 3 dims (tokens, heads, size) with them");
+  }
+}
+
+/// Refuses what the graph would never be told of.
+void check_all_is_used(const Request& request) {
+  if (request.arrays[kPageTable] != nullptr && request.arrays[kKvOffsets] != nullptr) {
+    throw InvalidArgument(
+        "kv_offsets is given with page_table, but pages are not packed; pass kv_lengths instead");
+  }
+  if (request.max_q_length && request.arrays[kQOffsets] == nullptr) {
+    throw InvalidArgument("max_q_length is " + std::to_string(*request.max_q_length) +
+                          ", but must be None without q_offsets, since q's shape then gives it");
   }
 }
 
@@ -87,6 +113,12 @@ std::optional<Dropout> dropout_of(nb::handle value) {
   }
   if (probability == 0) return std::nullopt;
   return Dropout{.probability = probability, .seed = {}, .offset = {}};
+}
+
+std::optional<std::int64_t> max_q_length_of(nb::handle value) {
+  const auto length = to_optional_integer(value, "max_q_length");
+  if (length.value_or(0) < 0) refuse_value("max_q_length", value, "0 or more, or None");
+  return length;
 }
 
 void check_is_whole(const nb::tuple& options) {
@@ -106,8 +138,10 @@ Request scalars_of(const nb::tuple& options) {
                   .window_right = to_optional_integer(field(options, kWindowRight), "window[1]"),
                   .softcap = to_optional_number(field(options, kSoftcap), "softcap"),
                   .fill_unused_rows = true,
-                  .dropout = dropout_of(field(options, kDropout))},
-      .deterministic = to_bool(field(options, kDeterministic), "deterministic")};
+                  .dropout = dropout_of(field(options, kDropout)),
+                  .batch_invariant = to_bool(field(options, kBatchInvariant), "batch_invariant")},
+      .deterministic = to_bool(field(options, kDeterministic), "deterministic"),
+      .max_q_length = max_q_length_of(field(options, kMaxQLength))};
 }
 
 }  // namespace
@@ -119,6 +153,16 @@ Description::Description(const Request& request, Graph& graph)
   options_.bias = optional_input(kBias);
   options_.alibi_slopes = optional_input(kAlibiSlopes);
   options_.sinks = optional_input(kSinks);
+  options_.k_page_table = optional_input(kPageTable);
+  options_.v_page_table = optional_input(kVPageTable);
+  if (!options_.v_page_table) options_.v_page_table = options_.k_page_table;
+  options_.kv_starts = optional_input(kKvStarts);
+  options_.k_descale = optional_input(kKDescale);
+  options_.v_descale = optional_input(kVDescale);
+  if (const Array* bias = request.arrays[kBias];
+      options_.v_page_table && bias != nullptr && bias->rank() > 0 && bias->dims.back() != 1) {
+    options_.max_kv_length = bias->dims.back();
+  }
   if (options_.dropout) {
     options_.dropout->seed = input(kSeed);
     options_.dropout->offset = input(kOffset);
@@ -159,6 +203,8 @@ TensorSpec Description::spec(Role role) const {
   if (const Array* offsets = offsets_of(request_, role)) {
     spec.dims[0] = offsets->dims[0] - 1;
     spec.strides[0] = 0;
+    if (offsets_role(role) == kQOffsets)
+      spec.dims[2] = request_.max_q_length.value_or(spec.dims[2]);
     spec.ragged = Ragged{.offsets = tensors_[offsets_role(role)],
                          .multiplier = array.strides[axes.row],
                          .total_rows = array.dims[axes.row]};
@@ -186,6 +232,7 @@ AttentionCall::AttentionCall(nb::handle q, nb::handle k, nb::handle v, const nb:
     }
   }
   if (request_.options.dropout) read_rng_state(field(options, kRngState));
+  check_all_is_used(request_);
   check_ranks(request_);
 }
 
@@ -239,13 +286,20 @@ void AttentionCall::follow_library_determinism() {
 }
 
 void AttentionCall::make_rows_readable(Role role, Array& array) {
-  call_.make_readable(array, has_columns(role) ? Access::kRows : Access::kElements);
+  const auto mend = [&](const std::string& obstacle) {
+    if (is_pool(request_, role)) {
+      throw InvalidArgument(std::string(array.name) + " " + obstacle +
+                            ". A pool of pages is never copied; allocate it contiguous");
+    }
+    call_.copy(array, obstacle);
+  };
+  const Access access = has_columns(role) ? Access::kRows : Access::kElements;
+  if (const auto obstacle = layout_obstacle(array, access)) mend(*obstacle);
   // Offsets are measured in rows, and TMA cannot stand still between rows.
   const bool rows_must_advance =
       offsets_of(request_, role) != nullptr || array.device.kind == Device::Kind::kCuda;
   if (rows_must_advance && array.strides[axes_of(request_, role).row] == 0) {
-    call_.copy(array,
-               "has strides " + array.strides.text() + ", but that of its rows may not be 0");
+    mend("has strides " + array.strides.text() + ", but that of its rows may not be 0");
   }
 }
 
@@ -258,7 +312,8 @@ void AttentionCall::run(std::string_view operation, Pass pass) {
   PlanKey key(operation, request_.arrays);
   key.add(request_.heads_first, options.scale, options.causal, options.diagonal,
           options.window_left, options.window_right, options.softcap,
-          options.dropout ? options.dropout->probability : 0.0, request_.deterministic);
+          options.dropout ? options.dropout->probability : 0.0, request_.deterministic,
+          options.batch_invariant, request_.max_q_length);
   call_.run(operation, std::move(key), request_.arrays, engine_, [&](Graph& graph) {
     Description description(request_, graph);
     pass(request_, graph, description);

@@ -26,6 +26,11 @@ enum Role : std::uint8_t {
   kKvLengths,
   kQOffsets,
   kKvOffsets,
+  kPageTable,
+  kVPageTable,
+  kKvStarts,
+  kKDescale,
+  kVDescale,
   kSeed,
   kOffset,
   kOut,
@@ -47,6 +52,7 @@ struct Request {
   /// Without its tensors.
   AttentionOptions options;
   bool deterministic = false;
+  std::optional<std::int64_t> max_q_length;
 };
 
 /// Adds a request's arrays to a graph, with their dims in the graph's order.

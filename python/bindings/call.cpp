@@ -20,7 +20,35 @@ std::string device_text(Device device) {
   return device.kind == Device::Kind::kCpu ? "the CPU" : "cuda:" + std::to_string(device.index);
 }
 
-/// Why engines cannot use the array in place, if they cannot.
+[[noreturn]] void refuse_layout(const Array& array, const std::string& obstacle) {
+  throw InvalidArgument(std::string(array.name) + " " + obstacle + ". Treadle cannot copy a " +
+                        nb::inst_name(array.object).c_str() + "; pass a contiguous array");
+}
+
+void check_given_result(const Array& array, const ResultSpec& spec) {
+  const auto refuse = [&](const std::string& problem) {
+    throw InvalidArgument(std::string(spec.name) + " " + problem);
+  };
+  if (!array.writable) refuse("is read-only, but must be writable");
+  check_type_and_dims(array, spec.type, spec.dims);
+  if (std::ranges::find(array.strides, 0) != array.strides.end()) {
+    refuse("has strides " + array.strides.text() + ", so its elements overlap; none may be 0");
+  }
+}
+
+}  // namespace
+
+void check_type_and_dims(const Array& array, DataType type, const Shape& dims) {
+  if (array.type != type) {
+    throw InvalidArgument(std::string(array.name) + " has type " + name_of(array.type) +
+                          ", but must be " + name_of(type));
+  }
+  if (array.dims != dims) {
+    throw InvalidArgument(std::string(array.name) + " has shape " + array.dims.text() +
+                          ", but must have shape " + dims.text());
+  }
+}
+
 std::optional<std::string> layout_obstacle(const Array& array, Access access) {
   if (array.dims.product() == 0) return std::nullopt;
   const auto bad_strides = [&](const std::string& rule) {
@@ -51,35 +79,6 @@ std::optional<std::string> layout_obstacle(const Array& array, Access access) {
            std::to_string(alignment) + ", but must be aligned to that many bytes";
   }
   return std::nullopt;
-}
-
-[[noreturn]] void refuse_layout(const Array& array, const std::string& obstacle) {
-  throw InvalidArgument(std::string(array.name) + " " + obstacle + ". Treadle cannot copy a " +
-                        nb::inst_name(array.object).c_str() + "; pass a contiguous array");
-}
-
-void check_given_result(const Array& array, const ResultSpec& spec) {
-  const auto refuse = [&](const std::string& problem) {
-    throw InvalidArgument(std::string(spec.name) + " " + problem);
-  };
-  if (!array.writable) refuse("is read-only, but must be writable");
-  check_type_and_dims(array, spec.type, spec.dims);
-  if (std::ranges::find(array.strides, 0) != array.strides.end()) {
-    refuse("has strides " + array.strides.text() + ", so its elements overlap; none may be 0");
-  }
-}
-
-}  // namespace
-
-void check_type_and_dims(const Array& array, DataType type, const Shape& dims) {
-  if (array.type != type) {
-    throw InvalidArgument(std::string(array.name) + " has type " + name_of(array.type) +
-                          ", but must be " + name_of(type));
-  }
-  if (array.dims != dims) {
-    throw InvalidArgument(std::string(array.name) + " has shape " + array.dims.text() +
-                          ", but must have shape " + dims.text());
-  }
 }
 
 EngineCalls& engine_calls() {

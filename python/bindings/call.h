@@ -34,6 +34,9 @@ struct ResultSpec {
 
 void check_type_and_dims(const Array& array, DataType type, const Shape& dims);
 
+/// Why engines cannot use the array in place, if they cannot. It reads on from the array's name.
+std::optional<std::string> layout_obstacle(const Array& array, Access access);
+
 struct ThreadState {
   Knobs knobs;
   std::optional<std::string> last_engine;

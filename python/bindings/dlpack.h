@@ -13,6 +13,10 @@ inline constexpr std::uint32_t kMajorVersion = 1;
 inline constexpr std::uint64_t kReadOnlyFlag = 1;
 inline constexpr std::uint64_t kCopiedFlag = 2;
 
+/// Type codes.
+inline constexpr std::uint8_t kFloat8E4M3 = 10;
+inline constexpr std::uint8_t kFloat8E5M2 = 12;
+
 struct Version {
   std::uint32_t major;
   std::uint32_t minor;

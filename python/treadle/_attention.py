@@ -40,12 +40,19 @@ def attention(
     kv_lengths: Array | None = None,
     q_offsets: Array | None = None,
     kv_offsets: Array | None = None,
+    max_q_length: int | None = None,
+    page_table: Array | None = None,
+    v_page_table: Array | None = None,
+    kv_starts: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     dropout: float = 0.0,
     rng_state: Array | None = None,
     deterministic: bool = False,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
     lse: Array | None = None,
@@ -56,7 +63,8 @@ def attention(
 
     Scores pass through the scale, soft cap, bias, ALiBi and masks, in that order. A row that sees
     no key gives 0. With PyTorch tensors, both results are differentiable in q, k, v, bias and
-    sinks, and the call follows autocast and can be compiled.
+    sinks, and the call follows autocast and can be compiled. A call with a page table,
+    `kv_starts` or FP8 keys and values has no gradients.
 
     The offsets of anything written must not decrease, and each sequence must end by the next
     offset. That is `q_offsets` always, and `kv_offsets` when gradients are taken, so shared or
@@ -66,8 +74,9 @@ def attention(
 
     Args:
         q: (B, Sq, Hq, Dqk), or (T, Hq, Dqk) with `q_offsets`.
-        k: (B, Skv, Hk, Dqk), or (T, Hk, Dqk) with `kv_offsets`. Hk divides Hq.
-        v: (B, Skv, Hv, Dv), or (T, Hv, Dv) with `kv_offsets`. Hv divides Hq.
+        k: (B, Skv, Hk, Dqk), or (T, Hk, Dqk) with `kv_offsets`, or (pages, page size, Hk, Dqk)
+            with `page_table`. Hk divides Hq. It has q's type or an FP8 type.
+        v: Like k, with Hv heads and Dv columns. Hv divides Hq.
         layout: "bhsd" if those of q, k, v and out that have 4 dims have heads before rows.
         scale: 1 / sqrt(Dqk) by default.
         causal: Hide every key right of the diagonal.
@@ -78,7 +87,17 @@ def attention(
         kv_lengths: (B,), int32 or int64: the keys in use in each sequence.
         q_offsets: (B + 1,), int32 or int64: the token at which each sequence starts in q and out.
         kv_offsets: (B + 1,), int32 or int64: the same for k and v.
+        max_q_length: With `q_offsets`, the most queries that a sequence has; any more get 0. It
+            stands for Sq, which is otherwise T, and so lets a decode kernel be chosen.
+        page_table: (B, pages), int32 or int64. Row j of sequence b is slot j % page size of the
+            page `page_table[b, j // page size]`, in k and in v.
+        v_page_table: The same for v alone.
+        kv_starts: (B,), int32 or int64: rows of left padding in k and v, which count in
+            `kv_lengths`. Key 0 is the row after them.
+        k_descale: One float32, (Hk,) or (B, Hk): what an FP8 k is multiplied by. 1 by default.
+        v_descale: The same for v.
         bias: Broadcasts to (B, Hq, Sq, Skv). Floats are added; booleans keep a score where true.
+            With pages it may be narrower than the table, and then bounds the lengths.
         alibi_slopes: (Hq,) or (B, Hq). Adds -slope * |distance from the diagonal|.
         sinks: (Hq,). One more logit for each row, unscaled and with no value.
         dropout: The probability of dropping each weight after the softmax.
@@ -86,6 +105,8 @@ def attention(
             it is drawn from PyTorch's generator by default.
         deterministic: Make the gradients the same on every run, as the output always is.
             `torch.use_deterministic_algorithms` does so too.
+        batch_invariant: Give each sequence the same bits whatever else is in the batch, and
+            whatever the capacity and the page size.
         return_lse: Also return each row's log-sum-exp.
         out: Where to write the output, which is shaped like q with Dv columns.
         lse: Where to write the log-sum-exp: (B, Hq, Sq), or (Hq, T) with `q_offsets`. It is
@@ -104,9 +125,10 @@ def attention(
     if type(window) is not tuple or len(window) != 2:  # Spares most calls a call.
         check_window(window)
     options = (
-        bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets, rng_state,
+        bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
+        page_table, v_page_table, kv_starts, k_descale, v_descale, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
-        engine,
+        engine, batch_invariant, max_q_length,
     )  # fmt: skip
     if stream is None:
         return attend(q, k, v, options, return_lse, out, lse)
@@ -171,6 +193,7 @@ def attention_backward(
     kv_lengths: Array | None = None,
     q_offsets: Array | None = None,
     kv_offsets: Array | None = None,
+    max_q_length: int | None = None,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
@@ -208,9 +231,10 @@ def attention_backward(
     """
     check_window(window)
     options = (
-        bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets, rng_state,
+        bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
+        None, None, None, None, None, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
-        engine,
+        engine, False, max_q_length,
     )  # fmt: skip
     arguments = (q, k, v, options, out, lse, grad_out, grad_lse, bias_gradient, sinks_gradient)
     buffers = (grad_q, grad_k, grad_v, grad_bias, grad_sinks)

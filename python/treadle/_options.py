@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from treadle._errors import InvalidArgumentError
 
 # The options start with this many arrays.
-ARRAY_COUNT = 8
+ARRAY_COUNT = 13
 
 # The indices at which q, k and v, or only k and v, lie in one array.
 Parts = tuple[tuple[Any, ...], ...]
@@ -21,6 +21,11 @@ class Options(NamedTuple):
     kv_lengths: Any = None
     q_offsets: Any = None
     kv_offsets: Any = None
+    page_table: Any = None
+    v_page_table: Any = None
+    kv_starts: Any = None
+    k_descale: Any = None
+    v_descale: Any = None
     rng_state: Any = None
     layout: str = "bshd"
     scale: float | None = None
@@ -32,9 +37,13 @@ class Options(NamedTuple):
     dropout: float = 0.0
     deterministic: bool = False
     engine: str | None = None
+    batch_invariant: bool = False
+    max_q_length: int | None = None
 
 
 DROPOUT = Options._fields.index("dropout")
+# The arrays that describe a KV cache, with which there is no backward pass.
+CACHE_ARRAYS = ("page_table", "v_page_table", "kv_starts", "k_descale", "v_descale")
 
 
 def cut(q: Any, fused: Any, parts: Parts) -> list[Any]:

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
+#include "graph/attention_cache.h"
 #include "support/text.h"
 
 namespace treadle::graph {
@@ -31,23 +33,30 @@ void require_same_dim(const Argument& argument, const Argument& model, int dim, 
   }
 }
 
-void check_q_k_v(const Argument& q, const Argument& k, const Argument& v) {
+void require_same_type(const Argument& argument, const Argument& model) {
+  if (argument.spec.type != model.spec.type) {
+    refuse(argument.label, " has type ", name_of(argument.spec.type), " but ", model.label, " has ",
+           name_of(model.spec.type), "; q, k and v must have one type, or k and v one FP8 type");
+  }
+}
+
+void check_q_k_v(const Argument& q, const Argument& k, const Argument& v,
+                 const AttentionOptions& options) {
   require_float(q);
   check_sequence_shape(q);
+  if (!is_float8(k.spec.type)) require_same_type(k, q);
+  require_same_type(v, is_float8(k.spec.type) ? k : q);
   for (const Argument& other : {k, v}) {
-    if (other.spec.type != q.spec.type) {
-      refuse(other.label, " has type ", name_of(other.spec.type), " but ", q.label, " has ",
-             name_of(q.spec.type), "; q, k and v must have one type");
-    }
     check_sequence_shape(other);
-    require_same_dim(other, q, 0, "batch size");
     if (q.spec.dims[1] % other.spec.dims[1] != 0) {
       refuse(other.label, " has ", other.spec.dims[1], " heads but ", q.label, " has ",
              q.spec.dims[1], "; the number of key and value heads must divide the query's");
     }
   }
   require_same_dim(k, q, 3, "head size");
-  require_same_dim(v, k, 2, "length");
+  if (!options.k_page_table) require_same_dim(k, q, 0, "batch size");
+  if (!options.v_page_table) require_same_dim(v, q, 0, "batch size");
+  if (!options.k_page_table && !options.v_page_table) require_same_dim(v, k, 2, "length");
 }
 
 std::optional<std::int64_t> window_of(std::optional<std::int64_t> keys, const char* name) {
@@ -92,8 +101,7 @@ Operand bias_operand(const Argument& bias, const AttentionProblem& problem) {
                               problem.kv_extent()};
   Operand operand = dense_operand(bias);
   pad_to_rank(operand, scores.size());
-  const auto broadcasts = [](std::int64_t dim, std::int64_t to) { return dim == 1 || dim == to; };
-  if (!std::ranges::equal(operand.dims, scores, broadcasts)) {
+  if (!broadcasts_to(operand, scores)) {
     refuse(bias.label, " has dims ", bias.spec.dims, ", which do not broadcast to the scores' ",
            scores, "; each must be the same or 1");
   }
@@ -157,6 +165,7 @@ std::vector<TensorUse> tensors_of(Tensor q, Tensor k, Tensor v, const AttentionO
     uses.push_back({"dropout's seed", options.dropout->seed});
     uses.push_back({"dropout's offset", options.dropout->offset});
   }
+  std::ranges::copy(cache_tensors_of(options), std::back_inserter(uses));
   return uses;
 }
 
@@ -165,13 +174,14 @@ AttentionProblem resolve_arguments(TensorTable& tensors, Tensor q_tensor, Tensor
   const Argument q = argument_of(tensors, q_tensor, "q");
   const Argument k = argument_of(tensors, k_tensor, "k");
   const Argument v = argument_of(tensors, v_tensor, "v");
-  check_q_k_v(q, k, v);
+  check_q_k_v(q, k, v, options);
 
   AttentionProblem problem;
   problem.q = sequence_operand(tensors, q, "q's offsets");
   problem.k = sequence_operand(tensors, k, "k's offsets");
   problem.v = sequence_operand(tensors, v, "v's offsets");
   resolve_scalars(options, problem);
+  resolve_cache(tensors, k, v, options, problem);
 
   const std::int64_t batch = problem.batch();
   if (const auto tensor = options.q_lengths) {

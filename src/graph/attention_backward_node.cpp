@@ -1,6 +1,7 @@
 #include "graph/attention_backward_node.h"
 
 #include "graph/attention_arguments.h"
+#include "graph/attention_cache.h"
 #include "graph/attention_node.h"
 #include "graph/results.h"
 #include "support/text.h"
@@ -134,6 +135,7 @@ std::vector<Tensor> results_of(const AttentionBackwardNode& node) {
 
 AttentionBackwardProblem validate(const AttentionBackwardNode& node, TensorTable& tensors) {
   const auto& [inputs, options, gradients] = node;
+  refuse_cache(argument_of(tensors, inputs.k, "k"), options);
   AttentionBackwardProblem problem;
   problem.forward = resolve_arguments(tensors, inputs.q, inputs.k, inputs.v, options);
   problem.deterministic = inputs.deterministic;

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "graph/attention_arguments.h"
+#include "graph/attention_cache.h"
 #include "graph/results.h"
 #include "support/text.h"
 
@@ -70,6 +71,7 @@ std::vector<Tensor> results_of(const AttentionNode& node) {
 
 AttentionProblem validate(const AttentionNode& node, TensorTable& tensors) {
   AttentionProblem problem = resolve_arguments(tensors, node.q, node.k, node.v, node.options);
+  problem.batch_invariant = node.options.batch_invariant;
   infer_results(node, tensors, problem);
   return problem;
 }
@@ -90,6 +92,7 @@ std::vector<OperandUse> operands_of(const AttentionProblem& problem) {
     uses.push_back({"dropout's seed", &problem.dropout->seed});
     uses.push_back({"dropout's offset", &problem.dropout->offset});
   }
+  add_cache_uses(uses, problem);
   return uses;
 }
 

@@ -18,14 +18,6 @@ Operand operand_of(const Argument& argument) {
   return operand;
 }
 
-Operand index_operand(const Argument& argument) {
-  const DataType type = argument.spec.type;
-  if (type != DataType::kInt32 && type != DataType::kInt64) {
-    refuse(argument.label, " has type ", name_of(type), "; it must be int32 or int64");
-  }
-  return dense_operand(argument);
-}
-
 }  // namespace
 
 void mark_as_read(TensorTable& tensors, std::span<const TensorUse> uses) {
@@ -53,6 +45,14 @@ Argument argument_of(TensorTable& tensors, Tensor tensor, std::string_view role)
 Operand dense_operand(const Argument& argument) {
   if (argument.spec.ragged) refuse(argument.label, " is ragged; it must be a dense tensor");
   return operand_of(argument);
+}
+
+Operand index_operand(const Argument& argument) {
+  const DataType type = argument.spec.type;
+  if (type != DataType::kInt32 && type != DataType::kInt64) {
+    refuse(argument.label, " has type ", name_of(type), "; it must be int32 or int64");
+  }
+  return dense_operand(argument);
 }
 
 Operand index_vector(const Argument& argument, std::int64_t count, std::string_view count_name) {
@@ -100,6 +100,15 @@ void pad_to_rank(Operand& operand, std::size_t rank) {
   const std::size_t missing = rank - operand.dims.size();
   operand.dims.insert(operand.dims.begin(), missing, 1);
   operand.strides.insert(operand.strides.begin(), missing, 0);
+}
+
+bool broadcasts_to(const Operand& operand, const std::vector<std::int64_t>& dims) {
+  return std::ranges::equal(
+      operand.dims, dims, [](std::int64_t dim, std::int64_t to) { return dim == 1 || dim == to; });
+}
+
+bool is_float8(DataType type) {
+  return type == DataType::kFloat8E4M3 || type == DataType::kFloat8E5M2;
 }
 
 void require_float(const Argument& argument) {

@@ -47,6 +47,9 @@ Argument argument_of(TensorTable& tensors, Tensor tensor, std::string_view role)
 /// Refuses a ragged tensor.
 Operand dense_operand(const Argument& argument);
 
+/// Refuses all but a dense tensor of int32 or int64.
+Operand index_operand(const Argument& argument);
+
 /// `count` integers, as (count) or padded with ones, such as (count, 1, 1, 1).
 Operand index_vector(const Argument& argument, std::int64_t count, std::string_view count_name);
 
@@ -62,6 +65,11 @@ bool trim_to_rank(Operand& operand, std::size_t rank);
 
 /// Adds leading dims of 1 until the rank is at least `rank`.
 void pad_to_rank(Operand& operand, std::size_t rank);
+
+/// Whether the operand has as many dims, and each is the same or 1.
+bool broadcasts_to(const Operand& operand, const std::vector<std::int64_t>& dims);
+
+bool is_float8(DataType type);
 
 void require_float(const Argument& argument);
 

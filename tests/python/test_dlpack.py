@@ -197,8 +197,8 @@ def test_arrays_on_different_devices_are_refused() -> None:
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda k: k.to(torch.uint8), treadle.InvalidArgumentError, "has type uint8"),
-        (lambda k: k.to(torch.float8_e4m3fn), treadle.UnsupportedError, "has type float8"),
+        (lambda k: k.to(torch.int16), treadle.InvalidArgumentError, "has type int16"),
+        (lambda k: k.to(torch.float8_e4m3fnuz), treadle.UnsupportedError, "has type float8"),
         (lambda k: k.to("meta"), treadle.InvalidArgumentError, "cannot be read"),
         (lambda k: k.to_sparse(), treadle.InvalidArgumentError, "cannot be read"),
         (lambda k: (k.float() * 1j).conj().imag, treadle.InvalidArgumentError, "is a lazily neg"),

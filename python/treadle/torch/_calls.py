@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treadle import _core
 from treadle._errors import InvalidArgumentError, UnsupportedError
-from treadle._options import ARRAY_COUNT, Options, Parts, cut
+from treadle._options import ARRAY_COUNT, CACHE_ARRAYS, Options, Parts, cut
 from treadle._torch_state import is_differentiated, is_intercepted
 from treadle.torch import _operators
 
@@ -72,7 +72,7 @@ def attention(
         return (out, lse) if return_lse or given_lse is not None else out
 
     if torch._C._is_any_autocast_enabled():
-        q, k, v = _operators.autocast(q), _operators.autocast(k), _operators.autocast(v)
+        q, k, v = _operators.autocast_all(q, k, v, options)
     if not differentiated:
         return _core.attention(q, k, v, options, return_lse, given_out, given_lse, None)
     results = TreadleAttention.apply(q, k, v, *options)
@@ -114,4 +114,10 @@ def _is_differentiated(arrays: tuple[Any, ...]) -> bool:
             )
         if name == "alibi_slopes" and array.requires_grad:
             raise UnsupportedError(_operators.SLOPES_HAVE_NO_GRADIENT)
+        if name in CACHE_ARRAYS or (name == "k" and array.dtype in _operators.FLOAT8):
+            cause = f"k is {array.dtype}" if name == "k" else f"{name} is given"
+            raise UnsupportedError(
+                f"{cause} while an input requires grad, but KV caches have no backward pass; "
+                "call it under torch.no_grad()"
+            )
     return True

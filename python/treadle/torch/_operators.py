@@ -11,6 +11,7 @@ from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._options import ARRAY_COUNT, Options
 from treadle._torch_state import is_differentiated, is_intercepted
 
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 NO_BUFFERS = (None,) * 5
 SLOPES_HAVE_NO_GRADIENT = (
     "alibi_slopes requires grad, but Treadle computes no gradient for them; pass "
@@ -20,9 +21,11 @@ SLOPES_HAVE_NO_GRADIENT = (
 _GRADIENT_NAMES = ("grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks")
 _OPTIONS = (
     "Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, Tensor? q_lengths, Tensor? kv_lengths, "
-    "Tensor? q_offsets, Tensor? kv_offsets, Tensor? rng_state, str layout, float? scale, "
-    "bool causal, str diagonal, SymInt? window_left, SymInt? window_right, float? softcap, "
-    "float dropout, bool deterministic, str? engine"
+    "Tensor? q_offsets, Tensor? kv_offsets, Tensor? page_table, Tensor? v_page_table, "
+    "Tensor? kv_starts, Tensor? k_descale, Tensor? v_descale, Tensor? rng_state, str layout, "
+    "float? scale, bool causal, str diagonal, SymInt? window_left, SymInt? window_right, "
+    "float? softcap, float dropout, bool deterministic, str? engine, bool batch_invariant, "
+    "SymInt? max_q_length"
 )
 # The results follow the inputs' strides, so a compiler must keep those as it traced them.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -51,8 +54,15 @@ def _rows_like(model: Tensor, columns: int) -> Tensor:
     return torch.empty_permuted(shape, (*outer, last), dtype=model.dtype, device=model.device)
 
 
+def _are_pools(options: Options) -> tuple[bool, bool]:
+    """Tell whether k is paged, and whether v is."""
+    paged = options.page_table is not None
+    return paged, paged or options.v_page_table is not None
+
+
 def _check_ranks(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
-    offsets = (options.q_offsets, options.kv_offsets, options.kv_offsets)
+    kv_offsets = [None if paged else options.kv_offsets for paged in _are_pools(options)]
+    offsets = (options.q_offsets, *kv_offsets)
     for name, tensor, its_offsets in zip("qkv", (q, k, v), offsets, strict=True):
         if tensor.dim() != (4 if its_offsets is None else 3):
             raise InvalidArgumentError(
@@ -185,7 +195,7 @@ def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
 
 def autocast(tensor: Any) -> Any:
     """Return q, k or v in autocast's type. Bias, sinks and slopes are read in their own."""
-    if not isinstance(tensor, Tensor) or tensor.dtype == torch.float64:
+    if not isinstance(tensor, Tensor) or tensor.dtype == torch.float64 or tensor.dtype in FLOAT8:
         return tensor
     device = "cuda" if tensor.is_cuda else "cpu"
     if tensor.is_floating_point() and torch.is_autocast_enabled(device):
@@ -193,8 +203,14 @@ def autocast(tensor: Any) -> Any:
     return tensor
 
 
+def autocast_all(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Any, Any, Any]:
+    """Return q, k and v in autocast's type, except that a pool of pages is never copied."""
+    k_is_pool, v_is_pool = _are_pools(options)
+    return autocast(q), k if k_is_pool else autocast(k), v if v_is_pool else autocast(v)
+
+
 def _run_under_autocast(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
-    q, k, v = autocast(q), autocast(k), autocast(v)
+    q, k, v = autocast_all(q, k, v, Options(*options))
     with torch.autocast(q.device.type, enabled=False):
         return attention(q, k, v, *options)
 
