@@ -1,7 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
+#include "treadle/append.h"
 #include "treadle/attention.h"
 #include "treadle/plan.h"
 #include "treadle/tensor.h"
@@ -21,6 +23,11 @@ class Graph {
   /// `options` must be those of the forward pass.
   AttentionGradients attention_backward(const AttentionBackwardInputs& inputs,
                                         const AttentionOptions& options = {});
+  /// Writes new rows of K and V into their caches.
+  AppendResult append_kv(const AppendInputs& inputs, const AppendOptions& options = {});
+  /// Attention over the keys of 2 to 16 parts together, in the type of the first. A part's row is
+  /// empty, and its output ignored, where its LSE is infinite.
+  AttentionResult merge_attention(const std::vector<AttentionResult>& parts);
   /// Has a result written to a buffer of the caller's.
   void output(Tensor result, OutputLayout layout = {});
 

@@ -1,6 +1,7 @@
 // Everything public in Treadle's C++ API.
 #pragma once
 
+#include "treadle/append.h"
 #include "treadle/attention.h"
 #include "treadle/error.h"
 #include "treadle/graph.h"

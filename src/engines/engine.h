@@ -7,7 +7,9 @@
 #include <string>
 #include <string_view>
 
+#include "graph/append_node.h"
 #include "graph/attention.h"
+#include "graph/merge_node.h"
 #include "treadle/plan.h"
 
 namespace treadle::engines {
@@ -43,6 +45,8 @@ struct Engine {
 
 using AttentionEngine = Engine<graph::AttentionProblem>;
 using AttentionBackwardEngine = Engine<graph::AttentionBackwardProblem>;
+using AppendEngine = Engine<graph::AppendProblem>;
+using MergeEngine = Engine<graph::MergeProblem>;
 
 /// Each list has the best first.
 std::span<const AttentionEngine* const> attention_engines();
@@ -52,5 +56,7 @@ inline auto engines_for(const graph::AttentionProblem& /*problem*/) { return att
 inline auto engines_for(const graph::AttentionBackwardProblem& /*problem*/) {
   return attention_backward_engines();
 }
+std::span<const AppendEngine* const> engines_for(const graph::AppendProblem& problem);
+std::span<const MergeEngine* const> engines_for(const graph::MergeProblem& problem);
 
 }  // namespace treadle::engines

@@ -39,14 +39,23 @@ struct KernelText {
   std::string body;
 };
 
-inline runtime::KernelSource sm90_source(const KernelText& kernel) {
+inline runtime::KernelSource source_for(const KernelText& kernel, const std::string& architecture) {
   return {.entry = kernel.entry,
           .text = "#include \"" + kernel.header + "\"\nusing namespace " + kernel.name_space +
                   ";\n" + kernel.declarations +
                   "\nextern \"C\" __global__ void __launch_bounds__(" + kernel.launch_bounds +
                   ")\n" + kernel.entry + "(const __grid_constant__ " + kernel.parameter_type +
                   " parameters) {\n  " + kernel.body + "\n}\n",
-          .architecture = "sm_90a"};
+          .architecture = architecture};
+}
+
+inline runtime::KernelSource sm90_source(const KernelText& kernel) {
+  return source_for(kernel, "sm_90a");
+}
+
+/// For a kernel that runs on any GPU. `capability` is 90 for compute capability 9.0.
+inline runtime::KernelSource portable_source(const KernelText& kernel, int capability) {
+  return source_for(kernel, "sm_" + std::to_string(capability));
 }
 
 }  // namespace treadle::engines

@@ -33,6 +33,14 @@ AttentionGradients Graph::attention_backward(const AttentionBackwardInputs& inpu
   return state().add(graph::add_attention_backward(state().tensors, inputs, options));
 }
 
+AppendResult Graph::append_kv(const AppendInputs& inputs, const AppendOptions& options) {
+  return state().add(graph::add_append(state().tensors, inputs, options));
+}
+
+AttentionResult Graph::merge_attention(const std::vector<AttentionResult>& parts) {
+  return state().add(graph::add_merge(state().tensors, parts));
+}
+
 void Graph::output(Tensor result, OutputLayout layout) {
   graph::TensorTable& tensors = state().tensors;
   tensors.check_handle(result, "result");

@@ -4,8 +4,10 @@
 #include <variant>
 #include <vector>
 
+#include "graph/append_node.h"
 #include "graph/attention_backward_node.h"
 #include "graph/attention_node.h"
+#include "graph/merge_node.h"
 #include "graph/tensors.h"
 #include "treadle/graph.h"
 
@@ -22,7 +24,13 @@ struct OperationList {
       std::variant<decltype(validate(std::declval<Nodes>(), std::declval<TensorTable&>()))...>;
 };
 
-using Operations = OperationList<AttentionNode, AttentionBackwardNode>;
+using Operations = OperationList<AttentionNode, AttentionBackwardNode, AppendNode, MergeNode>;
+
+/// Overloaded by a problem that writes some of its inputs in place.
+template <class Problem>
+std::vector<const Operand*> updated_by(const Problem& /*problem*/) {
+  return {};
+}
 
 }  // namespace graph
 

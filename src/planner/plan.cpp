@@ -84,12 +84,14 @@ void check_workspace(const Plan::State& plan, Workspace workspace,
 void check_outputs_are_apart(const Plan::State& plan, std::span<void* const> addresses) {
   for (auto output = plan.bound.begin(); output != plan.bound.end(); ++output) {
     const Slot& slot = plan.slots[*output];
-    if (slot.storage != Storage::kOutput) break;
+    if (!slot.is_written) break;
     for (auto other = output + 1; other != plan.bound.end(); ++other) {
       if (slot.footprint.overlaps(plan.slots[*other].footprint,
                                   distance(addresses[*output], addresses[*other]))) {
         refuse(slot.label(), " at ", addresses[*output], " overlaps ", plan.slots[*other].label(),
-               " at ", addresses[*other], "; a result may share no memory with another tensor");
+               " at ", addresses[*other], "; ",
+               slot.storage == Storage::kOutput ? "a result" : "a tensor written in place",
+               " may share no memory with another tensor");
       }
     }
   }

@@ -74,6 +74,7 @@ void add_step(Plan::State& plan, const Problem& problem, const PlanOptions& opti
     if (!slot.is_used()) slot.role = role;
     slot.alignment = std::max(slot.alignment, step->alignment(*operand));
   }
+  for (const auto* operand : graph::updated_by(problem)) plan.slots[operand->id].is_written = true;
 }
 
 void place_tensors(Plan::State& plan, const graph::TensorTable& tensors) {
@@ -84,8 +85,8 @@ void place_tensors(Plan::State& plan, const graph::TensorTable& tensors) {
     if (!slot.is_used()) continue;
     slot.footprint = graph::footprint_of(tensors[id].spec);
     if (slot.storage != Storage::kIntermediate) {
-      plan.bound.insert(slot.storage == Storage::kOutput ? plan.bound.begin() : plan.bound.end(),
-                        id);
+      slot.is_written |= slot.storage == Storage::kOutput;
+      plan.bound.insert(slot.is_written ? plan.bound.begin() : plan.bound.end(), id);
     } else if (!slot.footprint.empty()) {
       slot.workspace_offset = (plan.workspace_bytes + kIntermediateAlignment - 1) /
                               kIntermediateAlignment * kIntermediateAlignment;

@@ -20,6 +20,8 @@ inline constexpr int kWorkspaceAlignment = 16;
 /// What a plan knows of one tensor.
 struct Slot {
   graph::Storage storage = graph::Storage::kInput;
+  /// An output, or an input that an operation writes in place.
+  bool is_written = false;
   /// Its part in the first operation that uses it. Empty if none does.
   std::string_view role;
   std::string name;
@@ -43,7 +45,7 @@ struct Plan::State {
   std::uint32_t graph_tag = 0;
   /// By tensor id.
   std::vector<planner::Slot> slots;
-  /// The ids of the tensors that the caller must bind, outputs first.
+  /// The ids of the tensors that the caller must bind, written ones first.
   std::vector<int> bound;
   std::vector<std::unique_ptr<engines::Executable>> steps;
   std::vector<std::string> engines;
