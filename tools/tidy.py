@@ -1,37 +1,133 @@
-"""Runs clang-tidy on every C++ source of a configured build, and on the kernels."""
+"""Runs clang-tidy on every C++ source of a configured build, and on the kernels.
+
+clang-tidy spends most of its time in system headers, so a folder's sources are joined and checked
+as one. A source that draws a message there, perhaps only by sharing a name with another, is checked
+again without those that passed. It fails only if it fails alone. Findings in headers count at once.
+"""
 
 import argparse
+import bisect
 import json
+import re
+import shlex
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
+from collections import defaultdict
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("adapters", "benchmarks", "examples", "python", "src", "tests")
-# The build's commands are GCC's, with flags that Clang may not know.
-TOLERANCE = ("-Wno-unknown-warning-option", "-Wno-ignored-optimization-argument")
+EMULATOR = ROOT / "tests" / "emulator" / "device"
+# The flags of the build that change what a source means. The others may be GCC's alone.
+MEANINGFUL_FLAG = re.compile(r"-I|-isystem|-D|-U|-std=")
+ERROR = re.compile(r"^(?=(?:.*:\d+:\d+: )?error: )", re.MULTILINE)
+# A macro between sources makes readability-duplicate-include forget the includes so far.
+SEPARATOR = "#define TREADLE_NEXT_SOURCE\n#undef TREADLE_NEXT_SOURCE\n"
 
 
-def host_jobs(build: Path) -> list[list[str]]:
-    commands = json.loads((build / "compile_commands.json").read_text())
-    sources = {Path(command["file"]).resolve() for command in commands}
-    ours = [path for path in sources if any(path.is_relative_to(ROOT / x) for x in FOLDERS)]
-    extra = [f"--extra-arg={flag}" for flag in TOLERANCE]
-    return [[str(path), "-p", str(build), *extra] for path in sorted(ours)]
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    flags: tuple[str, ...]
+    options: tuple[str, ...] = ()
 
 
-def kernel_job(build: Path) -> list[str]:
+def host_sources(build: Path) -> list[Source]:
+    sources = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        path = Path(entry["file"]).resolve()
+        words = shlex.split(entry["command"].replace(" -isystem ", " -isystem"))
+        if any(path.is_relative_to(ROOT / folder) for folder in FOLDERS):
+            sources[path] = Source(path, tuple(filter(MEANINGFUL_FLAG.match, words)))
+    return [sources[path] for path in sorted(sources)]
+
+
+def kernel_source(build: Path) -> Source:
     """Kernels are checked as host C++, with the emulator's headers in place of the inline PTX."""
-    kernels = ROOT / "kernels"
-    headers = sorted(path.relative_to(kernels) for path in kernels.rglob("*.cuh"))
-    source = build / "all_kernels.cpp"
-    source.write_text("".join(f"#include <{header}>\n" for header in headers))
-    emulator = ROOT / "tests" / "emulator" / "device"
-    flags = ["-std=c++20", f"-I{emulator}", f"-I{kernels}", "-include", str(emulator / "prelude.h")]
+    kernels, path = ROOT / "kernels", build.resolve() / "all_kernels.cpp"
+    headers = sorted(header.relative_to(kernels) for header in kernels.rglob("*.cuh"))
+    path.write_text("".join(f"#include <{header}>\n" for header in headers))
+    flags = ("-std=c++20", f"-I{EMULATOR}", f"-I{kernels}", "-include", str(EMULATOR / "prelude.h"))
     # A kernel is one translation unit, so its headers may hold definitions.
-    checks = [f"--config-file={ROOT / '.clang-tidy'}", "--checks=-misc-definitions-in-headers"]
-    return [str(source), *checks, "--", *flags]
+    return Source(path, flags, ("--checks=-misc-definitions-in-headers",))
+
+
+def batches(sources: list[Source]) -> list[list[Source]]:
+    def key(source: Source) -> object:
+        # A macro before the includes configures them, and a header is read only once.
+        before_includes = source.path.read_text().partition("#include")[0]
+        if source.options or "#define" in before_includes:
+            return source.path
+        parts = source.path.relative_to(ROOT).parts
+        standard = [flag for flag in source.flags if flag.startswith("-std=")]
+        return (*parts[: 2 if parts[0] == "tests" else 1], *standard)
+
+    groups = defaultdict(list)
+    for source in sources:
+        groups[key(source)].append(source)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def movable_text(path: Path) -> str:
+    """Return a source's text, with the includes of its neighbours made absolute."""
+
+    def absolute(include: re.Match[str]) -> str:
+        neighbour = path.parent / include[1]
+        return f'#include "{neighbour}"' if neighbour.exists() else include[0]
+
+    return re.sub(r'#include "([^"]+)"', absolute, path.read_text()) + "\n" + SEPARATOR
+
+
+def run_tidy(program: str, source: Source) -> str:
+    """Return what clang-tidy has to say if it fails, and otherwise nothing."""
+    command = [program, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", *source.options]
+    command += [str(source.path), "--", "-ferror-limit=0", *source.flags]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode == 0:
+        return ""
+    return f"{result.stdout}{result.stderr}{source.path}: status {result.returncode}\n"
+
+
+def sort_out(output: str, joined: Path, texts: list[str]) -> tuple[str, set[int]]:
+    """Return the findings in headers, and the sources to check again."""
+    ends = list(accumulate(text.count("\n") for text in texts))
+    everything = set(range(len(texts)))
+    messages = ERROR.split(output)[1:]
+    if not messages or not output.endswith("status 1\n"):
+        return "", everything
+    in_headers, suspects = "", set()
+    for message in messages:
+        lines = re.findall(rf"^{re.escape(str(joined))}:(\d+):", message, re.MULTILINE)
+        if lines:
+            # The notes name the other party to a clash. The later one moves out.
+            suspects.add(bisect.bisect_left(ends, max(map(int, lines))))
+        elif "[clang-diagnostic-error]" in message:
+            return "", everything
+        else:
+            in_headers += "".join(message.splitlines(keepends=True)[:3])
+    return in_headers, suspects
+
+
+def check(program: str, batch: list[Source]) -> tuple[str, list[list[Source]]]:
+    """Return the findings, and the batches that remain to be checked."""
+    if len(batch) == 1:
+        return run_tidy(program, batch[0]), []
+    texts = [movable_text(source.path) for source in batch]
+    flags = tuple(dict.fromkeys(flag for source in batch for flag in source.flags))
+    with tempfile.TemporaryDirectory() as folder:
+        joined = Path(folder) / "joined.cpp"
+        joined.write_text("".join(texts))
+        output = run_tidy(program, Source(joined, flags))
+    if not output:
+        return "", []
+    findings, suspects = sort_out(output, joined, texts)
+    if len(suspects) < len(batch):
+        return findings, [[batch[index] for index in sorted(suspects)]] if suspects else []
+    return "", [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
 
 
 def main() -> int:
@@ -42,20 +138,20 @@ def main() -> int:
     parser.add_argument("--clang-tidy", default="clang-tidy")
     args = parser.parse_args()
 
-    def passes(job: list[str]) -> bool:
-        command = [args.clang_tidy, "--quiet", *job]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode != 0:
-            print(result.stdout + result.stderr, flush=True)
-        return result.returncode == 0
-
-    jobs = [kernel_job(args.build), *host_jobs(args.build)]
-    jobs = [job for job in jobs if not args.only or any(part in job[0] for part in args.only)]
-    print(f"clang-tidy: checking {len(jobs)} sources", flush=True)
+    sources = [kernel_source(args.build), *host_sources(args.build)]
+    sources = [x for x in sources if not args.only or any(y in str(x.path) for y in args.only)]
+    print(f"clang-tidy: checking {len(sources)} sources", flush=True)
+    failures = runs = 0
     with ThreadPoolExecutor(args.jobs) as pool:
-        failures = list(pool.map(passes, jobs)).count(False)
-    print(f"clang-tidy: {failures} of {len(jobs)} sources have findings")
-    return 1 if failures or not jobs else 0
+        running = {pool.submit(check, args.clang_tidy, batch) for batch in batches(sources)}
+        while running:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            for findings, remaining in (future.result() for future in done):
+                print(findings, end="", flush=True)
+                failures, runs = failures + bool(findings), runs + 1
+                running |= {pool.submit(check, args.clang_tidy, batch) for batch in remaining}
+    print(f"clang-tidy: {failures} of {runs} runs have findings")
+    return 1 if failures or not sources else 0
 
 
 if __name__ == "__main__":
