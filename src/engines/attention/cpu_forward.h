@@ -2,8 +2,9 @@
 //
 // Each block of K and V is packed once, then meets the task's rows a strip at a time. Vector lanes
 // run along the keys for the scores and along the head for the output. A key always falls in the
-// same block and lane, and a hidden key adds an exact zero, so a row's result does not depend on
-// which rows share its task, and hence not on the number of threads.
+// same segment, block and lane, and a hidden key adds an exact zero, so a row's result does not
+// depend on which rows share its task, and hence not on the number of threads or the rest of the
+// batch.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +14,7 @@
 
 #include "engines/attention/cpu_scores.h"
 #include "engines/attention/cpu_sequence.h"
+#include "engines/attention/cpu_states.h"
 #include "engines/attention/cpu_task.h"
 #include "engines/cpu/convert.h"
 #include "engines/cpu/matmul.h"
@@ -31,19 +33,31 @@ class AttentionForward {
         view_(task.call, task.sequence) {}
 
   void run() {
-    if (const int live = start_rows(); live > 0) {
-      for_each_block<T>(visible_keys(0, live), [&](Range keys) { attend_block(keys, live); });
+    live_rows_ = start_rows();
+    if (const auto segment = task_.only_segment) {
+      attend_segment(*segment, segment_states(*segment));
+      return;
     }
-    for (int row = 0; row < task_.rows; ++row) finish_row(row);
+    const States<T> total = states_at(buffer(layout_.total));
+    const Range keys = live_rows_ > 0 ? visible_keys(0, live_rows_) : Range{};
+    const std::int64_t first = keys.begin / kSegmentKeys;
+    const std::int64_t end =
+        keys.empty() ? first : tile::ceil_div<std::int64_t>(keys.end, kSegmentKeys);
+    total.clear(task_.rows);
+    for (std::int64_t segment = first; segment < end; ++segment) {
+      if (task_.segments != nullptr) {
+        total.fold(segment_states(segment), live_rows_);
+      } else if (segment == first) {
+        attend_segment(segment, total);  // Folding into nothing would only copy.
+      } else {
+        attend_segment(segment, states_at(buffer(layout_.segment)));
+        total.fold(states_, live_rows_);
+      }
+    }
+    for (int row = 0; row < task_.rows; ++row) finish_row(total, row);
   }
 
  private:
-  struct Row {
-    Query<T> query;
-    /// The greatest logit so far, and the sum of e^(logit - peak).
-    T peak, sum;
-  };
-
   /// The keys and values of a block, ready to multiply.
   struct PackedBlock {
     Range keys;
@@ -54,48 +68,66 @@ class AttentionForward {
     return static_cast<T*>(static_cast<void*>(task_.scratch)) + offset;
   }
   [[nodiscard]] T* q_row(int row) const { return buffer(layout_.q + row * layout_.q_stride); }
-  [[nodiscard]] T* output_row(int row) const {
-    return buffer(layout_.output + row * layout_.output_stride);
+  [[nodiscard]] States<T> states_at(T* data) const {
+    return {data, layout_.state_stride, problem_.v_size()};
+  }
+  [[nodiscard]] States<T> segment_states(std::int64_t segment) const {
+    return states_at(static_cast<T*>(static_cast<void*>(task_.segments)) +
+                     segment * live_rows_ * layout_.state_stride);
   }
 
   [[nodiscard]] Elements row_of(const graph::Operand& operand, std::int64_t start,
-                                const Row& row) const {
-    return view_.row_of(operand, start, row.query.head, row.query.token);
+                                const Query<T>& query) const {
+    return view_.row_of(operand, start, query.head, query.token);
   }
 
   [[nodiscard]] Range visible_keys(int first_row, int rows) const {
-    return view_.visible_keys(rows_[first_row].query.token,
-                              rows_[first_row + rows - 1].query.token);
+    return view_.visible_keys(queries_[first_row].token, queries_[first_row + rows - 1].token);
   }
 
   /// Returns how many rows have a query. They come before the padding.
   int start_rows() {
     int live = 0;
-    int query = static_cast<int>(task_.first_row / task_.group);
+    int token = static_cast<int>(task_.first_row / task_.group);
     int member = static_cast<int>(task_.first_row % task_.group);
     for (int row = 0; row < task_.rows; ++row) {
-      // The softmax starts from one logit with no value: the sink, which by default is -inf.
-      rows_[row] = {{query, task_.first_head + member, 0, {}}, -kInfinity<T>, 1};
-      if (query < sequence_.q_length) load_query(live++);
+      queries_[row] = {token, task_.first_head + member, 0, {}};
+      if (token < sequence_.q_length) load_query(live++);
       if (++member == task_.group) {
         member = 0;
-        ++query;
+        ++token;
       }
     }
-    std::fill(output_row(0), output_row(task_.rows), T{0});
     return live;
   }
 
-  void load_query(int index) {
-    Row& row = rows_[index];
-    read(row_of(problem_.q, sequence_.q_start, row), problem_.qk_size(), q_row(index));
-    row.query = view_.query(row.query.token, row.query.head);
-    row.peak = view_.sink(row.query.head);
+  void load_query(int row) {
+    Query<T>& query = queries_[row];
+    read(row_of(problem_.q, sequence_.q_start, query), problem_.qk_size(), q_row(row));
+    query = view_.query(query.token, query.head);
+  }
+
+  void attend_segment(std::int64_t segment, const States<T>& states) {
+    states_ = states;
+    states_.clear(live_rows_);
+    const Range keys = {segment * kSegmentKeys, (segment + 1) * kSegmentKeys};
+    for_each_block<T>(visible_keys(0, live_rows_).within(keys),
+                      [&](Range block) { attend_block(block, live_rows_); });
+  }
+
+  Block block_of(const graph::Operand& operand, const attention::CacheRows& rows,
+                 std::int64_t start, Range keys, std::int64_t* offsets) const {
+    return rows.paged() ? view_.paged_block_of(operand, rows, task_.first_head, keys, offsets)
+                        : view_.block_of(operand, start, task_.first_head, keys);
   }
 
   void attend_block(Range keys, int rows) {
-    const Block k = view_.block_of(problem_.k, sequence_.k_start, task_.first_head, keys);
-    const Block v = view_.block_of(problem_.v, sequence_.v_start, task_.first_head, keys);
+    std::array<std::int64_t, kBlockKeys> k_offsets;
+    std::array<std::int64_t, kBlockKeys> v_offsets;
+    const Block k =
+        block_of(problem_.k, task_.call.k_rows, sequence_.k_start, keys, k_offsets.data());
+    const Block v =
+        block_of(problem_.v, task_.call.v_rows, sequence_.v_start, keys, v_offsets.data());
     // A few rows read V too seldom to repay a copy.
     const bool v_in_place = rows <= kStripRows && is_loadable<T>(v);
     const PackedBlock block = {keys,
@@ -120,7 +152,7 @@ class AttentionForward {
                  .c = scores,
                  .c_stride = kBlockKeys,
                  .depth = problem_.qk_size(),
-                 .scale = view_.scale()},
+                 .scale = scale_},
                 rows, begin, end);
     update_softmax({scores + begin, static_cast<int>(end - begin)}, {origin + begin, keys.end},
                    first_row, rows);
@@ -130,8 +162,8 @@ class AttentionForward {
     multiply<T>({.a = scores + (keys.begin - origin),
                  .a_stride = kBlockKeys,
                  .b = values,
-                 .c = output_row(first_row),
-                 .c_stride = layout_.output_stride,
+                 .c = states_.output(first_row),
+                 .c_stride = states_.stride,
                  .depth = keys.size(),
                  .row_factors = decay_.data()},
                 rows, 0, tile::round_up<std::int64_t>(problem_.v_size(), kLanes<T>));
@@ -143,23 +175,24 @@ class AttentionForward {
     std::array<T, kStripRows> sums;
     ScoreRow<T> scores = first;
     for (int i = 0; i < rows; ++i, scores.scores += kBlockKeys) {
-      Row& row = rows_[first_row + i];
+      T& so_far = states_.peak(first_row + i);
       if (problem_.softcap) scores.apply_cap(view_.cap());
-      view_.adjust_scores(scores, keys, row.query);
-      const T peak = scores.peak(row.peak);
+      view_.adjust_scores(scores, keys, queries_[first_row + i]);
+      const T peak = scores.peak(so_far);
       references[i] = peak == -kInfinity<T> ? 0 : peak;  // -inf minus -inf would be NaN.
-      decay_[i] = row.peak - references[i];
-      row.peak = peak;
+      decay_[i] = so_far - references[i];
+      so_far = peak;
     }
     scores = first;
     for (int i = 0; i < rows; ++i, scores.scores += kBlockKeys) {
       sums[i] = scores.exponentiate(references[i]);
-      if (problem_.dropout) drop_weights(scores, keys.begin, rows_[first_row + i].query);
+      if (problem_.dropout) drop_weights(scores, keys.begin, queries_[first_row + i]);
     }
     for (int i = 0; i < rows; i += kLanes<T>)
       store(&decay_[i], exp_nonpositive<T>(load(&decay_[i])));
     for (int i = 0; i < rows; ++i) {
-      rows_[first_row + i].sum = rows_[first_row + i].sum * decay_[i] + sums[i];
+      T& sum = states_.sum(first_row + i);
+      sum = sum * decay_[i] + sums[i];
     }
   }
 
@@ -169,23 +202,32 @@ class AttentionForward {
     weights.multiply_by(factors.data());
   }
 
-  void finish_row(int index) const {
-    const Row& row = rows_[index];
-    // A sum of NaN at a peak of -inf came from NaN scores, and is passed on.
-    const bool is_void =
-        row.peak == kInfinity<T> || (row.peak == -kInfinity<T> && !std::isnan(row.sum));
-    if (row.query.token < sequence_.output_rows) {
-      T* output = output_row(index);
-      const std::int64_t size = problem_.v_size();
-      const T inverse = 1 / row.sum;
-      for (std::int64_t i = 0; i < size; i += kLanes<T>) {
-        store(output + i, is_void ? Vector<T>{} : load(output + i) * inverse);
-      }
-      write(output, size, row_of(problem_.output, sequence_.output_start, row));
+  void finish_row(const States<T>& states, int row) const {
+    const Query<T>& query = queries_[row];
+    T peak = states.peak(row);
+    T sum = states.sum(row);
+    T factor = v_descale_;
+    if (problem_.sinks && row < live_rows_) {
+      const T sink = view_.sink(query.head);
+      const Rescaling<T> joint = rescaling(peak, sink);
+      peak = joint.peak;
+      sum = sum * joint.first + joint.second;
+      factor *= joint.first;
     }
-    if (problem_.lse && row.query.token < sequence_.lse_rows) {
-      const Elements lse = row_of(*problem_.lse, sequence_.lse_start, row);
-      static_cast<T*>(lse.base)[lse.first] = is_void ? row.peak : row.peak + std::log(row.sum);
+    // A sum of NaN at a peak of -inf came from NaN scores, and is passed on.
+    const bool is_void = peak == kInfinity<T> || (peak == -kInfinity<T> && !std::isnan(sum));
+    if (query.token < sequence_.output_rows) {
+      T* output = states.output(row);
+      const std::int64_t size = problem_.v_size();
+      factor /= sum;
+      for (std::int64_t i = 0; i < size; i += kLanes<T>) {
+        store(output + i, is_void ? Vector<T>{} : load(output + i) * factor);
+      }
+      write(output, size, row_of(problem_.output, sequence_.output_start, query));
+    }
+    if (problem_.lse && query.token < sequence_.lse_rows) {
+      const Elements lse = row_of(*problem_.lse, sequence_.lse_start, query);
+      static_cast<T*>(lse.base)[lse.first] = is_void ? peak : peak + std::log(sum);
     }
   }
 
@@ -194,7 +236,13 @@ class AttentionForward {
   const attention::Sequence& sequence_;
   const AttentionScratch& layout_;
   SequenceView<T> view_;
-  std::array<Row, kMostTaskRows> rows_;
+  T scale_ = saturate<T>(double{view_.scale()} *
+                         view_.descale(problem_.k_descale, problem_.k, task_.first_head));
+  T v_descale_ = view_.descale(problem_.v_descale, problem_.v, task_.first_head);
+  std::array<Query<T>, kMostTaskRows> queries_;
+  int live_rows_ = 0;
+  /// Of the segment at hand.
+  States<T> states_ = {};
   /// For each row of a strip, how much its new peak shrinks what earlier blocks added.
   std::array<T, tile::round_up(kStripRows, kLanes<T>)> decay_ = {};
 };

@@ -70,7 +70,11 @@ int head_group(const AttentionProblem& problem) {
 }
 
 AttentionCall attention_call(const AttentionProblem& problem, const Execution& execution) {
-  AttentionCall call = {problem, execution.addresses, {}};
+  AttentionCall call = {problem,
+                        execution.addresses,
+                        {},
+                        cache_rows(problem.k, execution),
+                        cache_rows(problem.v, execution)};
   if (problem.dropout) call.dropout = dropout_parameters(*problem.dropout, execution);
   return call;
 }
@@ -93,7 +97,12 @@ int64_t Workers::whole_panels(int64_t elements) const {
 int64_t Workers::take(int64_t elements) { return std::exchange(elements_, elements_ + elements); }
 
 std::size_t Workers::workspace_bytes() const {
-  return table_bytes_ + kWidestVectorBytes + threads_ * elements_ * element_bytes_;
+  return table_bytes_ + kWidestVectorBytes +
+         (threads_ * elements_ + shared_elements_) * element_bytes_;
+}
+
+std::byte* Workers::shared(void* workspace, int64_t element) const {
+  return scratch(workspace, threads_) + element * element_bytes_;
 }
 
 std::byte* Workers::scratch(void* workspace, int worker) const {

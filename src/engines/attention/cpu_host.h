@@ -44,6 +44,10 @@ class Workers {
   /// Adds a buffer of whole vectors to each thread's scratch memory, and returns its offset.
   std::int64_t take(std::int64_t elements);
 
+  /// Sets the size of one more buffer, which all threads share.
+  void share(std::int64_t elements) { shared_elements_ = elements; }
+  [[nodiscard]] std::byte* shared(void* workspace, std::int64_t element) const;
+
   [[nodiscard]] std::size_t workspace_bytes() const;
 
   /// Calls `body(task, scratch)` for each task below `tasks`.
@@ -74,6 +78,7 @@ class Workers {
   /// The first task of each sequence and of the two margins, then the total.
   std::size_t table_bytes_;
   std::int64_t elements_ = 0;
+  std::int64_t shared_elements_ = 0;
 };
 
 }  // namespace treadle::engines::cpu

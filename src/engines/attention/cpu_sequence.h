@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <optional>
 
 #include "attention/dropout.h"
 #include "engines/attention/cpu_scores.h"
@@ -47,17 +48,28 @@ class SequenceView {
   /// The rows of K or V that a query head reads.
   [[nodiscard]] Block block_of(const graph::Operand& operand, std::int64_t start, int query_head,
                                Range keys) const {
-    const std::int64_t head = query_head / (problem_.heads() / operand.dims[1]);
-    return {row_of(operand, start, head, keys.begin), operand.strides[2], keys.size(),
-            operand.dims[3]};
+    return {row_of(operand, start, head_of(operand, query_head), sequence_.kv_first + keys.begin),
+            operand.strides[2], keys.size(), operand.dims[3]};
+  }
+  /// The same in a pool of pages. The block refers to `offsets`, which has room for each key.
+  [[nodiscard]] Block paged_block_of(const graph::Operand& pool, const attention::CacheRows& rows,
+                                     int query_head, Range keys, std::int64_t* offsets) const {
+    const int head = head_of(pool, query_head);
+    const auto first = static_cast<int>(sequence_.kv_first + keys.begin);
+    for (int i = 0; i < keys.size(); ++i)
+      offsets[i] = rows.offset(sequence_.batch, head, first + i);
+    return {call_.elements(pool, 0), 0, keys.size(), pool.dims[3], offsets};
+  }
+
+  /// What the K or V that a query head reads is multiplied by.
+  [[nodiscard]] T descale(const std::optional<graph::Operand>& descales,
+                          const graph::Operand& cache, int query_head) const {
+    return descales ? per_head(*descales, head_of(cache, query_head)) : T{1};
   }
 
   [[nodiscard]] Query<T> query(int token, int head) const {
     Query<T> query = {token, head, 0, {}};
-    if (const auto& slopes = problem_.alibi_slopes) {
-      query.slope = read_one<T>(call_.elements(
-          *slopes, sequence_.batch * slopes->strides[0] + head * slopes->strides[1]));
-    }
+    if (problem_.alibi_slopes) query.slope = per_head(*problem_.alibi_slopes, head);
     if (problem_.dropout) {
       query.dropout = attention::dropout_row(
           call_.dropout.seed.at(0), call_.dropout.offset.at(0),
@@ -112,6 +124,16 @@ class SequenceView {
 
  private:
   static constexpr std::int64_t kUnbounded = std::int64_t{1} << 32;
+
+  [[nodiscard]] int head_of(const graph::Operand& k_or_v, int query_head) const {
+    return static_cast<int>(query_head / (problem_.heads() / k_or_v.dims[1]));
+  }
+
+  /// From a tensor of dims (B or 1, H or 1).
+  [[nodiscard]] T per_head(const graph::Operand& values, int head) const {
+    return read_one<T>(
+        call_.elements(values, sequence_.batch * values.strides[0] + head * values.strides[1]));
+  }
 
   [[nodiscard]] std::int64_t diagonal(std::int64_t token) const {
     const bool shifted = problem_.diagonal == Diagonal::kBottomRight;

@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "attention/backward_sequence.h"
+#include "attention/cache_rows.h"
 #include "attention/dropout.h"
 #include "attention/sequence.h"
 #include "engines/cpu/convert.h"
@@ -16,6 +18,9 @@ namespace treadle::engines::cpu {
 
 /// Keys are taken in blocks that start at multiples of this, whichever task a row is in.
 inline constexpr int kBlockKeys = 128;
+/// The forward pass takes a softmax over each run of this many keys, and folds those in order. So
+/// the segments can go to one thread or to many, and give the same bits.
+inline constexpr int kSegmentKeys = 4 * kBlockKeys;
 /// The rows of a task share the cost of packing each block.
 inline constexpr int kMostTaskRows = 256;
 /// Rows whose scores exist at once. They stay in the L1 cache, and follow a diagonal closely.
@@ -37,6 +42,7 @@ struct AttentionCall {
   std::span<void* const> addresses;
   /// Set only if the problem has dropout.
   attention::DropoutParameters dropout;
+  attention::CacheRows k_rows, v_rows;
 
   /// From element `first` on, along the last dim.
   [[nodiscard]] Elements elements(const graph::Operand& operand, std::int64_t first) const {
@@ -46,8 +52,10 @@ struct AttentionCall {
 
 /// Where a worker's buffers lie in its scratch memory, in elements. Each is aligned for any vector.
 struct AttentionScratch {
-  std::int64_t q_stride, output_stride;
-  std::int64_t q, output, keys, values, staging, scores;
+  std::int64_t q_stride;
+  /// The state of a row's softmax is its output so far, and ends with its peak and its sum.
+  std::int64_t state_stride;
+  std::int64_t q, total, segment, keys, values, staging, scores;
 };
 
 /// Some rows of one sequence. The `group` query heads from `first_head` on share their keys and
@@ -60,6 +68,10 @@ struct AttentionTask {
   int rows;
   const AttentionScratch& layout;
   std::byte* scratch;
+  /// Set if other tasks compute the segments: their states, for the rows that have a query.
+  std::byte* segments = nullptr;
+  /// Set if the task is one of those, and only computes this segment.
+  std::optional<int> only_segment = {};
 };
 
 /// The backward pass sums over the rows of a strip, so longer strips load and store dK and dV less.

@@ -38,6 +38,23 @@ struct Block {
   Elements first_row;
   std::int64_t row_stride;
   std::int64_t rows, columns;
+  /// For rows that are not evenly spaced: how far each lies from `first_row`, in place of the step.
+  const std::int64_t* row_offsets = nullptr;
+
+  [[nodiscard]] std::int64_t offset_of(std::int64_t row) const {
+    return row_offsets != nullptr ? row_offsets[row] : row * row_stride;
+  }
+
+  [[nodiscard]] Block band(std::int64_t first, std::int64_t count) const {
+    Block part = *this;
+    part.rows = count;
+    if (row_offsets != nullptr) {
+      part.row_offsets += first;
+    } else {
+      part.first_row.first += first * row_stride;
+    }
+    return part;
+  }
 };
 
 TREADLE_BEGIN_VECTOR_CODE
@@ -87,18 +104,32 @@ inline Words to_bfloat16(Vector<float> x) {
   return (bits & 0x7FFFFFFFU) > kInfinityBits ? Words{} + 0x7FC0U : round_off<16>(bits);
 }
 
+inline Vector<float> from_e4m3(Words byte) {
+  // As a float16 with the same exponent field it is 2^8 too small, and that holds for subnormals.
+  const Vector<float> value = from_float16((byte & 0x80U) << 8U | (byte & 0x7FU) << 7U) * 0x1p8F;
+  return (byte & 0x7FU) == 0x7FU ? broadcast(std::numeric_limits<float>::quiet_NaN()) : value;
+}
+
+/// A vector of floats from the first kCount of adjacent 8-bit or 16-bit floats.
+template <int kCount, class Stored>
+inline Vector<float> widen(const Stored* from) {
+  Vector<decltype(from->bits), kLanes<float>> narrow = {};
+  std::memcpy(&narrow, from, kCount * sizeof(Stored));
+  const Words words = __builtin_convertvector(__builtin_convertvector(narrow, HalfWords), Words);
+  if constexpr (std::is_same_v<Stored, tile::Float16>) return from_float16(words);
+  if constexpr (std::is_same_v<Stored, tile::BFloat16>) return from_bfloat16(words);
+  if constexpr (std::is_same_v<Stored, tile::Float8E4M3>) return from_e4m3(words);
+  return from_float16(words << 8U);  // E5M2 is the upper half of a float16.
+}
+
 /// One vector from adjacent elements of another type.
 template <class T, class Stored>
 inline Vector<T> load_as(const Stored* from) {
   if constexpr (std::is_same_v<Stored, T>) {
     return load(from);
-  } else if constexpr (sizeof(Stored) == 2) {
-    HalfWords halves = {};
-    std::memcpy(&halves, from, kLanes<T> * sizeof(Stored));
-    const Words words = __builtin_convertvector(halves, Words);
+  } else if constexpr (std::is_class_v<Stored>) {
     std::array<float, kLanes<float>> floats;
-    store(floats.data(),
-          std::is_same_v<Stored, tile::Float16> ? from_float16(words) : from_bfloat16(words));
+    store(floats.data(), widen<kLanes<T>>(from));
     return load_as<T>(floats.data());
   } else {
     std::array<T, kLanes<T>> lanes;
@@ -168,7 +199,7 @@ template <class Stored, class T>
 void read_as(const Block& block, T* to, std::int64_t to_stride) {
   const Stored* from = static_cast<const Stored*>(block.first_row.base) + block.first_row.first;
   for (std::int64_t row = 0; row < block.rows; ++row) {
-    read_row(from + row * block.row_stride, block.first_row.stride, block.columns,
+    read_row(from + block.offset_of(row), block.first_row.stride, block.columns,
              to + row * to_stride);
   }
 }
@@ -200,6 +231,10 @@ inline void read(const Block& from, T* to, std::int64_t to_stride) {
       return read_as<tile::Float16>(from, to, to_stride);
     case DataType::kBFloat16:
       return read_as<tile::BFloat16>(from, to, to_stride);
+    case DataType::kFloat8E4M3:
+      return read_as<tile::Float8E4M3>(from, to, to_stride);
+    case DataType::kFloat8E5M2:
+      return read_as<tile::Float8E5M2>(from, to, to_stride);
     default:
       return read_as<std::uint8_t>(from, to, to_stride);
   }

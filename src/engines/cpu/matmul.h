@@ -39,7 +39,7 @@ struct Panels {
 template <class T>
 bool is_loadable(const Block& block) {
   return block.first_row.type == kDataType<T> && block.first_row.stride == 1 &&
-         block.columns % kLanes<T> == 0;
+         block.columns % kLanes<T> == 0 && block.row_offsets == nullptr;
 }
 
 template <class T>
@@ -74,10 +74,7 @@ Panels<T> pack_transposed(const Block& block, T* staging, T* to) {
       stride = block.row_stride;
       from = data_of<T>(block) + first * stride;
     } else {
-      Block band = block;
-      band.first_row.first += first * block.row_stride;
-      band.rows = rows;
-      read(band, staging, depth);
+      read(block.band(first, rows), staging, depth);
       std::fill(staging + rows * depth, staging + kLanes<T> * depth, T{0});
     }
     T* panel = to + first / kWidth * kWidth * depth + first % kWidth;
