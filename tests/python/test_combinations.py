@@ -8,9 +8,10 @@ import pytest
 from harness import device
 from harness.case import Case
 from harness.check import check
-from harness.draw import draw_call, draw_kernel
+from harness.draw import draw_cache_call, draw_cache_kernel, draw_call, draw_kernel
 
 KERNELS, CALLS_PER_KERNEL = {"cpu": (60, 4), "cuda": (32, 6), "emulator": (14, 4)}[device.NAME]
+CACHE_KERNELS = {"cpu": 60, "cuda": 32, "emulator": 6}[device.NAME]
 
 
 @pytest.mark.parametrize("seed", range(KERNELS))
@@ -19,6 +20,14 @@ def test_random_combinations(seed: int) -> None:
     kernel = draw_kernel(random)
     for _ in range(CALLS_PER_KERNEL):
         check(draw_call(random, kernel, ragged=seed % 3 != 0))
+
+
+@pytest.mark.parametrize("seed", range(CACHE_KERNELS))
+def test_random_caches(seed: int) -> None:
+    random = Random(seed)
+    kernel = draw_cache_kernel(random)
+    for _ in range(CALLS_PER_KERNEL):
+        check(draw_cache_call(random, kernel))
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])

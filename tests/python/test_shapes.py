@@ -67,7 +67,9 @@ def test_lengths_at_tile_edges(size: int, length: int) -> None:
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_every_key_count_up_to_three_tiles(size: int) -> None:
-    check(Case(heads=1, d=size, sq=3, skv=400, kv_lengths=range(401)))
+    arguments = Case(heads=1, d=size, sq=3, skv=400, kv_lengths=range(401)).arguments()
+    check(arguments)
+    check(arguments | {"engine": ENGINE})
 
 
 @pytest.mark.parametrize("empty", ["batch", "sq", "skv"])

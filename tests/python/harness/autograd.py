@@ -11,18 +11,21 @@ from torch import Tensor
 import treadle
 from harness import device
 from harness.backward import assert_gradients_match
-from harness.check import assert_matches
+from harness.check import assert_matches, forward_engine
 from harness.gradients import differentiable
 from harness.reference import Arguments
 
 
 @contextlib.contextmanager
-def served(forward: int, backward: int = 0) -> Iterator[None]:
-    """Asserts that the device's engine runs each pass so many times, and that no other runs."""
+def served(forward: int, backward: int = 0, engine: str = device.ENGINE) -> Iterator[None]:
+    """Asserts that the device's engine runs each pass so many times, and that no other runs.
+
+    `engine` is that of the forward pass.
+    """
     before = Counter(treadle.engine_calls())
     yield
     wanted = {
-        ("attention", device.ENGINE): forward,
+        ("attention", engine): forward,
         ("attention_backward", device.ENGINE): backward,
     }
     assert Counter(treadle.engine_calls()) - before == +Counter(wanted)
@@ -42,7 +45,7 @@ def check_autograd(arguments: Arguments, call: Callable[[Arguments], Any]) -> di
     It receives the arguments with leaves in place of all that can be differentiated.
     """
     inputs = leaves(arguments)
-    with served(1, 1):
+    with served(1, 1, forward_engine(arguments)):
         results = call(arguments | inputs)
         results = results if isinstance(results, tuple) else (results,)
         arriving = [noise_like(result) for result in results]

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import accumulate
 from math import inf, nan
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness.memory import placed
+from harness.pages import paginate
 from harness.reference import Arguments, sequences, used_positions
 
 
@@ -41,7 +43,18 @@ class Case:
     kv_lengths: Sequence[int] | None = None
     q_offsets: Sequence[int] | None = None
     kv_offsets: Sequence[int] | None = None
+    max_q_length: int | None = None
     index_dtype: torch.dtype = torch.int32
+    # K and V go to pools with one table. With `v_page_size`, V has a table of its own.
+    page_size: int | None = None
+    v_page_size: int | None = None
+    # Every sequence starts with this many pages of the first.
+    shared_pages: int = 0
+    kv_starts: Sequence[int] | None = None
+    # An FP8 type for K and V, and the axes of their descales: "", "h" or "bh".
+    cache_dtype: torch.dtype | None = None
+    descales: str | None = None
+    batch_invariant: bool = False
     # The axes of "bhqk" along which the bias varies.
     bias: str | None = None
     bias_dtype: torch.dtype | None = None
@@ -80,11 +93,14 @@ class Case:
             extents = dict(zip("bshd", (batch, *shape), strict=True))
             values = torch.randn([extents[axis] for axis in axes], generator=random)
             values *= self.spread if name == "q" else 1
-            order = [axes.index(axis) for axis in self.storage or axes if axis in axes]
-            arguments[name] = placed(values.to(self.dtype), order=order, gaps=self.gaps)
-        for name in ("q_lengths", "kv_lengths", "q_offsets", "kv_offsets"):
+            arguments[name] = self._stored(values.to(self.dtype))
+        for name in ("q_lengths", "kv_lengths", "q_offsets", "kv_offsets", "kv_starts"):
             if (numbers := getattr(self, name)) is not None:
                 arguments[name] = placed(torch.tensor(numbers, dtype=self.index_dtype))
+        if self.max_q_length is not None:
+            arguments["max_q_length"] = self.max_q_length
+        if self.batch_invariant:
+            arguments["batch_invariant"] = True
         if self.bias is not None:
             arguments["bias"] = placed(self._bias(self.bias, random), gaps=self.gaps)
         if self.alibi is not None:
@@ -96,7 +112,44 @@ class Case:
             arguments["dropout"] = self.dropout
             arguments["rng_state"] = placed(torch.tensor(self.rng_state))
         poison_padding(arguments)
-        return arguments
+        return arguments | self._descales(random) | self._cache(arguments, random)
+
+    def _stored(self, values: Tensor) -> Tensor:
+        axes = self.layout if values.dim() == 4 else "shd"
+        order = [axes.index(axis) for axis in self.storage or axes if axis in axes]
+        return placed(values, order=order, gaps=self.gaps)
+
+    def _descales(self, random: torch.Generator) -> Arguments:
+        if self.descales is None:
+            return {}
+        descales, k_heads = {}, self.k_heads or self.heads
+        for name, heads in (("k_descale", k_heads), ("v_descale", self.v_heads or k_heads)):
+            shape = {"": (), "h": (heads,), "bh": (self._batch_size(), heads)}[self.descales]
+            descales[name] = placed(0.3 + 1.4 * torch.rand(shape, generator=random), gaps=self.gaps)
+        return descales
+
+    def _cache(self, dense: Arguments, random: torch.Generator) -> Arguments:
+        """Returns what takes the place of the dense K and V."""
+        cache: Arguments = {}
+        shuffle, rows_axis = random.get_state(), self.layout.index("s")
+        for name, size in (("k", self.page_size), ("v", self.v_page_size or self.page_size)):
+            values = dense[name]
+            if size is not None:
+                is_own = name == "v" and self.v_page_size is not None
+                rows, used = values.transpose(1, rows_axis).cpu(), ~unused_rows(dense, "kv").cpu()
+                pool, table = paginate(
+                    rows, used, size, random if is_own else random.set_state(shuffle)
+                )
+                table[:, : self.shared_pages] = table[:1, : self.shared_pages].clone()
+                table = placed(table.to(self.index_dtype), gaps=self.gaps)
+                cache["v_page_table" if is_own else "page_table"] = table
+                values = pool.transpose(1, rows_axis)
+                if self.kv_lengths is None and self.skv % size:
+                    lengths = torch.full((len(table),), self.skv, dtype=self.index_dtype)
+                    cache["kv_lengths"] = placed(lengths)
+            if size is not None or self.cache_dtype is not None:
+                cache[name] = self._stored(values.cpu().to(self.cache_dtype or self.dtype))
+        return cache
 
     def _batch_size(self) -> int:
         if offsets := self.q_offsets or self.kv_offsets:
@@ -104,7 +157,8 @@ class Case:
         return len(self.q_lengths or self.kv_lengths or range(self.batch))
 
     def _bias(self, axes: str, random: torch.Generator) -> Tensor:
-        extents = {"b": self._batch_size(), "h": self.heads, "q": self.sq, "k": self.skv}
+        sq = self.sq if self.max_q_length is None else self.max_q_length
+        extents = {"b": self._batch_size(), "h": self.heads, "q": sq, "k": self.skv}
         shape = [extent if axis in axes else 1 for axis, extent in extents.items()]
         kept = torch.rand(shape, generator=random) < 0.8
         if self.bias_dtype == torch.bool:
@@ -122,13 +176,35 @@ def packed(q_lengths: Sequence[int], kv_lengths: Sequence[int]) -> Case:
     )
 
 
+def serving(q_lengths: Sequence[int], kv_lengths: Sequence[int], **others: Any) -> Case:
+    """A server's step: packed queries that are the last tokens of their paged sequences."""
+    usual = {
+        "skv": max(kv_lengths),
+        "max_q_length": max(q_lengths),
+        "page_size": 16,
+        "causal": True,
+    }
+    return Case(
+        sq=sum(q_lengths),
+        q_offsets=[0, *accumulate(q_lengths)],
+        kv_lengths=kv_lengths,
+        **usual | others,
+    )
+
+
 def unused_rows(arguments: Arguments, side: str) -> Tensor:
     """Marks the rows of `side`, "q" or "kv", outside every sequence: (B, S), or (T) if packed."""
     tensor, where = arguments[side[0]], sequences(arguments, side)
+    rows = (
+        tensor.shape[arguments["layout"].index("s")] if where.rows is None else where.rows.shape[1]
+    )
+    used = used_positions(where.lengths, rows)
+    if side == "kv" and "kv_starts" in arguments:
+        used &= ~used_positions(arguments["kv_starts"], rows)
     if where.rows is None:
-        return ~used_positions(where.lengths, tensor.shape[arguments["layout"].index("s")])
+        return ~used
     unused = torch.ones(len(tensor), dtype=torch.bool, device=tensor.device)
-    unused[where.rows[used_positions(where.lengths, where.rows.shape[1])]] = False
+    unused[where.rows[used]] = False
     return unused
 
 

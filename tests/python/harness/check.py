@@ -1,5 +1,6 @@
 """Calls Treadle on the device under test, and compares with the reference element by element."""
 
+from math import gcd
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import treadle
 from harness import device, emulator
 from harness.case import Case
 from harness.memory import guards_are_intact, poisoned
-from harness.reference import Arguments, expected
+from harness.reference import Arguments, axis_size, expected, extent, has_cache
 
 
 def attention(**arguments: Any) -> Any:
@@ -18,6 +19,19 @@ def attention(**arguments: Any) -> Any:
         return treadle.attention(**arguments)
     with emulator.on_device(arguments) as wrapped:
         return treadle.attention(**wrapped)
+
+
+def forward_engine(arguments: Arguments) -> str:
+    """Returns the engine that the planner owes a forward call."""
+    if device.NAME == "cpu" or arguments.get("engine") is not None:
+        return arguments.get("engine") or device.ENGINE
+    sq, skv = extent(arguments, "q"), min(extent(arguments, name) for name in "kv")
+    if arguments.get("batch_invariant"):
+        group = gcd(*(axis_size(arguments, "q", "h") // axis_size(arguments, x, "h") for x in "kv"))
+        decodes = sq <= max(1, 16 // group)
+    else:
+        decodes = sq <= 16 and (skv > sq or has_cache(arguments))
+    return device.DECODE_ENGINE if decodes else device.ENGINE
 
 
 def kernels_fetched() -> int:
@@ -44,7 +58,7 @@ def run(arguments: Arguments, *, gaps: bool = False) -> tuple[Tensor, Tensor]:
     """Returns O and LSE, having checked the engine and that nothing around them was written."""
     arguments = poisoned_results(arguments, gaps=gaps) | arguments
     attention(**arguments)
-    assert treadle.last_engine() == device.ENGINE
+    assert treadle.last_engine() == forward_engine(arguments)
     assert guards_are_intact(arguments["out"]), "bytes outside the output were written"
     assert guards_are_intact(arguments["lse"]), "bytes outside the LSE were written"
     return arguments["out"], arguments["lse"]

@@ -14,6 +14,7 @@ if NAME not in ("cpu", "emulator", "cuda"):
     raise ValueError(f"TREADLE_TEST_DEVICE is {NAME!r}; use cpu, emulator or cuda")
 
 ENGINE = "cpu" if NAME == "cpu" else "sm90"
+DECODE_ENGINE = "cpu" if NAME == "cpu" else "sm90_decode"
 # The emulator's device memory is host memory.
 MEMORY = torch.device("cuda" if NAME == "cuda" else "cpu")
 DTYPES = [torch.bfloat16, torch.float16] + ([torch.float32, torch.float64] if NAME == "cpu" else [])

@@ -9,6 +9,7 @@ import torch
 from harness import device
 from harness.case import Case
 
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 EDGES = [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257]
 
 
@@ -26,6 +27,48 @@ def draw_kernel(random: Random) -> Case:
         bias=random.choice([None, None, "bhqk"]),
         bias_dtype=random.choice([None, torch.float32, torch.bool]),
         alibi=random.choice([None, None, None, "h", "bh"]),
+    )
+
+
+def draw_cache_kernel(random: Random) -> Case:
+    """Draws what is compiled in for a KV cache. `sq` is the most queries of a sequence."""
+    kernel = draw_kernel(random)
+    if random.random() < 0.35:
+        d, dv = (size + -size % 16 for size in (kernel.d, kernel.dv or kernel.d))
+        kernel = replace(kernel, cache_dtype=random.choice(FLOAT8), d=d, dv=dv)
+    return replace(
+        kernel,
+        heads=random.choice([1, 2, 4, 5, 8, 16]),
+        sq=random.choice([1, 1, 2, 5, 16, 17, 140]),
+        page_size=random.choice([None, 16, 16]),
+        dropout=random.choice([0, 0, 0, 0.2]),
+        batch_invariant=random.random() < 0.2,
+    )
+
+
+def draw_cache_call(random: Random, kernel: Case) -> Case:
+    """Draws the lengths and the pages too."""
+    case = draw_call(random, kernel, ragged=False)
+    lengths = [
+        random.choice([0, 1, *random.sample(EDGES, 3), random.randint(1, 1300)])
+        for _ in range(case.batch)
+    ]
+    queries = [random.choice([kernel.sq, 1, random.randint(0, kernel.sq)]) for _ in lengths]
+    case = replace(
+        case, sq=kernel.sq, skv=max(lengths) + random.choice([1, 600]), kv_lengths=lengths
+    )
+    if (form := random.choice(["dense", "padded", "packed"])) == "padded":
+        case = replace(case, q_lengths=queries)
+    elif form == "packed":
+        offsets = [0, *accumulate(queries)]
+        case = replace(case, sq=offsets[-1] + 2, q_offsets=offsets, max_q_length=kernel.sq)
+    sizes = [1, 3, 16, 16, 48, 64, 256]
+    return replace(
+        case,
+        page_size=kernel.page_size and random.choice(sizes),
+        v_page_size=kernel.page_size and random.choice([None, None, random.choice(sizes)]),
+        kv_starts=random.choice([None, [random.randint(0, length) for length in lengths]]),
+        descales=kernel.cache_dtype and random.choice([None, "", "h", "bh"]),
     )
 
 

@@ -24,9 +24,11 @@ def poisoned(
     `order` lists the axes from the outermost in memory to the innermost.
     """
     strides, size = [0] * len(shape), 1
+    # Keeps the rows of floats aligned to 16 bytes.
+    row_gap = 16 if dtype.is_floating_point and dtype.itemsize == 1 else 8
     for depth, axis in enumerate(reversed(order or range(len(shape)))):
         strides[axis] = size
-        gap = (1 if depth else 8) if gaps else 0
+        gap = (1 if depth else row_gap) if gaps else 0
         size *= max(shape[axis], 1) + gap
     total = size * dtype.itemsize + 2 * GUARD_BYTES
     buffer = torch.full((total,), POISON, dtype=torch.uint8, device=device.MEMORY)

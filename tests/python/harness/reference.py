@@ -8,6 +8,7 @@ Query rows are i and key columns j. With d the key on the diagonal of row i:
 
 M is 0 where dropout drops a weight, and otherwise 1 / (1 - dropout).
 A row that sees no key has O = 0 and LSE = sink. Rows past q_length have O = 0 and LSE = -inf.
+A KV cache is first turned into the plain K and V that it stands for.
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from harness import dropout
 
 # Keyword arguments of treadle.attention, q, k and v among them.
 Arguments = dict[str, Any]
+CACHE_OPTIONS = ("page_table", "v_page_table", "kv_starts", "k_descale", "v_descale")
 
 
 @dataclass(frozen=True)
@@ -56,18 +58,50 @@ class Dense:
     dropout_factors: Tensor
 
 
+def page_table(arguments: Arguments, name: str) -> Tensor | None:
+    """Returns the table of "q", "k" or "v", if it has one."""
+    if name == "v" and arguments.get("v_page_table") is not None:
+        return arguments["v_page_table"]
+    return None if name == "q" else arguments.get("page_table")
+
+
+def axis_size(arguments: Arguments, name: str, axis: str) -> int:
+    tensor = arguments[name]
+    axes = "shd" if tensor.dim() == 3 else arguments.get("layout", "bshd")
+    return tensor.shape[axes.index(axis)]
+
+
+def extent(arguments: Arguments, name: str) -> int:
+    """Returns the most rows that a sequence can have in "q", "k" or "v"."""
+    if name == "q" and arguments.get("max_q_length") is not None:
+        return arguments["max_q_length"]
+    rows, table = axis_size(arguments, name, "s"), page_table(arguments, name)
+    if table is None:
+        return rows
+    rows *= table.shape[1] if len(arguments[name]) else 0
+    bias = arguments.get("bias")
+    return rows if bias is None or bias.shape[-1] == 1 else min(rows, bias.shape[-1])
+
+
+def has_cache(arguments: Arguments) -> bool:
+    given = any(arguments.get(name) is not None for name in CACHE_OPTIONS)
+    return given or arguments["k"].itemsize == 1
+
+
 def sequences(arguments: Arguments, side: str) -> Sequences:
     """Clamps the lengths and offsets of `side`, "q" or "kv", to the tensor."""
     tensor = arguments[side[0]]
     lengths, offsets = arguments.get(f"{side}_lengths"), arguments.get(f"{side}_offsets")
     if offsets is None:
-        extent = tensor.shape[arguments.get("layout", "bshd").index("s")]
+        rows = extent(arguments, side[0])
         if lengths is None:
-            lengths = torch.full((len(tensor),), extent, device=tensor.device)
-        return Sequences(lengths.long().clamp(0, extent), None)
+            lengths = torch.full((len(tensor),), rows, device=tensor.device)
+        return Sequences(lengths.long().clamp(0, rows), None)
     starts = offsets.long().clamp(0, len(tensor))
     lengths = starts.diff() if lengths is None else lengths.long()
     lengths = lengths.clamp(min=0).minimum(len(tensor) - starts[:-1])
+    if side == "q":
+        lengths = lengths.clamp(max=extent(arguments, "q"))
     positions = torch.arange(int(lengths.max()), device=tensor.device)
     return Sequences(lengths, starts[:-1, None] + positions)
 
@@ -85,6 +119,39 @@ def unpack(arguments: Arguments, name: str, where: Sequences) -> Tensor:
         tensor = tensor.transpose(1, 2)
     used = used_positions(where.lengths, tensor.shape[2])
     return tensor.double().masked_fill(~used[:, None, :, None], 0)
+
+
+def cache_rows(arguments: Arguments, name: str) -> Tensor:
+    """Returns "k" or "v" as float64 (B, H, S, D), through its page table and descale."""
+    tensor, table = arguments[name].double(), page_table(arguments, name)
+    if table is None:
+        rows = unpack(arguments | {name: tensor}, name, sequences(arguments, "kv"))
+    else:
+        pool = tensor.transpose(1, 2) if arguments.get("layout") == "bhsd" else tensor
+        table = table.long().clamp(0, len(pool) - 1)[:, : table.shape[1] if len(pool) else 0]
+        rows = pool[table].flatten(1, 2).transpose(1, 2)[:, :, : extent(arguments, name)]
+    descale = arguments.get(f"{name}_descale")
+    return rows if descale is None else rows * descale.double()[..., None, None]
+
+
+def without_cache(arguments: Arguments) -> Arguments:
+    """Returns the same call with K and V dense, in float64 and starting at key 0."""
+    if not has_cache(arguments):
+        return arguments
+    k, v = cache_rows(arguments, "k"), cache_rows(arguments, "v")
+    rows = min(k.shape[2], v.shape[2])
+    if page_table(arguments, "k") is None:
+        ends = sequences(arguments, "kv").lengths
+    elif (ends := arguments.get("kv_lengths")) is None:
+        ends = torch.full((len(k),), rows, device=k.device)
+    ends, starts = ends.long().clamp(0, rows), arguments.get("kv_starts")
+    starts = torch.zeros_like(ends) if starts is None else starts.long().clamp(min=0).minimum(ends)
+    kept = (starts[:, None] + torch.arange(rows, device=k.device)).clamp(max=rows - 1)
+    k, v = (x.take_along_dim(kept[:, None, :, None], 2) for x in (k, v))
+    if arguments.get("layout", "bshd") == "bshd":
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+    plain = {name: x for name, x in arguments.items() if name not in CACHE_OPTIONS}
+    return plain | {"k": k, "v": v, "kv_lengths": ends - starts, "kv_offsets": None}
 
 
 def unpack_lse(lse: Tensor, where: Sequences) -> Tensor:
@@ -218,7 +285,7 @@ def expected(arguments: Arguments, *, tanh_error: float = 0) -> Expected:
 
     `tanh_error` is the relative error of the soft cap's tanh, beyond rounding.
     """
-    call = densify(arguments, arguments["q"].dtype, tanh_error)
+    call = densify(without_cache(arguments), arguments["q"].dtype, tanh_error)
     dense = bounded(call, arguments["q"].dtype)
     queries, (_, heads, sq, _) = call.queries, call.q.shape
     used = used_positions(queries.lengths, sq)
