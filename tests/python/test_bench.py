@@ -10,13 +10,15 @@ from typing import Any
 import pytest
 import torch
 
+from harness import device
 from harness.reference import expected
 from treadle import bench
 from treadle.bench import command, report, timing
-from treadle.bench.attention import activations, peers, speed, training
+from treadle.bench.attention import activations, cache, decode, peers, speed, training
+from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work
 from treadle.bench.contest import compare_norms, compare_outputs, time_contenders
-from treadle.bench.results import Result, Row, estimate_absent_peers, summarise
+from treadle.bench.results import Limits, Result, Row, estimate_absent_peers, summarise
 
 on_cpu = pytest.mark.devices("cpu")
 BRIEF = timing.Schedule(rounds=1, burst_seconds=0, rest_seconds=0)
@@ -110,6 +112,109 @@ def test_the_slowdown_has_a_mean_and_a_worst_row() -> None:
     results = [Result(f"row {x}", measured={"treadle": x, "default": 100}) for x in (110, 140)]
     (line,) = training.slowdown([*results, Result("broken", error="failed")])
     assert line == "slowdown: mean 25.0%, worst 40.0% (row 140); 2 rows gave the same bits 50 times"
+
+
+@on_cpu
+def test_decode_rows_give_the_rates_recorded_with_their_times() -> None:
+    rates = [work.bytes / min(times.values()) * 1e-6 for work, times in decode.LISTED.items()]
+    assert rates == pytest.approx([0.06, 0.41, 1.16, 2.96, 2.65, 3.04, 2.93, 2.64], abs=0.02)
+
+
+SMALL_CACHE = CacheWork((37, 50, 9), heads=4, kv_heads=2, size=16, capacity=70)
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize(
+    ("changes", "baseline"),
+    [
+        ({"page_size": 1}, "dense"),
+        ({"page_size": 16, "hnd": True, "queries": 5}, "dense"),
+        ({"page_size": 16, "fp8": True}, "bf16"),
+        ({"batch_invariant": True}, "default"),
+        ({"page_size": 16, "queries": (20, 1, 1)}, "apart"),
+    ],
+    ids=str,
+)
+def test_every_cache_holds_the_same_tokens(changes: dict[str, Any], baseline: str) -> None:
+    work, result = replace(SMALL_CACHE, **changes), Result("row")
+    contenders = cache.entries(work, baseline, device.NAME, seed=1)
+    outputs = {name: set_up()() for name, set_up in contenders.items()}
+    compare_outputs(result, outputs | {"reference": work.reference(device.NAME, seed=1)})
+    assert (result.error, list(result.differences)) == (None, [baseline, "reference"])
+
+
+@on_cpu
+def test_pages_are_shuffled_and_none_is_shared() -> None:
+    work = replace(SMALL_CACHE, page_size=4)
+    inputs = work.inputs("cpu", seed=0)
+    rows = zip(inputs["page_table"].tolist(), work.lengths, strict=True)
+    pages = [page for row, length in rows for page in row[: -(-length // 4)]]
+    assert pages != sorted(pages) == list(range(len(inputs["k"])))
+
+
+@on_cpu
+@pytest.mark.parametrize("causal", [False, True])
+def test_flops_over_a_cache_count_the_visible_pairs(causal: bool) -> None:
+    work = replace(SMALL_CACHE, queries=7, causal=causal)
+    pairs = expected(work.inputs("cpu", seed=0) | {"scale": 0.0}).lse.exp().sum().round().item()
+    assert work.flops == 4 * pairs * work.size
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("changes", "checked_by"),
+    [
+        ({}, "torch"),
+        ({"queries": 3, "causal": False}, "torch"),
+        ({"queries": 3}, "the reference"),
+        ({"lengths": (37, 20)}, "the reference"),
+        ({"page_size": 16}, "the reference"),
+    ],
+    ids=str,
+)
+def test_a_decode_row_is_checked_by_a_peer_or_the_reference(
+    changes: dict[str, Any], checked_by: str
+) -> None:
+    work, result = replace(SMALL_CACHE, **{"lengths": (37, 37)} | changes), Result("row")
+    entries = peers.entries(work.inputs("cpu", seed=0), ["torch", "flex"], [], decode.PEERS)
+    time_contenders(result, entries, BRIEF, "cpu", reference=lambda: work.reference("cpu", 0))
+    assert (result.error, list(result.differences)) == (None, [checked_by])
+    assert "flex" in result.refused
+
+
+@on_cpu
+def test_random_decode_shapes_follow_the_seed() -> None:
+    works = decode.random_work(3)
+    assert works == decode.random_work(3) != decode.random_work(4)
+    assert len(set(works)) == 20
+    assert all(work.lengths[0] % 2 == 1 and work.bytes < 1.2 * 2**30 for work in works)
+    assert sum(work.queries != 1 for work in works) == 5
+
+
+@on_cpu
+def test_a_row_without_peers_takes_its_expected_drift() -> None:
+    short = Result("short", measured={"cudnn": 10}, recorded={"cudnn": 10})
+    paged = Result("paged", recorded={"fa3": 100}, expected_drift=0.7)
+    estimate_absent_peers([short, paged])
+    assert paged.estimated == pytest.approx({"fa3": 70})
+
+
+@on_cpu
+def test_saved_results_give_the_floor_and_the_curve_again(
+    tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    rows = [
+        Result(f"L{x}", bytes=4000 * x, limits=Limits(4, 2), length=x, measured=times)
+        for x, times in [(1, {"treadle": 5}), (8000, {"treadle": 32, "cudnn": 40})]
+    ]
+    saved, drawn = tmp_path / "out.json", tmp_path / "out.svg"
+    report.write_json(saved, {"gpu": "some card"}, {"decode-lengths": rows, "listed": []})
+    assert report.read_json(saved)[1]["decode-lengths"] == rows
+    assert run_command("decode-lengths", "--from-json", saved, "--chart", drawn) == 0
+    assert "L8000 32 us 50% 20 62% 1.250 cudnn 40" in " ".join(capsys.readouterr().out.split())
+    assert all(f">{x}<" in drawn.read_text() for x in ("some card", "cuDNN", "floor"))
+    assert drawn.stat().st_size < 30_000
+    assert run_command("cache", "--from-json", saved) == 2
 
 
 @on_cpu
@@ -280,6 +385,7 @@ def test_accuracy_on_the_activations_of_a_model_in_a_folder(tmp_path: Path) -> N
         (["cpu", "--json", "no/such/folder.json"], "no/such"),
         (["cpu", "--chart", "chart.txt"], ".png"),
         (["listed"], "needs a GPU"),
+        (["--from-json", "absent.json"], "absent.json"),
     ],
 )
 def test_requests_that_cannot_be_served(

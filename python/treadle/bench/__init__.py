@@ -8,6 +8,7 @@ from pathlib import Path
 _SUITES = (
     "listed", "random", "features", "accuracy", "overhead", "cpu",
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
+    "decode", "decode-random", "decode-lengths", "cache",
 )  # fmt: skip
 _PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch")
 
@@ -46,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_positive, default=6, help="bursts for each contender (default: 6)")
     add("--seed", type=int, default=0, help="of the data and the random shapes (default: 0)")
     add("--json", type=Path, metavar="FILE", help="write the results, again after every row")
-    add("--chart", type=Path, metavar="FILE", help="draw the ratios, as .png, .svg or .pdf")
+    add("--chart", type=Path, metavar="FILE", help="draw the results, as .png, .svg or .pdf")
+    add("--from-json", type=Path, metavar="FILE", help="report these saved results; run nothing")
     add(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",

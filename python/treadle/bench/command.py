@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,11 +12,11 @@ import torch
 from tqdm import tqdm
 
 import treadle
-from treadle.bench import report
-from treadle.bench.attention import accuracy, activations, overhead, speed, training
+from treadle.bench import floor, report
+from treadle.bench.attention import accuracy, activations, cache, decode, overhead, speed, training
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
 
-# Each holds one row's tensors, of up to a gigabyte.
+# Each holds one row's tensors, of up to a few gigabytes.
 _COMPILING_THREADS = 8
 
 
@@ -45,6 +45,10 @@ SUITES = {
     "deterministic": Suite(training.deterministic_rows, remarks=training.slowdown),
     "train-accuracy": Suite(accuracy.gradient_rows, needs_gpu=False),
     "train-memory": Suite(training.memory_rows),
+    "decode": Suite(decode.listed_rows, remarks=floor.remarks),
+    "decode-random": Suite(decode.random_rows, remarks=floor.remarks),
+    "decode-lengths": Suite(decode.length_rows, remarks=floor.remarks),
+    "cache": Suite(cache.rows, comparable=False, remarks=floor.remarks),
 }
 
 
@@ -100,6 +104,45 @@ def _save_activations(args: argparse.Namespace) -> int:
     return 0
 
 
+def _is_asked_for(row: str, args: argparse.Namespace) -> bool:
+    return not args.rows or any(text in row for text in args.rows)
+
+
+def _print_setting(setting: Mapping[str, object]) -> None:
+    print("; ".join(f"{key} {value}" for key, value in setting.items() if value is not None))
+
+
+def _print_suite(name: str, results: Sequence[Result]) -> None:
+    table = report.table(name, results, with_summary=SUITES[name].comparable)
+    print("", table, *SUITES[name].remarks(results), sep="\n", flush=True)
+
+
+def _finish(args: argparse.Namespace, setting: Mapping[str, object], suites: report.Suites) -> int:
+    if args.chart is not None:
+        from treadle.bench import chart
+
+        comparable = {name: rows for name, rows in suites.items() if SUITES[name].comparable}
+        chart.write(args.chart, str(setting["gpu"] or setting["cpu"]), comparable)
+    return int(any(result.error for results in suites.values() for result in results))
+
+
+def _report_saved(args: argparse.Namespace) -> int:
+    try:
+        setting, saved = report.read_json(args.from_json)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        return _refuse(f"cannot read results from {args.from_json}: {first_line(error)}")
+    names = args.suites or [name for name in saved if name in SUITES]
+    if absent := [name for name in names if name not in saved]:
+        return _refuse(f"{args.from_json} holds {', '.join(saved)}, but not {', '.join(absent)}")
+    suites = {name: [x for x in saved[name] if _is_asked_for(x.name, args)] for name in names}
+    _print_setting(setting)
+    for name, results in suites.items():
+        _print_suite(name, results)
+    if args.json is not None:
+        report.write_json(args.json, setting, suites)
+    return _finish(args, setting, suites)
+
+
 def run(args: argparse.Namespace) -> int:
     for path in (args.json, args.chart, args.save_activations):
         if path is not None and not path.parent.is_dir():
@@ -108,6 +151,8 @@ def run(args: argparse.Namespace) -> int:
         return _refuse(f"--chart is {args.chart}, but must end in .png, .svg or .pdf")
     if args.save_activations is not None:
         return _save_activations(args)
+    if args.from_json is not None:
+        return _report_saved(args)
     has_gpu = torch.cuda.is_available()
     chosen = {}
     asked = args.suites or ["listed" if has_gpu else "cpu"]
@@ -115,7 +160,7 @@ def run(args: argparse.Namespace) -> int:
         if SUITES[name].needs_gpu and not has_gpu:
             return _refuse(f"{name} needs a GPU, and PyTorch finds none; try cpu or accuracy")
         rows = SUITES[name].rows(args)
-        if kept := [x for x in rows if not args.rows or any(text in x.name for text in args.rows)]:
+        if kept := [x for x in rows if _is_asked_for(x.name, args)]:
             chosen[name] = kept
     if not chosen:
         return _refuse(f"no row's name holds any of {args.rows}")
@@ -124,7 +169,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_suites(args: argparse.Namespace, chosen: dict[str, list[Row]]) -> int:
     setting = _setting(args)
-    print("; ".join(f"{key} {value}" for key, value in setting.items() if value is not None))
+    _print_setting(setting)
     suites: dict[str, list[Result]] = {}
     for name, rows in chosen.items():
         results = suites[name] = []
@@ -136,9 +181,5 @@ def _run_suites(args: argparse.Namespace, chosen: dict[str, list[Row]]) -> int:
                 if args.json is not None:
                     report.write_json(args.json, setting, suites)
         finally:
-            table = report.table(name, results, with_summary=SUITES[name].comparable)
-            print("", table, *SUITES[name].remarks(results), sep="\n", flush=True)
-    if args.chart is not None:
-        comparable = {name: rows for name, rows in suites.items() if SUITES[name].comparable}
-        report.write_chart(args.chart, str(setting["gpu"] or setting["cpu"]), comparable)
-    return int(any(result.error for results in suites.values() for result in results))
+            _print_suite(name, results)
+    return _finish(args, setting, suites)

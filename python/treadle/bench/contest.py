@@ -83,13 +83,24 @@ def compare_norms(result: Result, outputs: Mapping[str, torch.Tensor | Outputs])
 
 
 def time_contenders(
-    result: Result, entries: Entries, schedule: Schedule, device: str, *, random: bool = False
+    result: Result,
+    entries: Entries,
+    schedule: Schedule,
+    device: str,
+    *,
+    random: bool = False,
+    reference: Call | None = None,
 ) -> None:
-    """Time the contenders, and check that what the timed calls wrote agrees."""
+    """Time the contenders, and check that what the timed calls wrote agrees.
+
+    If no peer ran, Treadle's output is checked against `reference`, which is not timed.
+    """
     timers = admit(result, entries, lambda call: make_timer(call, device))
     result.measured = race(timers, schedule)
-    compare = compare_norms if random else compare_outputs
-    compare(result, {name: timer.output for name, timer in timers.items()})
+    outputs = {name: timer.output for name, timer in timers.items()}
+    if reference is not None and len(outputs) == 1:
+        outputs["the reference"] = reference()
+    (compare_norms if random else compare_outputs)(result, outputs)
 
 
 def measure_memory(result: Result, entries: Entries) -> None:

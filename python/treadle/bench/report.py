@@ -1,17 +1,20 @@
-"""Results as a table, as JSON and as a chart."""
+"""Results as a table and as JSON."""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from treadle.bench.results import TREADLE, Result, summarise
+from treadle.bench.results import TREADLE, Limits, Result, summarise
 
 Suites = Mapping[str, Sequence[Result]]
 
 RECORDED_NOTE = "* recorded on an H100, not measured; scaled by the drift of any peers that ran"
+_OPTIONAL_COLUMNS = ("TFLOPS", "of ceiling", "floor", "of floor")
+_DERIVED = ("best_peer", "ratio", "tflops", "floor", "share_of_floor", "share_of_ceiling")
 
 
 def _figure(value: float | None) -> str:
@@ -20,6 +23,10 @@ def _figure(value: float | None) -> str:
     if value >= 100:
         return f"{value:.0f}"
     return f"{value:.2e}" if 0 < value < 0.01 else f"{value:.3g}"
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0%}"
 
 
 def _cells(result: Result) -> list[str]:
@@ -33,15 +40,21 @@ def _cells(result: Result) -> list[str]:
         result.name,
         f"{_figure(result.measured.get(TREADLE))} {result.unit}".strip(),
         _figure(result.tflops),
+        _share(result.share_of_ceiling),
+        _figure(result.floor),
+        _share(result.share_of_floor),
         ratio + ("*" if result.best_peer in result.estimated else " "),
         ", ".join(peers),
     ]
 
 
 def table(suite: str, results: Sequence[Result], *, with_summary: bool) -> str:
-    rows = [[suite, "Treadle", "TFLOPS", "ratio ", "peers"], *map(_cells, results)]
-    if all(result.flops is None for result in results):
-        rows = [row[:2] + row[3:] for row in rows]
+    rows = [[suite, "Treadle", *_OPTIONAL_COLUMNS, "ratio ", "peers"], *map(_cells, results)]
+    shown = [
+        heading not in _OPTIONAL_COLUMNS or any(cell != "-" for cell in cells)
+        for heading, *cells in zip(*rows, strict=True)
+    ]
+    rows = [list(compress(row, shown)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), peers]).rstrip()
@@ -71,34 +84,20 @@ def _finite(value: Any) -> Any:
 def write_json(path: Path, setting: Mapping[str, object], suites: Suites) -> None:
     def describe(results: Sequence[Result]) -> dict[str, object]:
         summary = summarise(results)
-        rows = [
-            _finite(asdict(x) | {"best_peer": x.best_peer, "ratio": x.ratio, "tflops": x.tflops})
-            for x in results
-        ]
+        rows = [_finite(asdict(x) | {name: getattr(x, name) for name in _DERIVED}) for x in results]
         return {"summary": asdict(summary) if summary else None, "rows": rows}
 
     document = {**setting, "suites": {name: describe(rows) for name, rows in suites.items()}}
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
-def write_chart(path: Path, title: str, suites: Suites) -> None:
-    from matplotlib.figure import Figure
+def read_json(path: Path) -> tuple[dict[str, object], Suites]:
+    """Return the setting and the suites that `write_json` was given."""
 
-    rows = [(suite, x) for suite, results in suites.items() for x in results]
-    bars = [(suite, x, x.ratio) for suite, x in rows if x.ratio and x.error is None]
-    figure = Figure(figsize=(10, 1.6 + 0.28 * len(bars)), layout="constrained")
-    axes = figure.subplots()
-    for position, (_, result, ratio) in enumerate(bars):
-        recorded = result.best_peer in result.estimated
-        colour = "#2a7ab0" if ratio >= 1 else "#d9822b"
-        bar = axes.barh(position, ratio, color=colour, hatch="//" * recorded, edgecolor="white")
-        axes.bar_label(bar, [f"{ratio:.2f} {result.best_peer}{'*' * recorded}"], padding=3)
-    axes.set_yticks(range(len(bars)), [f"{suite}: {x.name}" for suite, x, _ in bars])
-    axes.invert_yaxis()
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.2, y=0.02)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set(title=title, xlabel="best peer over Treadle (above 1, Treadle is ahead)")
-    if any(x.best_peer in x.estimated for _, x, _ in bars):
-        figure.supxlabel(RECORDED_NOTE, fontsize="small")
-    figure.savefig(path, dpi=130)
+    def restore(row: dict[str, Any]) -> Result:
+        fields = {name: value for name, value in row.items() if name not in _DERIVED}
+        return Result(**fields | {"limits": row.get("limits") and Limits(**row["limits"])})
+
+    setting = json.loads(path.read_text())
+    suites = setting.pop("suites")
+    return setting, {name: list(map(restore, suite["rows"])) for name, suite in suites.items()}

@@ -7,6 +7,14 @@ from statistics import geometric_mean
 TREADLE = "treadle"
 
 
+@dataclass(frozen=True)
+class Limits:
+    """A GPU's microseconds for an empty kernel, and the TB/s at which it reads memory."""
+
+    empty_kernel: float
+    ceiling: float
+
+
 @dataclass
 class Result:
     """One row's figures, by contender. Lower is better."""
@@ -14,9 +22,16 @@ class Result:
     name: str
     unit: str = "us"
     flops: int | None = None
+    # For work that is bound by memory: the least that it must move, and how fast that could be.
+    bytes: int | None = None
+    limits: Limits | None = None
+    # Where the row lies on a curve of time against length.
+    length: int | None = None
     measured: dict[str, float] = field(default_factory=dict)
     # Peers' times on an H100, from an earlier run.
     recorded: dict[str, float] = field(default_factory=dict)
+    # Corrects the records if none of their peers runs in this row.
+    expected_drift: float | None = None
     # The recorded times, corrected, of the peers that were not measured.
     estimated: dict[str, float] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
@@ -51,6 +66,25 @@ class Result:
             return None
         return self.flops / self.measured[TREADLE] * 1e-6
 
+    @property
+    def floor(self) -> float | None:
+        """The microseconds of an empty kernel, and of the bytes at the ceiling."""
+        if self.bytes is None or self.limits is None:
+            return None
+        return self.limits.empty_kernel + self.bytes / self.limits.ceiling * 1e-6
+
+    @property
+    def share_of_floor(self) -> float | None:
+        if self.floor is None or TREADLE not in self.measured:
+            return None
+        return self.floor / self.measured[TREADLE]
+
+    @property
+    def share_of_ceiling(self) -> float | None:
+        if self.bytes is None or self.limits is None or TREADLE not in self.measured:
+            return None
+        return self.bytes / self.measured[TREADLE] * 1e-6 / self.limits.ceiling
+
 
 @dataclass(frozen=True)
 class Row:
@@ -84,11 +118,12 @@ def drifts(result: Result) -> list[float]:
 def estimate_absent_peers(results: Sequence[Result]) -> None:
     """Correct the records of peers that did not run by the drift of those that did.
 
-    A row in which no recorded peer ran takes the drift of all the rows together.
+    A row in which no recorded peer ran takes its expected drift, or that of all the rows together.
     """
     overall = [drift for result in results for drift in drifts(result)]
     for result in results:
-        factor = geometric_mean(drifts(result) or overall or [1])
+        fallback = [result.expected_drift] if result.expected_drift else overall
+        factor = geometric_mean(drifts(result) or fallback or [1])
         result.estimated = {
             name: time * factor
             for name, time in result.recorded.items()

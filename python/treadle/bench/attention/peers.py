@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from treadle.bench.timing import Call
 GRADIENTS = ("dQ", "dK", "dV")
 _EVERY_PEER_TAKES = {"q", "k", "v", "causal", "scale"}
 _PACKING = ("q_offsets", "kv_offsets")
-_MODULES = {
+MODULES = {
     "fa3": "flash_attn_interface",
     "flash_attn": "flash_attn.flash_attn_interface",
     "varlen": "torch.nn.attention.varlen",
@@ -26,7 +26,7 @@ _MODULES = {
 }
 
 
-def _serve_only(inputs: Inputs, *options: str) -> None:
+def serve_only(inputs: Inputs, *options: str) -> None:
     if lacking := inputs.keys() - _EVERY_PEER_TAKES - set(options):
         raise RefusedError(f"does not take {', '.join(sorted(lacking))}")
 
@@ -37,7 +37,7 @@ def _longest(offsets: torch.Tensor) -> int:
 
 def sdpa(backend: SDPBackend | None, inputs: Inputs) -> Call:
     """PyTorch's scaled_dot_product_attention, held to one backend unless that is None."""
-    _serve_only(inputs, "bias", "dropout")
+    serve_only(inputs, "bias", "dropout")
     options = {
         "attn_mask": inputs.get("bias"),
         "dropout_p": inputs.get("dropout", 0.0),
@@ -56,8 +56,8 @@ def sdpa(backend: SDPBackend | None, inputs: Inputs) -> Call:
 
 
 def _flash_attention(peer: str, extra: Sequence[str], inputs: Inputs) -> Call:
-    _serve_only(inputs, "window", *_PACKING, "softcap", *extra)
-    module = importlib.import_module(_MODULES[peer])
+    serve_only(inputs, "window", *_PACKING, "softcap", *extra)
+    module = importlib.import_module(MODULES[peer])
     function, arguments = module.flash_attn_func, [inputs[name] for name in "qkv"]
     if (offsets := inputs.get("q_offsets")) is not None:
         function = module.flash_attn_varlen_func
@@ -74,8 +74,8 @@ def _flash_attention(peer: str, extra: Sequence[str], inputs: Inputs) -> Call:
 
 
 def _varlen(inputs: Inputs) -> Call:
-    _serve_only(inputs, "window", *_PACKING)
-    varlen_attn = importlib.import_module(_MODULES["varlen"]).varlen_attn
+    serve_only(inputs, "window", *_PACKING)
+    varlen_attn = importlib.import_module(MODULES["varlen"]).varlen_attn
     rows, offsets = inputs["q"].shape[:-2], inputs.get("q_offsets")
     if offsets is None:
         offsets = torch.arange(rows[0] + 1, dtype=torch.int32, device=inputs["q"].device) * rows[1]
@@ -92,8 +92,8 @@ def _varlen(inputs: Inputs) -> Call:
 
 
 def _flex(inputs: Inputs) -> Call:
-    _serve_only(inputs, "window", *_PACKING, "kv_lengths", "bias", "softcap", "alibi_slopes")
-    flex = importlib.import_module(_MODULES["flex"])
+    serve_only(inputs, "window", *_PACKING, "kv_lengths", "bias", "softcap", "alibi_slopes")
+    flex = importlib.import_module(MODULES["flex"])
     offsets, lengths = inputs.get("q_offsets"), inputs.get("kv_lengths")
     causal, left = inputs["causal"], inputs.get("window", (None,))[0]
     softcap, bias, slopes = (inputs.get(name) for name in ("softcap", "bias", "alibi_slopes"))
@@ -142,7 +142,7 @@ _PEERS: dict[str, Callable[[Inputs], Call]] = {
 @functools.cache
 def _importable(peer: str) -> bool:
     try:
-        importlib.import_module(_MODULES.get(peer, "torch"))
+        importlib.import_module(MODULES.get(peer, "torch"))
     except (ImportError, OSError):
         return False
     return True
@@ -172,10 +172,19 @@ def set_up(contender: Callable[[Inputs], Call], inputs: Inputs) -> Call:
     return step
 
 
-def entries(inputs: Inputs, named: Sequence[str] | None, usual: Sequence[str]) -> Entries:
+def _unfit(inputs: Inputs) -> Call:
+    raise RefusedError("is not a peer in this suite")
+
+
+def entries(
+    inputs: Inputs,
+    named: Sequence[str] | None,
+    usual: Sequence[str],
+    ways: Mapping[str, Callable[[Inputs], Call]] = _PEERS,
+) -> Entries:
     """Return Treadle and the peers that the user named, or else the usual ones at hand."""
     peers = filter(_importable, usual) if named is None else named
     return {
         TREADLE: functools.partial(set_up, _treadle, inputs),
-        **{peer: functools.partial(set_up, _PEERS[peer], inputs) for peer in peers},
+        **{peer: functools.partial(set_up, ways.get(peer, _unfit), inputs) for peer in peers},
     }

@@ -53,11 +53,14 @@ def timed_row(
     return Row(work.name, fill, work.warm_up if device == "cuda" else None)
 
 
+def records_apply() -> bool:
+    """An H200 has the same arithmetic. Rows that are bound by memory are scaled to its own."""
+    return any(model in torch.cuda.get_device_name() for model in ("H100", "H200"))
+
+
 def recorded_rows(table: Mapping[Work, dict[str, float]], args: argparse.Namespace) -> list[Row]:
-    # An H200 has the same arithmetic, and no row here is bound by memory.
-    records_apply = any(model in torch.cuda.get_device_name() for model in ("H100", "H200"))
     return [
-        timed_row(work, args, _gpu_peers(work), recorded=records if records_apply else None)
+        timed_row(work, args, _gpu_peers(work), recorded=records if records_apply() else None)
         for work, records in table.items()
     ]
 
