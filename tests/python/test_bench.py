@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import multiprocessing
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -215,6 +217,20 @@ def test_saved_results_give_the_floor_and_the_curve_again(
     assert all(f">{x}<" in drawn.read_text() for x in ("some card", "cuDNN", "floor"))
     assert drawn.stat().st_size < 30_000
     assert run_command("cache", "--from-json", saved) == 2
+
+
+@on_cpu
+def test_a_row_that_hangs_ends_the_run_and_keeps_the_rows_before(tmp_path: Path) -> None:
+    def run() -> None:
+        rows = [Row("quick", lambda _: None), Row("hung", lambda _: time.sleep(100))]
+        command.SUITES["cpu"] = command.Suite(lambda _: rows, needs_gpu=False)
+        run_command("cpu", "--timeout", 1, "--json", tmp_path / "out.json")
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    process.join()
+    assert process.exitcode == 1
+    assert [row.name for row in report.read_json(tmp_path / "out.json")[1]["cpu"]] == ["quick"]
 
 
 @on_cpu

@@ -45,6 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"any of {', '.join(_PEERS)} (default: the suite's own; flex only if named)",
     )
     add("--rounds", type=_positive, default=6, help="bursts for each contender (default: 6)")
+    add(
+        "--timeout",
+        type=_positive,
+        default=600,
+        metavar="SECONDS",
+        help="exit if a row, or a suite's compiling, lasts longer (default: %(default)s)",
+    )
     add("--seed", type=int, default=0, help="of the data and the random shapes (default: 0)")
     add("--json", type=Path, metavar="FILE", help="write the results, again after every row")
     add("--chart", type=Path, metavar="FILE", help="draw the results, as .png, .svg or .pdf")

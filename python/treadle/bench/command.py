@@ -1,10 +1,12 @@
 """Runs the chosen suites and reports them."""
 
 import argparse
+import contextlib
+import faulthandler
 import os
 import platform
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -18,6 +20,7 @@ from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
 
 # Each holds one row's tensors, of up to a few gigabytes.
 _COMPILING_THREADS = 8
+_STANDARD_ERROR = 2
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,16 @@ def _setting(args: argparse.Namespace) -> dict[str, object]:
         "rounds": args.rounds,
         "seed": args.seed,
     }
+
+
+@contextlib.contextmanager
+def _deadline(seconds: int) -> Iterator[None]:
+    """End the process if the block lasts too long. Nothing less frees it from a hung kernel."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=_STANDARD_ERROR)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _compile_ahead(rows: list[Row]) -> None:
@@ -173,10 +186,12 @@ def _run_suites(args: argparse.Namespace, chosen: dict[str, list[Row]]) -> int:
     suites: dict[str, list[Result]] = {}
     for name, rows in chosen.items():
         results = suites[name] = []
-        _compile_ahead(rows)
+        with _deadline(args.timeout):
+            _compile_ahead(rows)
         try:
             for row in tqdm(rows, desc=name, unit="row", leave=False, disable=None):
-                results.append(run_row(row))
+                with _deadline(args.timeout):
+                    results.append(run_row(row))
                 estimate_absent_peers(results)
                 if args.json is not None:
                     report.write_json(args.json, setting, suites)
