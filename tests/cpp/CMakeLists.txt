@@ -14,12 +14,13 @@ add_library(treadle_test_support OBJECT support.cpp)
 target_link_libraries(treadle_test_support PUBLIC treadle_internals GTest::gmock GTest::gtest_main)
 
 # A new *_test.cpp joins a program by its name: cpu_* the CPU engine's, sm90_*layout the one
-# that runs on a device, and any other treadle_tests.
+# that runs on a device, shipped_* the one that runs NVRTC, and any other treadle_tests.
 file(GLOB cpu_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cpu_*_test.cpp)
 list(APPEND cpu_tests dropout_test.cpp)
 file(GLOB sm90_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} sm90_*layout_test.cpp)
+file(GLOB shipped_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} shipped_*_test.cpp)
 file(GLOB other_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
-list(REMOVE_ITEM other_tests ${cpu_tests} ${sm90_tests} device_test.cpp shipped_kernels_test.cpp)
+list(REMOVE_ITEM other_tests ${cpu_tests} ${sm90_tests} ${shipped_tests} device_test.cpp)
 
 add_executable(treadle_tests ${other_tests})
 target_link_libraries(treadle_tests PRIVATE treadle_test_support)
@@ -33,7 +34,7 @@ target_link_libraries(treadle_cpu_tests PRIVATE treadle_internals GTest::gtest_m
 gtest_discover_tests(treadle_cpu_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 
 # One test for each variant, so that ctest spreads the compiler over the cores.
-add_executable(treadle_shipped_kernel_tests shipped_kernels_test.cpp)
+add_executable(treadle_shipped_kernel_tests shipped.cpp ${shipped_tests})
 target_link_libraries(treadle_shipped_kernel_tests PRIVATE
   treadle_internals GTest::gmock GTest::gtest_main)
 target_compile_definitions(treadle_shipped_kernel_tests PRIVATE

@@ -1,64 +1,24 @@
-// Compiles the default sm_90a kernels with the real NVRTC, which needs no GPU. A spill or a
-// serialised wgmma gives right results slowly, so no other test would notice one.
-//
-// TREADLE_TEST_ALL_KERNELS=1 widens the sample to every head size of every variant.
-#include <gmock/gmock.h>
+// The attention kernels of the forward and backward passes. See shipped.h.
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <set>
-#include <sstream>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "engines/attention/sm90_backward_config.h"
 #include "engines/attention/sm90_config.h"
-#include "runtime/compiler.h"
 #include "runtime/library.h"
+#include "shipped.h"
 #include "support/text.h"
-#include "treadle/system.h"
 
 namespace treadle::engines::sm90 {
 namespace {
 
-namespace fs = std::filesystem;
+using shipped::expect_no_faults;
+using shipped::wants_all_kernels;
 using support::concat;
-using testing::ElementsAre;
-using testing::HasSubstr;
-
-/// The lines of a compiler's log that tell of a fault.
-std::vector<std::string> faults_in(const std::string& log) {
-  std::vector<std::string> faults;
-  bool spills_reported = false;
-  std::istringstream lines(log);
-  for (std::string line; std::getline(lines >> std::ws, line);) {
-    const auto has = [&line](const char* text) { return line.find(text) != std::string::npos; };
-    const bool reports_spills = has("spill stores");
-    spills_reported = spills_reported || reports_spills;
-    const bool spills = reports_spills && !has(" 0 bytes spill stores, 0 bytes spill loads");
-    const bool warns = has("warning") && !line.starts_with("Remark");
-    if (spills || warns || has("(C75")) faults.push_back(line);
-  }
-  if (!spills_reported) faults.emplace_back("ptxas gave no account of spills");
-  return faults;
-}
-
-/// Lets a machine without a CUDA toolkit use the wheel that `make test` installs.
-void add_nvrtc_wheels() {
-  std::error_code absent;
-  for (const auto& python : fs::directory_iterator(TREADLE_VENV "/lib", absent)) {
-    for (const char* wheel : {"cu13", "cuda_nvrtc"}) {
-      add_nvrtc_directory(python.path() / "site-packages/nvidia" / wheel / "lib");
-    }
-  }
-}
-
-std::vector<std::string> faults_of(const runtime::KernelSource& source) {
-  add_nvrtc_wheels();
-  return faults_in(runtime::compile(source).log);
-}
 
 struct Kernel {
   /// The tiles, under the names of their knobs.
@@ -66,13 +26,6 @@ struct Kernel {
   runtime::KernelSource source;
   std::string problem = {};
 };
-
-void expect_no_faults(const Kernel& kernel) {
-  std::string faults;
-  for (const std::string& fault : faults_of(kernel.source)) faults += " | " + fault;
-  if (!faults.empty())
-    ADD_FAILURE() << "FAULT " << kernel.problem << kernel.configuration << faults;
-}
 
 /// Everything but the head sizes that enters the choice of a kernel.
 struct Variant {
@@ -87,6 +40,8 @@ struct Variant {
   bool sinks = false;
   bool dropout = false;
   double scale = 1;
+  /// The head size of the quick sample.
+  int size = 128;
   /// Left out unless TREADLE_TEST_ALL_KERNELS is set.
   bool rare = false;
 };
@@ -98,15 +53,15 @@ void PrintTo(const Variant& variant, std::ostream* out) {  // NOLINT(readability
 constexpr Variant kVariants[] = {
     {.name = "Plain"},
     {.name = "Lengths", .lengths = true},
-    {.name = "Window64", .window = 64},
-    {.name = "Window256", .window = 256},
-    {.name = "Float16", .type = DataType::kFloat16},
-    {.name = "BoolBias", .bias = DataType::kBool},
+    {.name = "Window64", .window = 64, .size = 64},
+    {.name = "Window256", .window = 256, .size = 256},
+    {.name = "Float16", .type = DataType::kFloat16, .size = 64},
+    {.name = "BoolBias", .bias = DataType::kBool, .size = 64},
     {.name = "BFloat16Bias", .bias = DataType::kBFloat16},
-    {.name = "Float32Bias", .bias = DataType::kFloat32},
+    {.name = "Float32Bias", .bias = DataType::kFloat32, .size = 256},
     {.name = "BiasGradient", .bias = DataType::kBFloat16, .bias_gradient = true},
-    {.name = "Softcap", .softcap = true},
-    {.name = "Alibi", .alibi = true},
+    {.name = "Softcap", .softcap = true, .size = 256},
+    {.name = "Alibi", .alibi = true, .size = 64},
     {.name = "Sinks", .sinks = true},
     {.name = "Dropout", .dropout = true},
     {.name = "Everything",
@@ -122,8 +77,6 @@ constexpr Variant kVariants[] = {
     {.name = "Float64Bias", .bias = DataType::kFloat64, .rare = true},
     {.name = "NegativeScale", .scale = -1, .rare = true},
 };
-
-bool wants_all_kernels() { return runtime::environment("TREADLE_TEST_ALL_KERNELS") == "1"; }
 
 std::vector<Variant> variants() {
   std::vector<Variant> chosen(std::begin(kVariants), std::end(kVariants));
@@ -209,6 +162,8 @@ std::vector<Kernel> sample_of(Variant variant) {
     }
     return kernels;
   }
+  add(variant.size, variant.size);
+  if (!shipped::wants_more_kernels()) return kernels;
   for (const int size : {64, 128, 256}) add(size, size);
   if (plain) {
     for (const int size : {40, 96}) add(size, size);
@@ -225,7 +180,9 @@ TEST_P(ShippedKernels, CompileWithoutFaults) {
   for (const Variant& variant : variants()) {
     for (const Kernel& kernel : sample_of(variant)) {
       const bool is_new = seen.insert(kernel.source.text).second;
-      if (is_new && variant.name == GetParam().name) expect_no_faults(kernel);
+      if (is_new && variant.name == GetParam().name) {
+        expect_no_faults(kernel.problem + kernel.configuration, kernel.source);
+      }
     }
   }
 }
@@ -240,58 +197,7 @@ TEST(ShippedHelperKernels, CompileWithoutFaults) {
         BackwardHelper::kQuerySums, BackwardHelper::kSinks, BackwardHelper::kBias}) {
     requests.push_back(helper_kernel(helper));
   }
-  for (const auto& request : requests) expect_no_faults({request.source.entry, request.source});
-}
-
-runtime::KernelSource source_with(const std::string& body) {
-  return {"test",
-          "extern \"C\" __global__ void __launch_bounds__(1024) test(volatile float* data) {" +
-              body + "}",
-          "sm_90a"};
-}
-
-TEST(ShippedKernelCheck, PassesACleanKernel) {
-  EXPECT_THAT(faults_of(source_with("data[0] = 1;")), testing::IsEmpty());
-}
-
-TEST(ShippedKernelCheck, CatchesASpill) {
-  // 1024 threads have 64 registers each.
-  const auto source = source_with(R"(
-    float held[128];
-    #pragma unroll
-    for (int i = 0; i < 128; ++i) held[i] = data[i + threadIdx.x];
-    #pragma unroll
-    for (int i = 0; i < 128; ++i) data[i + threadIdx.x] = held[127 - i];
-  )");
-  EXPECT_THAT(faults_of(source), ElementsAre(HasSubstr("bytes spill stores")));
-}
-
-TEST(ShippedKernelCheck, CatchesASerialisedWgmma) {
-  // The accumulator is read while a product is in flight.
-  const auto source = source_with(R"(
-    const unsigned long long operand = *reinterpret_cast<volatile unsigned long long*>(data);
-    float d[4] = {data[2], data[3], data[4], data[5]};
-    asm volatile("wgmma.fence.sync.aligned;");
-    #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
-                   "{%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;"
-                   : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(operand));
-      data[i] = d[0];
-    }
-    asm volatile("wgmma.commit_group.sync.aligned;");
-    asm volatile("wgmma.wait_group.sync.aligned 0;");
-    for (int i = 0; i < 4; ++i) data[i] = d[i];
-  )");
-  EXPECT_THAT(faults_of(source), testing::Contains(HasSubstr("serialized")));
-}
-
-TEST(ShippedKernelCheck, CatchesAWarning) {
-  EXPECT_THAT(faults_of(source_with("int unused;")), ElementsAre(HasSubstr("unused")));
-}
-
-TEST(ShippedKernelCheck, RefusesALogWithoutPtxas) {
-  EXPECT_THAT(faults_in(""), ElementsAre(HasSubstr("no account of spills")));
+  for (const auto& request : requests) expect_no_faults(request.source.entry, request.source);
 }
 
 }  // namespace
