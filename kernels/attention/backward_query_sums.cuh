@@ -59,7 +59,7 @@ class QuerySummer {
     for (int i = 0; i < Sums::kCount; i += 2) {
       const u32 address = Staging::right_of(own, i / 4 % 4 * 8) + i / 16 * panel_bytes +
                           Sums::half(i) * 8 * tile::kPanelRowBytes;
-      tile::store_shared(address, sums.values[i], sums.values[i + 1]);
+      tile::shared_object<tile::Floats<2>>(address) = {{sums.values[i], sums.values[i + 1]}};
     }
   }
 

@@ -7,6 +7,9 @@
 
 namespace treadle::attention {
 
+/// How K and V reach shared memory; see forward_loader.cuh.
+enum class Loader : int { kBlocks, kPages, kRows };
+
 struct ForwardConfig {
   ScoreConfig score;
   int qk_size;
@@ -14,6 +17,7 @@ struct ForwardConfig {
   bool sinks;
   /// Lengths or offsets are on the device, so tiles come from the table of sequence_table.cuh.
   bool device_lengths;
+  Loader loader;
 
   /// Warpgroups of 64 query rows each.
   int consumers;

@@ -80,12 +80,10 @@ class Consumer {
     const ThreadRows rows = thread_rows();
     policy_.move_to(parameters_.score, work().visibility, work().batch, work().first_head, rows);
     if constexpr (kConfig.score.dropout) {
-      const DropoutParameters& dropout = parameters_.score.dropout;
-      const u32 head = static_cast<u32>(work().batch) * parameters_.score.heads + work().first_head;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        dropout_[half] = dropout_row(dropout.seed.at(0), dropout.offset.at(0),
-                                     head + rows.head[half], rows.token[half]);
+        dropout_[half] =
+            dropout_row_of(parameters_.score, work().batch, work().first_head, rows, half);
       }
     }
     Shared::q_ring(consumer_).wait_full(q_at_);
@@ -247,16 +245,8 @@ class Consumer {
   __forceinline__ void finish_softmax(Scores& scores) {
     softmax_.template exponentiate<kWidth, tile::lesser(kConfig.overlap, kWidth / 2), kWidth / 2>(
         scores, parameters_.score.to_log2);
-    if constexpr (kConfig.score.dropout) {
-      const int own_key = key_ + tile::fragment_column();
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) {
-        const u32 threshold = parameters_.score.dropout.threshold;
-        if (!dropout_[scores.half(i)].keeps(own_key + scores.column(i), threshold)) {
-          scores.values[i] = 0;
-        }
-      }
-    }
+    if constexpr (kConfig.score.dropout)
+      drop_weights<kWidth>(scores, dropout_, parameters_.score, key_);
     // If the tile ends here, its P V runs at full width.
     weights_ = {};
     tile::convert<kWidth>(weights_, scores);

@@ -1,64 +1,170 @@
-// The two threads that stream K and V.
+// The two warps that stream K and V.
+//
+//   Loader    a block of keys is           for
+//   kBlocks   one box, sent by one lane    rows that lie in a line
+//   kPages    a box for each lane          pages whose size is a multiple of 8
+//   kRows     copied by cp.async           all other pages, and FP8, which is widened in place
 //
 // A consumer's step uses the keys of one block and the values of the block before, so V's ring
 // starts with a blank stage and K's ends with one. Both rings are then always at the same position.
 #pragma once
 
+#include "attention/cache_copy.cuh"
 #include "attention/forward_shared.cuh"
 #include "attention/tile_source.cuh"
 #include "tile/row_window.cuh"
 
 namespace treadle::attention {
 
-template <ForwardConfig kConfig, bool kValues, class Tile>
-__forceinline__ void stream_blocks(const ForwardParameters& parameters, Tile stages) {
+template <ForwardConfig kConfig, bool kValues>
+class Stream {
   using Shared = ForwardShared<kConfig>;
-  const auto ring = kValues ? Shared::v_ring() : Shared::k_ring();
-  const tile::TensorMap& map = kValues ? parameters.v_map : parameters.k_map;
-  const tile::RowWindow& window = kValues ? parameters.v.window : parameters.k.window;
-  // In a cluster each block fetches its share of the rows for both.
-  const bool clustered = Shared::cluster(parameters) > 1;
-  const int first_row = Shared::cluster_rank(parameters) * window.box_rows;
+  static constexpr int kBlock = kConfig.key_block;
+  static constexpr bool kOneLane = kConfig.loader == Loader::kBlocks;
 
-  typename Shared::KvRing::Position at;
-  const auto pass_blank_stage = [&] {
-    ring.pass(at);
-    at.advance();
-  };
+ public:
+  __forceinline__ explicit Stream(const ForwardParameters& parameters) : parameters_(parameters) {}
 
-  tile::prefetch_tensor_map(map);
-  if constexpr (kValues) pass_blank_stage();
-  for (typename Shared::WorkRing::Position work_at;; work_at.advance()) {
-    Shared::work_ring().wait_full(work_at);
-    const Work& work = Shared::work(work_at.stage);
-    if (work.finished) break;
-    const i64 start = kValues ? work.v_start : work.k_start;
-    const int key_begin = work.key_begin;
-    const int key_end = work.key_end;
-    const int last_key = work.last_key;
-    const int claim_key = tile::lesser(last_key, key_begin + kClaimLead * kConfig.key_block);
-    tile::mbarrier_arrive(Shared::work_ring().empty(work_at));
+  template <class Tile>
+  __forceinline__ void run(Tile stages) {
+    if (kOneLane && !tile::elect_one()) return;
+    if constexpr (kConfig.loader != Loader::kRows) tile::prefetch_tensor_map(map());
+    if constexpr (kValues) pass_blank_stage();
+    for (typename Shared::WorkRing::Position work_at;; work_at.advance()) {
+      Shared::work_ring().wait_full(work_at);
+      const Work& work = Shared::work(work_at.stage);
+      if (work.finished) break;
+      const int key_begin = work.key_begin;
+      const int last_key = work.last_key;
+      const int claim_key = tile::lesser(last_key, key_begin + kClaimLead * kBlock);
+      move_to(work);
+      arrive(Shared::work_ring().empty(work_at));
 
 #pragma unroll 1
-    for (int key = last_key; key >= key_begin; key -= kConfig.key_block, at.advance()) {
-      if (kConfig.device_lengths && !kValues && key == claim_key) {
-        tile::mbarrier_arrive(Shared::claim_barrier());
-      }
-      const tile::RowBox box = tile::row_box(window, start, key + first_row, key_end);
-      const u32 full = ring.full(at);
-      ring.wait_empty(at);
-      tile::mbarrier_arrive_expecting(full, Tile::kBytes);
-      tile::for_each_panel(box, stages[at.stage], [&](const auto& coordinates, u32 to) {
-        if (clustered) {
-          tile::tma_multicast(to + first_row * tile::kPanelRowBytes, map, coordinates, full, 0b11);
+      for (int key = last_key; key >= key_begin; key -= kBlock, at_.advance()) {
+        if (kConfig.device_lengths && !kValues && key == claim_key) arrive(Shared::claim_barrier());
+        if constexpr (kConfig.loader == Loader::kBlocks) {
+          load_block(stages[at_.stage], key);
+        } else if constexpr (kConfig.loader == Loader::kPages) {
+          load_pages(stages[at_.stage], key);
         } else {
-          tile::tma_load(to, map, coordinates, full);
+          load_rows(stages[at_.stage], key);
         }
+      }
+    }
+    if constexpr (!kValues) pass_blank_stage();
+    if (Shared::cluster(parameters_) > 1) ring().drain(at_);
+  }
+
+ private:
+  static __forceinline__ auto ring() { return kValues ? Shared::v_ring() : Shared::k_ring(); }
+  [[nodiscard]] __forceinline__ const tile::TensorMap& map() const {
+    return kValues ? parameters_.v_map : parameters_.k_map;
+  }
+  [[nodiscard]] __forceinline__ const tile::RowWindow& window() const {
+    return kValues ? parameters_.v.window : parameters_.k.window;
+  }
+  [[nodiscard]] __forceinline__ RowFinder<true> finder() const {
+    return {kValues ? parameters_.v_cache : parameters_.k_cache, start_, batch_};
+  }
+
+  /// True in one lane, once all have come this far.
+  static __forceinline__ bool gather_lanes() {
+    if constexpr (!kOneLane) tile::sync_warp();
+    return kOneLane || tile::elect_one();
+  }
+  static __forceinline__ void arrive(u32 barrier) {
+    if (gather_lanes()) tile::mbarrier_arrive(barrier);
+  }
+
+  __forceinline__ void pass_blank_stage() {
+    ring().wait_empty(at_);
+    arrive(ring().full(at_));
+    at_.advance();
+  }
+
+  __forceinline__ void move_to(const Work& work) {
+    start_ = kValues ? work.v_start : work.k_start;
+    key_end_ = work.key_end;
+    if constexpr (kOneLane && kConfig.device_lengths) start_ += work.kv_first * window().row_stride;
+    if constexpr (!kOneLane) batch_ = work.batch;
+    if constexpr (kConfig.loader == Loader::kRows) first_row_ = work.kv_first;
+  }
+
+  /// Keys past the end stand for the last one, so that the table is read only where it is in use.
+  [[nodiscard]] __forceinline__ int row_of(int key) const {
+    return tile::greater(first_row_ + tile::lesser(key, key_end_ - 1), 0);
+  }
+
+  template <class Tile>
+  __forceinline__ void load_block(Tile stage, int key) const {
+    // In a cluster each block fetches its share of the rows for both.
+    const int first = Shared::cluster_rank(parameters_) * window().box_rows;
+    const tile::RowBox box = tile::row_box(window(), start_, key + first, key_end_);
+    const u32 full = ring().full(at_);
+    ring().wait_empty(at_);
+    tile::mbarrier_arrive_expecting(full, Tile::kBytes);
+    tile::for_each_panel(box, stage, [&](const auto& coordinates, u32 to) {
+      if (Shared::cluster(parameters_) > 1) {
+        tile::tma_multicast(to + first * tile::kPanelRowBytes, map(), coordinates, full, 0b11);
+      } else {
+        tile::tma_load(to, map(), coordinates, full);
+      }
+    });
+  }
+
+  template <class Tile>
+  __forceinline__ void load_pages(Tile stage, int key) const {
+    const int first = tile::lane_index() * window().box_rows;
+    RowFinder<true> row = finder();
+    row.look_up(row_of(key + tile::lesser(first, kBlock - 1)));
+    const tile::RowBox box = tile::row_box(window(), row.found(), 0, key_end_ - key - first);
+    const u32 full = ring().full(at_);
+    ring().wait_empty(at_);
+    if (gather_lanes()) tile::mbarrier_arrive_expecting(full, Tile::kBytes);
+    tile::sync_warp();
+    if (first < kBlock) {
+      tile::for_each_panel(box, stage, [&](const auto& coordinates, u32 to) {
+        tile::tma_load(to + first * tile::kPanelRowBytes, map(), coordinates, full);
       });
     }
   }
-  if constexpr (!kValues) pass_blank_stage();
-  if (clustered) ring.drain(at);
-}
+
+  template <class Tile>
+  __forceinline__ void load_rows(Tile stage, int key) const {
+    using Stored = typename ScalarType<kConfig.score.cache>::Type;
+    constexpr int kPerChunk = 16 / sizeof(Stored);
+    constexpr int kChunks = (kValues ? kConfig.v_size : kConfig.qk_size) / kPerChunk;
+    constexpr int kPaddedChunks = kValues ? kChunks : kConfig.qk_depth() / kPerChunk;
+    const auto* const data =
+        static_cast<const Stored*>(kValues ? parameters_.v_data : parameters_.k_data);
+    RowFinder<true> row = finder();
+    row.look_up(row_of(key + tile::lane_index() % 16));
+    ring().wait_empty(at_);
+#pragma unroll 1
+    for (int first = 0; first < kBlock; first += 16) {
+      const Stored* const own_row = data + row.found();
+      row.look_up(row_of(key + first + 16 + tile::lane_index() % 16));
+      copy_rows<16, kChunks, kPaddedChunks>(own_row, key_end_ - key - first, [&](int r, int chunk) {
+        return stage.chunk(r, chunk * kPerChunk) + first * tile::kPanelRowBytes;
+      });
+    }
+    tile::copy_commit();
+    tile::copy_wait<0>();
+    if constexpr (is_float8(kConfig.score.cache)) {
+      tile::sync_warp();
+      widen_in_place<Stored, kChunks>(stage);
+    }
+    tile::fence_async_shared();
+    arrive(ring().full(at_));
+  }
+
+  const ForwardParameters& parameters_;
+  typename Shared::KvRing::Position at_;
+  i64 start_ = 0;
+  int key_end_ = 0;
+  int batch_ = 0;
+  int first_row_ = 0;
+};
 
 }  // namespace treadle::attention

@@ -29,7 +29,7 @@ class OutputWriter {
         const int head = work.first_head + rows.head[half];
         row = with_sink(row, head_value(parameters.score.sinks, 0, head));
       }
-      if constexpr (kConfig.score.dropout) row.normaliser *= parameters.score.dropout.keep_scale;
+      row.normaliser *= output_scale<kConfig.score>(parameters.score, work.batch, work.first_head);
       if (kConfig.device_lengths && rows.token[half] >= work.visibility.rows) {
         row = {0, minus_infinity()};
       }

@@ -1,6 +1,7 @@
 // What the host passes to the sm90 forward kernels at each launch.
 #pragma once
 
+#include "attention/cache_rows.h"
 #include "attention/forward_config.h"
 #include "attention/score_parameters.h"
 #include "attention/sequence.h"
@@ -24,11 +25,19 @@ struct ForwardParameters {
   u32 heads_per_k, heads_per_v;
   /// Blocks that share a tile's K and V: 1 or 2.
   i32 cluster;
+
+  /// For the loaders of pages and of rows.
+  CacheRows k_cache, v_cache;
+  const void *k_data, *v_data;
+  /// A tile's first key is rounded down to a multiple of this, so that no box spans two pages.
+  tile::Divisor key_step;
 };
 
 struct ForwardTableParameters {
   BatchLayout layout;
   TileOrder<Sequence> order;
+  /// Sequences with fewer queries are left to the decode kernel.
+  i32 least_tokens;
 };
 
 }  // namespace treadle::attention

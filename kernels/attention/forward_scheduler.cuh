@@ -18,6 +18,9 @@ __forceinline__ void describe_work(const ForwardParameters& parameters,
   ColumnRange keys = visibility.any(band, first_token, parameters.order.shape.tokens);
   // An even start lets the bias be read in pairs.
   if constexpr (kConfig.score.bias != Scalar::kNone) keys.begin &= ~1;
+  if constexpr (kConfig.loader == Loader::kPages) {
+    keys.begin -= parameters.key_step.remainder(keys.begin);
+  }
   const i32 last_key = last_block(keys, kConfig.key_block);
 
   work.key_begin = keys.begin;
@@ -29,6 +32,7 @@ __forceinline__ void describe_work(const ForwardParameters& parameters,
   work.first_head = head;
   work.output_rows = sequence.output_rows;
   work.lse_rows = sequence.lse_rows;
+  if constexpr (kConfig.device_lengths) work.kv_first = sequence.kv_first;
   work.k_start = sequence.k_start + head / parameters.heads_per_k * parameters.k.head_stride;
   work.v_start = sequence.v_start + head / parameters.heads_per_v * parameters.v.head_stride;
   work.output_start = sequence.output_start + head * parameters.output.head_stride;

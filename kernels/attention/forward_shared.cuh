@@ -24,7 +24,7 @@ struct alignas(16) Work {
   /// Set in the work that follows the last tile. It has no rows, and lets the pipeline run out.
   i32 finished;
   Visibility visibility;
-  i32 batch, first_head, output_rows, lse_rows;
+  i32 batch, first_head, output_rows, lse_rows, kv_first;
   /// Elements to row 0 of the tile's first head.
   i64 k_start, v_start, output_start, lse_start;
   Share shares[3];

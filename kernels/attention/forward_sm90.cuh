@@ -1,7 +1,7 @@
 // Attention forward on Hopper: one persistent block for each SM.
 //
 //   warp 0       picks tiles, publishes them in the work ring, loads Q   forward_scheduler.cuh
-//   warps 1, 2   stream K and V, one thread each                         forward_loader.cuh
+//   warps 1, 2   stream K and V                                          forward_loader.cuh
 //   warpgroups   64 rows of the tile each                                forward_consumer.cuh
 //
 // A consumer's step issues Q K^T of one block of keys and P V of the block before, and takes the
@@ -11,7 +11,7 @@
 //   ring   filled by         emptied by
 //   work   scheduler         both loaders; each consumer warp, once it has written O
 //   Q      scheduler's TMA   the four warps of the consumer that owns the ring
-//   K, V   loader's TMA      each consumer warp of the cluster
+//   K, V   its loader        each consumer warp of the cluster
 //
 // Registers: 40 + 2 x 232, 24 + 2 x 240 or 32 + 3 x 160. Shared memory: forward_config.h.
 #pragma once
@@ -26,7 +26,8 @@ namespace treadle::attention {
 template <ForwardConfig kConfig>
 __forceinline__ void forward_sm90(const ForwardParameters& parameters) {
   using Shared = ForwardShared<kConfig>;
-  constexpr bool kWide = kConfig.v_size > 192 && !kConfig.multicast && kConfig.score.plain();
+  constexpr bool kWide = kConfig.v_size > 192 && !kConfig.multicast && kConfig.score.plain() &&
+                         kConfig.loader != Loader::kRows;
   constexpr int kConsumerRegisters = kConfig.consumers == 3 ? 160 : (kWide ? 240 : 232);
   constexpr int kProducerRegisters = tile::spare_registers(kConfig.consumers, kConsumerRegisters);
   static_assert(kProducerRegisters >= 24);
@@ -49,9 +50,9 @@ __forceinline__ void forward_sm90(const ForwardParameters& parameters) {
     if (warp == 0) {
       schedule_tiles<kConfig>(parameters);
     } else if (warp == 1) {
-      if (tile::elect_one()) stream_blocks<kConfig, false>(parameters, Shared::k());
+      Stream<kConfig, false>{parameters}.run(Shared::k());
     } else if (warp == 2) {
-      if (tile::elect_one()) stream_blocks<kConfig, true>(parameters, Shared::v());
+      Stream<kConfig, true>{parameters}.run(Shared::v());
     }
   } else {
     tile::grow_registers<kConsumerRegisters>();

@@ -22,7 +22,42 @@ struct ThreadRows {
       head[half] = row & ((1 << pack_shift) - 1);
     }
   }
+
+  /// Where rows count through each token's `group` of heads.
+  __forceinline__ ThreadRows(const tile::Divisor& group, int warp_first_row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      token[half] = group.divide(warp_first_row + tile::fragment_row(half));
+      head[half] = group.remainder(warp_first_row + tile::fragment_row(half));
+    }
+  }
 };
+
+__forceinline__ DropoutRow dropout_row_of(const ScoreParameters& parameters, int batch,
+                                          int first_head, const ThreadRows& rows, int half) {
+  const u32 head = static_cast<u32>(batch) * parameters.heads + first_head + rows.head[half];
+  return dropout_row(parameters.dropout.seed.at(0), parameters.dropout.offset.at(0), head,
+                     rows.token[half]);
+}
+
+template <int kWidth, int kBlock>
+__forceinline__ void drop_weights(tile::Accumulator<kBlock>& weights, const DropoutRow (&rows)[2],
+                                  const ScoreParameters& parameters, int first_key) {
+  const int own_key = first_key + tile::fragment_column();
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) {
+    if (!rows[weights.half(i)].keeps(own_key + weights.column(i), parameters.dropout.threshold)) {
+      weights.values[i] = 0;
+    }
+  }
+}
+
+/// What O is multiplied by, besides the softmax's normaliser.
+template <ScoreConfig kConfig>
+__forceinline__ float output_scale(const ScoreParameters& parameters, int batch, int head) {
+  const float kept = kConfig.dropout ? parameters.dropout.keep_scale : 1;
+  return is_float8(kConfig.cache) ? kept * parameters.v_descale.at(batch, head) : kept;
+}
 
 /// A bias that cannot be read in pairs is read `kBiasRun` columns at a time, which bounds the
 /// registers that its addresses take.
@@ -37,6 +72,9 @@ class ScorePolicy {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = first_head + rows.head[half];
+      if constexpr (is_float8(kConfig.cache)) {
+        descale_[half] = parameters.k_descale.at(batch, first_head);
+      }
       if constexpr (kConfig.alibi) {
         // A tile with no rows may belong to no batch entry.
         slope_[half] = visibility.rows > 0 ? head_value(parameters.alibi_slopes, batch, head) : 0;
@@ -52,9 +90,16 @@ class ScorePolicy {
     }
   }
 
-  /// Leaves tanh of the scaled scores, if there is a soft cap.
+  /// With an FP8 cache, after `move_to`: one more factor that a row's raw scores lack.
+  __forceinline__ void descale_row(int half, float factor) { descale_[half] *= factor; }
+
+  /// Descales, and leaves tanh of the scaled scores if there is a soft cap.
   template <int kWidth>
-  static __forceinline__ void cap(Scores& scores, const ScoreParameters& parameters) {
+  __forceinline__ void cap(Scores& scores, const ScoreParameters& parameters) const {
+    if constexpr (is_float8(kConfig.cache)) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) scores.values[i] *= descale_[Scores::half(i)];
+    }
     if constexpr (kConfig.softcap) {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
@@ -135,6 +180,7 @@ class ScorePolicy {
     }
   }
 
+  float descale_[2];
   float slope_[2];
   int diagonal_[2];
   const BiasValue* bias_row_[2];

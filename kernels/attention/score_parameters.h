@@ -18,9 +18,15 @@ enum class Scalar : int {
   kFloat8E5M2
 };
 
+constexpr bool is_float8(Scalar type) {
+  return type == Scalar::kFloat8E4M3 || type == Scalar::kFloat8E5M2;
+}
+
 /// The part that is compiled in.
 struct ScoreConfig {
   Scalar element;
+  /// Of K and V: `element`, or FP8.
+  Scalar cache;
   Scalar bias;
   bool softcap;
   bool alibi;
@@ -36,7 +42,9 @@ struct ScoreConfig {
     return additive_bias() || alibi || (!positive_scale && !softcap);
   }
   /// Whether anything is kept in registers for each row.
-  [[nodiscard]] constexpr bool plain() const { return bias == Scalar::kNone && !alibi && !dropout; }
+  [[nodiscard]] constexpr bool plain() const {
+    return bias == Scalar::kNone && !alibi && !dropout && !is_float8(cache);
+  }
 };
 
 /// A value for each batch entry and head, of any float type.
@@ -44,6 +52,18 @@ struct HeadValues {
   const void* data;
   i64 batch_stride, head_stride;
   Scalar type;
+};
+
+/// What an FP8 cache's values are multiplied by, for each batch entry and head of the cache.
+struct Descale {
+  const float* data;
+  i64 batch_stride, head_stride;
+  tile::Divisor query_heads;
+
+  [[nodiscard]] float at(i32 batch, i32 query_head) const {
+    if (data == nullptr) return 1;
+    return data[batch * batch_stride + query_heads.divide(query_head) * head_stride];
+  }
 };
 
 struct Bias {
@@ -61,6 +81,7 @@ struct ScoreParameters {
   Bias bias;
   HeadValues alibi_slopes, sinks;
   DropoutParameters dropout;
+  Descale k_descale, v_descale;
 };
 
 }  // namespace treadle::attention

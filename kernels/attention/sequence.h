@@ -36,6 +36,10 @@ struct RowLayout {
 
   [[nodiscard]] bool ragged() const { return offsets.data != nullptr; }
 
+  [[nodiscard]] i64 offset(i32 head, i32 row) const {
+    return head * head_stride + row * row_stride;
+  }
+
   [[nodiscard]] i64 start(i32 batch) const {
     if (!ragged()) return batch * batch_stride;
     return tile::clamp<i64>(offsets.at(batch), 0, limit / multiplier) * multiplier & ~low_bits;

@@ -5,8 +5,7 @@
 #include "attention/backward_parameters.h"
 #include "attention/forward_parameters.h"
 #include "attention/tile_order.h"
-#include "tile/ptx/math.cuh"
-#include "tile/ptx/thread.cuh"
+#include "tile/warp.cuh"
 
 namespace treadle::attention {
 
@@ -14,10 +13,7 @@ namespace treadle::attention {
 __forceinline__ u32 block_running_sum(u32 value, u32* warp_sums, u32& total) {
   const int lane = tile::thread_index() % 32;
   const int warp = tile::thread_index() / 32;
-  for (int step = 1; step < 32; step *= 2) {
-    const u32 before = tile::shuffle(value, tile::greater(lane - step, 0));
-    if (lane >= step) value += before;
-  }
+  value = tile::warp_running_sum(value);
   if (lane == 31) warp_sums[warp] = value;
   tile::sync_block();
   total = 0;
@@ -77,8 +73,10 @@ __forceinline__ void write_sequence_table(const TileOrder<Description>& order, D
 }
 
 __forceinline__ void write_forward_table(const ForwardTableParameters& parameters) {
-  write_sequence_table(parameters.order,
-                       [&](int index) { return describe_sequence(parameters.layout, index); });
+  write_sequence_table(parameters.order, [&](int index) {
+    const Sequence sequence = describe_sequence(parameters.layout, index);
+    return sequence.q_length < parameters.least_tokens ? Sequence{} : sequence;
+  });
 }
 
 /// Two blocks: one by queries and one by keys.

@@ -241,10 +241,9 @@ __forceinline__ void multiply_along_rows(Accumulator<kColumns>& d,
   }
 }
 
-/// `address` is aligned to 8 bytes.
-__forceinline__ void store_shared(u32 address, float first, float second) {
-  u8* const pointer = shared_memory() + (address - shared_address(shared_memory()));
-  *reinterpret_cast<Floats<2>*>(pointer) = {{first, second}};
+template <class T>
+__forceinline__ T& shared_object(u32 address) {
+  return *reinterpret_cast<T*>(shared_memory() + (address - shared_address(shared_memory())));
 }
 
 // Reductions over the four lanes that share a row.

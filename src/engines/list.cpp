@@ -3,12 +3,13 @@
 #include "engines/attention/cpu.h"
 #include "engines/attention/sm90.h"
 #include "engines/attention/sm90_backward.h"
+#include "engines/attention/sm90_decode.h"
 #include "engines/engine.h"
 
 namespace treadle::engines {
 
 std::span<const AttentionEngine* const> attention_engines() {
-  static constexpr std::array kEngines = {&kSm90Attention, &kCpuAttention};
+  static constexpr std::array kEngines = {&kSm90Decode, &kSm90Attention, &kCpuAttention};
   return kEngines;
 }
 

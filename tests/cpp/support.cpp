@@ -6,6 +6,7 @@
 #include "engines/attention/cpu.h"
 #include "engines/attention/sm90.h"
 #include "engines/attention/sm90_backward.h"
+#include "engines/attention/sm90_decode.h"
 
 namespace treadle::tests {
 namespace {
@@ -74,7 +75,7 @@ TemporaryFolder::~TemporaryFolder() {
 
 // The linker takes these in place of the lists in the static library.
 std::span<const treadle::engines::AttentionEngine* const> treadle::engines::attention_engines() {
-  static constexpr std::array kEngines = {&tests::kScriptedAttention, &kSm90Attention,
+  static constexpr std::array kEngines = {&tests::kScriptedAttention, &kSm90Decode, &kSm90Attention,
                                           &kCpuAttention};
   return std::span(kEngines).subspan(tests::script == nullptr ? 1 : 0);
 }

@@ -8,6 +8,8 @@
 #include "engines/attention/batch_layout.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/attention/sm90_config.h"
+#include "engines/attention/sm90_decode.h"
+#include "engines/attention/sm90_decode_config.h"
 #include "engines/attention/sm90_support.h"
 #include "engines/knobs.h"
 #include "engines/row_window_map.h"
@@ -19,6 +21,7 @@ namespace {
 
 using attention::ForwardConfig;
 using attention::ForwardParameters;
+using attention::Loader;
 using graph::AttentionProblem;
 
 // How the tiles are laid over the GPU. Unlike the configuration, this may follow the lengths.
@@ -53,8 +56,11 @@ ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardCo
   const int shift = schedule.pack_shift;
   ForwardParameters p = {};
   p.q = sm90::rows_of(problem.q, 64 >> shift);
-  p.k = sm90::rows_of(problem.k, config.key_block / schedule.cluster);
-  p.v = sm90::rows_of(problem.v, config.key_block / schedule.cluster);
+  const int box_rows = config.loader == Loader::kPages ? sm90::page_box_rows(problem, config)
+                                                       : config.key_block / schedule.cluster;
+  p.k = sm90::rows_of(problem.k, box_rows);
+  p.v = sm90::rows_of(problem.v, box_rows);
+  p.key_step = tile::Divisor::of(box_rows);
   p.output = sm90::rows_of(problem.output, 16 >> shift);
   if (problem.lse) p.lse = sm90::rows_of(*problem.lse);
   p.pack_shift = shift;
@@ -79,14 +85,18 @@ ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardCo
 class Sm90Forward final : public Executable {
  public:
   Sm90Forward(const AttentionProblem& problem, const ForwardConfig& config,
-              const Schedule& schedule, int device)
+              const Schedule& schedule, int least_tokens, int device)
       : problem_(problem),
+        loader_(config.loader),
+        least_tokens_(least_tokens),
         parameters_(
             parameters_of(problem, config, schedule, runtime::device_facts(device).l2_bytes)),
         q_map_(problem.q, parameters_.q.window, 1 << schedule.pack_shift),
-        k_map_(problem.k, parameters_.k.window, 1),
-        v_map_(problem.v, parameters_.v.window, 1),
         output_map_(problem.output, parameters_.output.window, 1 << schedule.pack_shift) {
+    if (loader_ != Loader::kRows) {
+      k_map_.emplace(problem.k, parameters_.k.window, 1);
+      v_map_.emplace(problem.v, parameters_.v.window, 1);
+    }
     std::vector<runtime::KernelRequest> requests = {sm90::forward_kernel(config)};
     if (config.device_lengths) requests.push_back(sm90::forward_table_kernel());
     kernels_ = runtime::load_kernels(requests, device);
@@ -105,9 +115,7 @@ class Sm90Forward final : public Executable {
   }
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
-    const bool tiled = operand.id == problem_.q.id || operand.id == problem_.k.id ||
-                       operand.id == problem_.v.id || operand.id == problem_.output.id;
-    return tiled ? 16 : size_of(operand.type);
+    return sm90::alignment_of(problem_, operand);
   }
 
   void run(const Execution& execution) const override {
@@ -118,14 +126,20 @@ class Sm90Forward final : public Executable {
     p.score = sm90::score_parameters(problem_, execution);
     const void* const spare = has_table() ? execution.workspace : p.output_data;
     q_map_.encode(sm90::map_base(problem_.q, execution, spare), p.q_map);
-    k_map_.encode(sm90::map_base(problem_.k, execution, spare), p.k_map);
-    v_map_.encode(sm90::map_base(problem_.v, execution, spare), p.v_map);
+    if (k_map_) k_map_->encode(sm90::map_base(problem_.k, execution, spare), p.k_map);
+    if (v_map_) v_map_->encode(sm90::map_base(problem_.v, execution, spare), p.v_map);
     output_map_.encode(sm90::map_base(problem_.output, execution, spare), p.output_map);
+    if (loader_ != Loader::kBlocks) {
+      p.k_cache = cache_rows(problem_.k, execution);
+      p.v_cache = cache_rows(problem_.v, execution);
+      p.k_data = execution.addresses[problem_.k.id];
+      p.v_data = execution.addresses[problem_.v.id];
+    }
 
     if (has_table()) {
       sm90::place_table(p.order.table, execution.workspace);
       const attention::ForwardTableParameters table = {sm90::aligned_layout(problem_, execution),
-                                                       p.order};
+                                                       p.order, least_tokens_};
       kernels_[1]->launch({.threads = attention::kTableThreads}, &table, execution.stream);
     }
     kernels_[0]->launch(shape_, &p, execution.stream);
@@ -135,11 +149,51 @@ class Sm90Forward final : public Executable {
   [[nodiscard]] bool has_table() const { return kernels_.size() > 1; }
 
   AttentionProblem problem_;
+  Loader loader_;
+  int least_tokens_;
   ForwardParameters parameters_;
-  RowWindowMap q_map_, k_map_, v_map_, output_map_;
+  RowWindowMap q_map_, output_map_;
+  std::optional<RowWindowMap> k_map_, v_map_;
   std::vector<const runtime::Kernel*> kernels_;
   runtime::LaunchShape shape_;
 };
+
+// A batch whose long sequences go to one kernel, and whose short ones to the other.
+class PrefillAndDecode final : public Executable {
+ public:
+  PrefillAndDecode(std::unique_ptr<Executable> prefill, std::unique_ptr<Executable> decode)
+      : prefill_(std::move(prefill)), decode_(std::move(decode)) {}
+
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    return prefill_->workspace_bytes() + decode_->workspace_bytes();
+  }
+  [[nodiscard]] int alignment(const graph::Operand& operand) const override {
+    return prefill_->alignment(operand);
+  }
+  void run(const Execution& execution) const override {
+    prefill_->run(execution);
+    Execution rest = execution;
+    rest.workspace = static_cast<char*>(execution.workspace) + prefill_->workspace_bytes();
+    decode_->run(rest);
+  }
+
+ private:
+  std::unique_ptr<Executable> prefill_, decode_;
+};
+
+// Whether the batch may be a serving engine's. Training is spared the two launches.
+bool may_hold_decodes(const AttentionProblem& problem) {
+  if (problem.batch_invariant) return true;
+  const bool cached = sm90::has_cache_options(problem) || (problem.q.ragged && !problem.k.ragged);
+  return cached && (problem.q_lengths || problem.q.ragged) && problem.batch() > 1 &&
+         problem.q_extent() > sm90::most_decode_tokens(problem) &&
+         !sm90::decline_decode_count(problem);
+}
+
+std::optional<std::string> decline(const AttentionProblem& problem, Device device) {
+  if (auto reason = sm90::decline(problem, device)) return reason;
+  return problem.batch_invariant ? sm90::decline_decode_count(problem) : std::nullopt;
+}
 
 std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device,
                                   const Knobs& knobs) {
@@ -147,12 +201,18 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
   const ForwardConfig config = sm90::choose_config(problem, unused);
   const Schedule schedule =
       choose_schedule(problem, config, runtime::device_facts(device.index).sm_count, unused);
+  std::unique_ptr<Executable> decode;
+  if (may_hold_decodes(problem)) decode = sm90::build_decode(problem, device.index, unused);
   refuse_unknown_knobs(unused, "sm90");
-  return std::make_unique<Sm90Forward>(problem, config, schedule, device.index);
+  const int least_tokens = decode ? sm90::most_decode_tokens(problem) + 1 : 0;
+  auto prefill =
+      std::make_unique<Sm90Forward>(problem, config, schedule, least_tokens, device.index);
+  if (!decode) return prefill;
+  return std::make_unique<PrefillAndDecode>(std::move(prefill), std::move(decode));
 }
 
 }  // namespace
 
-const AttentionEngine kSm90Attention = {"sm90", sm90::decline, build};
+const AttentionEngine kSm90Attention = {"sm90", decline, build};
 
 }  // namespace treadle::engines

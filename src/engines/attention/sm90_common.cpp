@@ -15,6 +15,17 @@ namespace treadle::engines::sm90 {
 using attention::Scalar;
 using graph::AttentionProblem;
 
+namespace {
+
+attention::Descale descale_of(const std::optional<graph::Operand>& descale,
+                              std::int64_t query_heads, const Execution& execution) {
+  if (!descale) return {};
+  return {static_cast<const float*>(execution.addresses[descale->id]), descale->strides[0],
+          descale->strides[1], tile::Divisor::of(static_cast<int>(query_heads))};
+}
+
+}  // namespace
+
 Scalar scalar_of(DataType type) {
   switch (type) {
     case DataType::kBool:
@@ -46,13 +57,26 @@ int pack_shift(const AttentionProblem& problem) {
   return std::countr_zero(static_cast<unsigned>(sharing_heads(problem)) | 16);
 }
 
+bool is_ragged(const AttentionProblem& problem) {
+  return problem.q.ragged || problem.k.ragged || problem.v.ragged || problem.output.ragged ||
+         (problem.lse && problem.lse->ragged);
+}
+
+bool is_paged(const AttentionProblem& problem) {
+  return problem.k.page_table || problem.v.page_table;
+}
+
+bool has_cache_options(const AttentionProblem& problem) {
+  return is_paged(problem) || problem.kv_starts || attention::is_float8(scalar_of(problem.k.type));
+}
+
 bool has_device_lengths(const AttentionProblem& problem) {
-  return problem.q_lengths || problem.kv_lengths || problem.q.ragged || problem.k.ragged ||
-         problem.v.ragged || problem.output.ragged || (problem.lse && problem.lse->ragged);
+  return problem.q_lengths || problem.kv_lengths || is_ragged(problem);
 }
 
 attention::ScoreConfig score_config(const AttentionProblem& problem) {
   return {.element = scalar_of(problem.q.type),
+          .cache = scalar_of(problem.k.type),
           .bias = problem.bias ? scalar_of(problem.bias->type) : Scalar::kNone,
           .softcap = problem.softcap.has_value(),
           .alibi = problem.alibi_slopes.has_value(),
@@ -60,13 +84,13 @@ attention::ScoreConfig score_config(const AttentionProblem& problem) {
           .positive_scale = static_cast<float>(problem.scale) > 0};
 }
 
+std::string text_of(Scalar type) { return support::concat("Scalar{", static_cast<int>(type), "}"); }
+
 std::string text_of(const attention::ScoreConfig& config) {
-  const auto scalar = [](Scalar type) {
-    return "Scalar{" + std::to_string(static_cast<int>(type)) + "}";
-  };
   return FieldList()
-      .add("element", scalar(config.element))
-      .add("bias", scalar(config.bias))
+      .add("element", text_of(config.element))
+      .add("cache", text_of(config.cache))
+      .add("bias", text_of(config.bias))
       .add("softcap", config.softcap)
       .add("alibi", config.alibi)
       .add("dropout", config.dropout)
@@ -111,12 +135,17 @@ attention::ScoreParameters score_parameters(const AttentionProblem& problem,
     score.sinks = {execution.addresses[sinks->id], 0, sinks->strides[0], scalar_of(sinks->type)};
   }
   if (problem.dropout) score.dropout = dropout_parameters(*problem.dropout, execution);
+  if (problem.k_descale || problem.v_descale) {
+    score.k_descale = descale_of(problem.k_descale, problem.heads() / problem.k.dims[1], execution);
+    score.v_descale = descale_of(problem.v_descale, problem.heads() / problem.v.dims[1], execution);
+  }
   return score;
 }
 
 attention::BatchLayout aligned_layout(const AttentionProblem& problem, const Execution& execution) {
   attention::BatchLayout layout = batch_layout(problem, execution);
   for (auto* rows : {&layout.q, &layout.k, &layout.v, &layout.output}) rows->low_bits = 7;
+  if (size_of(problem.k.type) == 1) layout.k.low_bits = layout.v.low_bits = 15;
   return layout;
 }
 
@@ -138,6 +167,12 @@ attention::TensorRows rows_of(const graph::Operand& tensor, int box_rows) {
 int section_rows(const AttentionProblem& problem, std::int64_t l2_bytes) {
   const bool uneven = problem.window_right && problem.window_left.value_or(INT32_MAX) > 1024;
   return uneven ? static_cast<int>(l2_bytes / 3 / (2 * (problem.qk_size() + problem.v_size()))) : 0;
+}
+
+int alignment_of(const AttentionProblem& problem, const graph::Operand& operand) {
+  const bool tiled = operand.id == problem.q.id || operand.id == problem.k.id ||
+                     operand.id == problem.v.id || operand.id == problem.output.id;
+  return tiled ? 16 : size_of(operand.type);
 }
 
 const void* map_base(const graph::SequenceOperand& tensor, const Execution& execution,

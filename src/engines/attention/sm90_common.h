@@ -23,9 +23,14 @@ int sharing_heads(const graph::AttentionProblem& problem);
 /// Log2 of how many of those share a tile of queries.
 int pack_shift(const graph::AttentionProblem& problem);
 
+bool is_ragged(const graph::AttentionProblem& problem);
+bool is_paged(const graph::AttentionProblem& problem);
+/// Pages, left padding or FP8.
+bool has_cache_options(const graph::AttentionProblem& problem);
 bool has_device_lengths(const graph::AttentionProblem& problem);
 
 attention::ScoreConfig score_config(const graph::AttentionProblem& problem);
+std::string text_of(attention::Scalar type);
 std::string text_of(const attention::ScoreConfig& config);
 
 /// With `by_keys`, these two have keys as rows and queries as columns.
@@ -43,6 +48,9 @@ attention::TensorRows rows_of(const graph::Operand& tensor, int box_rows = 0);
 
 /// The `section_rows` of a TileShape. Tiles of equal cost gain nothing from mixing heads.
 int section_rows(const graph::AttentionProblem& problem, std::int64_t l2_bytes);
+
+/// The `Executable::alignment` of a forward pass.
+int alignment_of(const graph::AttentionProblem& problem, const graph::Operand& operand);
 
 /// The base for a tensor map. An empty tensor has no row in bounds, but needs memory that exists.
 const void* map_base(const graph::SequenceOperand& tensor, const Execution& execution,

@@ -1,15 +1,22 @@
 #include "engines/attention/sm90_config.h"
 
+#include <numeric>
+
 #include "attention/tile_order.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
+#include "support/text.h"
 
 namespace treadle::engines::sm90 {
 namespace {
 
 using attention::ForwardConfig;
+using attention::Loader;
 using attention::Scalar;
+
+// Pages under a window come in boxes of at most this many rows, since a tile starts with a box.
+constexpr int kWindowBoxRows = 16;
 
 // Scores, weights, O and perhaps Q.
 int tile_registers(const ForwardConfig& config) {
@@ -26,12 +33,28 @@ int feature_registers(const attention::ScoreConfig& score) {
   return registers;
 }
 
-// Keys that a tile of `consumers` warpgroups sees through a narrow window; 0 if it is not narrow.
-int window_span(const graph::AttentionProblem& problem, int consumers) {
+// Keys that a tile sees through a narrow window; 0 if it is not narrow.
+int window_span(const graph::AttentionProblem& problem, const ForwardConfig& config) {
   constexpr std::int64_t kNarrow = 1024;
   const std::int64_t keys =
       problem.window_left.value_or(kNarrow) + problem.window_right.value_or(kNarrow);
-  return keys < kNarrow ? static_cast<int>(keys) + (64 * consumers >> pack_shift(problem)) : 0;
+  if (keys >= kNarrow) return 0;
+  const int rounding = config.loader == Loader::kPages ? kWindowBoxRows - 1 : 0;
+  return static_cast<int>(keys) + rounding + (64 * config.consumers >> pack_shift(problem));
+}
+
+Loader choose_loader(const graph::AttentionProblem& problem) {
+  if (attention::is_float8(scalar_of(problem.k.type))) return Loader::kRows;
+  if (!is_paged(problem)) return Loader::kBlocks;
+  const auto whole_swizzles = [](const graph::SequenceOperand& cache) {
+    return !cache.page_table || cache.dims[2] % 8 == 0;
+  };
+  // Boxes would move the blocks of keys under a window, and so change the bits.
+  const bool fixed_blocks = problem.batch_invariant && problem.window_left;
+  return whole_swizzles(problem.k) && whole_swizzles(problem.v) && !problem.kv_starts &&
+                 !fixed_blocks
+             ? Loader::kPages
+             : Loader::kRows;
 }
 
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
@@ -50,11 +73,14 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
   config.key_block = 128;
   while (!fits(config)) config.key_block -= 16;
 
-  const int span = window_span(problem, config.consumers);
+  const int span = window_span(problem, config);
   const bool one_block =
       span > 0 && try_to([span](ForwardConfig& c) { c.key_block = tile::round_up(span, 16); });
-  if (!one_block && config.qk_size <= 128) try_to([](ForwardConfig& c) { c.consumers = 3; });
-  if (const int keys = window_span(problem, config.consumers); keys > 0 && !one_block) {
+  // A third consumer leaves too few registers to copy rows, and invariance must allow for that.
+  const bool may_copy_rows = config.loader == Loader::kRows || problem.batch_invariant;
+  if (!one_block && config.qk_size <= 128 && !may_copy_rows)
+    try_to([](ForwardConfig& c) { c.consumers = 3; });
+  if (const int keys = window_span(problem, config); keys > 0 && !one_block) {
     config.key_block =
         tile::round_up(tile::ceil_div(keys, tile::ceil_div(keys, config.key_block)), 16);
   }
@@ -97,10 +123,20 @@ ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs
   config.qk_size = static_cast<int>(problem.qk_size());
   config.v_size = static_cast<int>(problem.v_size());
   config.sinks = problem.sinks.has_value();
-  config.device_lengths = has_device_lengths(problem);
+  config.device_lengths =
+      has_device_lengths(problem) || has_cache_options(problem) || problem.batch_invariant;
+  config.loader = choose_loader(problem);
   choose_tiles(config, problem);
   apply_knobs(config, knobs);
   return config;
+}
+
+int page_box_rows(const graph::AttentionProblem& problem, const ForwardConfig& config) {
+  std::int64_t rows = problem.window_left ? kWindowBoxRows : config.key_block;
+  for (const auto* cache : {&problem.k, &problem.v}) {
+    if (cache->page_table) rows = std::gcd(rows, cache->dims[2]);
+  }
+  return static_cast<int>(rows);
 }
 
 runtime::KernelRequest forward_kernel(const ForwardConfig& config) {
@@ -110,6 +146,7 @@ runtime::KernelRequest forward_kernel(const ForwardConfig& config) {
       .add("v_size", config.v_size)
       .add("sinks", config.sinks)
       .add("device_lengths", config.device_lengths)
+      .add("loader", support::concat("Loader{", static_cast<int>(config.loader), "}"))
       .add("consumers", config.consumers)
       .add("key_block", config.key_block)
       .add("width_step", config.width_step)

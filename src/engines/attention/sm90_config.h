@@ -11,6 +11,9 @@ namespace treadle::engines::sm90 {
 /// Applies and removes the knobs it knows. Throws InvalidArgument if no such kernel can be built.
 attention::ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs);
 
+/// Rows in a box of `Loader::kPages`. It divides the page sizes and the block of keys.
+int page_box_rows(const graph::AttentionProblem& problem, const attention::ForwardConfig& config);
+
 runtime::KernelRequest forward_kernel(const attention::ForwardConfig& config);
 runtime::KernelRequest forward_table_kernel();
 

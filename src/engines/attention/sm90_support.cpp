@@ -16,8 +16,10 @@ using std::to_string;
 std::optional<std::string> decline_layout(const char* name, const graph::SequenceOperand& tensor) {
   const auto reason = [name](const std::string& text) { return name + text; };
   const std::int64_t size = tensor.dims[3];
-  if (size % 8 != 0 || size > 256 || size == 0) {
-    return reason(" has head size " + to_string(size) + "; it must be a multiple of 8 up to 256");
+  const int step = 16 / size_of(tensor.type);
+  const std::string multiple = "; it must be a multiple of " + to_string(step);
+  if (size % step != 0 || size > 256 || size == 0) {
+    return reason(" has head size " + to_string(size) + multiple + " up to 256");
   }
   if (std::ranges::count(tensor.dims, 0) > 0) return std::nullopt;
   if (tensor.strides[3] != 1) {
@@ -25,9 +27,9 @@ std::optional<std::string> decline_layout(const char* name, const graph::Sequenc
   }
   for (int dim = tensor.ragged ? 1 : 0; dim < 3; ++dim) {
     const int most_bits = dim == 2 ? 31 : 38;
-    if (tensor.strides[dim] % 8 != 0 || tensor.strides[dim] >> most_bits != 0) {
+    if (tensor.strides[dim] % step != 0 || tensor.strides[dim] >> most_bits != 0) {
       return reason(" has stride " + to_string(tensor.strides[dim]) + " in dim " + to_string(dim) +
-                    "; it must be a multiple of 8 below 2^" + to_string(most_bits));
+                    multiple + " below 2^" + to_string(most_bits));
     }
   }
   return std::nullopt;

@@ -1,7 +1,7 @@
 // Each way of writing out an accumulator, which holds 2 A^T B. Maps 0 and 1 are A, 32 x 64, and B,
 // 32 x 48, of which 40 columns count, so that the last group of 16 is half used.
 //
-// The scaled stores write 64 x 48 to map 2 or, the first `count` rows, to output 0. `store_shared`
+// The scaled stores write 64 x 48 to map 2 or, the first `count` rows, to output 0. `shared_object`
 // writes 64 x 40 floats, which are copied to output 0.
 #include "tile/ptx/mbarrier.cuh"
 #include "tile/ptx/tma.cuh"
@@ -55,8 +55,8 @@ __forceinline__ void write_floats(const Parameters& p, const Product& product) {
   for (int i = 0; i < Product::kCount; i += 2) {
     const int row = 16 * warp_index() + fragment_row(Product::half(i));
     const int at = row * kColumns + fragment_column() + Product::column(i);
-    store_shared(shared_address(shared_memory()) + 4 * at, product.values[i],
-                 product.values[i + 1]);
+    shared_object<Floats<2>>(shared_address(shared_memory()) +
+                             4 * at) = {{product.values[i], product.values[i + 1]}};
   }
   sync_block();
   for (int i = thread_index(); i < 64 * kColumns; i += 128) {

@@ -1,0 +1,87 @@
+// Copies rows of a KV cache to shared memory by cp.async, which can start and stop at any row of
+// any page. Each lane finds one row, and eight lanes at a time copy 128 bytes of it.
+#pragma once
+
+#include "attention/cache_rows.h"
+#include "tile/ptx/copy.cuh"
+#include "tile/warp.cuh"
+
+namespace treadle::attention {
+
+/// A lane's view of one head of one sequence.
+template <bool kPaged>
+class RowFinder {
+ public:
+  __forceinline__ RowFinder(const CacheRows& rows, i64 start, i32 batch)
+      : rows_(rows), start_(start), batch_(batch) {}
+
+  /// Starts the read of the page table, a step before `found` needs it.
+  __forceinline__ void look_up(i32 row) {
+    row_ = row;
+    if (kPaged && rows_.paged()) entry_ = rows_.entry(batch_, row);
+  }
+
+  /// In elements from the tensor's base.
+  [[nodiscard]] __forceinline__ i64 found() const {
+    return start_ +
+           (kPaged && rows_.paged() ? rows_.paged_offset(entry_, row_) : row_ * rows_.row_stride);
+  }
+
+ private:
+  const CacheRows& rows_;
+  i64 start_;
+  i32 batch_;
+  i32 row_ = 0;
+  i64 entry_ = 0;
+};
+
+/// A warp copies `kChunks` chunks of 16 bytes from each of `kRows` rows, of which lane r holds row
+/// r. Rows from `real_rows` on, and chunks up to `kPaddedChunks`, become zeros.
+/// `place(row, chunk)` is the shared address.
+template <int kRows, int kChunks, int kPaddedChunks, class Place>
+__forceinline__ void copy_rows(const void* own_row, int real_rows, Place place) {
+  static_assert(kRows % 4 == 0 && kRows <= 32);
+  const int lane = tile::lane_index();
+#pragma unroll
+  for (int first = 0; first < kRows; first += 4) {
+    const int row = first + lane / 8;
+    const char* const from = static_cast<const char*>(tile::shuffle_pointer(own_row, row));
+#pragma unroll
+    for (int panel = 0; panel < kPaddedChunks; panel += 8) {
+      const int chunk = panel + lane % 8;
+      const bool real = row < real_rows && (panel + 8 <= kChunks || chunk < kChunks);
+      if (panel + 8 <= kPaddedChunks || chunk < kPaddedChunks) {
+        tile::copy_async<16>(place(row, chunk), from + 16 * chunk, real ? 16 : 0);
+      }
+    }
+  }
+}
+
+/// A warp widens a tile in which each even chunk holds 16 FP8 values, `kChunks` to a row.
+template <class Float8, int kChunks, class Element, int kRows, int kColumns>
+__forceinline__ void widen_in_place(tile::SharedTile<Element, kRows, kColumns> rows) {
+  struct alignas(16) Chunk {
+    tile::u32 words[4];
+  };
+  const auto widened = [](tile::u32 low_bytes) {
+    const tile::u32 pair = tile::to_float16_pair<Float8>(static_cast<tile::u16>(low_bytes));
+    if constexpr (tile::kSameType<Element, tile::Float16>) return pair;
+    return tile::pack<Element>(tile::to_float(tile::Float16{static_cast<tile::u16>(pair)}),
+                               tile::to_float(tile::Float16{static_cast<tile::u16>(pair >> 16)}));
+  };
+#pragma unroll 2
+  for (tile::u32 item = tile::lane_index(); item < kRows * kChunks; item += 32) {
+    // Neighbouring lanes take neighbouring rows, which the swizzle puts in different banks.
+    const tile::u32 address = rows.chunk(item % kRows, item / kRows * 16);
+    const Chunk narrow = tile::shared_object<Chunk>(address);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const tile::u32 near = narrow.words[2 * half];
+      const tile::u32 far = narrow.words[2 * half + 1];
+      tile::shared_object<Chunk>(address ^ 16 * half) = {
+          {widened(near), widened(near >> 16), widened(far), widened(far >> 16)}};
+    }
+  }
+}
+
+}  // namespace treadle::attention

@@ -1,0 +1,109 @@
+// Finishes the tiles that decode.cuh cut into parts, and writes the rows that have no query.
+//
+// It has that kernel's grid and runs beside it, finding the same pieces, so that only the reads of
+// the parts are left when that kernel ends. The block of each part merges a share of the tile.
+#pragma once
+
+#include "attention/decode_partial.cuh"
+#include "attention/decode_pieces.cuh"
+
+namespace treadle::attention {
+
+/// The order of the sums follows from the number of parts alone.
+template <DecodeConfig kConfig>
+__forceinline__ void merge_share(const DecodeParameters& parameters, const Piece& piece, int warp) {
+  using Part = Partial<kConfig>;
+  constexpr int kInFlight = 4;
+  const Parts& parts = piece.parts;
+  // Lanes share an item where there are many parts.
+  const int way_bits =
+      tile::lesser(32 - tile::count_leading_zeros((parts.count - 1) / kInFlight), 5);
+  const int warp_items = 32 >> way_bits;
+  const int way = tile::lane_index() >> (5 - way_bits);
+  const u32 items = piece.rows.count * Part::kItems;
+  const int warps = kConfig.team_warps * parameters.teams * parts.count;
+#pragma unroll 1
+  for (u32 first = (warp * parts.count + parts.index) * warp_items; first < items;
+       first += warps * warp_items) {
+    const u32 item = first + (tile::lane_index() & (warp_items - 1));
+    Part merged;
+#pragma unroll 1
+    for (int from = way; from < parts.count && item < items; from += kInFlight << way_bits) {
+      Part loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int part = from + (i << way_bits);
+        if (part < parts.count)
+          loaded[i] = Part::load(Part::slot(parameters, parts.slot(part)), item);
+      }
+#pragma unroll
+      for (const Part& part : loaded) merged.absorb(part);
+    }
+#pragma unroll 1
+    for (int mask = warp_items; mask < 32; mask *= 2) merged.absorb(merged.of_lane_xor(mask));
+    if (way == 0 && item < items) merged.finish(parameters, piece.rows, item);
+  }
+}
+
+/// O = 0 and LSE = -inf. All warps of the grid share each sequence's rows, which may be many.
+template <DecodeConfig kConfig>
+__forceinline__ void write_padding(const DecodeParameters& parameters, int warp) {
+  using Element = typename Partial<kConfig>::Element;
+  const BatchLayout& layout = parameters.layout;
+  const int lane = tile::lane_index();
+  const int heads = parameters.score.heads;
+  const u32 warps = kConfig.team_warps * parameters.teams * tile::block_count();
+  const u32 rank = warp * tile::block_count() + tile::block_index();
+  for (int first = 0; first < layout.sequence_count(); first += 32) {
+    bool padded = false;
+    if (first + lane < layout.sequence_count()) {
+      const Sequence own = decode_sequence<kConfig>(parameters, first + lane);
+      padded = own.q_length <= parameters.shares.most_tokens && own.rows() > own.q_length;
+    }
+    for (u32 left = tile::ballot(padded); left != 0;) {
+      const int bit = 31 - tile::count_leading_zeros(left);
+      left ^= 1U << bit;
+      // The start turns with the sequence, or short paddings would all fall to the same warps.
+      const u32 turned = (rank + static_cast<u32>(first + bit) * heads) % warps;
+      const Sequence sequence = decode_sequence<kConfig>(parameters, first + bit);
+      for (i64 at = turned; at < i64{sequence.rows() - sequence.q_length} * heads; at += warps) {
+        const i32 token = sequence.q_length + static_cast<i32>(at / heads);
+        const i32 head = static_cast<i32>(at % heads);
+        Element* const row = static_cast<Element*>(parameters.output_data) + sequence.output_start +
+                             layout.output.offset(head, token);
+        for (int column = 4 * lane; column < kConfig.v_size; column += 128) {
+          tile::store_global_if(token < sequence.output_rows, row + column, 0, 0);
+        }
+        if (lane == 0 && token < sequence.lse_rows) {
+          parameters.lse_data[sequence.lse_start + layout.lse.offset(head, token)] =
+              minus_infinity();
+        }
+      }
+    }
+  }
+}
+
+template <DecodeConfig kConfig>
+__forceinline__ void merge_decoded(const DecodeParameters& parameters) {
+  constexpr int kRoom = kMergeSharedBytes / sizeof(Piece);
+  auto* const waiting = reinterpret_cast<Piece*>(tile::shared_memory());
+  const int warp = tile::warp_index();
+  if (parameters.pads) write_padding<kConfig>(parameters, warp);
+  PieceSource<kConfig> pieces(parameters);
+  for (int count = kRoom; count == kRoom;) {
+    Piece piece;
+    Sequence sequence;
+    for (count = 0; count < kRoom && pieces.next(piece, sequence);) {
+      if (piece.parts.count == 1) continue;
+      if (tile::thread_index() == 0) waiting[count] = piece;
+      ++count;
+    }
+    tile::sync_block();
+    tile::wait_for_previous_grid();
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) merge_share<kConfig>(parameters, waiting[i], warp);
+    tile::sync_block();
+  }
+}
+
+}  // namespace treadle::attention

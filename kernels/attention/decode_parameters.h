@@ -1,0 +1,58 @@
+// What the host passes to the decode kernels at each launch.
+#pragma once
+
+#include "attention/band.h"
+#include "attention/cache_rows.h"
+#include "attention/decode_config.h"
+#include "attention/score_parameters.h"
+#include "attention/sequence.h"
+
+namespace treadle::attention {
+
+using tile::u32;
+
+/// How the keys are shared out; see decode_pieces.cuh. Costs are counted in granules of keys.
+struct DecodeShares {
+  /// Sequences with more queries are left to another kernel.
+  i32 most_tokens;
+  /// Query heads in a unit: those that read the same K and the same V.
+  tile::Divisor group;
+  /// A worker's blocks, and the units of a sequence that each of them runs.
+  tile::Divisor lanes, lane_units;
+  tile::Divisor workers;
+  i32 granule_shift;
+  /// What a piece costs besides its keys, and the least work worth a block.
+  i32 overhead, least_share;
+  /// 0 lets a tile be cut wherever a share ends. Otherwise its own keys decide, and give at most
+  /// this many parts.
+  i32 most_fixed_parts;
+  /// With fixed parts: the tiles that a unit has room for.
+  i32 most_tiles;
+};
+
+/// A fixed part's keys are a multiple of the first, and at least the second.
+inline constexpr int kFixedPartStep = 128;
+inline constexpr int kLeastFixedPart = 512;
+
+struct DecodeParameters {
+  BatchLayout layout;
+  DecodeShares shares;
+  Band band;
+  /// In a block.
+  i32 teams;
+  tile::Divisor heads_per_k, heads_per_v;
+  const void *q_data, *k_data, *v_data;
+  void* output_data;
+  float* lse_data;
+  CacheRows k, v;
+  /// Slots of `slot_rows` partial rows, in the workspace.
+  float* partials;
+  i32 slot_rows;
+  /// Whether a result may have rows past a sequence's queries.
+  bool pads;
+  ScoreParameters score;
+};
+
+inline constexpr int kMergeSharedBytes = 1024;
+
+}  // namespace treadle::attention

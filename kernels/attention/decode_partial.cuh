@@ -1,0 +1,86 @@
+// Four columns of a row that has seen only some of its keys.
+#pragma once
+
+#include "attention/decode_pieces.cuh"
+#include "attention/score.cuh"
+#include "attention/softmax.cuh"
+#include "attention/values.cuh"
+
+namespace treadle::attention {
+
+/// It keeps the peak and the sum apart: their logarithm would lose the sum beside a huge bias.
+template <DecodeConfig kConfig>
+struct Partial {
+  using Element = typename ScalarType<kConfig.score.element>::Type;
+  static constexpr bool kNatural = kConfig.score.additive_bias();
+  static constexpr int kRowFloats = partial_row_floats(kConfig.v_size);
+  /// In a row.
+  static constexpr u32 kItems = kConfig.v_size / 4;
+
+  tile::Floats<4> output = {};
+  float peak = kLowestFloat;
+  float sum = 0;
+
+  /// `item` counts through a tile's rows.
+  static __forceinline__ Partial load(const float* rows, u32 item) {
+    const float* const row = rows + item / kItems * kRowFloats;
+    const auto softmax = *reinterpret_cast<const tile::Floats<2>*>(row + kConfig.v_size);
+    return {reinterpret_cast<const tile::Floats<4>*>(row)[item % kItems], softmax.values[0],
+            softmax.values[1]};
+  }
+
+  __forceinline__ void store(float* rows, u32 item) const {
+    float* const row = rows + item / kItems * kRowFloats;
+    reinterpret_cast<tile::Floats<4>*>(row)[item % kItems] = output;
+    if (item % kItems == 0)
+      *reinterpret_cast<tile::Floats<2>*>(row + kConfig.v_size) = {{peak, sum}};
+  }
+
+  static __forceinline__ float* slot(const DecodeParameters& parameters, u32 index) {
+    return parameters.partials + i64{index} * (parameters.slot_rows * kRowFloats);
+  }
+
+  __forceinline__ void absorb(const Partial& other) {
+    const float higher = tile::maximum(peak, other.peak);
+    const float own = tile::fast_exp2((peak - higher) * (kNatural ? kLog2E : 1));
+    const float theirs = tile::fast_exp2((other.peak - higher) * (kNatural ? kLog2E : 1));
+    const auto blend = [&](float a, float b) { return tile::multiply_add(a, own, b * theirs); };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) output.values[i] = blend(output.values[i], other.output.values[i]);
+    sum = blend(sum, other.sum);
+    peak = higher;
+  }
+
+  [[nodiscard]] __forceinline__ Partial of_lane_xor(int mask) const {
+    Partial other = {{}, tile::shuffle_xor(peak, mask), tile::shuffle_xor(sum, mask)};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) other.output.values[i] = tile::shuffle_xor(output.values[i], mask);
+    return other;
+  }
+
+  /// Writes O and LSE, once every key has been seen.
+  __forceinline__ void finish(const DecodeParameters& parameters, const TileRows& rows,
+                              u32 item) const {
+    const ScoreParameters& score = parameters.score;
+    const i32 row = rows.first + static_cast<i32>(item / kItems);
+    const i32 token = parameters.shares.group.divide(row);
+    const i32 head = rows.first_head + parameters.shares.group.remainder(row);
+    RowResult result = {sum == 0 ? 0 : tile::fast_reciprocal(sum),
+                        peak * (kNatural ? 1 : kLn2) + tile::fast_log2(sum) * kLn2};
+    if (score.sinks.data != nullptr) result = with_sink(result, head_value(score.sinks, 0, head));
+    result.normaliser *= output_scale<kConfig.score>(score, rows.batch, head);
+    const auto pair = [&](int i) {
+      return tile::pack<Element>(output.values[i] * result.normaliser,
+                                 output.values[i + 1] * result.normaliser);
+    };
+    const BatchLayout& layout = parameters.layout;
+    Element* const to = static_cast<Element*>(parameters.output_data) + rows.output_start +
+                        layout.output.offset(head, token) + item % kItems * 4;
+    tile::store_global_if(token < rows.output_tokens, to, pair(0), pair(2));
+    if (item % kItems == 0 && token < rows.lse_tokens) {
+      parameters.lse_data[rows.lse_start + layout.lse.offset(head, token)] = result.lse;
+    }
+  }
+};
+
+}  // namespace treadle::attention

@@ -1,0 +1,169 @@
+#include "engines/attention/sm90_decode_config.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "engines/attention/sm90_common.h"
+#include "engines/kernel_text.h"
+#include "engines/knobs.h"
+#include "support/text.h"
+
+namespace treadle::engines::sm90 {
+namespace {
+
+using attention::DecodeConfig;
+using graph::AttentionProblem;
+
+constexpr int kMostTokens = 16;
+constexpr int kMostTeamWarps = 8;
+constexpr int kMostFixedParts = 8;
+// An SM keeps this much for each block, beside what the block asks for.
+constexpr int kReservedBytes = 1024;
+
+// The queries that the tile is sized for. In a batch that may hold prefills too, it is a guess.
+std::int64_t expected_tokens(const AttentionProblem& problem) {
+  if (problem.batch_invariant) return 1;
+  if (problem.q_extent() <= kMostTokens && !problem.q.ragged) return problem.q_extent();
+  const std::int64_t total = problem.q.ragged ? problem.q.ragged->total_rows.value_or(0) : 0;
+  const std::int64_t mean = tile::ceil_div(total, std::max<std::int64_t>(problem.batch(), 1));
+  if (problem.q_extent() <= kMostTokens && mean == 0) return problem.q_extent();
+  return mean <= kMostTokens ? std::min(mean, problem.q_extent()) : 1;
+}
+
+int team_warps(const AttentionProblem& problem) {
+  const std::int64_t rows = expected_tokens(problem) * sharing_heads(problem);
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(
+      std::clamp<std::int64_t>(tile::ceil_div<std::int64_t>(rows, 16), 1, kMostTeamWarps))));
+}
+
+// Of an SM, with room for the merge kernel's blocks.
+bool fits(const DecodeLayout& layout) {
+  const int block = layout.teams * layout.config.team_bytes() + attention::kMergeSharedBytes;
+  return layout.blocks_per_sm * (block + 2 * kReservedBytes) <= kSharedBytes + kReservedBytes;
+}
+
+// The most blocks that divide the units evenly and leave few of `blocks` unused.
+int choose_lanes(int units, int blocks) {
+  int lanes = std::min(units, blocks);
+  while (units % lanes != 0 || blocks % lanes > blocks / 16) --lanes;
+  return lanes;
+}
+
+}  // namespace
+
+int most_decode_tokens(const AttentionProblem& problem) {
+  const int group = sharing_heads(problem);
+  if (problem.batch_invariant) return std::max(kMostTokens / group, 1);
+  if (problem.q_extent() <= kMostTokens) return kMostTokens;
+  // Each tile reads the keys again, which the prefill kernel does not.
+  return std::clamp(2 * 16 * team_warps(problem) / group, 1, kMostTokens);
+}
+
+DecodeLayout choose_decode_layout(const AttentionProblem& problem, Knobs& knobs) {
+  DecodeLayout layout = {};
+  DecodeConfig& config = layout.config;
+  config.score = score_config(problem);
+  config.qk_size = static_cast<int>(problem.qk_size());
+  config.v_size = static_cast<int>(problem.v_size());
+  config.ragged = is_ragged(problem);
+  config.paged = is_paged(problem);
+
+  config.team_warps = team_warps(problem);
+  take_knob(knobs, "team_warps", config.team_warps, 1, kMostTeamWarps);
+  const int key_bytes = (config.qk_size + config.v_size) * config.cache_bytes();
+  config.key_block = std::min((key_bytes <= 256 ? 32 : 16) * config.team_warps, 64);
+  if (key_bytes > 512) config.key_block = std::min(config.key_block, 32);
+  config.stages = 3;
+  config.warps_per_sm = 8;
+  layout.teams = std::max(4 / config.team_warps, 1);
+  layout.blocks_per_sm = config.team_warps > 4 ? 1 : 2;
+  if (!fits(layout)) config.stages = 2;
+  while (!fits(layout) && layout.teams > 1) --layout.teams;
+
+  take_knob(knobs, "decode_block", config.key_block, 16, 128, 16);
+  take_knob(knobs, "decode_stages", config.stages, 2, 8);
+  take_knob(knobs, "teams", layout.teams, 1, 15);
+  take_knob(knobs, "blocks_per_sm", layout.blocks_per_sm, 1, 16);
+  config.warps_per_sm = std::max(8, layout.blocks_per_sm * layout.teams * config.team_warps);
+  const auto single_bit = [](int value) {
+    return std::has_single_bit(static_cast<unsigned>(value));
+  };
+  const int copied_rows = config.key_block / config.team_warps;
+  if (!single_bit(config.team_warps) || !single_bit(config.key_block) || copied_rows < 4 ||
+      copied_rows > 32 || config.warps_per_sm > 32 || !fits(layout)) {
+    support::refuse(
+        "the knobs do not fit: team_warps and decode_block must be powers of two that give a warp "
+        "4 to 32 keys, and an SM holds 32 warps and ",
+        kSharedBytes, " bytes of stages");
+  }
+  return layout;
+}
+
+attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
+                                             const DecodeLayout& layout, int sm_count,
+                                             Knobs& knobs) {
+  const int group = sharing_heads(problem);
+  const int units = static_cast<int>(problem.heads() / group);
+  const int blocks = sm_count * layout.blocks_per_sm;
+  int lanes = choose_lanes(units, blocks);
+  take_knob(knobs, "lanes", lanes, 1, lanes);
+  if (units % lanes != 0) support::refuse("knob lanes is ", lanes, "; it must divide ", units);
+  int overhead_keys = 128;
+  int least_keys = 128;
+  take_knob(knobs, "overhead_keys", overhead_keys, 0, 4096);
+  take_knob(knobs, "least_keys", least_keys, 1, 4096);
+
+  attention::DecodeShares shares = {};
+  shares.most_tokens = most_decode_tokens(problem);
+  shares.group = tile::Divisor::of(group);
+  shares.lanes = tile::Divisor::of(lanes);
+  shares.lane_units = tile::Divisor::of(units / lanes);
+  shares.workers = tile::Divisor::of(blocks / lanes);
+  const std::int64_t tokens = std::min<std::int64_t>(shares.most_tokens, problem.q_extent());
+  shares.most_tiles =
+      static_cast<int>(tile::ceil_div<std::int64_t>(tokens * group, layout.config.tile_rows()));
+  if (problem.kv_extent() <= least_keys) {
+    shares.most_fixed_parts = 1;
+  } else if (problem.batch_invariant) {
+    shares.most_fixed_parts = kMostFixedParts;
+  }
+
+  // Costs are summed in 31 bits, so a huge batch counts its keys more coarsely.
+  const std::int64_t slices = problem.batch() * shares.most_tiles * (units / lanes);
+  const std::int64_t slice_keys = 2 * problem.kv_extent() + kMostFixedParts * overhead_keys;
+  shares.granule_shift = std::countr_zero(static_cast<unsigned>(layout.config.key_block));
+  while (slices * (slice_keys >> shares.granule_shift) >= 1 << 30) ++shares.granule_shift;
+  shares.overhead = overhead_keys >> shares.granule_shift;
+  shares.least_share = std::max(least_keys >> shares.granule_shift, 1);
+  return shares;
+}
+
+std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout) {
+  const DecodeConfig& config = layout.config;
+  FieldList fields;
+  fields.add("score", text_of(config.score))
+      .add("qk_size", config.qk_size)
+      .add("v_size", config.v_size)
+      .add("ragged", config.ragged)
+      .add("paged", config.paged)
+      .add("team_warps", config.team_warps)
+      .add("key_block", config.key_block)
+      .add("stages", config.stages)
+      .add("warps_per_sm", config.warps_per_sm);
+  const auto source = [&](const std::string& name, const char* header, const char* bounds) {
+    return sm90_source({.entry = "attention_" + name,
+                        .header = header,
+                        .name_space = "treadle::attention",
+                        .parameter_type = "DecodeParameters",
+                        .declarations = "constexpr DecodeConfig kConfig = " + fields.text() + ";",
+                        .launch_bounds = bounds,
+                        .body = name + "<kConfig>(parameters);"});
+  };
+  // The merge kernel has few registers, so that it fits beside the other.
+  return {{{source("decode", "attention/decode.cuh", "32 * kConfig.warps_per_sm, 1"),
+            layout.teams * config.team_bytes()},
+           {source("merge_decoded", "attention/decode_merge.cuh", "1024, 1"),
+            attention::kMergeSharedBytes}}};
+}
+
+}  // namespace treadle::engines::sm90

@@ -1,0 +1,33 @@
+// Chooses how the decode kernels are built and laid over the GPU.
+#pragma once
+
+#include <array>
+
+#include "attention/decode_parameters.h"
+#include "graph/attention.h"
+#include "runtime/kernel.h"
+#include "treadle/plan.h"
+
+namespace treadle::engines::sm90 {
+
+struct DecodeLayout {
+  attention::DecodeConfig config;
+  /// In a block.
+  int teams;
+  int blocks_per_sm;
+};
+
+/// The most queries that a sequence may have for the decode kernel to take it.
+int most_decode_tokens(const graph::AttentionProblem& problem);
+
+/// Takes the knobs that it knows.
+DecodeLayout choose_decode_layout(const graph::AttentionProblem& problem, Knobs& knobs);
+
+attention::DecodeShares choose_decode_shares(const graph::AttentionProblem& problem,
+                                             const DecodeLayout& layout, int sm_count,
+                                             Knobs& knobs);
+
+/// The main kernel, and the one that merges.
+std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout);
+
+}  // namespace treadle::engines::sm90
