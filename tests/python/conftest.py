@@ -1,5 +1,6 @@
 """Runs the suite on the device that TREADLE_TEST_DEVICE names: cpu, emulator or cuda."""
 
+import gc
 import os
 import sys
 
@@ -15,6 +16,10 @@ from harness import device  # noqa: E402
 from treadle import _frameworks  # noqa: E402
 
 device.set_environment()
+if device.NAME != "cuda":
+    # Tests run side by side, and PyTorch's threads spin while they wait for a busy core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 DEADLINE_SECONDS = {"cuda": 30, "cpu": 300, "emulator": 600}[device.NAME]
 
@@ -46,6 +51,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Starts CUDA and cuBLAS before the first test's deadline runs."""
+    # Spares every later garbage collection the objects that the imports made.
+    gc.freeze()
     if device.NAME == "cuda" and not session.config.option.collectonly:
         torch.set_num_threads(2)
         ones = torch.ones(2, 8, 8, dtype=torch.float64, device="cuda")
