@@ -1,11 +1,15 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "treadle/append.h"
 #include "treadle/attention.h"
 #include "treadle/plan.h"
+#include "treadle/pointwise.h"
 #include "treadle/tensor.h"
 
 namespace treadle {
@@ -28,6 +32,28 @@ class Graph {
   /// Attention over the keys of 2 to 16 parts together, in the type of the first. A part's row is
   /// empty, and its output ignored, where its LSE is infinite.
   AttentionResult merge_attention(const std::vector<AttentionResult>& parts);
+
+  /// A tensor of rank 0 that is compiled into the kernels that use it.
+  Tensor constant(double value, DataType type = DataType::kFloat32);
+  /// An input of rank 0 that is bound to host memory, and read before `execute` returns.
+  Tensor host_scalar(DataType type, std::string name = {});
+  /// Arguments broadcast as in NumPy.
+  Tensor pointwise(Pointwise operation, std::vector<Tensor> arguments,
+                   const PointwiseOptions& options = {});
+  /// Each element's position along `axis`, with the dims of `like`. Here and below, a negative
+  /// `axis` counts from the last.
+  Tensor index(Tensor like, int axis, DataType type = DataType::kInt32);
+  /// The reduced axes remain, with size 1. Without a type the result is float64, float32 or int64.
+  Tensor reduce(Reduction mode, Tensor tensor, std::vector<int> axes,
+                std::optional<DataType> type = {});
+  /// The same elements in row-major order, whatever the strides.
+  Tensor reshape(Tensor tensor, std::vector<std::int64_t> dims);
+  /// One slice for each leading axis; the other axes stay whole.
+  Tensor slice(Tensor tensor, std::vector<Slice> slices);
+  /// Axis i of the result is axis `permutation[i]` of the tensor.
+  Tensor transpose(Tensor tensor, std::vector<int> permutation);
+  Tensor concatenate(std::vector<Tensor> tensors, int axis);
+
   /// Has a result written to a buffer of the caller's.
   void output(Tensor result, OutputLayout layout = {});
 
@@ -36,7 +62,13 @@ class Graph {
   /// A tensor's description, complete once the graph is validated.
   [[nodiscard]] const TensorSpec& spec(Tensor tensor) const;
 
-  /// Validates, chooses an engine for each operation, and compiles or loads its kernels.
+  /// Validates, and throws Unsupported where `build` would. Compiles nothing, so a wrong knob goes
+  /// unnoticed.
+  void check_support(const PlanOptions& options = {});
+  /// The ways to build the graph that are worth timing, the best guess first. Compiles nothing.
+  /// Throws Unsupported if there is none.
+  [[nodiscard]] std::vector<PlanOptions> candidates(Device device = {});
+  /// Validates, fuses, chooses an engine for each step, and compiles or loads its kernels.
   [[nodiscard]] Plan build(const PlanOptions& options = {});
 
   struct State;

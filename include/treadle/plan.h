@@ -25,11 +25,16 @@ using Knobs = std::map<std::string, std::int64_t>;
 
 struct PlanOptions {
   Device device = {};
-  /// Use this engine or fail. Empty means the first that accepts.
+  /// The steps for which this engine exists use it or fail. The other steps, and all of them if it
+  /// is empty, use the first that accepts.
   std::string engine = {};
-  /// Overrides of the engine's own choices. Their names are not stable: any release may change
-  /// them.
+  /// Overrides of the engine's own choices, for the steps that `engine` applies to. Pointwise
+  /// regions get them only if no other step does. Their names are not stable: any release may
+  /// change them.
   Knobs knobs = {};
+  /// Whether `execute` refuses a result or a workspace that overlaps another tensor. Without the
+  /// check, a plan of one pointwise region may write a result over an input of the same layout.
+  bool check_overlap = true;
 };
 
 /// Where a tensor lies during one execution.
@@ -49,8 +54,10 @@ struct Workspace {
 class Plan {
  public:
   [[nodiscard]] std::size_t workspace_bytes() const;
-  /// The engine of each operation, in order.
+  /// The engine of each step, in order. A step is an operation, or a region of fused ones.
   [[nodiscard]] const std::vector<std::string>& engines() const;
+  /// For people to read: each step, what was fused into it, its engine, and why not the others.
+  [[nodiscard]] const std::string& explain() const;
 
   /// Runs the plan on `stream` (a cudaStream_t; ignored on the CPU, where the call blocks). On a
   /// GPU it never allocates, compiles or synchronises, so it can be captured in a CUDA graph.

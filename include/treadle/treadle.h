@@ -6,5 +6,6 @@
 #include "treadle/error.h"
 #include "treadle/graph.h"
 #include "treadle/plan.h"
+#include "treadle/pointwise.h"
 #include "treadle/system.h"
 #include "treadle/tensor.h"

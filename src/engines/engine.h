@@ -6,11 +6,16 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "graph/append_node.h"
 #include "graph/attention.h"
 #include "graph/merge_node.h"
 #include "treadle/plan.h"
+
+namespace treadle::codegen {
+struct Region;
+}
 
 namespace treadle::engines {
 
@@ -41,12 +46,16 @@ struct Engine {
   std::optional<std::string> (*decline)(const Problem& problem, Device device);
   /// Throws InvalidArgument for a knob that is unknown or out of range.
   std::unique_ptr<Executable> (*build)(const Problem& problem, Device device, const Knobs& knobs);
+  /// The knob sets worth timing on a problem that it serves, the best guess first: that is the
+  /// empty set, which is also all that an engine without this function offers.
+  std::vector<Knobs> (*offer)(const Problem& problem, Device device) = nullptr;
 };
 
 using AttentionEngine = Engine<graph::AttentionProblem>;
 using AttentionBackwardEngine = Engine<graph::AttentionBackwardProblem>;
 using AppendEngine = Engine<graph::AppendProblem>;
 using MergeEngine = Engine<graph::MergeProblem>;
+using RegionEngine = Engine<codegen::Region>;
 
 /// Each list has the best first.
 std::span<const AttentionEngine* const> attention_engines();
@@ -58,5 +67,6 @@ inline auto engines_for(const graph::AttentionBackwardProblem& /*problem*/) {
 }
 std::span<const AppendEngine* const> engines_for(const graph::AppendProblem& problem);
 std::span<const MergeEngine* const> engines_for(const graph::MergeProblem& problem);
+std::span<const RegionEngine* const> engines_for(const codegen::Region& region);
 
 }  // namespace treadle::engines

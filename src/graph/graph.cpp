@@ -1,5 +1,8 @@
 #include "treadle/graph.h"
 
+#include <map>
+#include <set>
+
 #include "graph/state.h"
 #include "support/text.h"
 
@@ -7,6 +10,42 @@ namespace treadle {
 
 using graph::Storage;
 using support::refuse;
+
+namespace {
+
+Tensor add_fusible(Graph::State& state, graph::FusibleNode::Kind kind,
+                   std::vector<Tensor> arguments) {
+  return state.add(graph::add_fusible(state.tensors, std::move(kind), std::move(arguments)));
+}
+
+template <class Node>
+std::optional<graph::Operations::Problem> problem_of(const Node& node,
+                                                     graph::TensorTable& tensors) {
+  return graph::validate(node, tensors);
+}
+
+std::optional<graph::Operations::Problem> problem_of(const graph::FusibleNode& node,
+                                                     graph::TensorTable& tensors) {
+  graph::describe(node, tensors);
+  return std::nullopt;
+}
+
+/// By node: the inputs that it is the last to write in place. Until then, no view may alias them.
+std::map<std::size_t, std::vector<int>> hide_updated_inputs(Graph::State& state) {
+  std::map<std::size_t, std::vector<int>> last_updates;
+  std::set<int> seen;
+  for (std::size_t node = state.nodes.size(); node-- > 0;) {
+    for (const Tensor result : graph::results_of_any(state.nodes[node])) {
+      graph::TensorRecord& record = state.tensors[result.id];
+      if (record.storage != Storage::kInput || !seen.insert(result.id).second) continue;
+      record.is_in_memory = false;
+      last_updates[node].push_back(result.id);
+    }
+  }
+  return last_updates;
+}
+
+}  // namespace
 
 Graph::Graph() : state_(std::make_unique<State>()) {}
 Graph::Graph(Graph&& other) noexcept = default;
@@ -41,14 +80,53 @@ AttentionResult Graph::merge_attention(const std::vector<AttentionResult>& parts
   return state().add(graph::add_merge(state().tensors, parts));
 }
 
+Tensor Graph::constant(double value, DataType type) {
+  return graph::add_constant(state().tensors, value, type);
+}
+
+Tensor Graph::host_scalar(DataType type, std::string name) {
+  return graph::add_host_scalar(state().tensors, type, std::move(name));
+}
+
+Tensor Graph::pointwise(Pointwise operation, std::vector<Tensor> arguments,
+                        const PointwiseOptions& options) {
+  return add_fusible(state(), graph::PointwiseCall{operation, options}, std::move(arguments));
+}
+
+Tensor Graph::index(Tensor like, int axis, DataType type) {
+  return add_fusible(state(), graph::Index{axis, type}, {like});
+}
+
+Tensor Graph::reduce(Reduction mode, Tensor tensor, std::vector<int> axes,
+                     std::optional<DataType> type) {
+  return add_fusible(state(), graph::Reduce{mode, std::move(axes), type}, {tensor});
+}
+
+Tensor Graph::reshape(Tensor tensor, std::vector<std::int64_t> dims) {
+  return add_fusible(state(), graph::Reshape{std::move(dims)}, {tensor});
+}
+
+Tensor Graph::slice(Tensor tensor, std::vector<Slice> slices) {
+  return add_fusible(state(), graph::Slices{std::move(slices)}, {tensor});
+}
+
+Tensor Graph::transpose(Tensor tensor, std::vector<int> permutation) {
+  return add_fusible(state(), graph::Transpose{std::move(permutation)}, {tensor});
+}
+
+Tensor Graph::concatenate(std::vector<Tensor> tensors, int axis) {
+  return add_fusible(state(), graph::Concatenate{axis}, std::move(tensors));
+}
+
 void Graph::output(Tensor result, OutputLayout layout) {
   graph::TensorTable& tensors = state().tensors;
   tensors.check_handle(result, "result");
   if (layout.ragged) tensors.check_handle(layout.ragged->offsets, "ragged.offsets");
   graph::TensorRecord& record = tensors[result.id];
-  if (record.storage == Storage::kInput) {
+  if (record.storage == Storage::kInput || record.constant) {
     refuse(graph::Label{"result", record.spec.name},
-           " is an input; only the result of an operation can be an output");
+           record.constant ? " is a constant" : " is an input",
+           "; only the result of an operation can be an output");
   }
   if (record.storage == Storage::kOutput) {
     refuse(graph::Label{"result", record.layout.name}, " is an output already; mark it once");
@@ -60,20 +138,26 @@ void Graph::output(Tensor result, OutputLayout layout) {
 void Graph::validate() {
   auto& [tensors, nodes, problems] = state();
   problems.clear();
-  const auto problem_of = [this](const auto& node) -> graph::Operations::Problem {
-    return graph::validate(node, state().tensors);
-  };
+  auto last_updates = hide_updated_inputs(state());
+  const auto check = [this](const auto& node) { return problem_of(node, state().tensors); };
   for (const auto& node : nodes) {
     try {
-      problems.push_back(std::visit(problem_of, node));
+      problems.push_back(std::visit(check, node));
     } catch (const InvalidArgument& error) {
       if (nodes.size() == 1) throw;
       refuse("operation ", problems.size(), ": ", error.what());
+    }
+    if (const auto updated = last_updates.extract(problems.size() - 1)) {
+      for (const int id : updated.mapped()) tensors[id].is_in_memory = true;
     }
   }
   // An input that is read was checked above, where the message could name its part.
   for (int id = 0; id < tensors.size(); ++id) {
     graph::TensorRecord& record = tensors[id];
+    if (record.is_on_host && record.is_read) {
+      refuse(graph::Label{"a host scalar", record.spec.name}, " is given to an operation that ",
+             "needs a tensor on the device; pass it through Pointwise::kIdentity first");
+    }
     if (record.storage == Storage::kInput && !record.is_read) {
       graph::complete_spec({"an input", record.spec.name}, record.spec);
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -7,6 +8,7 @@
 #include "graph/append_node.h"
 #include "graph/attention_backward_node.h"
 #include "graph/attention_node.h"
+#include "graph/fusible_node.h"
 #include "graph/merge_node.h"
 #include "graph/tensors.h"
 #include "treadle/graph.h"
@@ -19,12 +21,19 @@ namespace graph {
 /// has a `kName`, and overloads of `operands_of` and `engines::engines_for`.
 template <class... Nodes>
 struct OperationList {
-  using Node = std::variant<Nodes...>;
-  using Problem =
-      std::variant<decltype(validate(std::declval<Nodes>(), std::declval<TensorTable&>()))...>;
+  using Node = std::variant<Nodes..., FusibleNode>;
+  template <class... Others>
+  using ProblemOr =
+      std::variant<decltype(validate(std::declval<Nodes>(), std::declval<TensorTable&>()))...,
+                   Others...>;
+  using Problem = ProblemOr<>;
 };
 
 using Operations = OperationList<AttentionNode, AttentionBackwardNode, AppendNode, MergeNode>;
+
+inline std::vector<Tensor> results_of_any(const Operations::Node& node) {
+  return std::visit([](const auto& any) { return results_of(any); }, node);
+}
 
 /// Overloaded by a problem that writes some of its inputs in place.
 template <class Problem>
@@ -38,8 +47,8 @@ struct Graph::State {
   graph::TensorTable tensors;
   /// In the order they were added, so each comes after the nodes whose results it reads.
   std::vector<graph::Operations::Node> nodes;
-  /// One for each node, as of the last validation.
-  std::vector<graph::Operations::Problem> problems;
+  /// One for each node, as of the last validation. A fusible node has none.
+  std::vector<std::optional<graph::Operations::Problem>> problems;
 
   template <class Node>
   auto add(const Node& node) {

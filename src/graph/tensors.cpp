@@ -126,6 +126,9 @@ Footprint packed_footprint(const TensorSpec& spec, std::int64_t rows) {
 TensorTable::TensorTable() : tag_(next_tag()) {}
 
 Tensor TensorTable::add(TensorRecord record) {
+  if (size() == kMostTensors) {
+    refuse("the graph has ", kMostTensors, " tensors, which is the most; split it into several");
+  }
   records_.push_back(std::move(record));
   return {.id = size() - 1, .graph = tag_};
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <iosfwd>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -21,16 +22,37 @@ enum class Storage {
   kIntermediate,
 };
 
+/// A graph has no more tensors, which also bounds its operations and its depth.
+inline constexpr int kMostTensors = 1 << 15;
+
+/// The memory of a view: its own strides, from an element of another tensor.
+struct Alias {
+  /// Not itself an alias.
+  int base;
+  std::int64_t offset;
+};
+
 struct TensorRecord {
   /// For a result, inferred afresh by every validation.
   TensorSpec spec;
   Storage storage = Storage::kInput;
   /// What the caller asked of an output.
   OutputLayout layout = {};
-  /// Whether an operation takes it as an argument.
+  /// Whether an operation needs it in the device's memory.
   bool is_read = false;
+  /// Whether an operation takes its values from wherever they are: memory, registers or the host.
+  bool is_consumed = false;
+  /// A scalar in host memory.
+  bool is_on_host = false;
+  std::optional<double> constant = {};
 
-  [[nodiscard]] bool is_needed() const { return is_read || storage == Storage::kOutput; }
+  /// Whether it is in the device's memory even if nothing asks for that.
+  bool is_in_memory = true;
+  std::optional<Alias> alias = {};
+
+  [[nodiscard]] bool is_needed() const {
+    return is_read || is_consumed || storage == Storage::kOutput;
+  }
 };
 
 /// The tensors of one graph. References to them stay valid as more are added.
@@ -38,6 +60,7 @@ class TensorTable {
  public:
   TensorTable();
 
+  /// Throws InvalidArgument past `kMostTensors`.
   Tensor add(TensorRecord record);
   /// Throws InvalidArgument, naming `argument`, unless this table made the handle.
   void check_handle(Tensor tensor, std::string_view argument) const;

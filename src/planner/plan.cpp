@@ -34,7 +34,7 @@ void collect_bindings(const Plan::State& plan, const std::vector<Binding>& bindi
   std::ranges::fill(addresses, &unbound);
   for (std::size_t i = 0; i < bindings.size(); ++i) {
     const auto& [tensor, data] = bindings[i];
-    if (tensor.graph != plan.graph_tag || tensor.id < 0 || tensor.id >= std::ssize(addresses)) {
+    if (tensor.graph != plan.graph_tag || tensor.id < 0 || tensor.id >= plan.graph_tensors) {
       refuse("bindings[", i, "] (id ", tensor.id,
              ") is not a tensor of the graph that built this plan");
     }
@@ -72,6 +72,7 @@ void check_workspace(const Plan::State& plan, Workspace workspace,
     refuse("workspace is at ", workspace.data, "; it must be aligned to ",
            planner::kWorkspaceAlignment, " bytes");
   }
+  if (!plan.checks_overlap) return;
   const graph::Footprint used(static_cast<std::int64_t>(needed));
   for (const int id : plan.bound) {
     if (used.overlaps(plan.slots[id].footprint, distance(workspace.data, addresses[id]))) {
@@ -101,8 +102,13 @@ void place_intermediates(const Plan::State& plan, void* workspace, std::span<voi
   for (std::size_t id = 0; id < addresses.size(); ++id) {
     const Slot& slot = plan.slots[id];
     if (slot.storage != Storage::kIntermediate) continue;
-    addresses[id] =
-        slot.footprint.empty() ? nullptr : static_cast<char*>(workspace) + slot.workspace_offset;
+    if (slot.footprint.empty()) {
+      addresses[id] = nullptr;
+    } else if (slot.alias) {
+      addresses[id] = static_cast<char*>(addresses[slot.alias->base]) + slot.alias->offset;
+    } else {
+      addresses[id] = static_cast<char*>(workspace) + slot.workspace_offset;
+    }
     check_address(slot, addresses[id]);
   }
 }
@@ -124,6 +130,8 @@ std::size_t Plan::workspace_bytes() const { return state().workspace_bytes; }
 
 const std::vector<std::string>& Plan::engines() const { return state().engines; }
 
+const std::string& Plan::explain() const { return state().explanation; }
+
 void Plan::execute(const std::vector<Binding>& bindings, Workspace workspace, void* stream) const {
   const State& plan = state();
   const std::size_t count = plan.slots.size();
@@ -134,7 +142,7 @@ void Plan::execute(const std::vector<Binding>& bindings, Workspace workspace, vo
   collect_bindings(plan, bindings, addresses);
   for (const int id : plan.bound) check_address(plan.slots[id], addresses[id]);
   if (plan.workspace_bytes > 0) check_workspace(plan, workspace, addresses);
-  check_outputs_are_apart(plan, addresses);
+  if (plan.checks_overlap) check_outputs_are_apart(plan, addresses);
   place_intermediates(plan, workspace.data, addresses);
 
   if (plan.device.kind == Device::Kind::kCpu) {

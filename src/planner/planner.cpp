@@ -1,124 +1,172 @@
-// Chooses an engine for each operation of a graph, and lays out the workspace.
+// Builds the steps of a graph, and lays out the workspace.
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <variant>
 
 #include "graph/state.h"
+#include "planner/choice.h"
+#include "planner/neighbours.h"
 #include "planner/state.h"
 #include "runtime/context.h"
 #include "support/text.h"
+#include "tile/scalars.h"
 
 namespace treadle::planner {
 namespace {
 
-using engines::Engine;
 using graph::Storage;
-using support::concat;
 using support::refuse;
-
-template <class Problem>
-using Engines = std::span<const Engine<Problem>* const>;
 
 // Keeps intermediates as well aligned as a workspace from cudaMalloc.
 constexpr std::size_t kIntermediateAlignment = 256;
 
-std::string device_text(Device device) {
-  return device.kind == Device::Kind::kCpu ? "the CPU" : concat("cuda:", device.index);
-}
-
-void check_results_are_wanted(const Graph::State& graph) {
+Schedule schedule_of(const Graph::State& graph) {
   if (graph.nodes.empty()) refuse("the graph has no operation; add one before building it");
-  const auto results_of = [](const auto& node) { return graph::results_of(node); };
   const auto is_needed = [&graph](Tensor result) { return graph.tensors[result.id].is_needed(); };
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
-    if (std::ranges::none_of(std::visit(results_of, graph.nodes[i]), is_needed)) {
+    if (std::ranges::none_of(graph::results_of_any(graph.nodes[i]), is_needed)) {
       refuse("no result of operation ", i, " is used; pass one to Graph::output");
+    }
+  }
+  Schedule schedule = split(graph);
+  absorb_regions(graph.tensors, schedule.steps);
+  return schedule;
+}
+
+std::string explain(const Graph::State& graph, std::size_t index, const Step& step,
+                    const Choice& choice) {
+  std::string text = "step " + std::to_string(index) + ": " + std::string(step.name());
+  if (const auto* region = std::get_if<codegen::Region>(&step.problem)) {
+    text += support::concat(" over ", region->dims);
+  }
+  text.append(", engine ").append(choice.engine);
+  for (const auto& [name, value] : choice.knobs)
+    text += ", " + name + " = " + std::to_string(value);
+  std::string fused;
+  for (const int node : step.nodes) {
+    const auto* fusible = std::get_if<graph::FusibleNode>(&graph.nodes[node]);
+    if (fusible == nullptr) continue;
+    fused.append(fused.empty() ? "\n  fuses " : ", ").append(graph::name_of(*fusible));
+    fused += " (" + std::to_string(node) + ")";
+  }
+  return text + fused + '\n' + choice.others;
+}
+
+void add_step(Plan::State& plan, const graph::TensorTable& tensors, const Step& step,
+              const Choice& choice) {
+  // A failure here is the caller's to see: trying the next engine would hide it.
+  const auto& executable = plan.steps.emplace_back(choice.build(choice.knobs));
+  plan.engines.emplace_back(choice.engine);
+  plan.workspace_bytes = std::max(plan.workspace_bytes, executable->workspace_bytes());
+  for (const auto& [role, operand] : step.operands()) {
+    for (const int id : {operand->id, owner_of(tensors, operand->id)}) {
+      Slot& slot = plan.slots[id];
+      if (!slot.is_used()) slot.role = role;
+      slot.alignment = std::max(slot.alignment, executable->alignment(*operand));
+    }
+  }
+  const auto updated_by = [](const auto& problem) { return graph::updated_by(problem); };
+  for (const auto* operand : std::visit(updated_by, step.problem)) {
+    plan.slots[operand->id].is_written = true;
+  }
+}
+
+void describe_tensors(Plan::State& plan, const graph::TensorTable& tensors,
+                      const Schedule& schedule) {
+  for (int id = 0; id < std::ssize(plan.slots); ++id) {
+    Slot& slot = plan.slots[id];
+    const bool is_temporary = id >= tensors.size();
+    const TensorSpec& spec =
+        is_temporary ? schedule.temporaries[id - tensors.size()] : tensors[id].spec;
+    slot.storage = is_temporary ? Storage::kIntermediate : tensors[id].storage;
+    slot.name = spec.name;
+    if (!slot.is_used()) continue;
+    slot.footprint = graph::footprint_of(spec);
+    if (slot.storage != Storage::kIntermediate) {
+      slot.is_written |= slot.storage == Storage::kOutput;
+      plan.bound.insert(slot.is_written ? plan.bound.begin() : plan.bound.end(), id);
+    } else if (!is_temporary && tensors[id].alias) {
+      slot.alias = {tensors[id].alias->base, tensors[id].alias->offset * size_of(spec.type)};
     }
   }
 }
 
-/// All of them, or the one that the caller named.
-template <class Problem>
-Engines<Problem> allowed_engines(const Problem& problem, const std::string& name) {
-  const Engines<Problem> engines = engines::engines_for(problem);
-  if (name.empty()) return engines;
-  const auto found = std::ranges::find(engines, name, &Engine<Problem>::name);
-  if (found != engines.end()) return {found, 1};
-  std::string names;
-  for (const auto* engine : engines) names += concat('"', engine->name, "\", ");
-  refuse("engine is \"", name, "\"; it must be one of ", names, "or empty for the best");
-}
-
-template <class Problem>
-const Engine<Problem>& choose_engine(const Problem& problem, Device device,
-                                     const std::string& name) {
-  std::string reasons;
-  for (const auto* engine : allowed_engines(problem, name)) {
-    const auto reason = engine->decline(problem, device);
-    if (!reason) return *engine;
-    reasons.append("\n  ").append(engine->name).append(": ").append(*reason);
+/// Gives each intermediate the first gap that holds it, from its first step to its last.
+void place_intermediates(Plan::State& plan, const graph::TensorTable& tensors,
+                         const std::vector<Step>& steps) {
+  std::vector<std::vector<int>> starting(steps.size());
+  std::map<int, std::size_t> last_step;
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    for (const auto& use : steps[step].operands()) {
+      const int id = owner_of(tensors, use.operand->id);
+      const Slot& slot = plan.slots[id];
+      if (slot.storage != Storage::kIntermediate || slot.footprint.empty()) continue;
+      if (last_step.insert_or_assign(id, step).second) starting[step].push_back(id);
+    }
   }
-  throw Unsupported(
-      concat("no engine serves this ", Problem::kName, " on ", device_text(device), reasons));
-}
 
-template <class Problem>
-void add_step(Plan::State& plan, const Problem& problem, const PlanOptions& options) {
-  const Engine<Problem>& engine = choose_engine(problem, plan.device, options.engine);
-  // A failure here is the caller's to see: trying the next engine would hide it.
-  const auto& step = plan.steps.emplace_back(engine.build(problem, plan.device, options.knobs));
-  plan.engines.emplace_back(engine.name);
-  plan.workspace_bytes = std::max(plan.workspace_bytes, step->workspace_bytes());
-  for (const auto& [role, operand] : graph::operands_of(problem)) {
-    Slot& slot = plan.slots[operand->id];
-    if (!slot.is_used()) slot.role = role;
-    slot.alignment = std::max(slot.alignment, step->alignment(*operand));
-  }
-  for (const auto* operand : graph::updated_by(problem)) plan.slots[operand->id].is_written = true;
-}
-
-void place_tensors(Plan::State& plan, const graph::TensorTable& tensors) {
-  for (int id = 0; id < tensors.size(); ++id) {
-    Slot& slot = plan.slots[id];
-    slot.storage = tensors[id].storage;
-    slot.name = tensors[id].spec.name;
-    if (!slot.is_used()) continue;
-    slot.footprint = graph::footprint_of(tensors[id].spec);
-    if (slot.storage != Storage::kIntermediate) {
-      slot.is_written |= slot.storage == Storage::kOutput;
-      plan.bound.insert(slot.is_written ? plan.bound.begin() : plan.bound.end(), id);
-    } else if (!slot.footprint.empty()) {
-      slot.workspace_offset = (plan.workspace_bytes + kIntermediateAlignment - 1) /
-                              kIntermediateAlignment * kIntermediateAlignment;
-      plan.workspace_bytes = slot.workspace_offset + slot.footprint.span();
+  const std::size_t start = tile::round_up(plan.workspace_bytes, kIntermediateAlignment);
+  std::map<std::size_t, int> live_by_offset;
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    std::erase_if(live_by_offset, [&](const auto& live) { return last_step[live.second] < step; });
+    for (const int id : starting[step]) {
+      const std::size_t bytes = plan.slots[id].footprint.span();
+      std::size_t offset = start;
+      for (const auto& [taken, other] : live_by_offset) {
+        if (offset + bytes <= taken) break;
+        offset = tile::round_up(taken + plan.slots[other].footprint.span(), kIntermediateAlignment);
+      }
+      live_by_offset[offset] = id;
+      plan.slots[id].workspace_offset = offset;
+      plan.workspace_bytes = std::max(plan.workspace_bytes, offset + bytes);
     }
   }
 }
 
 std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph,
                                              const PlanOptions& options) {
-  check_results_are_wanted(graph);
+  const Schedule schedule = schedule_of(graph);
 
   auto plan = std::make_shared<Plan::State>();
   plan->device = options.device;
+  plan->checks_overlap = options.check_overlap;
   plan->graph_tag = graph.tensors.tag();
-  plan->slots.resize(graph.tensors.size());
+  plan->graph_tensors = graph.tensors.size();
+  plan->slots.resize(graph.tensors.size() + schedule.temporaries.size());
   std::optional<runtime::ContextScope> scope;
   if (options.device.kind == Device::Kind::kCuda) {
     plan->context = runtime::primary_context(options.device.index);
     scope.emplace(plan->context);
   }
-  for (const auto& any_problem : graph.problems) {
-    std::visit([&](const auto& problem) { add_step(*plan, problem, options); }, any_problem);
+  const std::vector<Choice> choices = choose_engines(schedule.steps, options);
+  for (std::size_t i = 0; i < choices.size(); ++i) {
+    add_step(*plan, graph.tensors, schedule.steps[i], choices[i]);
+    plan->explanation += explain(graph, i, schedule.steps[i], choices[i]);
   }
-  place_tensors(*plan, graph.tensors);
+  describe_tensors(*plan, graph.tensors, schedule);
+  place_intermediates(*plan, graph.tensors, schedule.steps);
   return plan;
 }
 
 }  // namespace
 }  // namespace treadle::planner
 
-treadle::Plan treadle::Graph::build(const PlanOptions& options) {
+namespace treadle {
+
+void Graph::check_support(const PlanOptions& options) {
+  validate();
+  planner::choose_engines(planner::schedule_of(state()).steps, options);
+}
+
+std::vector<PlanOptions> Graph::candidates(Device device) {
+  validate();
+  return planner::list_candidates(planner::schedule_of(state()).steps, device);
+}
+
+Plan Graph::build(const PlanOptions& options) {
   validate();
   return Plan(planner::make_plan(state(), options));
 }
+
+}  // namespace treadle

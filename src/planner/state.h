@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,6 +31,8 @@ struct Slot {
   int alignment = 1;
   /// Of an intermediate.
   std::size_t workspace_offset = 0;
+  /// Of a view that lies within another tensor. The offset is in bytes.
+  std::optional<graph::Alias> alias;
 
   [[nodiscard]] bool is_used() const { return !role.empty(); }
   [[nodiscard]] graph::Label label() const { return {is_used() ? role : "a tensor", name}; }
@@ -43,12 +46,16 @@ struct Plan::State {
   void* context = nullptr;
   /// The `Tensor::graph` of the handles it accepts.
   std::uint32_t graph_tag = 0;
-  /// By tensor id.
+  /// How many tensors the graph had.
+  int graph_tensors = 0;
+  /// By tensor id: the graph's tensors, then the plan's own.
   std::vector<planner::Slot> slots;
   /// The ids of the tensors that the caller must bind, written ones first.
   std::vector<int> bound;
   std::vector<std::unique_ptr<engines::Executable>> steps;
   std::vector<std::string> engines;
+  std::string explanation;
+  bool checks_overlap = true;
   /// Scratch for one step at a time, followed by the intermediates.
   std::size_t workspace_bytes = 0;
 };

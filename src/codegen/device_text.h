@@ -1,0 +1,18 @@
+// Writes an expression as device code.
+#pragma once
+
+#include <string>
+
+#include "codegen/expression.h"
+
+namespace treadle::codegen {
+
+/// The name of the type in device code that includes pointwise/functions.cuh.
+std::string device_type(DataType type);
+
+/// Defines `struct <name>`, for source that includes pointwise/functions.cuh. Its function
+/// `static void apply(read, write)` takes input i from `read(pointwise::Slot<i>{})` and passes
+/// result i to `write(pointwise::Slot<i>{}, value)`, both in the type that they are held in.
+std::string device_function(const Expression& expression, const std::string& name);
+
+}  // namespace treadle::codegen

@@ -1,0 +1,43 @@
+// Lets an operation take over the regions on either side of it, as a prologue or an epilogue.
+#pragma once
+
+#include "planner/steps.h"
+
+namespace treadle::planner {
+
+/// The regions around one step.
+class Neighbours {
+ public:
+  Neighbours(const graph::TensorTable& tensors, std::vector<Step>& steps, int step)
+      : tensors_(tensors), steps_(steps), step_(step) {}
+
+  /// The region that alone writes the tensor, if it can be put off until this step; else null.
+  [[nodiscard]] const codegen::Region* writer_of(int id) const;
+  /// The first later region that reads the tensor and can run along with this step; else null.
+  [[nodiscard]] const codegen::Region* reader_of(int id) const;
+  /// Whether the caller, or a step besides this one and `region`, uses the tensor. If none does, it
+  /// need not be stored, and a tensor that is no step's operand gets no memory.
+  [[nodiscard]] bool is_used_beyond(int id, const codegen::Region* region) const;
+
+  /// Makes the work of a region that was found above this step's. From then on the problem's
+  /// `operands_of` must list what it reads and writes.
+  codegen::Region take(const codegen::Region* region);
+
+ private:
+  [[nodiscard]] bool uses(const Step& step, int id) const;
+  [[nodiscard]] bool writes_for(const Step& writer, const Step& user) const;
+  [[nodiscard]] const codegen::Region* if_movable(int step) const;
+
+  const graph::TensorTable& tensors_;
+  std::vector<Step>& steps_;
+  int step_;
+};
+
+/// Overloaded by a problem that absorbs regions, in a header that neighbours.cpp includes.
+template <class Problem>
+void absorb(Problem& /*problem*/, Neighbours& /*neighbours*/) {}
+
+/// Gives each operation its turn, in order, and drops the regions that were taken.
+void absorb_regions(const graph::TensorTable& tensors, std::vector<Step>& steps);
+
+}  // namespace treadle::planner
