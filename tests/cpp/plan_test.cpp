@@ -42,7 +42,7 @@ TEST(Planner, DoesNotReplaceANamedEngineThatDeclines) {
   EXPECT_THAT(thrown_by([] { (void)Case().describe().build({.engine = "scripted"}); }),
               AllOf(StartsWith("Unsupported"), HasSubstr("scripted: not today")));
   EXPECT_REFUSED((void)Case().describe().build({.engine = "gpu"}),
-                 R"(engine is "gpu"; it must be one of "scripted", "sm90", "cpu")");
+                 R"(engine is "gpu"; it must be one of "scripted", "sm90_decode", "sm90", "cpu")");
 }
 
 TEST(Planner, DoesNotReplaceAnEngineWhoseBuildFails) {
