@@ -12,6 +12,7 @@
 
 #include "attention.h"
 #include "call.h"
+#include "rowwise.h"
 #include "treadle/treadle.h"
 
 namespace treadle::python {
@@ -75,4 +76,5 @@ NB_MODULE(_core, module) {
   treadle::python::bind_system(module);
   treadle::python::bind_thread_state(module);
   treadle::python::bind_attention(module);
+  treadle::python::bind_rowwise(module);
 }

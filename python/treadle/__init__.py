@@ -4,8 +4,10 @@ import importlib
 from types import ModuleType
 
 from treadle import _core, _system, flash_attn, flash_attn2
+from treadle._append import append_kv
 from treadle._attention import Gradients, alibi_slopes, attention, attention_backward
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
+from treadle._merge import merge_attention
 from treadle._system import engine_calls, kernel_counts, last_engine
 
 __all__ = [
@@ -14,6 +16,7 @@ __all__ = [
     "InvalidArgumentError",
     "UnsupportedError",
     "alibi_slopes",
+    "append_kv",
     "attention",
     "attention_backward",
     "engine_calls",
@@ -21,6 +24,7 @@ __all__ = [
     "flash_attn2",
     "kernel_counts",
     "last_engine",
+    "merge_attention",
 ]
 __version__ = _core.version()
 
