@@ -1,7 +1,10 @@
 """What the two versions of FlashAttention's interface share."""
 
+import sys
 from typing import Any
 
+from treadle._append import append_kv
+from treadle._attention import attend
 from treadle._errors import InvalidArgumentError
 from treadle._options import Options, Parts
 
@@ -26,3 +29,110 @@ def stacked_parts(name: str, array: Any, *outer_dims: str) -> Parts:
             f"{name} has shape {shape}, but must be ({', '.join(outer_dims)}, {count}, heads, size)"
         )
     return tuple((..., index, slice(None), slice(None)) for index in range(count))
+
+
+def attend_to_cache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    options: Options,
+    return_lse: bool,
+    *,
+    k: Any,
+    v: Any,
+    cos: Any,
+    sin: Any,
+    interleaved: bool,
+    lengths: Any,
+    cache_rows: Any,
+    new_offsets: Any = None,
+    positions: Any = None,
+) -> Any:
+    """Serve `flash_attn_with_kvcache`: one launch that appends if there is a k, then attention."""
+    _check_companions(
+        k=k, v=v, rotary_cos=cos, rotary_sin=sin, cache_seqlens=lengths,
+        cu_seqlens_k_new=new_offsets, rotary_seqlens=positions,
+    )  # fmt: skip
+    table, offsets = options.page_table, options.q_offsets
+    _check_rank("q", q, 4 if offsets is None else 3)
+    if offsets is not None:
+        _check_rank("cu_seqlens_q", offsets, 1)
+    batch = q.shape[0] if offsets is None else offsets.shape[0] - 1
+    if cache_rows is not None:
+        _check_rank("cache_batch_idx", cache_rows, 1)
+        # A dense cache is a pool in which one page holds a whole sequence.
+        table = cache_rows[:, None] if table is None else table[cache_rows]
+    elif table is None:
+        _check_rank("k_cache", k_cache, 4)
+        _check_rank("v_cache", v_cache, 4)
+        if k_cache.shape[0] > batch:
+            k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+    if lengths is not None and not getattr(lengths, "ndim", 0):
+        lengths = _for_each_sequence(lengths, batch, q)
+
+    if k is not None:
+        rotary = {}
+        if cos is not None:
+            rotary = {"cos": cos, "sin": sin, "interleaved": interleaved, "positions": positions}
+            rotary |= {"q": q, "q_offsets": offsets}
+            is_masked = options.causal or (options.window_left, options.window_right) != (None,) * 2
+            if not is_masked:
+                # FlashAttention then puts every query at the position of the first.
+                first = (lengths if positions is None else positions)[:, None]
+                shape = (first.shape[0], q.shape[-3])
+                rotary["q_positions"] = _library_of(first).broadcast_to(first, shape)
+        appended = append_kv(
+            k, v, k_cache, v_cache, lengths, kv_offsets=new_offsets, page_table=table,
+            k_descale=options.k_descale, v_descale=options.v_descale, **rotary,
+        )  # fmt: skip
+        lengths, q = appended if rotary else (appended, q)
+    options = options._replace(kv_lengths=lengths, page_table=table)
+    return attend(q, k_cache, v_cache, options, return_lse)
+
+
+_COMPANIONS = (
+    ("k", "v"),
+    ("v", "k"),
+    ("k", "cache_seqlens"),
+    ("rotary_cos", "rotary_sin"),
+    ("rotary_sin", "rotary_cos"),
+    ("rotary_cos", "k"),
+    ("cu_seqlens_k_new", "k"),
+    ("rotary_seqlens", "rotary_cos"),
+)
+
+
+def _check_companions(**arguments: Any) -> None:
+    for name, needed in _COMPANIONS:
+        if arguments[name] is not None and arguments[needed] is None:
+            raise InvalidArgumentError(f"{name} is given without {needed}; it needs that too")
+
+
+def _check_rank(name: str, array: Any, rank: int) -> None:
+    if not hasattr(array, "shape"):
+        raise InvalidArgumentError(f"{name} is a {type(array).__name__}, but must be an array")
+    if len(array.shape) != rank:
+        raise InvalidArgumentError(
+            f"{name} has shape {tuple(array.shape)}, but must have {rank} dim{'s' * (rank > 1)}"
+        )
+
+
+def _library_of(array: Any) -> Any:
+    if hasattr(array, "new_full"):
+        return sys.modules["torch"]
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__()
+    return sys.modules[type(array).__module__.partition(".")[0]]
+
+
+def _for_each_sequence(length: Any, batch: int, q: Any) -> Any:
+    """Return one length, a number or an array with no dims, as an array of `batch` beside q."""
+    library = _library_of(q)
+    if hasattr(length, "__dlpack__"):
+        return library.broadcast_to(length, (batch,))
+    if not hasattr(length, "__index__") or not 0 <= length < 2**31:
+        raise InvalidArgumentError(
+            f"cache_seqlens is {length!r}, but must be an array, or an integer from 0 to 2^31 - 1"
+        )
+    place = {"device": q.device} if hasattr(q, "new_full") else {}
+    return library.full((batch,), length, dtype=library.int32, **place)

@@ -8,7 +8,12 @@ from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._frameworks import Array
 from treadle._options import Parts
 
-__all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+]
 
 
 def flash_attn_func(
@@ -112,6 +117,65 @@ def flash_attn_varlen_func(
         kv_offsets=cu_seqlens_k,
     )
     return attend(q, k, v, options, return_attn_probs)
+
+
+def flash_attn_with_kvcache(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    qv: Array | None = None,
+    rotary_cos: Array | None = None,
+    rotary_sin: Array | None = None,
+    cache_seqlens: int | Array | None = None,
+    cache_batch_idx: Array | None = None,
+    cache_leftpad: Array | None = None,
+    page_table: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k_new: Array | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Array | None = None,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Array | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Write k and v, if given, into the caches at `cache_seqlens`, and attend to the caches.
+
+    Returns out, or with `return_softmax_lse` (out, lse). `cache_seqlens` is not advanced.
+    `num_splits=1` makes the result batch-invariant. Any other count, `scheduler_metadata` and
+    `pack_gqa` are hints that Treadle does not need.
+    """
+    _refuse_unserved(qv, q_descale, None, None, attention_chunk, sm_margin)
+    options = _flash.options(
+        window_size,
+        softcap,
+        scale=softmax_scale,
+        causal=causal,
+        q_offsets=cu_seqlens_q,
+        max_q_length=None if cu_seqlens_q is None else max_seqlen_q,
+        page_table=page_table,
+        kv_starts=cache_leftpad,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        batch_invariant=num_splits == 1,
+    )
+    return _flash.attend_to_cache(
+        q, k_cache, v_cache, options, return_softmax_lse, k=k, v=v, cos=rotary_cos, sin=rotary_sin,
+        interleaved=rotary_interleaved, lengths=cache_seqlens, cache_rows=cache_batch_idx,
+        new_offsets=cu_seqlens_k_new, positions=rotary_seqlens,
+    )  # fmt: skip
 
 
 def _parts(qkv: Any, q_heads: int | None) -> Parts:

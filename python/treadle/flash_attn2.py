@@ -1,7 +1,7 @@
 """FlashAttention 2's functions, served by `treadle.attention`.
 
 Masks are aligned to the bottom right. With `return_attn_probs` each returns (out, lse, None), where
-lse is +inf for a row that sees no key. The `max_seqlen` arguments are not needed.
+lse is +inf for a row that sees no key. The `max_seqlen` arguments are needed only with pages.
 """
 
 import math
@@ -20,6 +20,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
 ]
 
 
@@ -103,13 +104,18 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Array | None = None,
 ) -> Any:
-    """Attend over packed (tokens, heads, size) arrays."""
-    if block_table is not None:
-        raise UnsupportedError("block_table is given, but only None is supported")
+    """Attend over packed (tokens, heads, size) arrays, or with `block_table` over pages."""
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs, cu_seqlens_q, cu_seqlens_k,
     )  # fmt: skip
+    if block_table is not None:
+        options = options._replace(
+            page_table=block_table,
+            kv_offsets=None,
+            kv_lengths=options.kv_offsets[1:] - options.kv_offsets[:-1],
+            max_q_length=max_seqlen_q,
+        )
     return _results(attend(q, k, v, options, return_attn_probs))
 
 
@@ -158,6 +164,49 @@ def flash_attn_varlen_qkvpacked_func(
         return_attn_probs, cu_seqlens, cu_seqlens,
     )  # fmt: skip
     return _results(attend_fused(None, qkv, parts, options, return_attn_probs))
+
+
+def flash_attn_with_kvcache(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    rotary_cos: Array | None = None,
+    rotary_sin: Array | None = None,
+    cache_seqlens: int | Array | None = None,
+    cache_batch_idx: Array | None = None,
+    cache_leftpad: Array | None = None,
+    block_table: Array | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Array | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Write k and v, if given, into the caches at `cache_seqlens`, and attend to the caches.
+
+    Returns out, or with `return_softmax_lse` (out, lse). `cache_seqlens` is not advanced.
+    `num_splits=1` makes the result batch-invariant, and any other count is not needed.
+    """
+    options = _flash.options(
+        window_size,
+        softcap,
+        scale=softmax_scale,
+        causal=causal,
+        alibi_slopes=alibi_slopes,
+        page_table=block_table,
+        kv_starts=cache_leftpad,
+        batch_invariant=num_splits == 1,
+    )
+    results = _flash.attend_to_cache(
+        q, k_cache, v_cache, options, return_softmax_lse, k=k, v=v, cos=rotary_cos, sin=rotary_sin,
+        interleaved=rotary_interleaved, lengths=cache_seqlens, cache_rows=cache_batch_idx,
+    )  # fmt: skip
+    return _results(results)[:2] if return_softmax_lse else results
 
 
 def _options(

@@ -132,17 +132,10 @@ def test_numpy_arrays_are_served() -> None:
     assert lse.tolist() == [[[inf, 0]]]
 
 
-@pytest.mark.parametrize(
-    ("argument", "options"),
-    [
-        ("block_table", {"block_table": torch.zeros(3, 1)}),
-        ("return_attn_probs", {"return_attn_probs": True, "dropout_p": 0.1}),
-    ],
-)
-def test_unserved_arguments_are_refused_by_name(argument: str, options: dict[str, Any]) -> None:
+def test_the_weights_that_dropout_left_are_refused() -> None:
     name = "flash_attn_varlen_func"
-    with pytest.raises(treadle.UnsupportedError, match=f"^{argument} is"):
-        call(name, arguments_for(name), **options)
+    with pytest.raises(treadle.UnsupportedError, match=r"^return_attn_probs is"):
+        call(name, arguments_for(name), return_attn_probs=True, dropout_p=0.1)
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 2, 2, 64), (8, 3, 2, 64)], ids=str)
