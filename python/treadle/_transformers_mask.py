@@ -67,11 +67,14 @@ def make_mask(
 
     # Packing and static caches forbid skipping too. Any other caller that does will read the mask.
     may_skip = allow_is_causal_skip or allow_is_bidirectional_skip
-    if not may_skip and pattern.sequence_ids is None and not isinstance(q_offset, torch.Tensor):
+    # A static cache's sliding layer counts on the host, but is known by holding just one window.
+    is_sliding_step = q_length == 1 and pattern.left is not None and kv_length <= pattern.left + 1
+    is_static = isinstance(q_offset, torch.Tensor) or (is_sliding_step and not may_skip)
+    if not may_skip and pattern.sequence_ids is None and not is_static:
         return dense()
 
     shape = (batch_size, 1, q_length, kv_length)
-    options = _band_options(pattern, q_offset - kv_offset, shape, device)
+    options = _band_options(pattern, q_offset - kv_offset, shape, is_static, device)
     if options is None:
         return dense()
 
@@ -90,7 +93,11 @@ def make_mask(
 
 
 def _band_options(
-    pattern: Pattern, first_key: int | torch.Tensor, shape: tuple[int, ...], device: Any
+    pattern: Pattern,
+    first_key: int | torch.Tensor,
+    shape: tuple[int, ...],
+    is_static: bool,
+    device: Any,
 ) -> Options | None:
     """Place the window so that the first query's diagonal is `first_key`, if that can be done."""
     batch_size, _, q_length, kv_length = shape
@@ -101,11 +108,12 @@ def _band_options(
     end = first_key + q_length
     if isinstance(end, torch.Tensor):
         return {**band, "kv_lengths": end.repeat(batch_size)} if causal else None
-    if first_key == 0:
+    # The steps over a static cache all get the same options, so that they share a compiled graph.
+    if first_key == 0 and not is_static:
         return {**band, "diagonal": "top_left"}
-    if end == kv_length:
+    if end == kv_length and not is_static:
         return band
-    if causal and 0 < end < kv_length:
+    if causal and 0 < end <= kv_length:
         return {**band, "kv_lengths": torch.full((batch_size,), end, device=device)}
     return None
 
@@ -117,7 +125,9 @@ def _padding_options(keep: torch.Tensor, q_length: int, band: Options) -> Option
     # A step of decoding is too short to wait for the device, and a trace cannot.
     can_read = q_length > 1 and not is_tracing(keep)
     if band and band.get("diagonal") != "top_left":
-        # Lengths would move the diagonal.
+        # Lengths would move the diagonal, which starts do not. But they have no backward pass.
+        if q_length == 1 and not torch.is_grad_enabled():
+            return _step_options(keep)
         return {} if can_read and keep.all() else key_bias
 
     ends = (keep * torch.arange(1, kv_length + 1, device=keep.device)).amax(-1)
@@ -140,6 +150,15 @@ def _padding_options(keep: torch.Tensor, q_length: int, band: Options) -> Option
         starts = starts.clamp(max=q_length)
         options.update(q_offsets=_row_offsets(starts, q_length), q_lengths=q_length - starts)
     return options
+
+
+def _step_options(keep: torch.Tensor) -> Options:
+    """Skip the left padding. Whether there are holes too is not known without reading `keep`."""
+    kv_length = keep.shape[1]
+    starts = keep.byte().argmax(-1)
+    # The bias counts keys from the start. What wraps around lies past the length.
+    rows = (starts[:, None] + torch.arange(kv_length, device=keep.device)) % kv_length
+    return {"kv_starts": starts, "bias": keep.gather(1, rows)[:, None, None, :]}
 
 
 def _row_offsets(starts: torch.Tensor, row_length: int) -> torch.Tensor:

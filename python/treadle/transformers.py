@@ -96,7 +96,7 @@ def _refuse_unserved(arguments: dict[str, Any]) -> None:
 
 def _collide(options: Options, has_position_bias: bool, has_offsets: bool) -> bool:
     """Whether the layer's own bias or offsets collide with the options that the mask uses."""
-    if has_position_bias and "kv_offsets" in options:
+    if has_position_bias and ("kv_offsets" in options or "kv_starts" in options):
         return True
     return has_offsets and ("bias" in options or "kv_lengths" in options)
 

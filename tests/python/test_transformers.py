@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import pytest
@@ -96,7 +96,10 @@ def expect_calls(forward: int, backward: int = 0) -> Iterator[None]:
         ("attention", device.ENGINE): forward,
         ("attention_backward", device.ENGINE): backward,
     }
-    assert Counter(treadle.engine_calls()) - before == +Counter(expected)
+    made = Counter(treadle.engine_calls()) - before
+    # Which of a GPU's two forward engines runs depends on the number of queries.
+    decoded = made.pop(("attention", device.DECODE_ENGINE), 0)
+    assert made + Counter({("attention", device.ENGINE): decoded}) == +Counter(expected)
 
 
 @pytest.fixture
@@ -256,32 +259,86 @@ def test_a_model_that_asks_for_a_tensor_gets_one() -> None:
     assert torch.equal(mask, tensor(torch.ones(1, 1, 5, 5).tril().bool()))
 
 
-@pytest.mark.parametrize("padding", ["unpadded", "left"])
+PROMPTS = {
+    "unpadded": ["xxxx"] * 3,
+    "left": ["xxxx", "..xx", "...x"],
+    "holes": ["x..x", ".x.x", "xxxx"],
+}
+
+
+def generate(model: Any, padding: str, steps: int, **options: Any) -> dict[str, torch.Tensor]:
+    """The prompt fits the window, and the tokens that follow leave it."""
+    result = model.eval().generate(
+        tensor(TOKENS[:, :4]),
+        attention_mask=keep_rows(*PROMPTS[padding]),
+        max_new_tokens=steps,
+        # Forces the tokens, so that a near tie cannot send the models different ways.
+        prefix_allowed_tokens_fn=lambda b, tokens: [TOKENS[b, len(tokens)].item()],
+        use_cache=True,
+        disable_compile="compile_config" not in options,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return {"logits": torch.stack(result.logits)}
+
+
+@pytest.mark.parametrize("padding", PROMPTS)
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 @pytest.mark.parametrize("name", DECODERS)
-def test_generation(name: str, kind: str, padding: str) -> None:
-    """The prompt fits the window, and the tokens that follow leave it."""
-    prompt, steps = 4, 6
-    keep = keep_rows("xxxx", "..xx", "...x") if padding == "left" else keep_rows(*["xxxx"] * 3)
-
-    def run(model: Any) -> dict[str, torch.Tensor]:
-        result = model.eval().generate(
-            tensor(TOKENS[:, :prompt]),
-            attention_mask=keep,
-            max_new_tokens=steps,
-            # Forces the tokens, so that a near tie cannot send the models different ways.
-            prefix_allowed_tokens_fn=lambda b, tokens: [TOKENS[b, len(tokens)].item()],
-            use_cache=True,
-            cache_implementation=kind,
-            disable_compile=True,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return {"logits": torch.stack(result.logits)}
-
-    with expect_calls(steps * LAYERS):
+def test_generation(name: str, kind: str, padding: str, requests: list[Any]) -> None:
+    run = partial(generate, padding=padding, steps=6, cache_implementation=kind)
+    with expect_calls(6 * LAYERS):
         actual = run(build(name, "treadle"))
+    assert treadle.last_engine() == device.DECODE_ENGINE
+    if kind == "static":
+        assert all("kv_lengths" in options for options in requests[LAYERS:])
     assert_matches_eager(name, actual, run)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", pytest.param("gemma2", marks=pytest.mark.devices("cuda"))]
+)
+def test_the_steps_over_a_static_cache_share_a_graph(
+    name: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    """On a GPU, the default configuration replays CUDA graphs."""
+    config, steps, replays = transformers.CompileConfig(fullgraph=True), 16, []
+    if device.NAME == "cuda":
+        replay = torch.cuda.CUDAGraph.replay
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(replay(x)))
+    else:
+        config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+        config._compile_all_devices = True
+    torch.compiler.reset()
+    (counters := torch._dynamo.utils.counters).clear()
+    run = partial(generate, padding="left", steps=steps, cache_implementation="static")
+    actual = run(build(name, "treadle"), compile_config=config)
+    assert treadle.last_engine() == device.DECODE_ENGINE
+    # A sliding layer counts on the host. It is traced again as that count changes, and when full.
+    assert 1 <= counters["stats"]["unique_graphs"] <= (1 if name == "llama" else 3)
+    if device.NAME == "cuda":
+        assert not counters["inductor"]["cudagraph_skips"]
+        # The prompt is not compiled, and each graph runs once before it is captured.
+        assert len(replays) >= steps - 1 - 2 * counters["stats"]["unique_graphs"]
+    assert_matches_eager(name, actual, run)
+
+
+@pytest.mark.devices("cpu")
+def test_a_pretrained_model_picks_the_same_greedy_tokens() -> None:
+    name, steps = "HuggingFaceTB/SmolLM2-135M-Instruct", 12
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    texts = ["A treadle is", "The three largest cities of France, in order of size, are"]
+    prompts = tokenizer(texts, padding=True, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    )
+    greedy = partial(model.generate, **prompts, do_sample=False, max_new_tokens=steps)
+    wanted = greedy()
+    model.set_attn_implementation("treadle")
+    for kind in ("static", "dynamic"):
+        with expect_calls(steps * model.config.num_hidden_layers):
+            assert greedy(cache_implementation=kind).tolist() == wanted.tolist()
 
 
 @pytest.mark.parametrize("padding", ["unpadded", "holes"])
