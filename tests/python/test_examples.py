@@ -20,6 +20,13 @@ def test_the_example_matches_its_reference() -> None:
     assert f"engine: {device.ENGINE}\n" in printed
 
 
+def test_the_server_matches_its_reference() -> None:
+    variables = {"CUDA_VISIBLE_DEVICES": ""} if device.NAME == "cpu" else {}
+    printed = process.output(str(ROOT / "examples" / "python" / "serve.py"), **variables)
+    assert f"engine: {device.DECODE_ENGINE}\n" in printed
+    assert f"from a CUDA graph: {0 if device.NAME == 'cpu' else 39}\n" in printed
+
+
 @pytest.mark.devices("cpu")
 def test_a_pretrained_model_fine_tunes_as_with_eager_attention() -> None:
     """The example downloads the model, and fails unless its logits and losses match."""

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import treadle
+from harness import device
 from harness.case import Case
 from harness.check import assert_matches, check, run
 from harness.memory import placed
@@ -100,3 +101,34 @@ def test_many_tiles_give_the_same_bits_every_time(name: str) -> None:
     arguments = MANY_TILES[name].arguments()
     first, _ = run(arguments)
     assert all(torch.equal(treadle.attention(**arguments), first) for _ in range(20))
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("sq", [1, 40], ids=["decode", "prefill"])
+def test_cache_slots_beyond_32_bits(sq: int, paged: bool) -> None:
+    """The memory between the slots is never touched, so on the CPU it is never really allocated."""
+    case = Case(heads=4, k_heads=2, sq=sq, skv=48, kv_lengths=(48, 9, 30, 1, 47))
+    arguments = replace(case, cache_dtype=torch.float8_e4m3fn).arguments()
+    buffer = torch.empty(4 * 2**30 + 2**20, dtype=torch.float8_e4m3fn, device=device.MEMORY)
+    slots = buffer.as_strided((2, 5, 48, 2, 64), (2**16, 2**30, 128, 64, 1))
+    far = {name: slot.copy_(arguments[name]) for name, slot in zip("kv", slots, strict=True)}
+    if paged:
+        far["page_table"] = placed(torch.arange(5, dtype=torch.int32)[:, None])
+    assert_matches(arguments, *run(arguments | far))
+
+
+@pytest.mark.devices("cuda")
+def test_packed_decode_beyond_32_bits() -> None:
+    """90000 tokens of 128 heads of 192 are over 2^31 elements. One array serves as K and V."""
+    rows = 90000
+    last = Case(heads=128, sq=1, skv=50, d=192, dv=128).arguments()
+    last["v"] = last["k"][..., :128]
+    k = torch.zeros(rows, 128, 192, dtype=torch.bfloat16, device="cuda")
+    k[-50:] = last["k"][0]
+    offsets = placed(torch.tensor([0, 700, rows - 50, rows], dtype=torch.int32))
+    q = last["q"].repeat(3, 1, 1, 1)
+    out = treadle.attention(q, k, k[..., :128], kv_offsets=offsets)
+    assert treadle.last_engine() == device.DECODE_ENGINE
+    assert_matches(last, out[2:])
+    assert not out[:2].any()
