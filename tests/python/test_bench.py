@@ -21,6 +21,8 @@ from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work
 from treadle.bench.contest import compare_norms, compare_outputs, time_contenders
 from treadle.bench.results import Limits, Result, Row, estimate_absent_peers, summarise
+from treadle.bench.rowwise import speed as rowwise
+from treadle.bench.rowwise.work import AppendWork, MergeWork
 
 on_cpu = pytest.mark.devices("cpu")
 BRIEF = timing.Schedule(rounds=1, burst_seconds=0, rest_seconds=0)
@@ -231,6 +233,24 @@ def test_a_row_that_hangs_ends_the_run_and_keeps_the_rows_before(tmp_path: Path)
     process.join()
     assert process.exitcode == 1
     assert [row.name for row in report.read_json(tmp_path / "out.json")[1]["cpu"]] == ["quick"]
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "work",
+    [
+        AppendWork(3, 9, 2, 32, 7),
+        AppendWork(3, 9, 2, 32, 7, 6, fp8=True),
+        MergeWork(3, 2, 9, 2, 32),
+    ],
+    ids=lambda work: work.name,
+)
+def test_appending_and_merging_agree_with_pytorch(work: rowwise.Work) -> None:
+    result, args = Result("row"), argparse.Namespace(peers=["torch", "cudnn"], seed=0)
+    time_contenders(result, rowwise.entries(work, args, "cpu"), BRIEF, "cpu")
+    assert (result.error, list(result.refused)) == (None, ["cudnn"])
+    assert result.differences["torch"] < 1e-3
+    assert rowwise.random_work(3) == rowwise.random_work(3) != rowwise.random_work(4)
 
 
 @on_cpu

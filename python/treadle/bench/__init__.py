@@ -8,7 +8,7 @@ from pathlib import Path
 _SUITES = (
     "listed", "random", "features", "accuracy", "overhead", "cpu",
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
-    "decode", "decode-random", "decode-lengths", "cache",
+    "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
 )  # fmt: skip
 _PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch")
 

@@ -17,6 +17,7 @@ import treadle
 from treadle.bench import floor, report
 from treadle.bench.attention import accuracy, activations, cache, decode, overhead, speed, training
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
+from treadle.bench.rowwise import speed as rowwise
 
 # Each holds one row's tensors, of up to a few gigabytes.
 _COMPILING_THREADS = 8
@@ -52,6 +53,8 @@ SUITES = {
     "decode-random": Suite(decode.random_rows, remarks=floor.remarks),
     "decode-lengths": Suite(decode.length_rows, remarks=floor.remarks),
     "cache": Suite(cache.rows, comparable=False, remarks=floor.remarks),
+    "append": Suite(rowwise.append_rows, remarks=floor.remarks),
+    "merge": Suite(rowwise.merge_rows, remarks=floor.remarks),
 }
 
 

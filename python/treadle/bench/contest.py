@@ -39,9 +39,9 @@ def admit(result: Result, entries: Entries, start: Callable[[Call], T]) -> dict[
 
 
 def relative_error(actual: torch.Tensor, wanted: torch.Tensor, order: float = 2) -> float:
-    wanted = wanted.to(torch.promote_types(wanted.dtype, torch.float32))
+    wanted = wanted if wanted.dtype == torch.float64 else wanted.float()
     norm = torch.linalg.vector_norm
-    return float(norm(actual - wanted, order) / norm(wanted, order))
+    return float(norm(actual.to(wanted.dtype) - wanted, order) / norm(wanted, order))
 
 
 def named(output: torch.Tensor | Outputs) -> Outputs:

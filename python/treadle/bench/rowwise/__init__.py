@@ -1,0 +1,1 @@
+"""The suites of appending to a cache and of merging partial results."""
