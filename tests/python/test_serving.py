@@ -15,7 +15,7 @@ import treadle
 from harness import device, rowwise
 from harness.case import Case, serving
 from harness.check import assert_matches, kernels_fetched, run
-from harness.memory import placed
+from harness.memory import POISON, placed
 from harness.reference import Arguments
 from treadle import flash_attn, flash_attn2
 
@@ -46,7 +46,8 @@ def load(arguments: Arguments, case: Case) -> None:
     """Puts another batch's pages, table and lengths into the tensors of `arguments`."""
     for name, value in case.arguments().items():
         if isinstance(value, Tensor):
-            arguments[name].view(torch.uint8).fill_(0xFF)[: len(value)] = value.view(torch.uint8)
+            arguments[name].view(torch.uint8).fill_(POISON)
+            arguments[name][: len(value)] = value
 
 
 @on_a_gpu

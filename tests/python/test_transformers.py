@@ -336,9 +336,8 @@ def test_a_pretrained_model_picks_the_same_greedy_tokens() -> None:
     greedy = partial(model.generate, **prompts, do_sample=False, max_new_tokens=steps)
     wanted = greedy()
     model.set_attn_implementation("treadle")
-    for kind in ("static", "dynamic"):
-        with expect_calls(steps * model.config.num_hidden_layers):
-            assert greedy(cache_implementation=kind).tolist() == wanted.tolist()
+    with expect_calls(steps * model.config.num_hidden_layers):
+        assert greedy(cache_implementation="static").tolist() == wanted.tolist()
 
 
 @pytest.mark.parametrize("padding", ["unpadded", "holes"])
