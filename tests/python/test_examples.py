@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 import treadle
-from harness import device, process
+from harness import device, process, rowwise
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
 
@@ -49,10 +49,13 @@ def test_a_tiny_llama_learns_as_with_pytorchs_attention() -> None:
     assert "('attention_backward', 'cpu'): 100" in printed
 
 
-def test_the_code_in_the_manual_runs() -> None:
-    manual = (ROOT / "docs" / "attention.md").read_text()
+@pytest.mark.parametrize(
+    ("page", "engine"), [("attention.md", device.ENGINE), ("kv-cache.md", rowwise.ENGINE)]
+)
+def test_the_code_in_the_manual_runs(page: str, engine: str) -> None:
+    manual = (ROOT / "docs" / page).read_text()
     names: dict[str, Any] = {}
     for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(block.replace('"cuda"', f'"{device.NAME}"'), names)
         assert names.pop("out").isfinite().all()
-    assert treadle.last_engine() == device.ENGINE
+    assert treadle.last_engine() == engine
