@@ -96,7 +96,8 @@ def read_json(path: Path) -> tuple[dict[str, object], Suites]:
 
     def restore(row: dict[str, Any]) -> Result:
         fields = {name: value for name, value in row.items() if name not in _DERIVED}
-        return Result(**fields | {"limits": row.get("limits") and Limits(**row["limits"])})
+        fields["limits"] = row.get("limits") and Limits(**row["limits"])
+        return Result(**fields)
 
     setting = json.loads(path.read_text())
     suites = setting.pop("suites")

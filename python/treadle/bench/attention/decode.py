@@ -3,7 +3,7 @@
 import argparse
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 from statistics import geometric_mean
 from typing import Any
@@ -54,7 +54,7 @@ def _flash_attention_3(inputs: Inputs) -> Call:
     return functools.partial(attend, *map(inputs.get, "qkv"), causal=inputs["causal"], **options)
 
 
-PEERS = {
+PEERS: dict[str, Callable[[Inputs], Call]] = {
     "cudnn": functools.partial(_sliced, SDPBackend.CUDNN_ATTENTION),
     "fa2": functools.partial(_sliced, SDPBackend.FLASH_ATTENTION),
     "fa3": _flash_attention_3,
