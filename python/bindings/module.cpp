@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "call.h"
 #include "rowwise.h"
+#include "graph.h"
 #include "treadle/treadle.h"
 
 namespace treadle::python {
@@ -75,6 +76,7 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(&treadle::python::translate_exception);
   treadle::python::bind_system(module);
   treadle::python::bind_thread_state(module);
+  treadle::python::bind_graph(module);
   treadle::python::bind_attention(module);
   treadle::python::bind_rowwise(module);
 }

@@ -5,6 +5,6 @@
 
 namespace treadle::engines {
 
-extern const RegionEngine kCpuRegion;
+extern const RegionEngine kCudaRegion, kCpuRegion;
 
 }  // namespace treadle::engines

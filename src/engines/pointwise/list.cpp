@@ -5,7 +5,7 @@
 namespace treadle::engines {
 
 std::span<const RegionEngine* const> engines_for(const codegen::Region& /*region*/) {
-  static constexpr std::array kEngines = {&kCpuRegion};
+  static constexpr std::array kEngines = {&kCudaRegion, &kCpuRegion};
   return kEngines;
 }
 

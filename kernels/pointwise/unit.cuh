@@ -1,0 +1,185 @@
+// One unit of a region in registers: load its inputs, apply the expression, store its results.
+//
+// A Program is generated. It has the expression's `apply`, `kConfig`, and the lists `Inputs` and
+// `Outputs`.
+#pragma once
+
+#include "pointwise/pack.cuh"
+#include "pointwise/position.cuh"
+
+namespace treadle::pointwise {
+
+/// `Value` is the type that the expression takes or gives.
+template <class StoredType, class ValueType, AccessConfig kAccess>
+struct Access {
+  using Stored = StoredType;
+  using Value = ValueType;
+  static constexpr AccessConfig kConfig = kAccess;
+};
+
+template <class... Accesses>
+struct List {
+  /// Calls `body(Access{})` for each.
+  template <class Body>
+  static __forceinline__ void for_each(const Body& body) {
+    (body(Accesses{}), ...);
+  }
+};
+
+template <class A>
+__forceinline__ auto& staged_element(int row, int column) {
+  return Pack<typename A::Stored, 1>::at(tile::shared_memory() + A::kConfig.shared_offset,
+                                         column * staged_pitch(sizeof(typename A::Stored)) + row);
+}
+
+template <class A, int kWidth>
+inline constexpr int kPackWidth =
+    A::kConfig.pattern == Pattern::kLinear || A::kConfig.pattern == Pattern::kVector ? kWidth : 1;
+
+template <class A, int kWidth>
+class Input {
+ public:
+  template <class Place>
+  __forceinline__ void load(const Nest& nest, const Operand* operands, const Place& place) {
+    const Operand& operand = operands[kAccess.operand];
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      const auto offset = place.element(nest, k).template offset<kAccess>(operand);
+      if constexpr (kAccess.pattern == Pattern::kHost) {
+        packs_[k].words[0] = static_cast<typename Elements::Word>(operand.bits);
+      } else if constexpr (kAccess.pattern == Pattern::kPosition) {
+        packs_[k].words[0] = operand.bits + offset;
+      } else if constexpr (kAccess.pattern == Pattern::kStaged) {
+        packs_[k] = staged_element<A>(place.at[1] & (kTileSide - 1), place.at[0] & (kTileSide - 1));
+      } else if constexpr (kAccess.pattern != Pattern::kRegister) {
+        packs_[k] = Elements::at(operand.address, offset);
+      }
+    }
+  }
+
+  [[nodiscard]] __forceinline__ auto read(Slot<A::kConfig.slot> /*slot*/, int k,
+                                          float given) const {
+    if constexpr (kAccess.pattern == Pattern::kRegister) {
+      return given;
+    } else {
+      return packs_[k % kPacks].value(k % kPackWidth<A, kWidth>);
+    }
+  }
+
+ private:
+  static constexpr AccessConfig kAccess = A::kConfig;
+  static constexpr int kPacks =
+      kAccess.pattern == Pattern::kScattered || kAccess.pattern == Pattern::kPosition ? kWidth : 1;
+  using Elements = Pack<typename A::Stored, kPackWidth<A, kWidth>>;
+
+  Elements packs_[kPacks];
+};
+
+template <class A, int kWidth>
+struct Output {
+  typename A::Value values[kWidth];
+
+  __forceinline__ void write(Slot<A::kConfig.slot> /*slot*/, int k, typename A::Value value) {
+    values[k] = value;
+  }
+
+  template <class Place>
+  __forceinline__ void store(const Nest& nest, const Operand* operands, const Place& place) const {
+    constexpr AccessConfig kAccess = A::kConfig;
+    if constexpr (kAccess.fold == Fold::kNone && kAccess.pattern != Pattern::kRegister) {
+      const Operand& operand = operands[kAccess.operand];
+      using Elements = Pack<typename A::Stored, kPackWidth<A, kWidth>>;
+#pragma unroll
+      for (int k = 0; k < kWidth; k += kPackWidth<A, kWidth>) {
+        Elements::at(operand.address, place.element(nest, k).template offset<kAccess>(operand)) =
+            Elements::of(values + k);
+      }
+    }
+  }
+};
+
+template <class Outputs, int kWidth>
+struct Results;
+
+template <class... As, int kWidth>
+struct Results<List<As...>, kWidth> : Output<As, kWidth>... {
+  using Output<As, kWidth>::write...;
+
+  template <class A>
+  __forceinline__ auto& of(A /*access*/) {
+    return static_cast<Output<A, kWidth>&>(*this).values;
+  }
+
+  /// Leaves out those that are folded or stay in registers.
+  template <class Place>
+  __forceinline__ void store(const Nest& nest, const Operand* operands, const Place& place) const {
+    (Output<As, kWidth>::store(nest, operands, place), ...);
+  }
+};
+
+template <class Program, int kWidth, class Inputs = typename Program::Inputs>
+struct Unit;
+
+template <class Program, int kWidth, class... As>
+struct Unit<Program, kWidth, List<As...>> : Input<As, kWidth>... {
+  using Input<As, kWidth>::read...;
+
+  template <class Place>
+  __forceinline__ void load([[maybe_unused]] const Nest& nest,
+                            [[maybe_unused]] const Operand* operands,
+                            [[maybe_unused]] const Place& place) {
+    (Input<As, kWidth>::load(nest, operands, place), ...);
+  }
+
+  /// `given(slot, k)` is element k of an input that is in registers.
+  template <class Given>
+  [[nodiscard]] __forceinline__ auto apply(const Given& given) const {
+    Results<typename Program::Outputs, kWidth> results;
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) {
+      Program::apply([&](auto slot) { return self(slot).read(slot, k, given(slot, k)); },
+                     [&](auto slot, auto value) { results.write(slot, k, value); });
+    }
+    return results;
+  }
+
+  [[nodiscard]] __forceinline__ auto apply() const {
+    return apply([](auto /*slot*/, int /*k*/) { return 0.0F; });
+  }
+
+ private:
+  /// Puts off the look-up of `read`, which a unit without inputs lacks.
+  template <class Any>
+  [[nodiscard]] __forceinline__ const auto& self(Any /*slot*/) const {
+    return *this;
+  }
+};
+
+/// Does the units at `locate(first + i * stride)`, for i below `kUnroll` and indices below `end`,
+/// and passes the results of each to `consume`. All the loads come first, to be in flight together.
+template <class Program, int kWidth, int kUnroll, class Index, class Locate, class Consume>
+__forceinline__ void run_units(const Nest& nest, const Operand* operands, Index first, Index stride,
+                               Index end, const Locate& locate, const Consume& consume) {
+  if (first >= end) return;
+  Unit<Program, kWidth> units[kUnroll];
+#pragma unroll
+  for (int i = 0; i < kUnroll; ++i) {
+    // A unit past the end loads the first again, which keeps branches from between the loads.
+    units[i].load(nest, operands, locate(first + i * stride < end ? first + i * stride : first));
+  }
+#pragma unroll
+  for (int i = 0; i < kUnroll; ++i) {
+    auto results = units[i].apply();
+    if (first + i * stride < end) {
+      results.store(nest, operands, locate(first + i * stride));
+      consume(results);
+    }
+  }
+}
+
+struct Discard {
+  template <class Any>
+  __forceinline__ void operator()(const Any& /*results*/) const {}
+};
+
+}  // namespace treadle::pointwise

@@ -1,0 +1,128 @@
+// The pointwise part of the C++ Graph, by name and by address, for the tests and the benchmark.
+#include "graph.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "graph/pointwise.h"
+#include "treadle/treadle.h"
+
+namespace treadle::python {
+namespace {
+
+namespace nb = nanobind;
+using Dims = std::vector<std::int64_t>;
+using Name = const std::string&;
+using OptionalName = const std::optional<std::string>&;
+
+template <class Enum, class NameOf>
+Enum named(Name name, Enum last, const NameOf& name_of) {
+  for (int i = 0; i <= static_cast<int>(last); ++i) {
+    if (name == name_of(static_cast<Enum>(i))) return static_cast<Enum>(i);
+  }
+  throw InvalidArgument("nothing is called " + name);
+}
+
+DataType type_of(Name name) { return named(name, DataType::kUInt8, name_of); }
+
+std::optional<DataType> optional_type(OptionalName name) {
+  return name ? std::optional(type_of(*name)) : std::nullopt;
+}
+
+Device device_of(int gpu) { return gpu < 0 ? Device::cpu() : Device::cuda(gpu); }
+
+Tensor pointwise(Graph& graph, Name name, std::vector<Tensor> arguments, OptionalName type,
+                 const std::map<std::string, double>& options) {
+  const auto option = [&options](const char* key) {
+    return options.contains(key) ? std::optional(options.at(key)) : std::nullopt;
+  };
+  const auto name_of = [](Pointwise operation) { return graph::facts_of(operation).name; };
+  return graph.pointwise(named(name, Pointwise::kSelect, name_of), std::move(arguments),
+                         {optional_type(type), option("negative_slope"), option("lower_clip"),
+                          option("upper_clip"), option("alpha"), option("beta")});
+}
+
+Tensor reduce(Graph& graph, Name name, Tensor tensor, std::vector<int> axes, OptionalName type) {
+  return graph.reduce(named(name, Reduction::kProductOfNonzeros, graph::name_of), tensor,
+                      std::move(axes), optional_type(type));
+}
+
+Tensor slice(Graph& graph, Tensor tensor, const nb::list& slices) {
+  using Bound = std::optional<std::int64_t>;
+  std::vector<Slice> all;
+  for (const nb::handle one : slices) {
+    all.push_back({nb::cast<Bound>(one.attr("start")), nb::cast<Bound>(one.attr("stop")),
+                   nb::cast<Bound>(one.attr("step")).value_or(1)});
+  }
+  return graph.slice(tensor, std::move(all));
+}
+
+nb::tuple describe(Graph& graph, Tensor tensor) {
+  graph.validate();
+  const TensorSpec& spec = graph.spec(tensor);
+  return nb::make_tuple(name_of(spec.type), spec.dims, spec.strides);
+}
+
+nb::list candidates(Graph& graph, int gpu) {
+  nb::list all;
+  for (const PlanOptions& options : graph.candidates(device_of(gpu))) {
+    all.append(nb::make_tuple(options.engine, options.knobs));
+  }
+  return all;
+}
+
+void execute(const Plan& plan, const std::vector<std::pair<Tensor, std::uintptr_t>>& addresses,
+             std::uintptr_t workspace, std::uintptr_t stream) {
+  std::vector<Binding> bindings;
+  bindings.reserve(addresses.size());
+  for (const auto& [tensor, address] : addresses) {
+    bindings.push_back({tensor, reinterpret_cast<void*>(address)});
+  }
+  plan.execute(bindings, {reinterpret_cast<void*>(workspace), plan.workspace_bytes()},
+               reinterpret_cast<void*>(stream));
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& module) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  const nb::class_<Tensor> tensor(module, "GraphTensor");
+  nb::class_<Plan>(module, "Plan")
+      .def("workspace_bytes", &Plan::workspace_bytes)
+      .def("engines", &Plan::engines)
+      .def("explain", &Plan::explain)
+      .def("execute", &execute, WithoutGil());
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<>())
+      .def("input",
+           [](Graph& graph, Name type, Dims dims, Dims strides, std::string name) {
+             return graph.input(
+                 {type_of(type), std::move(dims), std::move(strides), {}, std::move(name)});
+           })
+      .def("constant", [](Graph& graph, double value,
+                          Name type) { return graph.constant(value, type_of(type)); })
+      .def("host_scalar", [](Graph& graph, Name type) { return graph.host_scalar(type_of(type)); })
+      .def("pointwise", &pointwise, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("index", [](Graph& graph, Tensor like, int axis,
+                       Name type) { return graph.index(like, axis, type_of(type)); })
+      .def("reduce", &reduce, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("reshape", &Graph::reshape)
+      .def("slice", &slice)
+      .def("transpose", &Graph::transpose)
+      .def("concatenate", &Graph::concatenate)
+      .def("output", [](Graph& graph, Tensor result,
+                        Dims strides) { graph.output(result, {std::move(strides)}); })
+      .def("describe", &describe)
+      .def("candidates", &candidates)
+      .def(
+          "build",
+          [](Graph& graph, int gpu, std::string engine, Knobs knobs) {
+            return graph.build({device_of(gpu), std::move(engine), std::move(knobs)});
+          },
+          WithoutGil());
+}
+
+}  // namespace treadle::python
