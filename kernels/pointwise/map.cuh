@@ -8,23 +8,25 @@ namespace treadle::pointwise {
 
 template <class Program>
 __forceinline__ void map(const Nest& nest, const Operand* operands) {
-  constexpr Config kConfig = Program::kConfig;
-  using Index = IndexOf<kConfig>;
-  constexpr Index kStride = kConfig.threads * kConfig.width;
+  using Index = IndexOf<Program::kConfig>;
+  constexpr int kThreads = Program::kConfig.threads;
+  constexpr int kWidth = Program::kConfig.width;
+  constexpr int kUnroll = Program::kConfig.unroll;
+  constexpr Index kStride = kThreads * kWidth;
   const auto locate = [&](Index flat) { return Position<Program::kConfig>::of_kept(nest, flat); };
   const auto count = static_cast<Index>(nest.kept);
-  const Index in_units = nest.pass == Pass::kUnits ? count & -kConfig.width : 0;
+  const Index in_units = nest.pass == Pass::kUnits ? count & -kWidth : 0;
 
-  for_each_block<kConfig>(nest, [&](Index block) {
-    const Index start = block * (kStride * kConfig.unroll);
-    run_units<Program, kConfig.width, kConfig.unroll, Index>(
-        nest, operands, start + tile::thread_index() * kConfig.width, kStride, in_units, locate,
+  for_each_block<Program::kConfig>(nest, [&](Index block) {
+    const Index start = block * (kStride * kUnroll);
+    run_units<Program, kWidth, kUnroll, Index>(
+        nest, operands, start + tile::thread_index() * kWidth, kStride, in_units, locate,
         Discard{});
-    if constexpr (kConfig.width > 1) {
-      const Index end = tile::lesser<Index>(start + kStride * kConfig.unroll, count);
+    if constexpr (kWidth > 1) {
+      const Index end = tile::lesser<Index>(start + kStride * kUnroll, count);
 #pragma unroll 1
       for (Index flat = tile::greater(start, in_units) + tile::thread_index(); flat < end;
-           flat += kConfig.threads) {
+           flat += kThreads) {
         run_units<Program, 1, 1, Index>(nest, operands, flat, 0, end, locate, Discard{});
       }
     }

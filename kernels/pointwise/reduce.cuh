@@ -173,19 +173,19 @@ class Reducer {
 
 template <class Program>
 __forceinline__ void reduce(const Nest& nest, const Operand* operands) {
-  constexpr Config kConfig = Program::kConfig;
-  for_each_block<kConfig>(nest, [&](IndexOf<kConfig> block) {
+  constexpr int kWidth = Program::kConfig.width;
+  constexpr int kItemWidth = Program::kConfig.columns_are_reduced ? 1 : kWidth;
+  for_each_block<Program::kConfig>(nest, [&](IndexOf<Program::kConfig> block) {
     if (nest.pass == Pass::kUnits) {
-      Reducer<Program, kConfig.columns_are_reduced ? 1 : kConfig.width> reducer(nest, operands,
-                                                                                block);
-      reducer.template add_units<kConfig.width, kConfig.unroll>();
+      Reducer<Program, kItemWidth> reducer(nest, operands, block);
+      reducer.template add_units<kWidth, Program::kConfig.unroll>();
       reducer.finish();
       return;
     }
     Reducer<Program, 1> reducer(nest, operands, block);
     if (nest.pass == Pass::kJoin) {
       reducer.add_parts();
-    } else if constexpr (kConfig.width > 1) {
+    } else if constexpr (kWidth > 1) {
       reducer.template add_units<1, 1>();
     }
     reducer.finish();

@@ -47,7 +47,7 @@ enum class Domain {
   X(kErf,       erf,           1, kFloats,     da * (kErfSlope * call(kExp, -a * a)))              \
   X(kNormalCdf, normal_cdf,    1, kFloats,     da * (kNormalSlope * call(kExp, -0.5 * a * a)))     \
   X(kTanh,      tanh,          1, kFloats,     da * (1.0 - y * y))                                 \
-  X(kSigmoid,   sigmoid,       1, kFloats,     da * (y * (1.0 - y)))                               \
+  X(kSigmoid,   sigmoid,       1, kFloats,     da * (y * call(kSigmoid, -a)))                      \
   X(kSoftplus,  softplus,      1, kFloats,     da * call(kSigmoid, a))                             \
   X(kEqual,     is_equal,      2, kComparison, {})                                                 \
   X(kLess,      is_less,       2, kComparison, {})                                                 \

@@ -224,7 +224,8 @@ runtime::KernelRequest RegionKernel::request(const Region& region, int capabilit
                            .name_space = "treadle::pointwise",
                            .parameter_type = concat("Parameters<", program.accesses.size(), '>'),
                            .declarations = program.text(region, "Program"),
-                           .launch_bounds = std::to_string(program.config.threads),
+                           // Left to itself, ptxas saves registers by putting loads off.
+ .launch_bounds = concat(program.config.threads, ", 1"),
                            .body = name + "<Program>(parameters.nest, parameters.operands);"};
   return {portable_source(text, capability), shared_bytes};
 }

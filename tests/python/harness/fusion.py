@@ -49,6 +49,10 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 _SAME_NAMES = "abs neg ceil floor exp log sqrt rsqrt reciprocal sin cos tan erf logical_not"
 UNARY = {"identity": torch.clone} | {x: getattr(torch, x) for x in _SAME_NAMES.split()}
 BACKWARD = {f"{name}_backward": _backward(function) for name, function in ACTIVATIONS.items()}
+# PyTorch's own formula cancels, which shows in float64.
+BACKWARD["gelu_tanh_backward"] = _backward(
+    lambda x: x * F.logsigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)).exp()
+)
 BINARY = {
     "add": torch.add,
     "sub": torch.sub,
