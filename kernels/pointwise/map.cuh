@@ -8,7 +8,7 @@ namespace treadle::pointwise {
 
 template <class Program>
 __forceinline__ void map(const Nest& nest, const Operand* operands) {
-  using Index = IndexOf<Program::kConfig>;
+  using Index = typename Position<Program::kConfig>::Index;
   constexpr int kThreads = Program::kConfig.threads;
   constexpr int kWidth = Program::kConfig.width;
   constexpr int kUnroll = Program::kConfig.unroll;
@@ -19,9 +19,9 @@ __forceinline__ void map(const Nest& nest, const Operand* operands) {
 
   for_each_block<Program::kConfig>(nest, [&](Index block) {
     const Index start = block * (kStride * kUnroll);
-    run_units<Program, kWidth, kUnroll, Index>(
-        nest, operands, start + tile::thread_index() * kWidth, kStride, in_units, locate,
-        Discard{});
+    run_units<Program, kWidth, kUnroll, Index>(nest, operands,
+                                               start + tile::thread_index() * kWidth, kStride,
+                                               in_units, locate, Discard{});
     if constexpr (kWidth > 1) {
       const Index end = tile::lesser<Index>(start + kStride * kUnroll, count);
 #pragma unroll 1

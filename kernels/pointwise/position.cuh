@@ -7,16 +7,13 @@
 namespace treadle::pointwise {
 
 template <bool kIsLarge>
-constexpr auto index_value() {
-  if constexpr (kIsLarge) {
-    return i64{};
-  } else {
-    return i32{};
-  }
-}
-
-template <Config kConfig>
-using IndexOf = decltype(index_value<kConfig.is_large>());
+struct IndexType {
+  using Type = i32;
+};
+template <>
+struct IndexType<true> {
+  using Type = i64;
+};
 
 __forceinline__ i32 quotient(i32 number, const Extent& extent) {
   return extent.divisor.divide(number);
@@ -25,7 +22,7 @@ __forceinline__ i64 quotient(i64 number, const Extent& extent) { return number /
 
 template <Config kConfig>
 struct Position {
-  using Index = IndexOf<kConfig>;
+  using Index = typename IndexType<kConfig.is_large>::Type;
   static constexpr int kLoops = kConfig.kept_loops + kConfig.reduced_loops;
   static constexpr int kColumns = kConfig.columns_are_reduced ? kConfig.kept_loops : 0;
 

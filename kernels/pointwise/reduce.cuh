@@ -50,13 +50,15 @@ class Reducer {
     constexpr int kStepWidth = kWidth / kItemWidth;
     const Place place = Place::of_kept(nest_, item_);
     const auto locate = [&](Index step) { return place.with_reduced(nest_, step); };
-    const auto consume = [&](auto& results) {
+    const auto consume = [&](auto& results, bool is_before_end) {
       for_each_fold([&](auto access, Fold fold, auto& totals) {
         auto& values = results.of(access);
 #pragma unroll
         for (int k = 1; k < kStepWidth; ++k) values[0] = combine(fold, values[0], values[k]);
 #pragma unroll
-        for (int k = 0; k < kItemWidth; ++k) totals[k] = combine(fold, totals[k], values[k]);
+        for (int k = 0; k < kItemWidth; ++k) {
+          totals[k] = choose(combine(fold, totals[k], values[k]), totals[k], is_before_end);
+        }
       });
     };
     const auto steps = static_cast<Index>(nest_.sharing.part_steps);
@@ -72,7 +74,7 @@ class Reducer {
   __forceinline__ void add_parts() {
     if (!has_item()) return;
     for_each_fold([&](auto access, Fold fold, auto& totals) {
-#pragma unroll 4
+#pragma unroll 1
       for (int part = lane_; part < static_cast<int>(nest_.sharing.parts); part += lanes_) {
         totals[0] = combine(fold, totals[0], part_total(access, part, 0));
       }
@@ -175,7 +177,7 @@ template <class Program>
 __forceinline__ void reduce(const Nest& nest, const Operand* operands) {
   constexpr int kWidth = Program::kConfig.width;
   constexpr int kItemWidth = Program::kConfig.columns_are_reduced ? 1 : kWidth;
-  for_each_block<Program::kConfig>(nest, [&](IndexOf<Program::kConfig> block) {
+  for_each_block<Program::kConfig>(nest, [&](typename Position<Program::kConfig>::Index block) {
     if (nest.pass == Pass::kUnits) {
       Reducer<Program, kItemWidth> reducer(nest, operands, block);
       reducer.template add_units<kWidth, Program::kConfig.unroll>();

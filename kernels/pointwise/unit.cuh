@@ -155,31 +155,29 @@ struct Unit<Program, kWidth, List<As...>> : Input<As, kWidth>... {
   }
 };
 
-/// Does the units at `locate(first + i * stride)`, for i below `kUnroll` and indices below `end`,
-/// and passes the results of each to `consume`. All the loads come first, to be in flight together.
+/// Does the units at `locate(first + i * stride)` for i below `kUnroll`, all their loads first, and
+/// calls `consume(results, is_before_end)` for each. One at or past `end` repeats the first, stores
+/// included: given a branch, ptxas would move loads behind it, where they are in flight alone.
 template <class Program, int kWidth, int kUnroll, class Index, class Locate, class Consume>
 __forceinline__ void run_units(const Nest& nest, const Operand* operands, Index first, Index stride,
                                Index end, const Locate& locate, const Consume& consume) {
   if (first >= end) return;
+  const auto is_before_end = [&](int i) { return first + i * stride < end; };
+  const auto place = [&](int i) { return locate(is_before_end(i) ? first + i * stride : first); };
   Unit<Program, kWidth> units[kUnroll];
 #pragma unroll
-  for (int i = 0; i < kUnroll; ++i) {
-    // A unit past the end loads the first again, which keeps branches from between the loads.
-    units[i].load(nest, operands, locate(first + i * stride < end ? first + i * stride : first));
-  }
+  for (int i = 0; i < kUnroll; ++i) units[i].load(nest, operands, place(i));
 #pragma unroll
   for (int i = 0; i < kUnroll; ++i) {
     auto results = units[i].apply();
-    if (first + i * stride < end) {
-      results.store(nest, operands, locate(first + i * stride));
-      consume(results);
-    }
+    results.store(nest, operands, place(i));
+    consume(results, is_before_end(i));
   }
 }
 
 struct Discard {
   template <class Any>
-  __forceinline__ void operator()(const Any& /*results*/) const {}
+  __forceinline__ void operator()(const Any& /*results*/, bool /*is_before_end*/) const {}
 };
 
 }  // namespace treadle::pointwise

@@ -22,6 +22,9 @@ using Parameters = pointwise::Parameters<codegen::kMostInputs + codegen::kMostOu
 static_assert(pointwise::kMostLoops == graph::kMaxRank);
 
 constexpr int64_t kMostBlocks = 1 << 30;
+constexpr int kWarpBits = 5;
+// Work for fewer parts is over sooner than a second launch would be.
+constexpr int64_t kLeastParts = 4;
 constexpr int64_t kMostParts = 4096;
 // A reduction is cut into parts until it has about so many threads for each SM.
 constexpr int64_t kThreadsPerSm = 4096;
@@ -103,21 +106,21 @@ class CudaRegion final : public Executable {
     nest.blocks = nest.kept / (nest.columns * nest.rows) * nest.loops[0].size * nest.loops[1].size;
   }
 
-  /// Shares out a block's threads, given what each would best have and how many there should be.
-  [[nodiscard]] pointwise::Sharing share(int64_t items, int64_t steps, int64_t least_steps,
-                                         bool steps_are_adjacent, int64_t wanted_threads) const {
+  /// Gives each item enough of a block's threads to reach `wanted_threads` in all, but leaves each
+  /// thread `least_steps`. The lowest `item_bits` of a thread's index go to the items whatever
+  /// happens; with none, it is the steps that are adjacent in memory.
+  [[nodiscard]] pointwise::Sharing share(int64_t items, int item_bits, int64_t steps,
+                                         int64_t least_steps, int64_t wanted_threads) const {
     const int block_bits = bits_for(config().threads);
-    // Adjacent steps need 8 lanes to fill a cache line.
-    const int fewest = steps_are_adjacent ? std::min(bits_for(steps), 3) : 0;
-    const int most = std::max(bits_for(ceil_div(steps, least_steps)), fewest);
-    const int wanted = bits_for(ceil_div(wanted_threads, std::max<int64_t>(items, 1)));
-    const int low = steps_are_adjacent ? 0 : std::min(bits_for(items), 4);
-    const int bits =
-        std::min({std::max(wanted, steps_are_adjacent ? 5 : 0), most, block_bits - low});
-    // Among adjacent items, those of one step stay together.
-    const int first = steps_are_adjacent ? 0 : block_bits - bits;
-    return {first, first + bits, extent_of(ceil_div<int64_t>(items, config().threads >> bits)), 1,
-            0};
+    int most = bits_for(ceil_div(steps, least_steps));
+    int wanted = bits_for(ceil_div(wanted_threads, std::max<int64_t>(items, 1)));
+    if (item_bits == 0) {
+      most = std::max(most, bits_for(std::min<int64_t>(steps, kLanesInLine)));
+      wanted = std::max(wanted, kWarpBits);
+    }
+    const int bits = std::min({wanted, most, block_bits - std::min(item_bits, bits_for(items))});
+    const int low = item_bits == 0 ? 0 : block_bits - bits;
+    return {low, low + bits, extent_of(ceil_div<int64_t>(items, config().threads >> bits)), 1, 0};
   }
 
   void plan_reduction(int64_t wanted_threads, int64_t parts) {
@@ -127,14 +130,16 @@ class CudaRegion final : public Executable {
     const int64_t steps = nest.reduced / step_width;
     const int64_t least_steps = kLeastRounds * config().unroll;
     pointwise::Sharing& sharing = nest.sharing;
-    sharing = share(nest.kept * step_width / config().width, steps, least_steps, along_steps,
+    const int item_bits = along_steps ? 0 : config().width > 2 ? kWarpBits - 1 : kWarpBits;
+    sharing = share(nest.kept * step_width / config().width, item_bits, steps, least_steps,
                     wanted_threads);
 
     const int64_t lanes = 1 << (sharing.high_bit - sharing.low_bit);
     if (parts == 0) {
       const int64_t threads = std::max<int64_t>(sharing.groups.size, 1) * config().threads;
-      parts = std::clamp(std::min(wanted_threads / threads, steps / (lanes * least_steps)),
-                         int64_t{1}, kMostParts);
+      const int64_t most = steps / (lanes * least_steps);
+      parts = std::clamp(wanted_threads / threads, int64_t{1},
+                         most < kLeastParts ? 1 : std::min(most, kMostParts));
     }
     sharing.part_steps =
         tile::round_up(std::max<int64_t>(ceil_div(steps, parts), 1), lanes) * step_width;
@@ -147,7 +152,7 @@ class CudaRegion final : public Executable {
     by_elements_.blocks = by_elements_.sharing.groups.size * sharing.parts;
 
     join_.pass = Pass::kJoin;
-    join_.sharing = share(nest.kept, sharing.parts, 2, false, wanted_threads);
+    join_.sharing = share(nest.kept, 1, sharing.parts, 1, wanted_threads);
     join_.sharing.parts = sharing.parts;
     join_.blocks = join_.sharing.groups.size;
   }
@@ -177,7 +182,7 @@ std::vector<Knobs> offer(const Region& region, Device /*device*/) {
   const pointwise::Config config = RegionKernel(region, none).program.config;
   std::vector<Knobs> offers = {{}};
   for (const int unroll : {config.unroll / 2, config.unroll * 2}) {
-    if (unroll >= 1 && unroll <= 16) offers.push_back({{"unroll", unroll}});
+    if (unroll >= 1 && unroll <= kMostUnroll) offers.push_back({{"unroll", unroll}});
   }
   for (const int threads : {128, 256, 512}) {
     if (threads != config.threads) offers.push_back({{"threads", threads}});

@@ -160,10 +160,20 @@ void choose_width(const Region& region, DeviceProgram& program, Kind kind, const
   }
 }
 
-int default_unroll(const UnitCost& cost) {
+/// How many units a thread can count on having.
+int64_t units_at_hand(Kind kind, const Loops& loops, const pointwise::Config& config) {
+  if (kind == Kind::kMap) return kMostUnroll;
+  if (kind == Kind::kTranspose) {
+    return std::min<int64_t>(loops.kept.back().size, pointwise::kTileSide) * pointwise::kTileSide /
+           config.threads;
+  }
+  return loops.reduced_elements() / (config.columns_are_reduced ? config.width * kLanesInLine : 1);
+}
+
+int default_unroll(const UnitCost& cost, int64_t most) {
   int unroll = 1;
-  while (unroll < 16 && unroll * std::max(cost.streamed_bytes, 4) < kBytesInFlight &&
-         cost.fits(2 * unroll)) {
+  while (2 * unroll <= std::min<int64_t>(most, kMostUnroll) && cost.fits(2 * unroll) &&
+         unroll * std::max(cost.streamed_bytes, 4) < kBytesInFlight) {
     unroll *= 2;
   }
   return unroll;
@@ -205,10 +215,11 @@ RegionKernel::RegionKernel(const Region& region, Knobs& knobs) {
   choose_width(region, program, kind, loops.columns, most_width);
   if (kind == Kind::kTranspose) shared_bytes = stage_inputs(region, program);
 
-  config.unroll = default_unroll(UnitCost(region, program));
-  take_power_of_two(knobs, "unroll", config.unroll, 1, 16);
   config.threads = kind == Kind::kMap ? 128 : 256;
   take_power_of_two(knobs, "threads", config.threads, 64, 512);
+  take_knob(knobs, "resident_blocks", resident_blocks, 1, 2048 / config.threads);
+  config.unroll = default_unroll(UnitCost(region, program), units_at_hand(kind, loops, config));
+  take_power_of_two(knobs, "unroll", config.unroll, 1, kMostUnroll);
   int index_bits = 32;
   take_knob(knobs, "index_bits", index_bits, 32, 64, 32);
   config.is_large = index_bits == 64 || program.is_large();
@@ -224,8 +235,7 @@ runtime::KernelRequest RegionKernel::request(const Region& region, int capabilit
                            .name_space = "treadle::pointwise",
                            .parameter_type = concat("Parameters<", program.accesses.size(), '>'),
                            .declarations = program.text(region, "Program"),
-                           // Left to itself, ptxas saves registers by putting loads off.
- .launch_bounds = concat(program.config.threads, ", 1"),
+                           .launch_bounds = concat(program.config.threads, ", ", resident_blocks),
                            .body = name + "<Program>(parameters.nest, parameters.operands);"};
   return {portable_source(text, capability), shared_bytes};
 }

@@ -6,12 +6,18 @@
 
 namespace treadle::engines {
 
+inline constexpr int kMostUnroll = 16;
+/// Lanes whose 16 bytes each fill a cache line.
+inline constexpr int kLanesInLine = 8;
+
 struct RegionKernel {
   enum class Kind { kMap, kTranspose, kReduce };
 
   Kind kind = Kind::kMap;
   DeviceProgram program;
   int shared_bytes = 0;
+  /// That must fit an SM. Left to itself, ptxas saves registers by putting loads off.
+  int resident_blocks = 1;
 
   /// Takes its own knobs out of `knobs`.
   RegionKernel(const codegen::Region& region, Knobs& knobs);
