@@ -1,7 +1,7 @@
 // One unit of a region in registers: load its inputs, apply the expression, store its results.
 //
 // A Program is generated. It has the expression's `apply`, `kConfig`, and the lists `Inputs` and
-// `Outputs`.
+// `Outputs`. Another kernel can run a Unit too: see `embedded_program` on the host.
 #pragma once
 
 #include "pointwise/pack.cuh"
@@ -82,6 +82,9 @@ struct Output {
   __forceinline__ void write(Slot<A::kConfig.slot> /*slot*/, int k, typename A::Value value) {
     values[k] = value;
   }
+  [[nodiscard]] __forceinline__ auto value(Slot<A::kConfig.slot> /*slot*/, int k) const {
+    return values[k];
+  }
 
   template <class Place>
   __forceinline__ void store(const Nest& nest, const Operand* operands, const Place& place) const {
@@ -104,6 +107,7 @@ struct Results;
 template <class... As, int kWidth>
 struct Results<List<As...>, kWidth> : Output<As, kWidth>... {
   using Output<As, kWidth>::write...;
+  using Output<As, kWidth>::value...;
 
   template <class A>
   __forceinline__ auto& of(A /*access*/) {
