@@ -12,8 +12,8 @@
 
 #include "attention.h"
 #include "call.h"
-#include "rowwise.h"
 #include "graph.h"
+#include "rowwise.h"
 #include "treadle/treadle.h"
 
 namespace treadle::python {
