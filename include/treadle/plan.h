@@ -26,7 +26,7 @@ using Knobs = std::map<std::string, std::int64_t>;
 struct PlanOptions {
   Device device = {};
   /// The steps for which this engine exists use it or fail. The other steps, and all of them if it
-  /// is empty, use the first that accepts.
+  /// is empty, use the first that accepts. A name stays valid in later releases.
   std::string engine = {};
   /// Overrides of the engine's own choices, for the steps that `engine` applies to. Pointwise
   /// regions get them only if no other step does. Their names are not stable: any release may

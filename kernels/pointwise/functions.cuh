@@ -103,4 +103,25 @@ __forceinline__ Held<Stored> round_to(Held<Stored> value) {
   return from_bits<Stored>(to_bits<Stored>(value));
 }
 
+/// The same, but with one or two instructions for the floats of these. See `codegen::Accuracy`.
+namespace approximate {
+
+using namespace pointwise;
+
+#define TREADLE_APPROXIMATE(name, of_floats)      \
+  template <class T, class... Others>             \
+  __forceinline__ T name(T x, Others... others) { \
+    if constexpr (kSameType<T, float>) {          \
+      return of_floats;                           \
+    } else {                                      \
+      return pointwise::name(x, others...);       \
+    }                                             \
+  }
+TREADLE_APPROXIMATE(tanh, tile::fast_tanh(x))
+TREADLE_APPROXIMATE(exp, tile::fast_exp2(x * 1.44269504F))
+TREADLE_APPROXIMATE(log, tile::fast_log2(x) * 0.693147181F)
+TREADLE_APPROXIMATE(divide, x* tile::fast_reciprocal(others...))
+#undef TREADLE_APPROXIMATE
+
+}  // namespace approximate
 }  // namespace treadle::pointwise

@@ -69,11 +69,13 @@ std::string device_type(DataType type) {
   return "bool";
 }
 
-std::string device_function(const Expression& expression, const std::string& name) {
+std::string device_function(const Expression& expression, const std::string& name,
+                            Accuracy accuracy) {
   std::string text = "struct " + name +
                      " {\n  template <class Read, class Write>\n"
                      "  static __forceinline__ void apply(const Read& read, const Write& write) {\n"
-                     "    namespace fn = treadle::pointwise;\n";
+                     "    namespace fn = treadle::pointwise";
+  text += accuracy == Accuracy::kFull ? ";\n" : "::approximate;\n";
   for (const int index : expression.reach(expression.results())) {
     const Term& term = expression.terms()[index];
     text += concat("    const ", device_type(held_as(term.type)), " v", index, " = ", text_of(term),

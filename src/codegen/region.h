@@ -20,7 +20,7 @@ struct Access : graph::Operand {
     kMemory,
     /// One value, read from host memory by each execution.
     kHost,
-    /// No tensor: the value is the offset at which the element would lie, as an int64.
+    /// No tensor: the value is the offset at which the element would lie, as an int32 or int64.
     kPosition,
   };
 

@@ -205,9 +205,11 @@ class Splitter {
   void add(const graph::Index& index, const FusibleNode& node) {
     const Dims& dims = spec(node.result.id).dims;
     Dims strides(dims.size());
-    strides[graph::checked_axis(index.axis, {}, dims)] = 1;
-    const Value position = formulas_.read(
-        {Access::Source::kPosition, -1, DataType::kInt64, Placement::of(dims, strides)});
+    const int axis = graph::checked_axis(index.axis, {}, dims);
+    strides[axis] = 1;
+    const DataType type = dims[axis] <= INT32_MAX ? DataType::kInt32 : DataType::kInt64;
+    const Value position =
+        formulas_.read({Access::Source::kPosition, -1, type, Placement::of(dims, strides)});
     define(node.result.id, {convert(position, index.type), -1, {node_}});
   }
 

@@ -15,7 +15,7 @@ import torch
 from harness import device
 from harness.reference import expected
 from treadle import bench
-from treadle.bench import command, report, timing
+from treadle.bench import command, pointwise, report, timing
 from treadle.bench.attention import activations, cache, decode, peers, speed, training
 from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work
@@ -251,6 +251,17 @@ def test_appending_and_merging_agree_with_pytorch(work: rowwise.Work) -> None:
     assert (result.error, list(result.refused)) == (None, ["cudnn"])
     assert result.differences["torch"] < 1e-3
     assert rowwise.random_work(3) == rowwise.random_work(3) != rowwise.random_work(4)
+
+
+@on_cpu
+@pytest.mark.parametrize("kind", pointwise.KINDS)
+def test_pointwise_work_agrees_with_pytorch_and_counts_its_bytes(kind: str) -> None:
+    work, result = pointwise.Work(kind, 20, 36), Result("row")
+    inputs, args = work.inputs("cpu", 0), argparse.Namespace(peers=["torch", "cudnn"])
+    time_contenders(result, pointwise.entries(work, args, inputs), BRIEF, "cpu")
+    assert (result.error, list(result.refused)) == (None, ["cudnn"])
+    assert work.bytes == sum(x.nbytes for x in (*inputs, work.with_treadle(inputs)()))
+    assert pointwise.random_work(3) == pointwise.random_work(3) != pointwise.random_work(4)
 
 
 @on_cpu

@@ -30,7 +30,7 @@ codegen::Region score_function() {
   const Value bias = input(access(kBias, kInt8, {0, 1}));
   const Value slope = input(access(kSlope, kFloat32, {1, 0}));
   const Value cap = input(access(kCap, kFloat32, {0, 0}), Access::Source::kHost);
-  const Value column = input(access(-1, kInt64, {0, 1}), Access::Source::kPosition);
+  const Value column = input(access(-1, kInt32, {0, 1}), Access::Source::kPosition);
   const Value result = cap * call(codegen::Op::kTanh, score / cap) + bias + slope * column;
   region.expression.add_result(result);
   region.expression.add_result(derivative(result, score, constant_like(score, 1)));
@@ -53,7 +53,7 @@ constexpr const char* kKernel = R"(
     for (int k = 0; k < 2; ++k) arguments.scores[2 * thread + k] = results.value(Slot<0>{}, k);
   })";
 
-TEST(EmbeddedRegion, TakesAndGivesValuesInRegisters) {
+void check(codegen::Accuracy accuracy, double tanh_error) {
   const codegen::Region region = score_function();
   const auto program = engines::embedded_program(region, std::vector<int>{kScore, kNewScore}, 2);
   const std::vector<signed char> biases = {3, -1, 4, -1, 5, -9, 2, 6};
@@ -71,7 +71,8 @@ TEST(EmbeddedRegion, TakesAndGivesValuesInRegisters) {
   void* const addresses[] = {nullptr, bias.data(), slope.data(), &cap, nullptr, gradients.data()};
   program.describe(arguments.operands);
   ASSERT_TRUE(program.bind(arguments.operands, {addresses}));
-  const std::string text = "#include \"pointwise/unit.cuh\"\n" + program.text(region, "Score");
+  const std::string text =
+      "#include \"pointwise/unit.cuh\"\n" + program.text(region, "Score", accuracy);
   runtime::load_kernel({"test", text + kKernel, "sm_90a"}, 0, 0)
       .launch({.threads = 32}, &arguments, nullptr);
 
@@ -80,11 +81,16 @@ TEST(EmbeddedRegion, TakesAndGivesValuesInRegisters) {
   for (int i = 0; i < kRows; ++i) {
     for (int j = 0; j < kColumns; ++j) {
       const double capped = std::tanh((i * kColumns + j) * 0.25 / cap);
-      EXPECT_NEAR(new_scores[i * kColumns + j], cap * capped + biases[j] + slopes[i] * j, 1e-5);
-      EXPECT_NEAR(new_gradients[j * kRows + i], 1 - capped * capped, 1e-6);
+      EXPECT_NEAR(new_scores[i * kColumns + j], cap * capped + biases[j] + slopes[i] * j,
+                  1e-5 + cap * tanh_error);
+      EXPECT_NEAR(new_gradients[j * kRows + i], 1 - capped * capped, 1e-6 + 2 * tanh_error);
     }
   }
 }
+
+TEST(EmbeddedRegion, TakesAndGivesValuesInRegisters) { check(codegen::Accuracy::kFull, 0); }
+
+TEST(EmbeddedRegion, CanBeApproximate) { check(codegen::Accuracy::kApproximate, 0x1p-10); }
 
 }  // namespace
 }  // namespace treadle::tile

@@ -53,7 +53,6 @@ using Wide = std::conditional_t<std::is_floating_point_v<T>, double, tile::i64>;
 struct Run {
   Offsets offsets;
   int count;
-
   bool is_first, is_last;
 };
 
@@ -207,8 +206,11 @@ class CpuRegion final : public Executable {
         readers_[i](address(execution, i, run.offsets[i]), stride, run.count, to);
         continue;
       }
-      auto* positions = reinterpret_cast<tile::i64*>(to);
-      for (int k = 0; k < run.count; ++k) positions[k] = run.offsets[i] + k * stride;
+      with_held_type(accesses_[i].type, [&]<class T>(T) {
+        for (int k = 0; k < run.count; ++k) {
+          reinterpret_cast<T*>(to)[k] = static_cast<T>(run.offsets[i] + k * stride);
+        }
+      });
     }
   }
 

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <utility>
 
-#include "codegen/device_text.h"
 #include "engines/kernel_text.h"
 #include "support/text.h"
 
@@ -70,7 +69,8 @@ DeviceProgram::DeviceProgram(const Region& region, std::vector<Loop> loops)
   }
 }
 
-std::string DeviceProgram::text(const Region& region, const std::string& name) const {
+std::string DeviceProgram::text(const Region& region, const std::string& name,
+                                codegen::Accuracy accuracy) const {
   const codegen::Expression& expression = region.expression;
   std::string inputs;
   std::string outputs;
@@ -82,8 +82,8 @@ std::string DeviceProgram::text(const Region& region, const std::string& name) c
     std::string& list = is_input ? inputs : outputs;
     list += (list.empty() ? "" : ",") + text_of(accesses[i].type, value, configs[i]);
   }
-  return concat(codegen::device_function(expression, name + "Function"), "struct ", name, " : ",
-                name, "Function {\n  static constexpr treadle::pointwise::Config kConfig = ",
+  return concat(codegen::device_function(expression, name + "Function", accuracy), "struct ", name,
+                " : ", name, "Function {\n  static constexpr treadle::pointwise::Config kConfig = ",
                 text_of(config), ";\n  using Inputs = treadle::pointwise::List<", inputs,
                 ">;\n  using Outputs = treadle::pointwise::List<", outputs, ">;\n};\n");
 }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "codegen/device_text.h"
 #include "codegen/region.h"
 #include "engines/engine.h"
 #include "engines/pointwise/loops.h"
@@ -25,7 +26,8 @@ struct DeviceProgram {
   DeviceProgram(const codegen::Region& region, std::vector<Loop> loops);
 
   /// Defines `struct <name>`, a Program of pointwise/unit.cuh. It holds no size and no user's text.
-  [[nodiscard]] std::string text(const codegen::Region& region, const std::string& name) const;
+  [[nodiscard]] std::string text(const codegen::Region& region, const std::string& name,
+                                 codegen::Accuracy accuracy = codegen::Accuracy::kFull) const;
 
   /// Whether counts or offsets could pass 32 bits.
   [[nodiscard]] bool is_large() const;
