@@ -36,13 +36,20 @@ class Source:
     options: tuple[str, ...] = ()
 
 
+def parts_of(path: Path) -> list[Path]:
+    """Return the sources that CMake joined into a file, or else the file itself."""
+    if path.parent.name != "Unity":
+        return [path]
+    return [Path(x).resolve() for x in re.findall(r'#include "([^"]+)"', path.read_text())]
+
+
 def host_sources(build: Path) -> list[Source]:
     sources = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        path = Path(entry["file"]).resolve()
         words = shlex.split(entry["command"].replace(" -isystem ", " -isystem"))
-        if any(path.is_relative_to(ROOT / folder) for folder in FOLDERS):
-            sources[path] = Source(path, tuple(filter(MEANINGFUL_FLAG.match, words)))
+        for path in parts_of(Path(entry["file"]).resolve()):
+            if any(path.is_relative_to(ROOT / folder) for folder in FOLDERS):
+                sources[path] = Source(path, tuple(filter(MEANINGFUL_FLAG.match, words)))
     return [sources[path] for path in sorted(sources)]
 
 

@@ -39,7 +39,6 @@ target_link_libraries(treadle_shipped_kernel_tests PRIVATE
   treadle_internals GTest::gmock GTest::gtest_main)
 target_compile_definitions(treadle_shipped_kernel_tests PRIVATE
   TREADLE_VENV="${PROJECT_SOURCE_DIR}/.venv")
-target_compile_options(treadle_shipped_kernel_tests PRIVATE -O0)
 gtest_discover_tests(treadle_shipped_kernel_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 1800)
 
 # A program of its own, since a process opens one driver.
@@ -55,7 +54,6 @@ endif()
 # On the device that TREADLE_TEST_DEVICE names, like the tile tests.
 add_executable(treadle_sm90_layout_tests ${sm90_tests})
 target_link_libraries(treadle_sm90_layout_tests PRIVATE treadle_tile_harness)
-target_compile_options(treadle_sm90_layout_tests PRIVATE -O0)
 add_test(NAME sm90_layouts COMMAND treadle_sm90_layout_tests)
 set_tests_properties(sm90_layouts PROPERTIES LABELS device)
 
