@@ -1,4 +1,5 @@
 # `make run` and `make test` set up everything they need. The others are parts of `make test`.
+# With `--jobs=2` the parts overlap, so that one with work for a single core leaves none idle.
 
 # CMake, Ninja and the Python tools come from the project's environment.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -10,12 +11,13 @@ CLANG_TIDY ?= $(shell command -v clang-tidy-14 || echo clang-tidy)
 DEVICES ?= cpu emulator $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
 CTEST := $(BIN)/ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
-CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_PYTHON=ON
+PYTEST := $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal --durations 5
+CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_PYTHON=ON \
+	-DTREADLE_QUICK_BUILD=ON
 CXX_FILES = $(shell find $(wildcard adapters) benchmarks examples include kernels python src tests \
 	-name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test setup build lint check format clean
-.NOTPARALLEL:
+.PHONY: run test configure setup build lint check check-cpp check-python format clean
 
 run:
 	tools/setup.sh run
@@ -23,16 +25,19 @@ run:
 	$(BIN)/cmake --build build --parallel $(JOBS) --target treadle_python
 	$(BIN)/python examples/python/attention.py
 
-test: lint check
+test: setup build lint check
 
-setup:
+configure:
+	tools/setup.sh build
+	$(CONFIGURE) -DTREADLE_BUILD_TESTS=ON -DTREADLE_BUILD_EMULATOR=ON
+
+setup: configure
 	tools/setup.sh test
 
-build: setup
-	$(CONFIGURE) -DTREADLE_BUILD_TESTS=ON -DTREADLE_BUILD_EMULATOR=ON
+build: configure
 	$(BIN)/cmake --build build --parallel $(JOBS)
 
-lint: build
+lint: setup
 	@echo clang-format
 	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff check
@@ -40,10 +45,15 @@ lint: build
 	$(BIN)/mypy
 	$(BIN)/python tools/tidy.py --jobs $(JOBS) --clang-tidy $(CLANG_TIDY) build
 
-check: build
+check: check-cpp check-python
+
+# Without a CUDA toolkit, NVRTC comes with PyTorch.
+check-cpp: setup build
 	$(CTEST)
 	$(if $(filter cuda,$(DEVICES)),TREADLE_TEST_DEVICE=cuda $(CTEST) --label-regex device)
-	for device in $(DEVICES); do TREADLE_TEST_DEVICE=$$device $(BIN)/pytest -q || exit 1; done
+
+check-python: setup build
+	for device in $(DEVICES); do TREADLE_TEST_DEVICE=$$device $(PYTEST) || exit 1; done
 
 format: setup
 	@$(CLANG_FORMAT) -i $(CXX_FILES)

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Prepares a checkout for `make run` or `make test`: system packages, then .venv.
-# Usage: tools/setup.sh run|test. Set PYTHON to choose the interpreter of a new .venv.
+# Usage: tools/setup.sh run|build|test, where build is enough to compile the tests, but not to run
+# them. Set PYTHON to choose the interpreter of a new .venv.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-goal=${1:?usage: tools/setup.sh run|test}
+goal=${1:?usage: tools/setup.sh run|build|test}
 
 install_packages() {
   (($# > 0)) || return 0
@@ -24,7 +25,7 @@ has_header() {
 missing_packages() {
   command -v "${CXX:-c++}" >/dev/null || echo g++
   has_header nlohmann/json.hpp || echo nlohmann-json3-dev
-  [[ $goal == test ]] || return 0
+  [[ $goal != run ]] || return 0
   command -v git >/dev/null || echo git
   command -v clang-format-14 >/dev/null || command -v clang-format >/dev/null || echo clang-format
   command -v clang-tidy-14 >/dev/null || command -v clang-tidy >/dev/null || echo clang-tidy
@@ -82,7 +83,7 @@ install_packages "${missing[@]}"
 [[ -x .venv/bin/pip ]] || create_venv
 
 # PyTorch is a download of gigabytes, which the example needs only to reach a GPU.
-if [[ $goal == test ]] || nvidia-smi -L &>/dev/null; then
+if [[ $goal == test ]] || { [[ $goal == run ]] && nvidia-smi -L &>/dev/null; }; then
   echo "Setting up .venv with PyTorch"
   install_treadle dev
 else
