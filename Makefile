@@ -10,6 +10,7 @@ CLANG_FORMAT ?= $(shell command -v clang-format-14 || echo clang-format)
 CLANG_TIDY ?= $(shell command -v clang-tidy-14 || echo clang-tidy)
 DEVICES ?= cpu emulator $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
+PYTHON_CHECKS := $(DEVICES:%=check-%)
 CTEST := $(BIN)/ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 PYTEST := $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal --durations 5
 CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_PYTHON=ON \
@@ -17,7 +18,7 @@ CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_
 CXX_FILES = $(shell find $(wildcard adapters) benchmarks examples include kernels python src tests \
 	-name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test configure setup build lint check check-cpp check-python format clean
+.PHONY: run test configure setup build lint check check-cpp $(PYTHON_CHECKS) format clean
 
 run:
 	tools/setup.sh run
@@ -45,15 +46,15 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/python tools/tidy.py --jobs $(JOBS) --clang-tidy $(CLANG_TIDY) build
 
-check: check-cpp check-python
+check: $(PYTHON_CHECKS) check-cpp
 
 # Without a CUDA toolkit, NVRTC comes with PyTorch.
 check-cpp: setup build
 	$(CTEST)
 	$(if $(filter cuda,$(DEVICES)),TREADLE_TEST_DEVICE=cuda $(CTEST) --label-regex device)
 
-check-python: setup build
-	for device in $(DEVICES); do TREADLE_TEST_DEVICE=$$device $(PYTEST) || exit 1; done
+$(PYTHON_CHECKS): check-%: setup build
+	TREADLE_TEST_DEVICE=$* $(PYTEST)
 
 format: setup
 	@$(CLANG_FORMAT) -i $(CXX_FILES)

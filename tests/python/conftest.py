@@ -21,11 +21,10 @@ if device.NAME != "cuda":
     # Tests run side by side, and PyTorch's threads spin while they wait for a busy core.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-
-# The reference makes many large temporaries. Memory that malloc keeps costs no new page faults.
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
-ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 25)
+    # The reference makes many large temporaries. Memory that malloc keeps costs no page faults.
+    M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
 
 DEADLINE_SECONDS = {"cuda": 30, "cpu": 300, "emulator": 600}[device.NAME]
 

@@ -14,7 +14,7 @@ from harness.draw import FLOAT8
 from harness.reference import Arguments
 from treadle import _tuning
 
-KEYS, NEIGHBOURS = device.sample([5000, 63], emulator=[1500, 5])
+KEYS, NEIGHBOURS = device.sample([5000, 63], emulator=[1500, 5], cpu=[5000, 9])
 
 
 def planted(alone: Arguments, batch: Case, index: int) -> Arguments:

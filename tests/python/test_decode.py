@@ -113,7 +113,7 @@ def test_max_q_length_cuts_longer_sequences(most: int) -> None:
 
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_empty_splits(page_size: int | None) -> None:
-    heads, size = sample([32, 128], emulator=[4, 64])
+    heads, size = sample([32, 128], emulator=[4, 64], cpu=[8, 64])
     case = Case(heads=heads, k_heads=heads // 4, d=size, sq=1, skv=8192, page_size=page_size)
     out, lse = check(replace(case, kv_lengths=(0, 1, 129, 8192)))
     assert not out[0].any()
@@ -121,7 +121,7 @@ def test_empty_splits(page_size: int | None) -> None:
 
 
 def test_one_long_sequence_among_many_short_ones() -> None:
-    longest, others = sample([9000, 40], emulator=[3000, 9])
+    longest, others = sample([9000, 40], emulator=[3000, 9], cpu=[9000, 12])
     lengths = [*range(0, 7 * others, 7)]
     lengths.insert(others // 2, longest)
     check(Case(heads=4, k_heads=1, sq=1, skv=longest, kv_lengths=lengths, page_size=16))

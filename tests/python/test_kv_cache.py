@@ -175,11 +175,12 @@ def test_chunked_prefill() -> None:
     [{}, {"window": (200, 0), "sinks": True}, {"batch_invariant": True}, {"page_size": None}],
     ids=str,
 )
-@pytest.mark.parametrize("size", sample([64, 128, 256], emulator=[64]))
+@pytest.mark.parametrize("size", sample([64, 128, 256], emulator=[64], cpu=[64]))
 def test_a_batch_mixes_prefill_and_decode(size: int, features: dict) -> None:
     q_lengths = [1, 140, 1, 0, 4, 5, 16, 17, 1, 2]
     kv_lengths = [1100, 300, 1, 50, 600, 5, 200, 90, 0, 1]
-    case = serving(q_lengths, kv_lengths, heads=8, k_heads=2, d=size, **features)
+    heads = 8 if device.NAME == "cuda" else 4
+    case = serving(q_lengths, kv_lengths, heads=heads, k_heads=heads // 4, d=size, **features)
     check(case)
     check(replace(case, sq=140, q_offsets=None, max_q_length=None, q_lengths=q_lengths))
 

@@ -65,7 +65,7 @@ def test_lengths_at_tile_edges(size: int, length: int) -> None:
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", sample([64, 128, 256], emulator=[], cpu=[64]))
 def test_every_key_count_up_to_three_tiles(size: int) -> None:
     arguments = Case(heads=1, d=size, sq=3, skv=400, kv_lengths=range(401)).arguments()
     check(arguments)

@@ -30,6 +30,11 @@ def set_environment() -> None:
         os.environ.setdefault("TREADLE_NVRTC", library)
 
 
-def sample(everything: Sequence[T], *, emulator: Sequence[T]) -> Sequence[T]:
-    """Picks test parameters. The emulator gets few, because it compiles and runs slowly."""
-    return emulator if NAME == "emulator" else everything
+def sample(
+    everything: Sequence[T], *, emulator: Sequence[T], cpu: Sequence[T] | None = None
+) -> Sequence[T]:
+    """Picks test parameters. The emulator gets few, because it compiles and runs slowly.
+
+    `cpu` is for cases whose reference is slow without a GPU.
+    """
+    return {"cuda": everything, "cpu": cpu or everything, "emulator": emulator}[NAME]
