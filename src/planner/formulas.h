@@ -32,6 +32,8 @@ class Formulas {
   std::optional<codegen::Value> view(codegen::Value value, const graph::Dims& dims,
                                      const graph::View& view);
 
+  /// Terms in all.
+  [[nodiscard]] std::size_t size() const { return expression_.terms().size(); }
   [[nodiscard]] bool reads(codegen::Value value, int id) const;
 
   /// Whether a region can compute all these terms.

@@ -8,6 +8,7 @@
 #include "graph/pointwise.h"
 #include "planner/formulas.h"
 #include "planner/steps.h"
+#include "support/text.h"
 
 namespace treadle::planner {
 namespace {
@@ -23,6 +24,9 @@ using graph::Placement;
 // Joining a region further back would keep its result alive for long.
 constexpr int kStepsSearched = 16;
 constexpr std::size_t kMostNodesListed = 256;
+// These bound the time and memory that any graph takes to plan.
+constexpr std::size_t kMostSteps = 4096;
+constexpr std::size_t kMostTermsToCopy = 1 << 18;
 
 struct Formula {
   Value value;
@@ -100,6 +104,10 @@ class Splitter {
   Formula formula_of(int id) { return pending_[id] ? *pending_[id] : load(id); }
 
   Step& add_step(Step step) {
+    if (schedule_.steps.size() == kMostSteps) {
+      support::refuse("the graph needs more than ", kMostSteps,
+                      " steps, which is the most; split it into several");
+    }
     results_.emplace_back();
     return schedule_.steps.emplace_back(std::move(step));
   }
@@ -230,7 +238,9 @@ class Splitter {
 
   void add(const graph::View& view, const FusibleNode& node) {
     const int id = node.arguments[0].id;
-    const Dims& dims = spec(id).dims;
+    // A view copies its argument's formula.
+    if (formulas_.size() > kMostTermsToCopy) simplify(id);
+    const Dims dims = spec(id).dims;
     Formula formula = pass_on(node.arguments[0]);
     auto value = formulas_.view(formula.value, dims, view);
     if (!value) {

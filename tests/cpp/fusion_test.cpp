@@ -1,6 +1,7 @@
 // Pointwise work beside other operations, and what is refused. Its values are tested from Python.
 #include <numeric>
 
+#include "planner/neighbours.h"
 #include "support.h"
 
 namespace treadle::tests {
@@ -77,6 +78,66 @@ TEST(Fusion, WritesInPlaceOnlyWithoutTheOverlapCheck) {
   EXPECT_REFUSED(execute(graph.build(), bindings), "overlaps");
   execute(graph.build({.check_overlap = false}), bindings);
   EXPECT_THAT(values, ElementsAre(0, 2, 6));
+}
+
+TEST(Fusion, ReadsATensorAsItWasBeforeOrAfterAnUpdate) {
+  Graph graph;
+  const Tensor fresh = graph.input({.dims = {1, 1, 1, 2}});
+  const Tensor k = graph.input({.dims = {1, 1, 2, 2}});
+  const Tensor v = graph.input({.dims = {1, 1, 2, 2}});
+  const Tensor lengths = graph.input({DataType::kInt32, {1}});
+  const Tensor before = graph.reshape(k, {4});
+  graph.append_kv({fresh, fresh, k, v, lengths});
+  const Tensor change = graph.pointwise(kSub, {graph.reshape(k, {4}), before});
+  graph.output(change);
+
+  const Floats rows = {10, 20};
+  const int length = 1;
+  Floats keys = counting(4), values(4), result(4);
+  execute(graph.build(), {{fresh, rows.data()},
+                          {k, keys.data()},
+                          {v, values.data()},
+                          {lengths, &length},
+                          {change, result.data()}});
+  EXPECT_THAT(result, ElementsAre(0, 0, 8, 17));
+}
+
+TEST(Fusion, LetsAnOperationTakeTheRegionsBesideIt) {
+  Graph::State state;
+  const auto negated = [&state](Tensor x) {
+    return state.add(graph::add_fusible(state.tensors, graph::PointwiseCall{kNeg, {}}, {x}));
+  };
+  const Tensor x = state.tensors.add({.spec = {.dims = {1, 1, 2, 4}}});
+  const Tensor q = negated(x);
+  const auto attention = graph::add_attention(state.tensors, q, x, x, {});
+  const Tensor output = state.add(attention).output;
+  const Tensor result = negated(output);
+  state.tensors[result.id].storage = graph::Storage::kOutput;
+  graph::describe(std::get<graph::FusibleNode>(state.nodes[0]), state.tensors);
+  state.problems = {{}, graph::validate(attention, state.tensors), {}};
+  graph::describe(std::get<graph::FusibleNode>(state.nodes[2]), state.tensors);
+
+  std::vector<planner::Step> steps = planner::split(state).steps;
+  planner::Neighbours neighbours(state.tensors, steps, 1);
+  const codegen::Region* prologue = neighbours.writer_of(q.id);
+  const codegen::Region* epilogue = neighbours.reader_of(output.id);
+  ASSERT_TRUE(prologue != nullptr && epilogue != nullptr);
+  EXPECT_EQ(neighbours.writer_of(x.id), nullptr);
+  EXPECT_TRUE(neighbours.is_used_beyond(output.id, nullptr));
+  EXPECT_FALSE(neighbours.is_used_beyond(output.id, epilogue));
+  EXPECT_EQ(neighbours.take(prologue).inputs[0].id, x.id);
+  EXPECT_EQ(neighbours.take(epilogue).outputs[0].id, result.id);
+  planner::absorb_regions(state.tensors, steps);
+  ASSERT_EQ(steps.size(), 1);
+  EXPECT_THAT(steps[0].nodes, ElementsAre(0, 1, 2));
+}
+
+TEST(Fusion, RefusesTooManySteps) {
+  Graph graph;
+  Tensor x = graph.input({.dims = {2}});
+  for (int i = 0; i <= 4096; ++i) x = graph.reduce(Reduction::kSum, x, {0});
+  graph.output(x);
+  EXPECT_REFUSED(graph.check_support(), "more than 4096 steps");
 }
 
 TEST(Fusion, RefusesWrongOperations) {

@@ -127,6 +127,19 @@ def test_the_longest_chain_runs_and_a_longer_one_is_refused() -> None:
     f.check(exact=True)
 
 
+@pytest.mark.devices("cpu")
+def test_thousands_of_views_of_a_long_formula() -> None:
+    f = Fusion()
+    x = total = f.input(small([2000]))
+    for _ in range(200):
+        total = f.call("add", total, x)
+    largest = f.constant(0)
+    for start in range(1500):
+        largest = f.call("max", f.slice(total, slice(start, start + 4)), largest)
+    f.output(largest)
+    f.check(exact=True)
+
+
 class RandomGraph:
     """Exact operations on tensors of random types and layouts."""
 

@@ -50,6 +50,35 @@ auto& value_in(Total& total) {
 template <class T>
 using Wide = std::conditional_t<std::is_floating_point_v<T>, double, tile::i64>;
 
+/// Calls `body` with a constant that combines as `fold` does, so that its loops do not ask.
+template <class Body>
+void with_combiner(Fold fold, const Body& body) {
+  using enum Fold;
+  if (fold == kProduct) return body(std::integral_constant<Fold, kProduct>());
+  if (fold == kMin) return body(std::integral_constant<Fold, kMin>());
+  if (fold == kMax || fold == kMaxFromZero) return body(std::integral_constant<Fold, kMax>());
+  body(std::integral_constant<Fold, kSum>());
+}
+
+template <Fold kFold, class T>
+void fold_across(Total* totals, const T* values, int count) {
+  for (int k = 0; k < count; ++k) {
+    value_in<T>(totals[k]) = pointwise::combine<Wide<T>>(kFold, value_in<T>(totals[k]), values[k]);
+  }
+}
+
+template <Fold kFold, class T>
+void fold_along(Total& total, const T* values, int count) {
+  // One running total would wait for each addition in turn.
+  constexpr int kTotals = 8;
+  std::array<Total, kTotals> totals;
+  for (Total& part : totals) value_in<T>(part) = pointwise::empty_total<Wide<T>>(kFold);
+  int k = 0;
+  for (; k + kTotals <= count; k += kTotals) fold_across<kFold>(totals.data(), values + k, kTotals);
+  fold_across<kFold>(totals.data(), values + k, count - k);
+  for (Total& part : totals) fold_across<kFold>(&total, &value_in<T>(part), 1);
+}
+
 struct Run {
   Offsets offsets;
   int count;
@@ -227,16 +256,13 @@ class CpuRegion final : public Executable {
     if (!loops_.reduces) return;
     for_each_fold(totals, [&]<class T>(T, int i, Fold fold, Total* own) {
       const T* values = reinterpret_cast<const T*>(evaluator_.result(scratch, i)) + place;
-      if (loops_.columns.is_reduced) {
-        Wide<T> total = value_in<T>(*own);
-        for (int k = 0; k < run.count; ++k)
-          total = pointwise::combine<Wide<T>>(fold, total, values[k]);
-        value_in<T>(*own) = total;
-        return;
-      }
-      for (int k = 0; k < run.count; ++k) {
-        value_in<T>(own[k]) = pointwise::combine<Wide<T>>(fold, value_in<T>(own[k]), values[k]);
-      }
+      with_combiner(fold, [&](auto combiner) {
+        if (loops_.columns.is_reduced) {
+          fold_along<combiner.value>(*own, values, run.count);
+        } else {
+          fold_across<combiner.value>(own, values, run.count);
+        }
+      });
     });
     if (run.is_last && parts_ == 1) finish(execution, run, totals);
   }
