@@ -27,7 +27,7 @@ struct Term {
   std::int64_t detail = 0;
 
   [[nodiscard]] double constant() const;
-  auto operator<=>(const Term&) const = default;
+  auto operator<=>(const Term&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 class Expression;

@@ -24,7 +24,7 @@ struct Placement {
 
   static Placement of(const Dims& dims, const Dims& strides, std::int64_t offset = 0);
   [[nodiscard]] Dims strides(std::size_t rank) const;
-  auto operator<=>(const Placement&) const = default;
+  auto operator<=>(const Placement&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 struct Reshape {

@@ -20,7 +20,7 @@ struct Source {
   DataType type;
   graph::Placement placement;
 
-  auto operator<=>(const Source&) const = default;
+  auto operator<=>(const Source&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 class Formulas {

@@ -100,6 +100,7 @@ void cast_batch(void* __restrict result, const void* a, const void* /*b*/, const
   }
 }
 
+// NOLINTBEGIN(bugprone-branch-clone,bugprone-signed-char-misuse)
 template <class Stored>
 void read_batch(const void* from, std::int64_t stride, int count, void* to) {
   using Held = pointwise::Held<Stored>;
@@ -123,6 +124,7 @@ void read_batch(const void* from, std::int64_t stride, int count, void* to) {
     for (int i = 0; i < count; ++i) values[i] = element<Stored>(elements + i * stride, 0);
   }
 }
+// NOLINTEND(bugprone-branch-clone,bugprone-signed-char-misuse)
 
 template <class Stored>
 void write_batch(const void* from, int count, void* to, std::int64_t stride) {

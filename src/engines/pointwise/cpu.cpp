@@ -237,7 +237,8 @@ class CpuRegion final : public Executable {
       }
       with_held_type(accesses_[i].type, [&]<class T>(T) {
         for (int k = 0; k < run.count; ++k) {
-          reinterpret_cast<T*>(to)[k] = static_cast<T>(run.offsets[i] + k * stride);
+          const int64_t position = run.offsets[i] + k * stride;
+          reinterpret_cast<T*>(to)[k] = static_cast<T>(position);
         }
       });
     }
