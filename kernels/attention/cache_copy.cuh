@@ -1,5 +1,5 @@
-// Copies rows of a KV cache to shared memory by cp.async, which can start and stop at any row of
-// any page. Each lane finds one row, and eight lanes at a time copy 128 bytes of it.
+// Finds rows of a KV cache, and copies them to shared memory by cp.async where TMA cannot. Each
+// lane finds one row, and eight lanes at a time copy 128 bytes of it.
 #pragma once
 
 #include "attention/cache_rows.h"
@@ -21,7 +21,8 @@ class RowFinder {
     if (kPaged && rows_.paged()) entry_ = rows_.entry(batch_, row);
   }
 
-  /// In elements from the tensor's base.
+  /// Both are in elements from the tensor's base.
+  [[nodiscard]] __forceinline__ i64 start() const { return start_; }
   [[nodiscard]] __forceinline__ i64 found() const {
     return start_ +
            (kPaged && rows_.paged() ? rows_.paged_offset(entry_, row_) : row_ * rows_.row_stride);

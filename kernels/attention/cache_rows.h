@@ -6,6 +6,16 @@
 
 namespace treadle::attention {
 
+/// How a block of keys or values reaches shared memory.
+enum class Loader : int {
+  /// One TMA box, for rows that lie in a line.
+  kBlocks,
+  /// Several, for pages whose size is a multiple of 8.
+  kPages,
+  /// cp.async, which can start and stop at any row.
+  kRows
+};
+
 /// Offsets are in elements, from a sequence's start. That is 0 in a pool.
 struct CacheRows {
   /// Along the pages of one sequence. Null if the cache is not paged.

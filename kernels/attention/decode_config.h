@@ -1,20 +1,30 @@
 // What is compiled into the decode kernels, and the shared memory that follows from it.
 #pragma once
 
+#include "attention/cache_rows.h"
 #include "attention/score_parameters.h"
-#include "tile/scalars.h"
+#include "tile/tile_layout.h"
 
 namespace treadle::attention {
 
 /// A row of unfinished attention is O, then the peak and the sum, padded to 16 bytes.
 constexpr int partial_row_floats(int v_size) { return v_size + 4; }
 
+inline constexpr int kMostTeams = 4;
+inline constexpr int kDestinationBytes = 64;
+
 struct DecodeConfig {
   ScoreConfig score;
   int qk_size;
   int v_size;
-  bool ragged;
+  /// Which of the batch's arrays exist. Reading them is most of a short launch.
+  bool ragged, q_lengths, kv_lengths, kv_starts;
   bool paged;
+  Loader loader;
+  /// No other block reads the same lines of the cache, so L2 need not keep them.
+  bool reads_once;
+  /// A tile's own keys decide where it is cut, and not where a share ends.
+  bool fixed_parts;
 
   /// Warps in a team. They share its keys, and have 16 rows each.
   int team_warps;
@@ -25,17 +35,25 @@ struct DecodeConfig {
   int warps_per_sm;
 
   [[nodiscard]] constexpr int tile_rows() const { return 16 * team_warps; }
-  [[nodiscard]] constexpr int cache_bytes() const { return is_float8(score.cache) ? 1 : 2; }
-  /// ldmatrix reads 32 bytes of a row. An odd number of 16-byte chunks spreads rows over the banks.
-  [[nodiscard]] constexpr int pitch(int size) const {
-    return tile::round_up(size * cache_bytes(), 32) + 16;
-  }
+  /// Tiles and tensor maps count in 16 bits, so they hold FP8 in pairs.
+  [[nodiscard]] constexpr int per_column() const { return is_float8(score.cache) ? 2 : 1; }
   [[nodiscard]] constexpr int stage_bytes() const {
-    return key_block * (pitch(qk_size) + pitch(v_size));
+    return tile::tile_bytes(key_block, qk_size / per_column()) +
+           tile::tile_bytes(key_block, v_size / per_column());
   }
-  /// A team's stages, which then take its partial rows.
+  /// A warp's Q, if it is too wide to share the registers with O.
+  [[nodiscard]] constexpr int query_bytes() const {
+    return qk_size / 4 + v_size / 2 > 128 ? tile::round_up(32 * qk_size, 1024) : 0;
+  }
+  /// A team's stages and queries, whose place its partial rows then take.
   [[nodiscard]] constexpr int team_bytes() const {
-    return tile::greater(stages * stage_bytes(), tile_rows() * partial_row_floats(v_size) * 4);
+    const int partial_bytes = tile_rows() * partial_row_floats(v_size) * 4;
+    return tile::greater(stages * stage_bytes() + team_warps * query_bytes(),
+                         tile::round_up(partial_bytes, 1024));
+  }
+  /// The teams, the piece's destination, and a barrier for each stage.
+  [[nodiscard]] constexpr int shared_bytes(int teams) const {
+    return teams * (team_bytes() + 8 * stages) + kDestinationBytes;
   }
 };
 

@@ -11,7 +11,8 @@ namespace treadle::attention {
 
 /// The order of the sums follows from the number of parts alone.
 template <DecodeConfig kConfig>
-__forceinline__ void merge_share(const DecodeParameters& parameters, const Piece& piece, int warp) {
+__forceinline__ void merge_share(const DecodeParameters& parameters, const Destination piece,
+                                 int warp) {
   using Part = Partial<kConfig>;
   constexpr int kInFlight = 4;
   const Parts& parts = piece.parts;
@@ -36,11 +37,10 @@ __forceinline__ void merge_share(const DecodeParameters& parameters, const Piece
         if (part < parts.count)
           loaded[i] = Part::load(Part::slot(parameters, parts.slot(part)), item);
       }
-#pragma unroll
-      for (const Part& part : loaded) merged.absorb(part);
+      merged.absorb(loaded);
     }
 #pragma unroll 1
-    for (int mask = warp_items; mask < 32; mask *= 2) merged.absorb(merged.of_lane_xor(mask));
+    for (int mask = warp_items; mask < 32; mask *= 2) merged.absorb({merged.of_lane_xor(mask)});
     if (way == 0 && item < items) merged.finish(parameters, piece.rows, item);
   }
 }
@@ -85,25 +85,36 @@ __forceinline__ void write_padding(const DecodeParameters& parameters, int warp)
 
 template <DecodeConfig kConfig>
 __forceinline__ void merge_decoded(const DecodeParameters& parameters) {
-  constexpr int kRoom = kMergeSharedBytes / sizeof(Piece);
-  auto* const waiting = reinterpret_cast<Piece*>(tile::shared_memory());
+  constexpr int kRoom = kMergeSharedBytes / sizeof(Destination) - 1;
+  auto* const waiting = reinterpret_cast<Destination*>(tile::shared_memory());
+  int& found = *reinterpret_cast<int*>(waiting + kRoom);
   const int warp = tile::warp_index();
   if (parameters.pads) write_padding<kConfig>(parameters, warp);
-  PieceSource<kConfig> pieces(parameters);
-  for (int count = kRoom; count == kRoom;) {
-    Piece piece;
-    Sequence sequence;
-    for (count = 0; count < kRoom && pieces.next(piece, sequence);) {
-      if (piece.parts.count == 1) continue;
-      if (tile::thread_index() == 0) waiting[count] = piece;
-      ++count;
-    }
-    tile::sync_block();
+  int count = 0;
+  const auto merge_waiting = [&] {
     tile::wait_for_previous_grid();
 #pragma unroll 1
     for (int i = 0; i < count; ++i) merge_share<kConfig>(parameters, waiting[i], warp);
-    tile::sync_block();
+  };
+  // Only fixed parts can fill the room. Else one warp looks, and leaves the SM to the other kernel.
+  if (kConfig.fixed_parts || warp == 0) {
+    PieceSource<kConfig>(parameters).for_each([&](const Piece& piece, auto parts) {
+      const Destination destination = {piece.rows, parts()};
+      if (destination.parts.count == 1) return;
+      if (tile::thread_index() == 0) waiting[count] = destination;
+      if (++count == kRoom && kConfig.fixed_parts) {
+        tile::sync_block();
+        merge_waiting();
+        tile::sync_block();
+        count = 0;
+      }
+    });
   }
+  if (tile::thread_index() == 0) found = count;
+  tile::sync_block();
+  count = found;
+  // One waiting block is enough to keep the next kernel from starting early.
+  if (count > 0 || tile::block_index() == 0) merge_waiting();
 }
 
 }  // namespace treadle::attention

@@ -6,6 +6,7 @@
 #include "attention/decode_config.h"
 #include "attention/score_parameters.h"
 #include "attention/sequence.h"
+#include "tile/tensor_map.h"
 
 namespace treadle::attention {
 
@@ -19,13 +20,10 @@ struct DecodeShares {
   tile::Divisor group;
   /// A worker's blocks, and the units of a sequence that each of them runs.
   tile::Divisor lanes, lane_units;
-  tile::Divisor workers;
+  tile::Divisor workers, batch;
   i32 granule_shift;
   /// What a piece costs besides its keys, and the least work worth a block.
   i32 overhead, least_share;
-  /// 0 lets a tile be cut wherever a share ends. Otherwise its own keys decide, and give at most
-  /// this many parts.
-  i32 most_fixed_parts;
   /// With fixed parts: the tiles that a unit has room for.
   i32 most_tiles;
 };
@@ -33,8 +31,10 @@ struct DecodeShares {
 /// A fixed part's keys are a multiple of the first, and at least the second.
 inline constexpr int kFixedPartStep = 128;
 inline constexpr int kLeastFixedPart = 512;
+inline constexpr int kMostFixedParts = 8;
 
 struct DecodeParameters {
+  tile::TensorMap k_map, v_map;
   BatchLayout layout;
   DecodeShares shares;
   Band band;
@@ -45,6 +45,8 @@ struct DecodeParameters {
   void* output_data;
   float* lse_data;
   CacheRows k, v;
+  /// Log2 of the rows in a box of the maps.
+  i32 box_shift;
   /// Slots of `slot_rows` partial rows, in the workspace.
   float* partials;
   i32 slot_rows;
@@ -53,6 +55,6 @@ struct DecodeParameters {
   ScoreParameters score;
 };
 
-inline constexpr int kMergeSharedBytes = 1024;
+inline constexpr int kMergeSharedBytes = 8 * kDestinationBytes;
 
 }  // namespace treadle::attention

@@ -40,15 +40,28 @@ struct Partial {
     return parameters.partials + i64{index} * (parameters.slot_rows * kRowFloats);
   }
 
-  __forceinline__ void absorb(const Partial& other) {
-    const float higher = tile::maximum(peak, other.peak);
-    const float own = tile::fast_exp2((peak - higher) * (kNatural ? kLog2E : 1));
-    const float theirs = tile::fast_exp2((other.peak - higher) * (kNatural ? kLog2E : 1));
-    const auto blend = [&](float a, float b) { return tile::multiply_add(a, own, b * theirs); };
+  template <int kCount>
+  __forceinline__ void absorb(const Partial (&others)[kCount]) {
+    float highest = peak;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) output.values[i] = blend(output.values[i], other.output.values[i]);
-    sum = blend(sum, other.sum);
-    peak = higher;
+    for (const Partial& other : others) highest = tile::maximum(highest, other.peak);
+    const auto weight_of = [highest](float own) {
+      return tile::fast_exp2((own - highest) * (kNatural ? kLog2E : 1));
+    };
+    const float own = weight_of(peak);
+#pragma unroll
+    for (float& value : output.values) value *= own;
+    sum *= own;
+    peak = highest;
+#pragma unroll
+    for (const Partial& other : others) {
+      const float weight = weight_of(other.peak);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        output.values[i] = tile::multiply_add(other.output.values[i], weight, output.values[i]);
+      }
+      sum = tile::multiply_add(other.sum, weight, sum);
+    }
   }
 
   [[nodiscard]] __forceinline__ Partial of_lane_xor(int mask) const {

@@ -17,16 +17,23 @@ struct DecodeProducts {
   static constexpr bool kFloat8 = is_float8(kConfig.score.cache);
   static constexpr int kBlock = kConfig.key_block;
   static constexpr int kDepth = tile::round_up(kConfig.qk_size, 16);
-  static constexpr int kKeyPitch = kConfig.pitch(kConfig.qk_size);
-  static constexpr int kValuePitch = kConfig.pitch(kConfig.v_size);
   /// Columns in the 32 bytes of a row that one ldmatrix reads.
-  static constexpr int kSpan = 32 / kConfig.cache_bytes();
+  static constexpr int kSpan = 16 * kConfig.per_column();
   using Element = typename ScalarType<kConfig.score.element>::Type;
   using Stored = typename ScalarType<kConfig.score.cache>::Type;
   using Operand = typename ScalarType<kFloat8 ? Scalar::kFloat16 : kConfig.score.cache>::Type;
   using Queries = tile::RegisterTile<Operand, kDepth>;
   using Scores = tile::Accumulator<kBlock>;
   using Output = tile::Accumulator<kConfig.v_size>;
+
+  struct alignas(16) Fragment {
+    u32 values[4];
+  };
+
+  static __forceinline__ Fragment fragment(const Queries& q, int step) {
+    const u32* const from = &q.values[4 * step];
+    return {{from[0], from[1], from[2], from[3]}};
+  }
 
   /// Loads one of the thread's two rows, or zeros. Returns the factor that its scores then lack.
   static __forceinline__ float load_query(Queries& q, int half, const Element* row, bool real) {
@@ -44,34 +51,37 @@ struct DecodeProducts {
     }
   }
 
-  /// `keys` is the block's shared address.
-  static __forceinline__ void multiply_keys(Scores& scores, const Queries& q, u32 keys) {
+  /// `queries(step)` gives the thread's part of columns 16 * step and on.
+  template <class Source, class Tile>
+  static __forceinline__ void multiply_keys(Scores& scores, Source queries, Tile keys) {
     const int lane = tile::lane_index();
-    keys += (lane % 8 + lane / 16 * 8) * kKeyPitch + lane / 8 % 2 * 16;
+    const u32 own = keys.chunk(lane % 8 + lane / 16 * 8, lane & 8);
     scores = {};
 #pragma unroll
     for (int column = 0; column < kDepth; column += kSpan) {
+      const Fragment q[2] = {queries(column / 16),
+                             queries(tile::lesser(column + kSpan, kDepth) / 16 - 1)};
 #pragma unroll
       for (int key = 0; key < kBlock; key += 16) {
         u32 k[4];
-        tile::load_matrices(k, keys + key * kKeyPitch + column * kConfig.cache_bytes());
+        tile::load_matrices(k, place<Tile>(own, key, column));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           float* const d = &scores.values[key / 2 + i / 2 * 4];
           if constexpr (!kFloat8) {
-            if (i % 2 == 0) tile::mma<Operand>(d, &q.values[column / 4], &k[i]);
+            if (i % 2 == 0) tile::mma<Operand>(d, q[0].values, &k[i]);
           } else if (column + i % 2 * 16 < kDepth) {
             const u32 b[2] = {widen_pair(k[i]), widen_pair(k[i] >> 16)};
-            tile::mma<Operand>(d, &q.values[column / 4 + i % 2 * 4], b);
+            tile::mma<Operand>(d, q[i % 2].values, b);
           }
         }
       }
     }
   }
 
-  static __forceinline__ void multiply_values(Output& output, const Scores& weights, u32 values) {
-    const int lane = tile::lane_index();
-    values += lane % 16 * kValuePitch + lane / 16 * 16;
+  template <class Tile>
+  static __forceinline__ void multiply_values(Output& output, const Scores& weights, Tile values) {
+    const u32 own = values.matrix_row(0);
     tile::RegisterTile<Operand, kBlock> p;
     tile::convert<kBlock>(p, weights);
 #pragma unroll
@@ -79,8 +89,7 @@ struct DecodeProducts {
 #pragma unroll
       for (int column = 0; column < kConfig.v_size; column += kSpan) {
         u32 v[4];
-        tile::load_matrices_transposed(v,
-                                       values + key * kValuePitch + column * kConfig.cache_bytes());
+        tile::load_matrices_transposed(v, place<Tile>(own, key, column));
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           if (column + i * kSpan / 2 >= kConfig.v_size) continue;
@@ -116,6 +125,11 @@ struct DecodeProducts {
   }
 
  private:
+  template <class Tile>
+  static __forceinline__ u32 place(u32 own, int key, int column) {
+    return Tile::right_of(own, column / kConfig.per_column()) + key * tile::kPanelRowBytes;
+  }
+
   static __forceinline__ u32 widen_pair(u32 low_bytes) {
     return tile::to_float16_pair<Stored>(static_cast<tile::u16>(low_bytes));
   }

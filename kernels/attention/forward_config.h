@@ -1,14 +1,12 @@
 // What is compiled into the sm90 forward kernel, and the shared memory that follows from it.
 #pragma once
 
+#include "attention/cache_rows.h"
 #include "attention/score_parameters.h"
 #include "tile/scalars.h"
 #include "tile/tile_layout.h"
 
 namespace treadle::attention {
-
-/// How K and V reach shared memory; see forward_loader.cuh.
-enum class Loader : int { kBlocks, kPages, kRows };
 
 struct ForwardConfig {
   ScoreConfig score;

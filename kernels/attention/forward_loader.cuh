@@ -1,9 +1,5 @@
-// The two warps that stream K and V.
-//
-//   Loader    a block of keys is           for
-//   kBlocks   one box, sent by one lane    rows that lie in a line
-//   kPages    a box for each lane          pages whose size is a multiple of 8
-//   kRows     copied by cp.async           all other pages, and FP8, which is widened in place
+// The two warps that stream K and V. One lane sends whole blocks, and each lane a box of a page.
+// FP8 is copied by rows, and widened in place.
 //
 // A consumer's step uses the keys of one block and the values of the block before, so V's ring
 // starts with a blank stage and K's ends with one. Both rings are then always at the same position.
@@ -138,16 +134,18 @@ class Stream {
     constexpr int kPaddedChunks = kValues ? kChunks : kConfig.qk_depth() / kPerChunk;
     const auto* const data =
         static_cast<const Stored*>(kValues ? parameters_.v_data : parameters_.k_data);
+    constexpr int kRun = 16;
     RowFinder<true> row = finder();
-    row.look_up(row_of(key + tile::lane_index() % 16));
+    row.look_up(row_of(key + tile::lane_index() % kRun));
     ring().wait_empty(at_);
 #pragma unroll 1
-    for (int first = 0; first < kBlock; first += 16) {
+    for (int first = 0; first < kBlock; first += kRun) {
       const Stored* const own_row = data + row.found();
-      row.look_up(row_of(key + first + 16 + tile::lane_index() % 16));
-      copy_rows<16, kChunks, kPaddedChunks>(own_row, key_end_ - key - first, [&](int r, int chunk) {
-        return stage.chunk(r, chunk * kPerChunk) + first * tile::kPanelRowBytes;
-      });
+      row.look_up(row_of(key + first + kRun + tile::lane_index() % kRun));
+      copy_rows<kRun, kChunks, kPaddedChunks>(
+          own_row, key_end_ - key - first, [&](int r, int chunk) {
+            return stage.chunk(r, chunk * kPerChunk) + first * tile::kPanelRowBytes;
+          });
     }
     tile::copy_commit();
     tile::copy_wait<0>();

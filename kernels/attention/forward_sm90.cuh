@@ -13,7 +13,7 @@
 //   Q      scheduler's TMA   the four warps of the consumer that owns the ring
 //   K, V   its loader        each consumer warp of the cluster
 //
-// Registers: 40 + 2 x 232, 24 + 2 x 240 or 32 + 3 x 160. Shared memory: forward_config.h.
+// Registers: 24, 40 or 56 + 2 x 240, 232 or 224; or 32 + 3 x 160. Shared memory: forward_config.h.
 #pragma once
 
 #include "attention/forward_consumer.cuh"
@@ -26,9 +26,9 @@ namespace treadle::attention {
 template <ForwardConfig kConfig>
 __forceinline__ void forward_sm90(const ForwardParameters& parameters) {
   using Shared = ForwardShared<kConfig>;
-  constexpr bool kWide = kConfig.v_size > 192 && !kConfig.multicast && kConfig.score.plain() &&
-                         kConfig.loader != Loader::kRows;
-  constexpr int kConsumerRegisters = kConfig.consumers == 3 ? 160 : (kWide ? 240 : 232);
+  constexpr bool kWide = kConfig.v_size > 192 && !kConfig.multicast && kConfig.score.plain();
+  constexpr int kEachOfTwo = kConfig.loader == Loader::kRows ? 224 : (kWide ? 240 : 232);
+  constexpr int kConsumerRegisters = kConfig.consumers == 3 ? 160 : kEachOfTwo;
   constexpr int kProducerRegisters = tile::spare_registers(kConfig.consumers, kConsumerRegisters);
   static_assert(kProducerRegisters >= 24);
   static_assert(kConfig.key_block % 16 == 0 && kConfig.width_step % 16 == 0);

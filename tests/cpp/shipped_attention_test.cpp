@@ -88,7 +88,7 @@ std::vector<Variant> variants() {
 graph::AttentionBackwardProblem problem_of(const Variant& variant, int qk_size, int v_size) {
   graph::AttentionBackwardProblem problem;
   graph::AttentionProblem& forward = problem.forward;
-  forward.q.type = variant.type;
+  forward.q.type = forward.k.type = variant.type;
   forward.q.dims = forward.k.dims = {2, 8, 4096, qk_size};
   forward.v.dims = {2, 8, 4096, v_size};
   forward.scale = variant.scale;

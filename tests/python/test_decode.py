@@ -10,6 +10,7 @@ from harness import device
 from harness.case import Case, packed, serving
 from harness.check import attention, check, kernels_fetched, poisoned_results, run
 from harness.device import sample
+from treadle import _tuning
 
 DECODE = Case(heads=8, k_heads=2, sq=1, skv=1200, kv_lengths=(1100, 0, 1, 130), causal=True)
 FEATURES = {
@@ -125,6 +126,40 @@ def test_one_long_sequence_among_many_short_ones() -> None:
     lengths = [*range(0, 7 * others, 7)]
     lengths.insert(others // 2, longest)
     check(Case(heads=4, k_heads=1, sq=1, skv=longest, kv_lengths=lengths, page_size=16))
+
+
+@pytest.mark.parametrize("size", sample([48, 128, 256], emulator=[128]))
+@pytest.mark.parametrize("page_size", sample([None, 3, 16], emulator=[8]))
+@pytest.mark.parametrize("batch", sample([33, 110, 1100], emulator=[35], cpu=[33]))
+def test_many_sequences(batch: int, page_size: int | None, size: int) -> None:
+    """More tiles get other blocks, and more sequences a longer search."""
+    lengths = [index * 37 % 150 for index in range(batch)]
+    case = Case(heads=8, k_heads=4, d=size, sq=1, skv=150, kv_lengths=lengths)
+    check(replace(case, page_size=page_size))
+
+
+@pytest.mark.devices("emulator", "cuda")
+@pytest.mark.parametrize(
+    "knobs",
+    sample(
+        [
+            {"teams": 3, "decode_block": 16, "decode_stages": 3, "least_keys": 1, "lanes": 1},
+            {"team_warps": 4, "teams": 1, "decode_block": 128, "overhead_keys": 0},
+            {"teams": 1, "blocks_per_sm": 8, "overhead_keys": 1000},
+        ],
+        emulator=[{"teams": 3, "decode_block": 16, "decode_stages": 3, "least_keys": 1}],
+    ),
+    ids=str,
+)
+def test_knobs(knobs: dict[str, int]) -> None:
+    with _tuning.knobs(**knobs):
+        check(replace(DECODE, sq=5, page_size=8, window=(1000, 0)))
+
+
+@pytest.mark.devices("emulator", "cuda")
+def test_knobs_that_do_not_fit_are_refused() -> None:
+    with _tuning.knobs(blocks_per_sm=16), pytest.raises(ValueError, match="knobs do not fit"):
+        run(DECODE.arguments())
 
 
 def test_splits_that_are_hidden_whole() -> None:

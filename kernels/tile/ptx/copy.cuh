@@ -22,6 +22,11 @@ __forceinline__ void copy_async(u32 destination, const void* source, int source_
   }
 }
 
+/// Brings the address into L2. Any address will do.
+__forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Closes a group of this thread's copies.
 __forceinline__ void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -22,6 +22,18 @@ __forceinline__ void tma_load(u32 destination, const TensorMap& map, const int (
       : "memory");
 }
 
+/// The same, for data that is read once: L2 drops it first.
+__forceinline__ void tma_load_once(u32 destination, const TensorMap& map, const int (&at)[5],
+                                   u32 barrier) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;" ::"r"(destination),
+      "l"(&map), "r"(barrier), "l"(policy), TREADLE_COORDINATES(at)
+      : "memory");
+}
+
 /// The same, to the same addresses in each block of the cluster whose bit is set in `blocks`.
 __forceinline__ void tma_multicast(u32 destination, const TensorMap& map, const int (&at)[5],
                                    u32 barrier, u16 blocks) {

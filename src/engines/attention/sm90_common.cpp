@@ -74,6 +74,27 @@ bool has_device_lengths(const AttentionProblem& problem) {
   return problem.q_lengths || problem.kv_lengths || is_ragged(problem);
 }
 
+attention::Loader choose_loader(const AttentionProblem& problem) {
+  using attention::Loader;
+  if (!is_paged(problem)) return Loader::kBlocks;
+  const auto whole_swizzles = [](const graph::SequenceOperand& cache) {
+    return !cache.page_table || cache.dims[2] % 8 == 0;
+  };
+  // Boxes would move the blocks of keys under a window, and so change the bits.
+  const bool fixed_blocks = problem.batch_invariant && problem.window_left;
+  return whole_swizzles(problem.k) && whole_swizzles(problem.v) && !problem.kv_starts &&
+                 !fixed_blocks
+             ? Loader::kPages
+             : Loader::kRows;
+}
+
+int rows_within_pages(const AttentionProblem& problem, std::int64_t rows) {
+  for (const auto* cache : {&problem.k, &problem.v}) {
+    if (cache->page_table) rows = std::gcd(rows, cache->dims[2]);
+  }
+  return static_cast<int>(rows);
+}
+
 attention::ScoreConfig score_config(const AttentionProblem& problem) {
   return {.element = scalar_of(problem.q.type),
           .cache = scalar_of(problem.k.type),
@@ -85,6 +106,10 @@ attention::ScoreConfig score_config(const AttentionProblem& problem) {
 }
 
 std::string text_of(Scalar type) { return support::concat("Scalar{", static_cast<int>(type), "}"); }
+
+std::string text_of(attention::Loader loader) {
+  return support::concat("Loader{", static_cast<int>(loader), "}");
+}
 
 std::string text_of(const attention::ScoreConfig& config) {
   return FieldList()

@@ -6,6 +6,7 @@
 
 #include "attention/backward_sequence.h"
 #include "attention/band.h"
+#include "attention/cache_rows.h"
 #include "attention/score_parameters.h"
 #include "attention/tensor_rows.h"
 #include "attention/tile_order.h"
@@ -29,8 +30,13 @@ bool is_paged(const graph::AttentionProblem& problem);
 bool has_cache_options(const graph::AttentionProblem& problem);
 bool has_device_lengths(const graph::AttentionProblem& problem);
 
+attention::Loader choose_loader(const graph::AttentionProblem& problem);
+/// The greatest divisor of `rows` that divides every page.
+int rows_within_pages(const graph::AttentionProblem& problem, std::int64_t rows);
+
 attention::ScoreConfig score_config(const graph::AttentionProblem& problem);
 std::string text_of(attention::Scalar type);
+std::string text_of(attention::Loader loader);
 std::string text_of(const attention::ScoreConfig& config);
 
 /// With `by_keys`, these two have keys as rows and queries as columns.

@@ -1,12 +1,9 @@
 #include "engines/attention/sm90_config.h"
 
-#include <numeric>
-
 #include "attention/tile_order.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
-#include "support/text.h"
 
 namespace treadle::engines::sm90 {
 namespace {
@@ -43,23 +40,11 @@ int window_span(const graph::AttentionProblem& problem, const ForwardConfig& con
   return static_cast<int>(keys) + rounding + (64 * config.consumers >> pack_shift(problem));
 }
 
-Loader choose_loader(const graph::AttentionProblem& problem) {
-  if (attention::is_float8(scalar_of(problem.k.type))) return Loader::kRows;
-  if (!is_paged(problem)) return Loader::kBlocks;
-  const auto whole_swizzles = [](const graph::SequenceOperand& cache) {
-    return !cache.page_table || cache.dims[2] % 8 == 0;
-  };
-  // Boxes would move the blocks of keys under a window, and so change the bits.
-  const bool fixed_blocks = problem.batch_invariant && problem.window_left;
-  return whole_swizzles(problem.k) && whole_swizzles(problem.v) && !problem.kv_starts &&
-                 !fixed_blocks
-             ? Loader::kPages
-             : Loader::kRows;
-}
-
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
 void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem) {
-  const int spare = feature_registers(config.score);
+  // Copying rows takes registers from the consumers, and invariance must allow for that.
+  const bool may_copy_rows = config.loader == Loader::kRows || problem.batch_invariant;
+  const int spare = feature_registers(config.score) + (may_copy_rows ? 8 : 0);
   const auto fits = [spare](const ForwardConfig& candidate) {
     const int registers = (candidate.consumers == 2 ? 192 : 128) - spare;
     return attention::shared_layout(candidate).bytes <= kSharedBytes &&
@@ -76,8 +61,6 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
   const int span = window_span(problem, config);
   const bool one_block =
       span > 0 && try_to([span](ForwardConfig& c) { c.key_block = tile::round_up(span, 16); });
-  // A third consumer leaves too few registers to copy rows, and invariance must allow for that.
-  const bool may_copy_rows = config.loader == Loader::kRows || problem.batch_invariant;
   if (!one_block && config.qk_size <= 128 && !may_copy_rows)
     try_to([](ForwardConfig& c) { c.consumers = 3; });
   if (const int keys = window_span(problem, config); keys > 0 && !one_block) {
@@ -125,18 +108,14 @@ ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs
   config.sinks = problem.sinks.has_value();
   config.device_lengths =
       has_device_lengths(problem) || has_cache_options(problem) || problem.batch_invariant;
-  config.loader = choose_loader(problem);
+  config.loader = is_float8(config.score.cache) ? Loader::kRows : choose_loader(problem);
   choose_tiles(config, problem);
   apply_knobs(config, knobs);
   return config;
 }
 
 int page_box_rows(const graph::AttentionProblem& problem, const ForwardConfig& config) {
-  std::int64_t rows = problem.window_left ? kWindowBoxRows : config.key_block;
-  for (const auto* cache : {&problem.k, &problem.v}) {
-    if (cache->page_table) rows = std::gcd(rows, cache->dims[2]);
-  }
-  return static_cast<int>(rows);
+  return rows_within_pages(problem, problem.window_left ? kWindowBoxRows : config.key_block);
 }
 
 runtime::KernelRequest forward_kernel(const ForwardConfig& config) {
@@ -146,7 +125,7 @@ runtime::KernelRequest forward_kernel(const ForwardConfig& config) {
       .add("v_size", config.v_size)
       .add("sinks", config.sinks)
       .add("device_lengths", config.device_lengths)
-      .add("loader", support::concat("Loader{", static_cast<int>(config.loader), "}"))
+      .add("loader", text_of(config.loader))
       .add("consumers", config.consumers)
       .add("key_block", config.key_block)
       .add("width_step", config.width_step)

@@ -2,6 +2,7 @@
 #include "engines/attention/sm90_decode.h"
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "engines/attention/batch_layout.h"
@@ -9,6 +10,7 @@
 #include "engines/attention/sm90_decode_config.h"
 #include "engines/attention/sm90_support.h"
 #include "engines/knobs.h"
+#include "engines/row_window_map.h"
 #include "runtime/device.h"
 #include "support/text.h"
 
@@ -17,6 +19,15 @@ namespace {
 
 using attention::DecodeParameters;
 using graph::AttentionProblem;
+
+// A map counts in 16 bits, so it holds FP8 in pairs.
+RowWindowMap map_of(graph::SequenceOperand cache, const attention::DecodeConfig& config,
+                    int box_rows) {
+  cache.type = DataType::kFloat16;
+  cache.dims[3] /= config.per_column();
+  for (int dim = 0; dim < 3; ++dim) cache.strides[dim] /= config.per_column();
+  return {cache, {cache.strides[2], box_rows}, 1};
+}
 
 class Sm90Decode final : public Executable {
  public:
@@ -38,11 +49,18 @@ class Sm90Decode final : public Executable {
     shape_ = {.blocks = idle ? 0U : shares.workers.value * shares.lanes.value,
               .threads = 32U * layout.config.team_warps * layout.teams,
               .overlaps_previous = true};
-    if (shares.most_fixed_parts == 0) {
-      slots_ = std::int64_t{2} * shape_.blocks;
-    } else if (shares.most_fixed_parts > 1) {
+    if (!layout.config.fixed_parts) {
+      if (problem.kv_extent() > 1 << shares.granule_shift) slots_ = std::int64_t{2} * shape_.blocks;
+    } else if (problem.kv_extent() > attention::kLeastFixedPart) {
       slots_ = problem.batch() * shares.most_tiles * (problem.heads() / shares.group.value) *
-               shares.most_fixed_parts;
+               attention::kMostFixedParts;
+    }
+
+    if (layout.config.loader != attention::Loader::kRows) {
+      const int box_rows = sm90::rows_within_pages(problem, layout.config.key_block);
+      p.box_shift = std::countr_zero(static_cast<unsigned>(box_rows));
+      k_map_ = map_of(problem.k, layout.config, box_rows);
+      v_map_ = map_of(problem.v, layout.config, box_rows);
     }
   }
 
@@ -59,12 +77,16 @@ class Sm90Decode final : public Executable {
     DecodeParameters p = parameters_;
     p.layout = sm90::aligned_layout(problem_, execution);
     p.q_data = execution.addresses[problem_.q.id];
-    p.k_data = execution.addresses[problem_.k.id];
-    p.v_data = execution.addresses[problem_.v.id];
+    if (problem_.kv_extent() > 0) {
+      p.k_data = execution.addresses[problem_.k.id];
+      p.v_data = execution.addresses[problem_.v.id];
+    }
     p.output_data = execution.addresses[problem_.output.id];
     if (problem_.lse) p.lse_data = static_cast<float*>(execution.addresses[problem_.lse->id]);
     p.k = cache_rows(problem_.k, execution);
     p.v = cache_rows(problem_.v, execution);
+    if (k_map_ && p.k_data != nullptr) k_map_->encode(p.k_data, p.k_map);
+    if (v_map_ && p.v_data != nullptr) v_map_->encode(p.v_data, p.v_map);
     p.partials = static_cast<float*>(execution.workspace);
     p.score = sm90::score_parameters(problem_, execution);
     kernels_[0]->launch(shape_, &p, execution.stream);
@@ -75,6 +97,7 @@ class Sm90Decode final : public Executable {
   AttentionProblem problem_;
   std::vector<const runtime::Kernel*> kernels_;
   DecodeParameters parameters_ = {};
+  std::optional<RowWindowMap> k_map_, v_map_;
   runtime::LaunchShape shape_;
   std::int64_t slots_ = 0;
 };
@@ -112,8 +135,8 @@ std::optional<std::string> sm90::decline_decode_count(const AttentionProblem& pr
 
 std::unique_ptr<Executable> sm90::build_decode(const AttentionProblem& problem, int device,
                                                Knobs& knobs) {
-  const DecodeLayout layout = choose_decode_layout(problem, knobs);
   const int sm_count = runtime::device_facts(device).sm_count;
+  const DecodeLayout layout = choose_decode_layout(problem, sm_count, knobs);
   return std::make_unique<Sm90Decode>(
       problem, layout, choose_decode_shares(problem, layout, sm_count, knobs), device);
 }

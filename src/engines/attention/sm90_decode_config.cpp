@@ -16,7 +16,8 @@ using graph::AttentionProblem;
 
 constexpr int kMostTokens = 16;
 constexpr int kMostTeamWarps = 8;
-constexpr int kMostFixedParts = 8;
+// On each SM. Less leaves the memory idle, and more gains nothing.
+constexpr int kBytesInFlight = 128 << 10;
 // An SM keeps this much for each block, beside what the block asks for.
 constexpr int kReservedBytes = 1024;
 
@@ -38,8 +39,43 @@ int team_warps(const AttentionProblem& problem) {
 
 // Of an SM, with room for the merge kernel's blocks.
 bool fits(const DecodeLayout& layout) {
-  const int block = layout.teams * layout.config.team_bytes() + attention::kMergeSharedBytes;
+  const int block = layout.config.shared_bytes(layout.teams) + attention::kMergeSharedBytes;
   return layout.blocks_per_sm * (block + 2 * kReservedBytes) <= kSharedBytes + kReservedBytes;
+}
+
+// Rows that are not whole lines share one with the next head's.
+bool reads_once(const AttentionProblem& problem, const DecodeConfig& config) {
+  const int line = tile::kPanelColumns * config.per_column();
+  return config.qk_size % line == 0 && config.v_size % line == 0 &&
+         problem.k.dims[1] == problem.v.dims[1] &&
+         expected_tokens(problem) * sharing_heads(problem) <= config.tile_rows();
+}
+
+// The choices are from sweeps on an H200; docs/kernels.md has the reasons.
+void choose_teams(DecodeLayout& layout, const AttentionProblem& problem, int sm_count) {
+  DecodeConfig& config = layout.config;
+  // The teams and their blocks decide the order of the sums, which invariance must not change.
+  const std::int64_t tiles =
+      problem.batch_invariant ? 0 : problem.batch() * problem.heads() / sharing_heads(problem);
+  const bool crowded = tiles > std::int64_t{3} * sm_count;
+  const bool slow_copies = config.loader == attention::Loader::kRows && !problem.batch_invariant;
+
+  config.stages = 2;
+  config.key_block = std::clamp(16 * config.team_warps, 32, 64);
+  int teams_per_sm = 8 / config.team_warps;
+  const auto too_deep = [&] {
+    return teams_per_sm * config.stages * config.stage_bytes() > kBytesInFlight;
+  };
+  const int least_block = std::max(16, 4 * config.team_warps);
+  if (too_deep() && config.team_warps == 1 && !crowded && !slow_copies) teams_per_sm /= 2;
+  if (too_deep() && config.key_block > least_block) config.key_block /= 2;
+  if (too_deep()) teams_per_sm /= 2;
+
+  layout.blocks_per_sm = tile::ceil_div(teams_per_sm, attention::kMostTeams);
+  if (tiles > std::int64_t{4} * sm_count) {
+    layout.blocks_per_sm = std::min(2 * layout.blocks_per_sm, teams_per_sm);
+  }
+  layout.teams = teams_per_sm / layout.blocks_per_sm;
 }
 
 // The most blocks that divide the units evenly and leave few of `blocks` unused.
@@ -59,30 +95,29 @@ int most_decode_tokens(const AttentionProblem& problem) {
   return std::clamp(2 * 16 * team_warps(problem) / group, 1, kMostTokens);
 }
 
-DecodeLayout choose_decode_layout(const AttentionProblem& problem, Knobs& knobs) {
+DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count, Knobs& knobs) {
   DecodeLayout layout = {};
   DecodeConfig& config = layout.config;
   config.score = score_config(problem);
   config.qk_size = static_cast<int>(problem.qk_size());
   config.v_size = static_cast<int>(problem.v_size());
   config.ragged = is_ragged(problem);
+  // The arrays of an empty batch are null.
+  config.q_lengths = problem.q_lengths && problem.batch() > 0;
+  config.kv_lengths = problem.kv_lengths && problem.batch() > 0;
+  config.kv_starts = problem.kv_starts && problem.batch() > 0;
   config.paged = is_paged(problem);
+  config.loader = choose_loader(problem);
+  config.fixed_parts = problem.batch_invariant;
 
   config.team_warps = team_warps(problem);
   take_knob(knobs, "team_warps", config.team_warps, 1, kMostTeamWarps);
-  const int key_bytes = (config.qk_size + config.v_size) * config.cache_bytes();
-  config.key_block = std::min((key_bytes <= 256 ? 32 : 16) * config.team_warps, 64);
-  if (key_bytes > 512) config.key_block = std::min(config.key_block, 32);
-  config.stages = 3;
-  config.warps_per_sm = 8;
-  layout.teams = std::max(4 / config.team_warps, 1);
-  layout.blocks_per_sm = config.team_warps > 4 ? 1 : 2;
-  if (!fits(layout)) config.stages = 2;
-  while (!fits(layout) && layout.teams > 1) --layout.teams;
+  config.reads_once = reads_once(problem, config);
+  choose_teams(layout, problem, sm_count);
 
   take_knob(knobs, "decode_block", config.key_block, 16, 128, 16);
   take_knob(knobs, "decode_stages", config.stages, 2, 8);
-  take_knob(knobs, "teams", layout.teams, 1, 15);
+  take_knob(knobs, "teams", layout.teams, 1, attention::kMostTeams);
   take_knob(knobs, "blocks_per_sm", layout.blocks_per_sm, 1, 16);
   config.warps_per_sm = std::max(8, layout.blocks_per_sm * layout.teams * config.team_warps);
   const auto single_bit = [](int value) {
@@ -119,19 +154,20 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
   shares.lanes = tile::Divisor::of(lanes);
   shares.lane_units = tile::Divisor::of(units / lanes);
   shares.workers = tile::Divisor::of(blocks / lanes);
+  shares.batch = tile::Divisor::of(std::max(static_cast<int>(problem.batch()), 1));
   const std::int64_t tokens = std::min<std::int64_t>(shares.most_tokens, problem.q_extent());
   shares.most_tiles =
       static_cast<int>(tile::ceil_div<std::int64_t>(tokens * group, layout.config.tile_rows()));
-  if (problem.kv_extent() <= least_keys) {
-    shares.most_fixed_parts = 1;
-  } else if (problem.batch_invariant) {
-    shares.most_fixed_parts = kMostFixedParts;
-  }
 
   // Costs are summed in 31 bits, so a huge batch counts its keys more coarsely.
   const std::int64_t slices = problem.batch() * shares.most_tiles * (units / lanes);
-  const std::int64_t slice_keys = 2 * problem.kv_extent() + kMostFixedParts * overhead_keys;
+  const std::int64_t slice_keys =
+      2 * problem.kv_extent() + attention::kMostFixedParts * overhead_keys;
   shares.granule_shift = std::countr_zero(static_cast<unsigned>(layout.config.key_block));
+  // A short cache is one granule, so no tile is cut and nothing is merged.
+  if (problem.kv_extent() <= least_keys) {
+    shares.granule_shift = std::bit_width(static_cast<unsigned>(least_keys - 1));
+  }
   while (slices * (slice_keys >> shares.granule_shift) >= 1 << 30) ++shares.granule_shift;
   shares.overhead = overhead_keys >> shares.granule_shift;
   shares.least_share = std::max(least_keys >> shares.granule_shift, 1);
@@ -145,7 +181,13 @@ std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout)
       .add("qk_size", config.qk_size)
       .add("v_size", config.v_size)
       .add("ragged", config.ragged)
+      .add("q_lengths", config.q_lengths)
+      .add("kv_lengths", config.kv_lengths)
+      .add("kv_starts", config.kv_starts)
       .add("paged", config.paged)
+      .add("loader", text_of(config.loader))
+      .add("reads_once", config.reads_once)
+      .add("fixed_parts", config.fixed_parts)
       .add("team_warps", config.team_warps)
       .add("key_block", config.key_block)
       .add("stages", config.stages)
@@ -161,7 +203,7 @@ std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout)
   };
   // The merge kernel has few registers, so that it fits beside the other.
   return {{{source("decode", "attention/decode.cuh", "32 * kConfig.warps_per_sm, 1"),
-            layout.teams * config.team_bytes()},
+            config.shared_bytes(layout.teams)},
            {source("merge_decoded", "attention/decode_merge.cuh", "1024, 1"),
             attention::kMergeSharedBytes}}};
 }

@@ -21,7 +21,8 @@ struct DecodeLayout {
 int most_decode_tokens(const graph::AttentionProblem& problem);
 
 /// Takes the knobs that it knows.
-DecodeLayout choose_decode_layout(const graph::AttentionProblem& problem, Knobs& knobs);
+DecodeLayout choose_decode_layout(const graph::AttentionProblem& problem, int sm_count,
+                                  Knobs& knobs);
 
 attention::DecodeShares choose_decode_shares(const graph::AttentionProblem& problem,
                                              const DecodeLayout& layout, int sm_count,

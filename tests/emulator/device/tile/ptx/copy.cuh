@@ -6,6 +6,8 @@
 
 namespace treadle::tile {
 
+inline void prefetch(const void* /*address*/) {}
+
 using emulator::copy_commit;
 using emulator::mbarrier_arrive_after_copies;
 

@@ -29,6 +29,13 @@ T shuffle_xor(T value, int mask) {
   return shuffle(value, thread_index() ^ mask);
 }
 inline bool any_lane(bool vote) { return ballot(vote) != 0; }
+inline void assume(bool truth) {
+  if (!truth) __builtin_trap();
+}
+inline u32 warp_sum(u32 value) {
+  for (int mask = 1; mask < 32; mask *= 2) value += shuffle_xor(value, mask);
+  return value;
+}
 
 inline void named_barrier_sync(int barrier, int threads) {
   emulator::named_barrier(barrier, threads, true);

@@ -15,6 +15,9 @@ inline void prefetch_tensor_map(const TensorMap& map) { emulator::check_tensor_m
 inline void tma_load(u32 destination, const TensorMap& map, const int (&at)[5], u32 barrier) {
   emulator::tma_load(destination, &map, at, barrier);
 }
+inline void tma_load_once(u32 destination, const TensorMap& map, const int (&at)[5], u32 barrier) {
+  tma_load(destination, map, at, barrier);
+}
 inline void tma_multicast(u32 destination, const TensorMap& map, const int (&at)[5], u32 barrier,
                           u16 blocks) {
   emulator::tma_multicast(destination, &map, at, barrier, blocks);
