@@ -20,7 +20,11 @@ struct DecodeShares {
   tile::Divisor group;
   /// A worker's blocks, and the units of a sequence that each of them runs.
   tile::Divisor lanes, lane_units;
-  tile::Divisor workers, batch;
+  tile::Divisor batch;
+  /// The line is cut into `cuts` equal lengths, and a share is `run` of them. A slice's cost is a
+  /// multiple of `cost_step`.
+  tile::Divisor cuts, cost_step;
+  i32 run;
   i32 granule_shift;
   /// What a piece costs besides its keys, and the least work worth a block.
   i32 overhead, least_share;

@@ -128,7 +128,7 @@ class PieceSource {
   struct Load {
     ColumnRange keys;
     u32 parts, part_keys;
-    u32 slices, slice_cost;
+    u32 slices, granules, slice_cost;
 
     /// Never 0, so that a long run of empty sequences is shared out too.
     [[nodiscard]] __forceinline__ u32 cost() const {
@@ -154,8 +154,11 @@ class PieceSource {
     }
     const u32 tiles = tile::ceil_div<u32>(tokens * shares_.group.value, kConfig.tile_rows());
     const u32 granules = ((tile::lesser(part_keys, span) - 1) >> shares_.granule_shift) + 1;
-    return {keys, parts, part_keys, tiles * shares_.lane_units.value * parts,
-            granules + shares_.overhead};
+    const tile::Divisor& step = shares_.cost_step;
+    const u32 steps = step.divide(static_cast<i32>(granules) + shares_.overhead + step.value - 1);
+    return {keys,      parts,
+            part_keys, tiles * shares_.lane_units.value * parts,
+            granules,  steps * step.value};
   }
 
   [[nodiscard]] __forceinline__ i32 worker() const {
@@ -167,10 +170,8 @@ class PieceSource {
   [[nodiscard]] __forceinline__ u32 end() const { return begin_ + share_; }
 
   __forceinline__ void take_share(u32 total) {
-    // The line ends with an overhead, which nobody needs to take.
-    const i32 needed = tile::greater(static_cast<i32>(total) - shares_.overhead, 0);
-    share_ = tile::greater(shares_.workers.divide(needed + shares_.workers.value - 1),
-                           shares_.least_share);
+    const i32 cut = shares_.cuts.divide(static_cast<i32>(total) + shares_.cuts.value - 1);
+    share_ = tile::greater(cut * shares_.run, shares_.least_share);
     begin_ = worker() * share_;
   }
 
@@ -194,7 +195,7 @@ class PieceSource {
   template <class Visit>
   __forceinline__ void visit_shared_part(const Sequence& sequence, const Load& load, u32 slice,
                                          u32 first, Visit& visit) const {
-    const u32 last = first + load.slice_cost - shares_.overhead;
+    const u32 last = first + load.granules;
     const u32 from = tile::greater(begin_, first);
     const u32 to = tile::lesser(end(), last);
     if (from >= to) return;

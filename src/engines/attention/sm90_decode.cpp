@@ -46,7 +46,8 @@ class Sm90Decode final : public Executable {
     p.pads = problem.q_lengths || problem.q.ragged || problem.fill_unused_rows;
 
     const bool idle = (problem.batch() == 0 || tokens == 0) && !problem.fill_unused_rows;
-    shape_ = {.blocks = idle ? 0U : shares.workers.value * shares.lanes.value,
+    const unsigned workers = tile::ceil_div(shares.cuts.value, shares.run);
+    shape_ = {.blocks = idle ? 0 : workers * shares.lanes.value,
               .threads = 32U * layout.config.team_warps * layout.teams,
               .overlaps_previous = true};
     if (!layout.config.fixed_parts) {

@@ -57,7 +57,7 @@ void choose_teams(DecodeLayout& layout, const AttentionProblem& problem, int sm_
   // The teams and their blocks decide the order of the sums, which invariance must not change.
   const std::int64_t tiles =
       problem.batch_invariant ? 0 : problem.batch() * problem.heads() / sharing_heads(problem);
-  const bool crowded = tiles > std::int64_t{3} * sm_count;
+  const bool crowded = tiles > sm_count;
   const bool slow_copies = config.loader == attention::Loader::kRows && !problem.batch_invariant;
 
   config.stages = 2;
@@ -70,9 +70,13 @@ void choose_teams(DecodeLayout& layout, const AttentionProblem& problem, int sm_
   if (too_deep() && config.team_warps == 1 && !crowded && !slow_copies) teams_per_sm /= 2;
   if (too_deep() && config.key_block > least_block) config.key_block /= 2;
   if (too_deep()) teams_per_sm /= 2;
+  // Blocks that share lines of the cache run faster with less in flight.
+  if (teams_per_sm == 4 && config.key_block == 16 && config.team_warps == 1 &&
+      !problem.batch_invariant && !config.reads_once)
+    teams_per_sm = 3;
 
   layout.blocks_per_sm = tile::ceil_div(teams_per_sm, attention::kMostTeams);
-  if (tiles > std::int64_t{4} * sm_count) {
+  if (tiles > std::int64_t{4} * sm_count && teams_per_sm % 2 == 0) {
     layout.blocks_per_sm = std::min(2 * layout.blocks_per_sm, teams_per_sm);
   }
   layout.teams = teams_per_sm / layout.blocks_per_sm;
@@ -83,6 +87,17 @@ int choose_lanes(int units, int blocks) {
   int lanes = std::min(units, blocks);
   while (units % lanes != 0 || blocks % lanes > blocks / 16) --lanes;
   return lanes;
+}
+
+// A block pays for each of its pieces. So if it leaves few workers idle, a whole number of them
+// take each slice, or each takes a whole number of slices. Equal lengths then give no extra pieces.
+void cut_line(attention::DecodeShares& shares, std::int64_t slices, int workers, int least_use) {
+  const int parts = static_cast<int>(std::max<std::int64_t>(workers / slices, 1));
+  const std::int64_t run = tile::ceil_div<std::int64_t>(slices, workers);
+  const bool whole = slices > 1 && 100 * slices * parts >= run * workers * least_use && run <= 4;
+  shares.cuts = tile::Divisor::of(whole ? static_cast<int>(slices) * parts : workers);
+  shares.run = whole ? static_cast<int>(run) : 1;
+  shares.cost_step = tile::Divisor::of(whole ? parts : 1);
 }
 
 }  // namespace
@@ -145,6 +160,8 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
   if (units % lanes != 0) support::refuse("knob lanes is ", lanes, "; it must divide ", units);
   int overhead_keys = 128;
   int least_keys = 128;
+  int least_use = 80;
+  take_knob(knobs, "least_use", least_use, 0, 101);
   take_knob(knobs, "overhead_keys", overhead_keys, 0, 4096);
   take_knob(knobs, "least_keys", least_keys, 1, 4096);
 
@@ -153,7 +170,6 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
   shares.group = tile::Divisor::of(group);
   shares.lanes = tile::Divisor::of(lanes);
   shares.lane_units = tile::Divisor::of(units / lanes);
-  shares.workers = tile::Divisor::of(blocks / lanes);
   shares.batch = tile::Divisor::of(std::max(static_cast<int>(problem.batch()), 1));
   const std::int64_t tokens = std::min<std::int64_t>(shares.most_tokens, problem.q_extent());
   shares.most_tiles =
@@ -165,11 +181,14 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
       2 * problem.kv_extent() + attention::kMostFixedParts * overhead_keys;
   shares.granule_shift = std::countr_zero(static_cast<unsigned>(layout.config.key_block));
   // A short cache is one granule, so no tile is cut and nothing is merged.
-  if (problem.kv_extent() <= least_keys) {
-    shares.granule_shift = std::bit_width(static_cast<unsigned>(least_keys - 1));
+  const int short_keys = least_keys * (slices * lanes >= sm_count ? 4 : 1);
+  if (problem.kv_extent() <= short_keys) {
+    shares.granule_shift = std::bit_width(static_cast<unsigned>(short_keys - 1));
   }
   while (slices * (slice_keys >> shares.granule_shift) >= 1 << 30) ++shares.granule_shift;
-  shares.overhead = overhead_keys >> shares.granule_shift;
+  cut_line(shares, layout.config.fixed_parts ? 1 : std::max<std::int64_t>(slices, 1),
+           blocks / lanes, least_use);
+  shares.overhead = slices > 1 ? overhead_keys >> shares.granule_shift : 0;
   shares.least_share = std::max(least_keys >> shares.granule_shift, 1);
   return shares;
 }

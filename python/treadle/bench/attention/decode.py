@@ -5,7 +5,6 @@ import functools
 import importlib
 from collections.abc import Callable, Sequence
 from random import Random
-from statistics import geometric_mean
 from typing import Any
 
 from torch.nn.attention import SDPBackend
@@ -78,10 +77,10 @@ def listed_rows(args: argparse.Namespace) -> list[Row]:
         results[work] = result
         result.recorded = dict(LISTED[work]) if speed.records_apply() else {}
         if work.page_size:
-            # These rows are bound by memory, unlike the short ones, so not every drift will do.
+            # These rows are bound by memory, unlike the short ones, so the best drift counts.
             dense = drifts(results[LARGE]) if LARGE in results else []
             by_ceiling = _RECORDED_CEILING / floor.limits(args.rounds).ceiling
-            result.expected_drift = geometric_mean(dense or [by_ceiling])
+            result.expected_drift = min(dense, default=by_ceiling)
         time_work(work, args, ["fa3"] if work.page_size else ["cudnn", "fa2", "fa3"], result)
 
     return [Row(work.name, functools.partial(fill, work), work.warm_up) for work in LISTED]
