@@ -218,7 +218,10 @@ RegionKernel::RegionKernel(const Region& region, Knobs& knobs) {
   config.threads = kind == Kind::kMap ? 128 : 256;
   take_power_of_two(knobs, "threads", config.threads, 64, 512);
   take_knob(knobs, "resident_blocks", resident_blocks, 1, 2048 / config.threads);
-  config.unroll = default_unroll(UnitCost(region, program), units_at_hand(kind, loops, config));
+  // A reduction of single elements is slower with 16.
+  const int64_t most = std::min<int64_t>(units_at_hand(kind, loops, config),
+                                         kind == Kind::kReduce ? 8 : kMostUnroll);
+  config.unroll = default_unroll(UnitCost(region, program), most);
   take_power_of_two(knobs, "unroll", config.unroll, 1, kMostUnroll);
   int index_bits = 32;
   take_knob(knobs, "index_bits", index_bits, 32, 64, 32);
