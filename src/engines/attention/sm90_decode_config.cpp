@@ -160,7 +160,8 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
   if (units % lanes != 0) support::refuse("knob lanes is ", lanes, "; it must divide ", units);
   int overhead_keys = 128;
   int least_keys = 128;
-  int least_use = 80;
+  // In percent. With several blocks on each SM, fewer are enough to keep the memory busy.
+  int least_use = layout.blocks_per_sm > 1 ? 60 : 75;
   take_knob(knobs, "least_use", least_use, 0, 101);
   take_knob(knobs, "overhead_keys", overhead_keys, 0, 4096);
   take_knob(knobs, "least_keys", least_keys, 1, 4096);
