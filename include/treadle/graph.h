@@ -8,6 +8,7 @@
 
 #include "treadle/append.h"
 #include "treadle/attention.h"
+#include "treadle/norm.h"
 #include "treadle/plan.h"
 #include "treadle/pointwise.h"
 #include "treadle/tensor.h"
@@ -32,6 +33,11 @@ class Graph {
   /// Attention over the keys of 2 to 16 parts together, in the type of the first. A part's row is
   /// empty, and its output ignored, where its LSE is infinite.
   AttentionResult merge_attention(const std::vector<AttentionResult>& parts);
+
+  /// LayerNorm, RMSNorm, and adaptive layer, instance and batch norm.
+  NormResult norm(Tensor x, const NormOptions& options = {});
+  NormGradients norm_backward(const NormBackwardInputs& inputs,
+                              const NormBackwardOptions& options = {});
 
   /// A tensor of rank 0 that is compiled into the kernels that use it.
   Tensor constant(double value, DataType type = DataType::kFloat32);

@@ -5,6 +5,7 @@
 #include "treadle/attention.h"
 #include "treadle/error.h"
 #include "treadle/graph.h"
+#include "treadle/norm.h"
 #include "treadle/plan.h"
 #include "treadle/pointwise.h"
 #include "treadle/system.h"

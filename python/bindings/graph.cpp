@@ -1,10 +1,13 @@
-// The pointwise part of the C++ Graph, by name and by address, for the tests and the benchmark.
+// The pointwise work and the norms of the C++ Graph, by name and by address, for the tests and the
+// benchmark.
 #include "graph.h"
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "graph/pointwise.h"
@@ -60,6 +63,29 @@ Tensor slice(Graph& graph, Tensor tensor, const nb::list& slices) {
   return graph.slice(tensor, std::move(all));
 }
 
+using OptionalTensor = std::optional<Tensor>;
+
+nb::tuple norm(Graph& graph, Tensor x, std::vector<int> axes, bool subtract_mean,
+               OptionalTensor scale, OptionalTensor bias, Scalar epsilon, OptionalName type,
+               const std::optional<std::tuple<Tensor, Tensor, Scalar>>& running,
+               const std::optional<std::pair<OptionalTensor, Tensor>>& statistics) {
+  NormOptions options = {std::move(axes), subtract_mean, scale, bias, epsilon, optional_type(type)};
+  if (running) options.running = {get<0>(*running), get<1>(*running), get<2>(*running)};
+  if (statistics) options.statistics = {statistics->first, statistics->second};
+  const auto [output, own, running_mean, running_variance] = graph.norm(x, options);
+  return nb::make_tuple(output, own ? own->mean : std::nullopt,
+                        own ? OptionalTensor(own->inv_std) : std::nullopt, running_mean,
+                        running_variance);
+}
+
+nb::tuple norm_backward(Graph& graph, Tensor grad_output, Tensor x, std::vector<int> axes,
+                        OptionalTensor mean, Tensor inv_std, OptionalTensor scale,
+                        std::optional<Dims> bias_dims) {
+  const NormGradients gradients = graph.norm_backward({grad_output, x, {mean, inv_std}, scale},
+                                                      {std::move(axes), std::move(bias_dims)});
+  return nb::make_tuple(gradients.x, gradients.scale, gradients.bias);
+}
+
 nb::tuple describe(Graph& graph, Tensor tensor) {
   graph.validate();
   const TensorSpec& spec = graph.spec(tensor);
@@ -90,6 +116,7 @@ void execute(const Plan& plan, const std::vector<std::pair<Tensor, std::uintptr_
 void bind_graph(nb::module_& module) {
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   const nb::class_<Tensor> tensor(module, "GraphTensor");
+  const auto any = nb::arg().none();
   nb::class_<Plan>(module, "Plan")
       .def("workspace_bytes", &Plan::workspace_bytes)
       .def("engines", &Plan::engines)
@@ -113,6 +140,8 @@ void bind_graph(nb::module_& module) {
       .def("slice", &slice)
       .def("transpose", &Graph::transpose)
       .def("concatenate", &Graph::concatenate)
+      .def("norm", &norm, any, any, any, any, any, any, any, any, any)
+      .def("norm_backward", &norm_backward, any, any, any, any, any, any, any)
       .def("output", [](Graph& graph, Tensor result,
                         Dims strides) { graph.output(result, {std::move(strides)}); })
       .def("describe", &describe)

@@ -192,7 +192,6 @@ const char* name_of(const FusibleNode& node) {
 
 void describe(const FusibleNode& node, TensorTable& tensors) {
   static constexpr std::array kRoles = {"arguments[0]", "arguments[1]", "arguments[2]"};
-  const char* const name = name_of(node);
   const bool is_call = std::holds_alternative<PointwiseCall>(node.kind);
   Arguments arguments;
   for (const Tensor tensor : node.arguments) {
@@ -206,18 +205,8 @@ void describe(const FusibleNode& node, TensorTable& tensors) {
       std::visit([&](const auto& kind) { return infer(kind, arguments); }, node.kind);
 
   TensorRecord& result = tensors[node.result.id];
-  OutputLayout layout = result.layout;
-  const Label label = {"the result", result.layout.name};
-  if (layout.ragged) refuse(label, " of ", name, " is ragged; it must be a dense tensor");
-  element_count(label, dims);
-  if (layout.strides.empty()) {
-    layout.strides = strides_like(label, dims, model != nullptr ? *model : TensorSpec{});
-    // The GPU engines of other operations need the last axis innermost.
-    if (result.is_read) {
-      layout.strides = compact_strides(label, dims, dimension_order({type, dims, layout.strides}));
-    }
-  }
-  describe_result(tensors, node.result, label.role, type, dims, std::move(layout), {});
+  describe_like(tensors, node.result, "the result", type, dims,
+                model != nullptr ? *model : TensorSpec{});
 
   result.alias.reset();
   result.is_in_memory =
@@ -226,6 +215,23 @@ void describe(const FusibleNode& node, TensorTable& tensors) {
   if (view != nullptr && result.storage != Storage::kOutput) {
     fold_view(*view, arguments[0].id, tensors, result);
   }
+}
+
+void describe_like(TensorTable& tensors, Tensor result, std::string_view role, DataType type,
+                   const Dims& dims, const TensorSpec& model) {
+  const TensorRecord& record = tensors[result.id];
+  OutputLayout layout = record.layout;
+  const Label label = {role, record.layout.name};
+  if (layout.ragged) refuse(label, " is ragged; it must be a dense tensor");
+  element_count(label, dims);
+  if (layout.strides.empty()) {
+    layout.strides = strides_like(label, dims, model);
+    // The GPU engines of other operations need the last axis innermost.
+    if (record.is_read) {
+      layout.strides = compact_strides(label, dims, dimension_order({type, dims, layout.strides}));
+    }
+  }
+  describe_result(tensors, result, role, type, dims, std::move(layout), {});
 }
 
 Dims strides_like(const Label& label, const Dims& dims, const TensorSpec& model) {

@@ -50,6 +50,10 @@ const char* name_of(const FusibleNode& node);
 /// Checks the node and completes the descriptions of its arguments and its result.
 void describe(const FusibleNode& node, TensorTable& tensors);
 
+/// Completes and checks a dense result's description. Its strides default to `strides_like`.
+void describe_like(TensorTable& tensors, Tensor result, std::string_view role, DataType type,
+                   const Dims& dims, const TensorSpec& model);
+
 /// Strides without gaps, in the order of the model's. Axes that the model broadcasts keep their
 /// places.
 Dims strides_like(const Label& label, const Dims& dims, const TensorSpec& model);

@@ -24,7 +24,8 @@ std::optional<graph::Operations::Problem> problem_of(const Node& node,
   return graph::validate(node, tensors);
 }
 
-std::optional<graph::Operations::Problem> problem_of(const graph::FusibleNode& node,
+template <graph::Fused Node>
+std::optional<graph::Operations::Problem> problem_of(const Node& node,
                                                      graph::TensorTable& tensors) {
   graph::describe(node, tensors);
   return std::nullopt;
@@ -78,6 +79,15 @@ AppendResult Graph::append_kv(const AppendInputs& inputs, const AppendOptions& o
 
 AttentionResult Graph::merge_attention(const std::vector<AttentionResult>& parts) {
   return state().add(graph::add_merge(state().tensors, parts));
+}
+
+NormResult Graph::norm(Tensor x, const NormOptions& options) {
+  return state().add(graph::add_norm(state().tensors, x, options));
+}
+
+NormGradients Graph::norm_backward(const NormBackwardInputs& inputs,
+                                   const NormBackwardOptions& options) {
+  return state().add(graph::add_norm_backward(state().tensors, inputs, options));
 }
 
 Tensor Graph::constant(double value, DataType type) {

@@ -10,6 +10,7 @@
 #include "graph/attention_node.h"
 #include "graph/fusible_node.h"
 #include "graph/merge_node.h"
+#include "graph/norm_node.h"
 #include "graph/tensors.h"
 #include "treadle/graph.h"
 
@@ -21,7 +22,7 @@ namespace graph {
 /// has a `kName`, and overloads of `operands_of` and `engines::engines_for`.
 template <class... Nodes>
 struct OperationList {
-  using Node = std::variant<Nodes..., FusibleNode>;
+  using Node = std::variant<Nodes..., FusibleNode, NormNode, NormBackwardNode>;
   template <class... Others>
   using ProblemOr =
       std::variant<decltype(validate(std::declval<Nodes>(), std::declval<TensorTable&>()))...,
@@ -30,6 +31,12 @@ struct OperationList {
 };
 
 using Operations = OperationList<AttentionNode, AttentionBackwardNode, AppendNode, MergeNode>;
+
+/// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
+template <class Node>
+concept Fused = requires(const Node& node, TensorTable& tensors) {
+  describe(node, tensors);
+};
 
 inline std::vector<Tensor> results_of_any(const Operations::Node& node) {
   return std::visit([](const auto& any) { return results_of(any); }, node);
@@ -47,7 +54,7 @@ struct Graph::State {
   graph::TensorTable tensors;
   /// In the order they were added, so each comes after the nodes whose results it reads.
   std::vector<graph::Operations::Node> nodes;
-  /// One for each node, as of the last validation. A fusible node has none.
+  /// One for each node, as of the last validation. A fusible node or a norm has none.
   std::vector<std::optional<graph::Operations::Problem>> problems;
 
   template <class Node>

@@ -7,6 +7,7 @@
 #include "graph/state.h"
 #include "planner/choice.h"
 #include "planner/neighbours.h"
+#include "planner/norms.h"
 #include "planner/state.h"
 #include "runtime/context.h"
 #include "support/text.h"
@@ -21,7 +22,7 @@ using support::refuse;
 // Keeps intermediates as well aligned as a workspace from cudaMalloc.
 constexpr std::size_t kIntermediateAlignment = 256;
 
-Schedule schedule_of(const Graph::State& graph) {
+Schedule schedule_of(const Graph::State& graph, Device device) {
   if (graph.nodes.empty()) refuse("the graph has no operation; add one before building it");
   const auto is_needed = [&graph](Tensor result) { return graph.tensors[result.id].is_needed(); };
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
@@ -29,7 +30,7 @@ Schedule schedule_of(const Graph::State& graph) {
       refuse("no result of operation ", i, " is used; pass one to Graph::output");
     }
   }
-  Schedule schedule = split(graph);
+  Schedule schedule = split_with_norms(graph, device);
   absorb_regions(graph.tensors, schedule.steps);
   return schedule;
 }
@@ -45,10 +46,13 @@ std::string explain(const Graph::State& graph, std::size_t index, const Step& st
     text += ", " + name + " = " + std::to_string(value);
   std::string fused;
   for (const int node : step.nodes) {
-    const auto* fusible = std::get_if<graph::FusibleNode>(&graph.nodes[node]);
-    if (fusible == nullptr) continue;
-    fused.append(fused.empty() ? "\n  fuses " : ", ").append(graph::name_of(*fusible));
-    fused += " (" + std::to_string(node) + ")";
+    const auto mention = [&]<class Node>(const Node& any) {
+      if constexpr (graph::Fused<Node>) {
+        fused.append(fused.empty() ? "\n  fuses " : ", ").append(graph::name_of(any));
+        fused += " (" + std::to_string(node) + ")";
+      }
+    };
+    std::visit(mention, graph.nodes[node]);
   }
   return text + fused + '\n' + choice.others;
 }
@@ -126,7 +130,7 @@ void place_intermediates(Plan::State& plan, const graph::TensorTable& tensors,
 
 std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph,
                                              const PlanOptions& options) {
-  const Schedule schedule = schedule_of(graph);
+  const Schedule schedule = schedule_of(graph, options.device);
 
   auto plan = std::make_shared<Plan::State>();
   plan->device = options.device;
@@ -156,12 +160,12 @@ namespace treadle {
 
 void Graph::check_support(const PlanOptions& options) {
   validate();
-  planner::choose_engines(planner::schedule_of(state()).steps, options);
+  planner::choose_engines(planner::schedule_of(state(), options.device).steps, options);
 }
 
 std::vector<PlanOptions> Graph::candidates(Device device) {
   validate();
-  return planner::list_candidates(planner::schedule_of(state()).steps, device);
+  return planner::list_candidates(planner::schedule_of(state(), device).steps, device);
 }
 
 Plan Graph::build(const PlanOptions& options) {

@@ -1,0 +1,213 @@
+#include "planner/norms.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "graph/arithmetic_types.h"
+
+namespace treadle::planner {
+namespace {
+
+using graph::Dims;
+using graph::FusibleNode;
+using graph::NormBackwardNode;
+using graph::NormNode;
+using std::int64_t;
+using enum Pointwise;
+
+// About the longest row that one block of a GPU can hold.
+constexpr int64_t kLongestHeldRow = 1 << 15;
+
+struct Moments {
+  std::optional<Tensor> mean;
+  Tensor variance;
+};
+
+/// Adds the fusible nodes that stand for one norm.
+class Rewriter {
+ public:
+  Rewriter(Graph::State& graph, Tensor x, const std::vector<int>& axes)
+      : graph_(graph), x_(spec(x)), type_(graph::held_as(x_.type)), axes_(axes) {
+    const Dims kept = graph::statistics_dims({}, x_.dims, axes);
+    for (std::size_t axis = 0; axis < kept.size(); ++axis) {
+      if (kept[axis] == x_.dims[axis]) continue;
+      count_ *= x_.dims[axis];
+      span_ += (x_.dims[axis] - 1) * x_.strides[axis];
+    }
+  }
+
+  void add(const NormNode& node, Device device) {
+    const auto& [x, options, result] = node;
+    const NormStatistics statistics = options.statistics ? *options.statistics : *result.statistics;
+    if (!options.statistics) {
+      const Moments moments = add_moments(x, statistics.mean, device);
+      store(call(kRsqrt, {call(kAdd, {moments.variance, scalar(options.epsilon)})}),
+            statistics.inv_std);
+      if (options.running) add_running(node, moments);
+    }
+    Tensor y = normalised(x, statistics);
+    if (options.scale) y = call(kMul, {y, *options.scale});
+    if (options.bias) y = call(kAdd, {y, *options.bias});
+    assign(y, result.output);
+  }
+
+  void add(const NormBackwardNode& node, Device /*device*/) {
+    const auto& [inputs, options, result] = node;
+    const Tensor unit = normalised(inputs.x, inputs.statistics);
+    if (is_needed(result.x)) {
+      const Tensor scaled =
+          inputs.scale ? call(kMul, {inputs.grad_output, *inputs.scale}) : inputs.grad_output;
+      Tensor rest = call(kSub, {scaled, call(kMul, {unit, mean_of(call(kMul, {scaled, unit}))})});
+      if (inputs.statistics.mean) rest = call(kSub, {rest, mean_of(scaled)});
+      assign(call(kMul, {rest, inputs.statistics.inv_std}), result.x);
+    }
+    if (is_needed(result.scale)) sum_into(call(kMul, {inputs.grad_output, unit}), *result.scale);
+    if (is_needed(result.bias)) sum_into(call(kIdentity, {inputs.grad_output}), *result.bias);
+  }
+
+ private:
+  [[nodiscard]] const TensorSpec& spec(Tensor tensor) const {
+    return graph_.tensors[tensor.id].spec;
+  }
+
+  [[nodiscard]] bool is_needed(std::optional<Tensor> result) const {
+    return result && graph_.tensors[result->id].is_needed();
+  }
+
+  Tensor add(FusibleNode::Kind kind, std::vector<Tensor> arguments) {
+    const FusibleNode node =
+        graph::add_fusible(graph_.tensors, std::move(kind), std::move(arguments));
+    graph::describe(node, graph_.tensors);
+    return graph_.add(node);
+  }
+
+  Tensor call(Pointwise operation, std::vector<Tensor> arguments,
+              std::optional<DataType> type = {}) {
+    return add(graph::PointwiseCall{operation, {type.value_or(type_)}}, std::move(arguments));
+  }
+
+  Tensor mean_of(Tensor values, std::optional<DataType> type = {}) {
+    return add(graph::Reduce{Reduction::kMean, axes_, type.value_or(type_)}, {values});
+  }
+
+  Tensor scalar(const Scalar& value) {
+    if (const auto* tensor = std::get_if<Tensor>(&value)) return add(graph::Reshape{}, {*tensor});
+    return graph::add_constant(graph_.tensors, std::get<double>(value), type_);
+  }
+
+  /// A number that comes with each launch, where a constant would compile a kernel for each size.
+  Tensor launch_number(int64_t value) {
+    const Tensor range = graph_.tensors.add(
+        {.spec = {.dims = {value + 1}}, .storage = graph::Storage::kIntermediate});
+    const Tensor positions = add(graph::Index{0, DataType::kInt64}, {range});
+    return call(kIdentity, {add(graph::Slices{{{.start = value}}}, {positions})});
+  }
+
+  // These three give a value to a result that validation has described.
+
+  void assign(Tensor value, Tensor result) {
+    graph_.add(FusibleNode{graph::PointwiseCall{kIdentity, {spec(result).type}}, {value}, result});
+  }
+
+  /// Computed once for each of its own elements, and not again for each element of x.
+  void store(Tensor value, Tensor result) {
+    graph_.add(FusibleNode{graph::Concatenate{0}, {call(kIdentity, {value})}, result});
+  }
+
+  void sum_into(Tensor values, Tensor result) {
+    Dims dims = spec(result).dims;
+    dims.insert(dims.begin(), x_.dims.size() - dims.size(), 1);
+    std::vector<int> axes;
+    for (int axis = 0; axis < std::ssize(dims); ++axis) {
+      if (dims[axis] == 1) axes.push_back(axis);
+    }
+    graph_.add(FusibleNode{graph::Reduce{Reduction::kSum, axes, {}}, {values}, result});
+  }
+
+  Tensor normalised(Tensor x, const NormStatistics& statistics) {
+    const Tensor centred = statistics.mean ? call(kSub, {x, *statistics.mean}) : x;
+    return call(kMul, {centred, statistics.inv_std});
+  }
+
+  /// Also gives the result `mean` its value.
+  Moments add_moments(Tensor x, std::optional<Tensor> mean, Device device) {
+    constexpr DataType kWide = DataType::kFloat64;
+    const bool is_held =
+        device.kind == Device::Kind::kCuda && span_ == count_ && count_ <= kLongestHeldRow;
+    if (!mean || is_held || type_ == kWide) {
+      if (mean) graph_.add(FusibleNode{graph::Reduce{Reduction::kMean, axes_, {}}, {x}, *mean});
+      const Tensor centred = mean ? call(kSub, {x, *mean}) : x;
+      return {mean, mean_of(call(kMul, {centred, centred}))};
+    }
+    // This saves a pass over memory. The subtraction cancels, which float64 has the bits to spare
+    // for.
+    const Tensor wide = call(kIdentity, {x}, kWide);
+    const Tensor first = mean_of(wide, kWide);
+    const Tensor second = mean_of(call(kMul, {wide, wide}, kWide), kWide);
+    const Tensor variance = call(kSub, {second, call(kMul, {first, first}, kWide)});
+    store(first, *mean);
+    return {first, call(kMax, {variance, scalar(0.0)})};
+  }
+
+  void add_running(const NormNode& node, const Moments& moments) {
+    const RunningStatistics& running = *node.options.running;
+    const Tensor momentum = scalar(running.momentum);
+    const auto blend = [&](Tensor old, Tensor fresh, Tensor result) {
+      const Tensor kept = call(kMul, {call(kSub, {scalar(1.0), momentum}), old});
+      const Tensor sum = call(kAdd, {kept, call(kMul, {momentum, fresh})});
+      assign(add(graph::Reshape{spec(result).dims}, {sum}), result);
+    };
+    const Tensor correction =
+        call(kDiv, {launch_number(count_), launch_number(std::max<int64_t>(count_ - 1, 1))});
+    blend(running.mean, *moments.mean, *node.result.running_mean);
+    blend(running.variance, call(kMul, {moments.variance, correction}),
+          *node.result.running_variance);
+  }
+
+  Graph::State& graph_;
+  const TensorSpec& x_;
+  /// Of the arithmetic.
+  DataType type_;
+  const std::vector<int>& axes_;
+  /// The elements that share their statistics, and those from the first of them to the last.
+  int64_t count_ = 1, span_ = 1;
+};
+
+}  // namespace
+
+bool is_norm(const graph::Operations::Node& node) {
+  return std::holds_alternative<NormNode>(node) || std::holds_alternative<NormBackwardNode>(node);
+}
+
+Schedule split_with_norms(const Graph::State& graph, Device device) {
+  if (std::ranges::none_of(graph.nodes, is_norm)) return split(graph);
+
+  Graph::State plain = {graph.tensors, {}, {}};
+  std::vector<int> origins;
+  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
+    const graph::Operations::Node& node = graph.nodes[index];
+    if (const auto* norm = std::get_if<NormNode>(&node)) {
+      Rewriter(plain, norm->x, norm->options.axes).add(*norm, device);
+    } else if (const auto* backward = std::get_if<NormBackwardNode>(&node)) {
+      Rewriter(plain, backward->inputs.x, backward->options.axes).add(*backward, device);
+    } else {
+      plain.nodes.push_back(node);
+    }
+    plain.problems.resize(plain.nodes.size(), graph.problems[index]);
+    origins.resize(plain.nodes.size(), index);
+  }
+
+  Schedule schedule = split(plain);
+  for (Step& step : schedule.steps) {
+    for (int& node : step.nodes) node = origins[node];
+    step.nodes.erase(std::ranges::unique(step.nodes).begin(), step.nodes.end());
+  }
+  std::vector<TensorSpec> added;
+  for (int id = graph.tensors.size(); id < plain.tensors.size(); ++id) {
+    added.push_back(plain.tensors[id].spec);
+  }
+  schedule.temporaries.insert(schedule.temporaries.begin(), added.begin(), added.end());
+  return schedule;
+}
+
+}  // namespace treadle::planner
