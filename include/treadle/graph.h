@@ -28,6 +28,8 @@ class Graph {
   /// `options` must be those of the forward pass.
   AttentionGradients attention_backward(const AttentionBackwardInputs& inputs,
                                         const AttentionOptions& options = {});
+  /// float32 (B, Hq, Sq, Skv): 1 for each weight that attention's dropout keeps, and otherwise 0.
+  Tensor dropout_mask(const Dropout& dropout, std::vector<std::int64_t> dims);
   /// Writes new rows of K and V into their caches.
   AppendResult append_kv(const AppendInputs& inputs, const AppendOptions& options = {});
   /// Attention over the keys of 2 to 16 parts together, in the type of the first. A part's row is

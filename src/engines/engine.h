@@ -10,6 +10,7 @@
 
 #include "graph/append_node.h"
 #include "graph/attention.h"
+#include "graph/dropout_mask_node.h"
 #include "graph/merge_node.h"
 #include "treadle/plan.h"
 
@@ -53,6 +54,7 @@ struct Engine {
 
 using AttentionEngine = Engine<graph::AttentionProblem>;
 using AttentionBackwardEngine = Engine<graph::AttentionBackwardProblem>;
+using DropoutMaskEngine = Engine<graph::DropoutMaskProblem>;
 using AppendEngine = Engine<graph::AppendProblem>;
 using MergeEngine = Engine<graph::MergeProblem>;
 using RegionEngine = Engine<codegen::Region>;
@@ -65,6 +67,7 @@ inline auto engines_for(const graph::AttentionProblem& /*problem*/) { return att
 inline auto engines_for(const graph::AttentionBackwardProblem& /*problem*/) {
   return attention_backward_engines();
 }
+std::span<const DropoutMaskEngine* const> engines_for(const graph::DropoutMaskProblem& problem);
 std::span<const AppendEngine* const> engines_for(const graph::AppendProblem& problem);
 std::span<const MergeEngine* const> engines_for(const graph::MergeProblem& problem);
 std::span<const RegionEngine* const> engines_for(const codegen::Region& region);

@@ -73,6 +73,10 @@ AttentionGradients Graph::attention_backward(const AttentionBackwardInputs& inpu
   return state().add(graph::add_attention_backward(state().tensors, inputs, options));
 }
 
+Tensor Graph::dropout_mask(const Dropout& dropout, std::vector<std::int64_t> dims) {
+  return state().add(graph::add_dropout_mask(state().tensors, dropout, std::move(dims)));
+}
+
 AppendResult Graph::append_kv(const AppendInputs& inputs, const AppendOptions& options) {
   return state().add(graph::add_append(state().tensors, inputs, options));
 }

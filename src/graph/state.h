@@ -8,6 +8,7 @@
 #include "graph/append_node.h"
 #include "graph/attention_backward_node.h"
 #include "graph/attention_node.h"
+#include "graph/dropout_mask_node.h"
 #include "graph/fusible_node.h"
 #include "graph/merge_node.h"
 #include "graph/norm_node.h"
@@ -30,7 +31,8 @@ struct OperationList {
   using Problem = ProblemOr<>;
 };
 
-using Operations = OperationList<AttentionNode, AttentionBackwardNode, AppendNode, MergeNode>;
+using Operations =
+    OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode, MergeNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>
