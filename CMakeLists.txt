@@ -51,6 +51,8 @@ target_link_libraries(treadle PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(src/runtime/system.cpp PROPERTIES
   COMPILE_DEFINITIONS TREADLE_VERSION="${PROJECT_VERSION}")
 
+add_subdirectory(adapters/cudnn)
+
 # A wheel holds the extension alone.
 if(NOT SKBUILD)
   include(cmake/install.cmake)

@@ -12,6 +12,7 @@
 
 #include "attention.h"
 #include "call.h"
+#include "cudnn.h"
 #include "graph.h"
 #include "rowwise.h"
 #include "treadle/treadle.h"
@@ -79,4 +80,5 @@ NB_MODULE(_core, module) {
   treadle::python::bind_graph(module);
   treadle::python::bind_attention(module);
   treadle::python::bind_rowwise(module);
+  treadle::python::bind_cudnn(module);
 }

@@ -1,0 +1,238 @@
+// sdpa and sdpa_backward.
+#include <bit>
+#include <numbers>
+
+#include "lowering.h"
+
+namespace treadle::cudnn {
+namespace {
+
+using support::refuse;
+
+/// What both passes take.
+struct Attention {
+  Index q, k, v;
+  Tensor q_tensor, k_tensor, v_tensor;
+  AttentionOptions options;
+};
+
+Tensor read_sequences(Lowering& lowering, Index index) {
+  const Tensor tensor = lowering.read(index);
+  const TensorEntry& entry = lowering.entry(index);
+  if (entry.dims.size() != 4) {
+    refuse(label_of(entry), " has dims ", entry.dims, "; it needs four: (B, H, S, D)");
+  }
+  return tensor;
+}
+
+void read_scale(Lowering& lowering, AttentionOptions& options) {
+  const auto tensor = lowering.optional_input("attn_scale");
+  options.scale =
+      tensor ? lowering.read_number(*tensor) : lowering.number("attn_scale").value_or(1);
+}
+
+void read_band(Lowering& lowering, AttentionOptions& options) {
+  options.diagonal = lowering.flag("bottom_right") ? Diagonal::kBottomRight : Diagonal::kTopLeft;
+  if (const auto left = lowering.integer("left_bound")) {
+    if (*left < 1)
+      refuse("the left bound is ", *left, "; it counts the diagonal, so give 1 or more");
+    options.window_left = *left - 1;
+  }
+  options.window_right = lowering.integer("right_bound");
+  if (options.window_right.value_or(0) < 0) {
+    refuse("the right bound is ", *options.window_right, "; give 0 or more");
+  }
+}
+
+std::optional<Tensor> read_lengths(Lowering& lowering, const std::string& side) {
+  const auto lengths = lowering.optional_input("seq_len_" + side);
+  const auto sums = lowering.optional_input("cu_seq_len_" + side);
+  if (lengths && sums) refuse("seq_len_", side, " and cu_seq_len_", side, " are both given");
+  if (!lowering.flag("padding_mask")) {
+    if (lengths || sums) missing("sequence lengths are given, but the padding mask is not set");
+    return std::nullopt;
+  }
+  if (lengths) return lowering.read(lengths);
+  if (!sums) missing("the padding mask needs seq_len_", side, " or cu_seq_len_", side);
+  Graph& graph = lowering.graph();
+  const Tensor tensor = lowering.read(*sums);
+  return graph.pointwise(
+      Pointwise::kSub, {graph.slice(tensor, {{.start = 1}}), graph.slice(tensor, {{.stop = -1}})});
+}
+
+/// The slopes of ALiBi's paper: a geometric series over the largest power of two of the heads, and
+/// for the other heads the odd terms of a series that falls half as fast.
+Tensor alibi_slopes(Graph& graph, std::int64_t heads) {
+  using enum Pointwise;
+  const auto with = [&graph](Pointwise operation, Tensor tensor, double number) {
+    return graph.pointwise(operation, {tensor, graph.constant(number)});
+  };
+  const auto first = static_cast<double>(std::bit_floor(static_cast<std::uint64_t>(heads)));
+  const Tensor head = counter(graph, heads);
+  const Tensor term = graph.pointwise(
+      kSelect, {with(kAdd, head, 1), with(kAdd, head, 0.5 - first), with(kLess, head, first)});
+  return graph.pointwise(kExp, {with(kMul, term, -8 * std::numbers::ln2 / first)});
+}
+
+/// Treadle's ALiBi is zero on the diagonal, and cuDNN's where the key's number is the query's. The
+/// difference is constant in a row, so it shows in the statistics and against a sink.
+void read_alibi(Lowering& lowering, Attention& attention, bool has_stats) {
+  if (!lowering.flag("alibi")) return;
+  AttentionOptions& options = attention.options;
+  if (options.window_right != 0) decline("ALiBi needs a causal mask: a right bound of 0");
+  const Dims& q = lowering.entry(attention.q).dims;
+  const bool is_square = !options.q_lengths && !lowering.entry(attention.q).ragged_offset &&
+                         q[2] == lowering.entry(attention.k).dims[2];
+  if (options.diagonal == Diagonal::kBottomRight && !is_square && (has_stats || options.sinks)) {
+    decline("ALiBi with statistics or a sink needs the top-left diagonal");
+  }
+  if (q[1] > 0) options.alibi_slopes = alibi_slopes(lowering.graph(), q[1]);
+}
+
+void read_dropout(Lowering& lowering, AttentionOptions& options) {
+  const auto probability = lowering.number("dropout");
+  if (!probability) return;
+  const Index seed = lowering.input("seed");
+  const Index offset = lowering.input("offset");
+  if (*probability == 0 && !lowering.optional_output("rng_dump")) return;
+  options.dropout = {*probability, lowering.read(seed), lowering.read(offset)};
+}
+
+void define_dropout_mask(Lowering& lowering, Index q, const AttentionOptions& options,
+                         std::int64_t keys) {
+  const auto index = lowering.optional_output("rng_dump");
+  if (!index) return;
+  if (!options.dropout) missing("rng_dump needs dropout with a seed and an offset");
+  Dims dims = lowering.entry(q).dims;
+  // With pages, only the caller knows how many keys it wants.
+  const Dims& given = lowering.entry(*index).dims;
+  dims[3] = options.k_page_table && given.size() == 4 ? given[3] : keys;
+  const Tensor mask = lowering.graph().dropout_mask(*options.dropout, dims);
+  lowering.define(*index, {mask, DataType::kFloat32, dims, row_major(dims)});
+}
+
+Attention read_attention(Lowering& lowering, bool has_stats) {
+  const fe::DataType_t compute = lowering.compute_type();
+  const Index q = lowering.input("q");
+  const Index k = lowering.input("k");
+  const Index v = lowering.input("v");
+  Attention attention = {q,
+                         k,
+                         v,
+                         read_sequences(lowering, q),
+                         read_sequences(lowering, k),
+                         read_sequences(lowering, v),
+                         {}};
+  if (compute == fe::DataType_t::DOUBLE && lowering.held_type(q) != DataType::kFloat64) {
+    decline("the compute type is DOUBLE; use FLOAT");
+  }
+  AttentionOptions& options = attention.options;
+  read_scale(lowering, options);
+  read_band(lowering, options);
+  options.q_lengths = read_lengths(lowering, "q");
+  options.kv_lengths = read_lengths(lowering, "kv");
+  if (const auto bias = lowering.optional_input("bias")) {
+    if (lowering.held_type(*bias) == DataType::kBool)
+      decline("bias is added, so it cannot be BOOLEAN");
+    options.bias = lowering.read(bias);
+  }
+  options.sinks = lowering.read(lowering.optional_input("sink_token"));
+  read_alibi(lowering, attention, has_stats);
+  read_dropout(lowering, options);
+  return attention;
+}
+
+std::optional<Tensor> read_page_table(Lowering& lowering, const std::string& role) {
+  const auto table = lowering.optional_input(role);
+  if (table && lowering.entry(*table).ragged_offset) {
+    decline(label_of(lowering.entry(*table)), " is a ragged page table; give a dense one");
+  }
+  return lowering.read(table);
+}
+
+/// Stats and its siblings have a last dim of 1, which Treadle's have only as outputs.
+void define_row_values(Lowering& lowering, Index index, Tensor values, Index q) {
+  const bool is_wide = lowering.held_type(q) == DataType::kFloat64;
+  const DataType type = is_wide ? DataType::kFloat64 : DataType::kFloat32;
+  TensorEntry& entry = lowering.entry(index);
+  if (entry.type == fe::DataType_t::NOT_SET) {
+    entry.type = is_wide ? fe::DataType_t::DOUBLE : fe::DataType_t::FLOAT;
+  }
+  Dims dims = lowering.entry(q).dims;
+  dims[3] = 1;
+  if (entry.is_virtual || lowering.declared_type(index) != type) {
+    values = lowering.graph().reshape(values, dims);
+  }
+  lowering.define(index, {values, type, dims, row_major(dims)});
+}
+
+void lower_forward(Lowering& lowering) {
+  if (!lowering.integer("generate_stats")) missing("generate_stats is not set");
+  // Only the backward pass needs a workspace for each row.
+  lowering.integer("max_total_q");
+  lowering.integer("max_total_kv");
+  const auto stats = lowering.optional_output("Stats");
+  auto [q, k, v, q_tensor, k_tensor, v_tensor, options] =
+      read_attention(lowering, stats.has_value());
+  options.k_page_table = read_page_table(lowering, "k_table");
+  options.v_page_table = read_page_table(lowering, "v_table");
+  const auto most_keys = lowering.integer("max_seq_len_kv");
+  if (options.k_page_table || options.v_page_table) {
+    if (!options.kv_lengths) missing("page tables need the padding mask");
+    options.max_kv_length = most_keys;
+  }
+
+  const AttentionResult result = lowering.graph().attention(q_tensor, k_tensor, v_tensor, options);
+  Dims dims = lowering.entry(q).dims;
+  dims[3] = lowering.entry(v).dims[3];
+  lowering.define("O", {result.output, lowering.held_type(q), dims, row_major(dims)});
+  if (stats) define_row_values(lowering, *stats, result.lse, q);
+  define_dropout_mask(lowering, q, options, lowering.entry(k).dims[2]);
+}
+
+void define_gradient(Lowering& lowering, const std::string& role, std::optional<Tensor> gradient,
+                     std::optional<Index> of, std::optional<std::int64_t> total_rows = {}) {
+  const auto index = lowering.optional_output(role);
+  if (!index) return;
+  if (!gradient || !of) missing(role, " is given without the tensor whose gradient it is");
+  const TensorEntry& model = lowering.entry(*of);
+  const Dims strides =
+      model.ragged_offset ? model.strides : strides_like(model.dims, model.strides);
+  lowering.define(*index, {*gradient, lowering.held_type(*of), model.dims, strides, total_rows});
+}
+
+void lower_backward(Lowering& lowering) {
+  const auto [q, k, v, q_tensor, k_tensor, v_tensor, options] = read_attention(lowering, true);
+  const AttentionBackwardInputs inputs = {
+      .q = q_tensor,
+      .k = k_tensor,
+      .v = v_tensor,
+      .output = lowering.read(lowering.input("o")),
+      .lse = lowering.read(lowering.input("stats")),
+      .output_gradient = lowering.read(lowering.input("dO")),
+      .deterministic = lowering.flag("deterministic") || lowering.options().deterministic};
+  const AttentionGradients gradients = lowering.graph().attention_backward(inputs, options);
+  const auto queries = lowering.integer("max_total_q");
+  const auto keys = lowering.integer("max_total_kv");
+  define_gradient(lowering, "dQ", gradients.q, q, queries);
+  define_gradient(lowering, "dK", gradients.k, k, keys);
+  define_gradient(lowering, "dV", gradients.v, v, keys);
+  define_gradient(lowering, "dBias", gradients.bias, lowering.optional_input("bias"));
+  define_gradient(lowering, "dSink_token", gradients.sinks, lowering.optional_input("sink_token"));
+  define_dropout_mask(lowering, q, options, lowering.entry(k).dims[2]);
+}
+
+/// A placeholder stands for the scores while a `score_mod` is recorded.
+void decline_score_mod(Lowering& /*lowering*/) {
+  decline("score_mod is given, which Treadle does not serve; use bias or the band");
+}
+
+}  // namespace
+
+Rule attention_rule(std::string_view operation) {
+  if (operation == "sdpa") return lower_forward;
+  if (operation == "sdpa_backward") return lower_backward;
+  return operation == "placeholder" ? decline_score_mod : nullptr;
+}
+
+}  // namespace treadle::cudnn

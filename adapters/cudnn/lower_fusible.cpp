@@ -1,0 +1,249 @@
+// Pointwise operations, reductions and views.
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "lowering.h"
+
+namespace treadle::cudnn {
+namespace {
+
+using support::refuse;
+using Tensors = std::vector<Tensor>;
+using Builder = std::function<Tensor(Graph&, const Tensors&)>;
+
+std::optional<Pointwise> pointwise_named(std::string_view operation) {
+  using enum Pointwise;
+  // clang-format off
+  static constexpr std::pair<std::string_view, Pointwise> kNames[] = {
+      {"identity", kIdentity}, {"abs", kAbs}, {"neg", kNeg}, {"ceil", kCeil}, {"floor", kFloor},
+      {"exp", kExp}, {"log", kLog}, {"sqrt", kSqrt}, {"rsqrt", kRsqrt}, {"reciprocal", kReciprocal},
+      {"sin", kSin}, {"cos", kCos}, {"tan", kTan}, {"erf", kErf}, {"logical_not", kLogicalNot},
+      {"relu", kRelu}, {"relu_backward", kReluBackward},
+      {"tanh", kTanh}, {"tanh_backward", kTanhBackward},
+      {"sigmoid", kSigmoid}, {"sigmoid_backward", kSigmoidBackward},
+      {"elu", kElu}, {"elu_backward", kEluBackward},
+      {"gelu", kGelu}, {"gelu_backward", kGeluBackward},
+      {"gelu_approx_tanh", kGeluTanh}, {"gelu_approx_tanh_backward", kGeluTanhBackward},
+      {"softplus", kSoftplus}, {"softplus_backward", kSoftplusBackward},
+      {"swish", kSwish}, {"swish_backward", kSwishBackward},
+      {"add", kAdd}, {"sub", kSub}, {"mul", kMul}, {"div", kDiv}, {"add_square", kAddSquare},
+      {"max", kMax}, {"min", kMin}, {"mod", kMod}, {"pow", kPow},
+      {"logical_and", kLogicalAnd}, {"logical_or", kLogicalOr}, {"binary_select", kSelect},
+      {"cmp_eq", kEqual}, {"cmp_neq", kNotEqual}, {"cmp_gt", kGreater}, {"cmp_ge", kGreaterEqual},
+      {"cmp_lt", kLess}, {"cmp_le", kLessEqual}};
+  // clang-format on
+  for (const auto& [name, own] : kNames) {
+    if (name == operation) return own;
+  }
+  return std::nullopt;
+}
+
+/// What `build` gives for these arguments. A graph of its own keeps lowering linear in the nodes.
+TensorSpec infer(Lowering& lowering, const std::vector<Index>& arguments, const Builder& build) {
+  Graph graph;
+  Tensors inputs;
+  for (const Index index : arguments) {
+    const DataType type = lowering.held_type(index);
+    const TensorEntry& tensor = lowering.entry(index);
+    inputs.push_back(graph.input({type, tensor.dims, tensor.strides, {}, tensor.name}));
+  }
+  const Tensor result = build(graph, inputs);
+  graph.output(result);
+  graph.validate();
+  return graph.spec(result);
+}
+
+Result apply(Lowering& lowering, const std::vector<Index>& arguments, const Builder& build) {
+  TensorSpec spec = infer(lowering, arguments, build);
+  Tensors inputs;
+  for (const Index index : arguments) inputs.push_back(lowering.read(index));
+  return {build(lowering.graph(), inputs), spec.type, std::move(spec.dims),
+          std::move(spec.strides)};
+}
+
+bool is_integer(DataType type) {
+  return type == DataType::kInt8 || type == DataType::kUInt8 || type == DataType::kInt32 ||
+         type == DataType::kInt64;
+}
+
+/// The type that an argument must take for Treadle to compute as the caller asked.
+DataType computed_as(fe::DataType_t compute, DataType type) {
+  if (type == DataType::kBool) return type;
+  if (compute == fe::DataType_t::DOUBLE) return DataType::kFloat64;
+  if (compute == fe::DataType_t::INT64) return DataType::kInt64;
+  if (compute == fe::DataType_t::INT32) return is_integer(type) ? type : DataType::kInt32;
+  return compute == fe::DataType_t::FLOAT && is_integer(type) ? DataType::kFloat32 : type;
+}
+
+Tensor read_as_computed(Lowering& lowering, Index index, Tensor tensor) {
+  const DataType held = lowering.held_type(index);
+  const DataType wanted = computed_as(lowering.compute_type(), held);
+  return wanted == held ? tensor : lowering.cast(tensor, wanted);
+}
+
+int axis_of(std::optional<std::int64_t> axis) {
+  if (!axis) missing("axis is not set");
+  if (*axis < 0 || *axis >= std::int64_t{kLongestList}) refuse("there is no axis ", *axis);
+  return static_cast<int>(*axis);
+}
+
+/// Those of the first argument with the result's dims, gaps and all: callers write in place.
+Dims inherited_strides(Lowering& lowering, const std::vector<Index>& arguments,
+                       const TensorSpec& result) {
+  for (const Index index : arguments) {
+    const TensorEntry& argument = lowering.entry(index);
+    if (argument.dims == result.dims && std::ranges::count(argument.strides, 0) == 0)
+      return argument.strides;
+  }
+  return result.strides;
+}
+
+void lower_pointwise(Lowering& lowering) {
+  const Pointwise operation = pointwise_named(lowering.operation()).value();
+  const Index result = lowering.output("OUT_0");
+  const std::vector<Index> arguments = lowering.numbered_inputs();
+  const auto swish_beta = lowering.number("swish_beta");
+  const PointwiseOptions options = {
+      .type = lowering.declared_type(result),
+      .negative_slope = lowering.number("negative_slope"),
+      .lower_clip = lowering.number("lower_clip"),
+      .upper_clip = lowering.number("upper_clip"),
+      .alpha = lowering.number("elu_alpha"),
+      .beta = swish_beta ? swish_beta : lowering.number("softplus_beta")};
+  const auto build = [&](Graph& graph, const Tensors& inputs) {
+    return graph.pointwise(operation, inputs, options);
+  };
+  TensorSpec spec = infer(lowering, arguments, build);
+  Tensors inputs;
+  for (const Index index : arguments) {
+    const bool is_mask = operation == Pointwise::kSelect && inputs.size() == 2;
+    const Tensor tensor = lowering.read(index);
+    inputs.push_back(is_mask ? tensor : read_as_computed(lowering, index, tensor));
+  }
+  const Dims strides = inherited_strides(lowering, arguments, spec);
+  lowering.define(result, {build(lowering.graph(), inputs), spec.type, spec.dims, strides});
+}
+
+void lower_index(Lowering& lowering) {
+  const int axis = axis_of(lowering.integer("axis"));
+  const auto build = [&](Graph& graph, const Tensors& inputs) {
+    return graph.index(inputs[0], axis);
+  };
+  lowering.define("OUT_0", apply(lowering, {lowering.input("0")}, build));
+}
+
+void lower_reduction(Lowering& lowering) {
+  const auto mode = lowering.integer("mode");
+  if (!mode) missing("mode is not set");
+  if (*mode < 1 || *mode > static_cast<int>(fe::ReductionMode_t::MUL_NO_ZEROS)) {
+    refuse("mode is ", *mode, ", which is not a member of ReductionMode_t");
+  }
+  const Index input = lowering.input("input");
+  const Index result = lowering.output("Y");
+  const Tensor tensor = read_as_computed(lowering, input, lowering.read(input));
+  const Dims& from = lowering.entry(input).dims;
+  const Dims& to = lowering.entry(result).dims;
+  if (to.empty()) missing("the result has no dims; set to 1 those that are reduced");
+  std::vector<int> axes;
+  Dims dims = from;
+  for (std::size_t axis = 0; axis < std::min(from.size(), to.size()); ++axis) {
+    if (to[axis] != 1) continue;
+    axes.push_back(static_cast<int>(axis));
+    dims[axis] = 1;
+  }
+  const DataType type = lowering.declared_type(result);
+  // Both enumerations have one order, after NOT_SET.
+  const Tensor reduced =
+      lowering.graph().reduce(static_cast<Reduction>(*mode - 1), tensor, axes, type);
+  lowering.define(result, {reduced, type, dims, channels_last(dims)});
+}
+
+/// A view keeps its argument's type, unless the caller set another.
+void define_view(Lowering& lowering, Index input, Result result) {
+  TensorEntry& tensor = lowering.entry(lowering.output("Y"));
+  if (tensor.type == fe::DataType_t::NOT_SET) tensor.type = lowering.entry(input).type;
+  lowering.define("Y", std::move(result));
+}
+
+void lower_reshape(Lowering& lowering) {
+  const Index input = lowering.input("input");
+  const Tensor tensor = lowering.read(input);
+  const TensorEntry& from = lowering.entry(input);
+  TensorEntry& to = lowering.entry(lowering.output("Y"));
+  if (to.dims.empty()) missing("the result has no dims; set them");
+  if (to.strides.empty()) to.strides = channels_last(to.dims);
+  if (element_count(from.dims) != element_count(to.dims)) {
+    refuse(label_of(from), " has dims ", from.dims, " and cannot be reshaped to ", to.dims);
+  }
+  const Tensor reshaped = lowering.flag("logical")
+                              ? lowering.graph().reshape(tensor, to.dims)
+                              : reinterpret(lowering.graph(), tensor, from, to);
+  define_view(lowering, input, {reshaped, lowering.held_type(input), to.dims, {}});
+}
+
+void lower_slice(Lowering& lowering) {
+  const Dims starts = lowering.list("starts").value_or(Dims());
+  const Dims stops = lowering.list("stops").value_or(Dims());
+  Dims steps = lowering.list("steps").value_or(Dims());
+  if (stops.size() != starts.size() || steps.size() > starts.size()) {
+    refuse("the starts ", starts, ", stops ", stops, " and steps ", steps, " do not pair up");
+  }
+  steps.resize(starts.size(), 1);
+  std::vector<Slice> slices;
+  for (std::size_t axis = 0; axis < starts.size(); ++axis) {
+    if (steps[axis] < 1) refuse("the steps are ", steps, "; each must be positive");
+    slices.push_back({starts[axis], stops[axis], steps[axis]});
+  }
+  const Index input = lowering.input("input");
+  Result result = apply(lowering, {input}, [&](Graph& graph, const Tensors& inputs) {
+    return graph.slice(inputs[0], slices);
+  });
+  result.strides = lowering.entry(input).strides;
+  for (std::size_t axis = 0; axis < steps.size(); ++axis) {
+    if (result.dims[axis] > 1) result.strides[axis] *= steps[axis];
+  }
+  define_view(lowering, input, std::move(result));
+}
+
+void lower_transpose(Lowering& lowering) {
+  const auto given = lowering.list("permutation");
+  if (!given) missing("permutation is not set");
+  std::vector<int> axes;
+  for (const std::int64_t axis : *given) axes.push_back(axis_of(axis));
+  const Index input = lowering.input("input");
+  Result result = apply(lowering, {input}, [&](Graph& graph, const Tensors& inputs) {
+    return graph.transpose(inputs[0], axes);
+  });
+  for (std::size_t axis = 0; axis < axes.size(); ++axis) {
+    result.strides[axis] = lowering.entry(input).strides[axes[axis]];
+  }
+  define_view(lowering, input, std::move(result));
+}
+
+void lower_concatenate(Lowering& lowering) {
+  const int axis = axis_of(lowering.integer("axis"));
+  // It allows cuDNN to spare a copy, and changes no result.
+  lowering.integer("in_place_index");
+  const auto build = [&](Graph& graph, const Tensors& inputs) {
+    return graph.concatenate(inputs, axis);
+  };
+  lowering.define("Y", apply(lowering, lowering.numbered_inputs(), build));
+}
+
+void refuse_unset_mode(Lowering& /*lowering*/) { missing("mode is not set"); }
+
+}  // namespace
+
+Rule fusible_rule(std::string_view operation) {
+  if (operation == "pointwise") return refuse_unset_mode;
+  if (operation == "gen_index") return lower_index;
+  if (operation == "reduction") return lower_reduction;
+  if (operation == "reshape") return lower_reshape;
+  if (operation == "slice") return lower_slice;
+  if (operation == "transpose") return lower_transpose;
+  if (operation == "concatenate") return lower_concatenate;
+  return pointwise_named(operation) ? lower_pointwise : nullptr;
+}
+
+}  // namespace treadle::cudnn

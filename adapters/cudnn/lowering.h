@@ -1,0 +1,132 @@
+// Turns a description into a Graph of Treadle's own, and fills in what the description left unset.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "description.h"
+#include "layouts.h"
+#include "treadle/graph.h"
+
+namespace treadle::cudnn {
+
+/// A tensor that the caller binds.
+struct Port {
+  std::int64_t uid = 0;
+  Tensor tensor;
+  bool is_on_host = false;
+};
+
+/// A number in host memory that Treadle's graph holds by value, so each needs a plan of its own.
+struct HostNumber {
+  std::int64_t uid = 0;
+  DataType type = DataType::kFloat32;
+};
+
+struct LoweringOptions {
+  Device device;
+  bool deterministic = false;
+  /// One for each of `Lowered::host_numbers`. Those that are missing count as 1.
+  std::vector<double> host_numbers = {};
+};
+
+struct Lowered {
+  Graph graph;
+  Description description;
+  /// Sorted by uid.
+  std::vector<Port> ports;
+  std::vector<HostNumber> host_numbers;
+};
+
+/// The first operation that Treadle lacks altogether, if any.
+std::optional<std::string> lacking_operation(const Description& description);
+
+Lowered lower(Description description, const LoweringOptions& options);
+
+/// What an operation gives, before the caller's wishes for it apply.
+struct Result {
+  Tensor tensor;
+  DataType type = DataType::kFloat32;
+  Dims dims;
+  /// Used if the caller set none.
+  Dims strides;
+  /// Bounds a ragged result.
+  std::optional<std::int64_t> total_rows = {};
+};
+
+/// The state of one lowering. It notes which parts of a node were looked at, and declines the rest.
+class Lowering {
+ public:
+  Lowering(Description description, const LoweringOptions& options);
+  Lowered run() &&;
+
+  Graph& graph() { return lowered_.graph; }
+  [[nodiscard]] const LoweringOptions& options() const { return options_; }
+
+  [[nodiscard]] const std::string& operation() const { return node_->operation; }
+  std::optional<Index> optional_input(const std::string& role);
+  Index input(const std::string& role);
+  /// The inputs named "0", "1" and so on.
+  std::vector<Index> numbered_inputs();
+  /// Nothing if the node lacks the result, or if nobody uses it.
+  std::optional<Index> optional_output(const std::string& role);
+  Index output(const std::string& role);
+  std::optional<std::int64_t> integer(const std::string& name);
+  std::optional<double> number(const std::string& name);
+  std::optional<Dims> list(const std::string& name);
+  bool flag(const std::string& name) { return integer(name).value_or(0) != 0; }
+  fe::DataType_t compute_type();
+
+  TensorEntry& entry(Index index) { return lowered_.description.tensors[index]; }
+  /// The type that the caller set, or else the graph's.
+  DataType declared_type(Index index);
+  /// The type of what `read` gives, which for a virtual tensor may be narrower.
+  DataType held_type(Index index);
+
+  /// A scalar that is passed by value comes with its dims, as a result on the device.
+  Tensor read(Index index);
+  std::optional<Tensor> read(std::optional<Index> index);
+  /// A scalar that the graph carries or that lies in host memory.
+  double read_number(Index index);
+
+  void define(Index index, Result result);
+  /// Does nothing if nobody uses the result.
+  void define(const std::string& role, Result result);
+
+  Tensor cast(Tensor tensor, DataType type);
+
+ private:
+  struct Value {
+    Tensor tensor;
+    DataType type = DataType::kFloat32;
+    bool is_scalar = false;
+  };
+
+  std::vector<bool> find_used_nodes();
+  void lower_node(const Node& node);
+  template <class Kind>
+  std::optional<Kind> attribute(const std::string& name);
+  const Value& value(Index index);
+  [[nodiscard]] bool is_bit_mask(const TensorEntry& tensor) const;
+  Value declare(Index index);
+  Value declare_scalar(Index index);
+  std::optional<Ragged> ragged_of(Index index, std::optional<std::int64_t> total_rows);
+  void add_port(Index index, Tensor tensor, bool is_on_host = false);
+
+  Lowered lowered_;
+  const LoweringOptions& options_;
+  std::vector<std::optional<Value>> values_;
+  std::vector<bool> is_used_;
+  const Node* node_ = nullptr;
+  std::set<const void*> seen_;
+};
+
+/// Each lowers the current node. They are null for an operation of another family.
+using Rule = void (*)(Lowering&);
+Rule attention_rule(std::string_view operation);
+Rule fusible_rule(std::string_view operation);
+
+}  // namespace treadle::cudnn

@@ -1,0 +1,101 @@
+#include "plans.h"
+
+#include <algorithm>
+#include <array>
+
+namespace treadle::cudnn {
+namespace {
+
+/// By id. Callers store the ids, so new engines go at the end. The empty name lets each step
+/// choose.
+constexpr std::array<std::string_view, 5> kEngineNames = {"", "cpu", "sm90", "sm90_decode", "cuda"};
+
+template <class Note>
+bool has_note(const std::vector<Note>& notes, Note note) {
+  return std::ranges::find(notes, note) != notes.end();
+}
+
+template <class Note>
+bool passes(const std::vector<Note>& notes, const std::vector<Note>& with,
+            const std::vector<Note>& without) {
+  const auto is_there = [&notes](Note note) { return has_note(notes, note); };
+  return std::ranges::all_of(with, is_there) && std::ranges::none_of(without, is_there);
+}
+
+/// NONDETERMINISTIC is never among them, since ruling it out makes every plan deterministic.
+std::vector<fe::NumericalNote_t> numerical_notes(const Description& description, Device device) {
+  const auto is_attention = [](const Node& node) { return node.operation.starts_with("sdpa"); };
+  if (device.kind == Device::Kind::kCuda && std::ranges::any_of(description.nodes, is_attention)) {
+    return {fe::NumericalNote_t::TENSOR_CORE};
+  }
+  return {};
+}
+
+}  // namespace
+
+PlanChoice Candidate::choice() const {
+  return {engine, {{fe::KnobType_t::KERNEL_CFG, configuration}}};
+}
+
+std::string Candidate::name() const {
+  return (options.engine.empty() ? "mixed" : options.engine) + "_cfg" +
+         std::to_string(configuration);
+}
+
+std::int64_t engine_id_count() { return kEngineNames.size(); }
+
+std::vector<Candidate> list_candidates(Graph& graph, Device device) {
+  std::vector<Candidate> candidates;
+  for (PlanOptions& options : graph.candidates(device)) {
+    const std::int64_t engine =
+        std::ranges::find(kEngineNames, options.engine) - kEngineNames.begin();
+    if (engine == engine_id_count()) throw Error("the engine " + options.engine + " has no id");
+    // Two uids may share a buffer.
+    options.check_overlap = false;
+    const std::int64_t earlier = std::ranges::count(candidates, engine, &Candidate::engine);
+    candidates.push_back({engine, earlier, std::move(options)});
+  }
+  return candidates;
+}
+
+const Candidate* find_candidate(const std::vector<Candidate>& candidates,
+                                const PlanChoice& choice) {
+  if (choice.engine == 0) return &candidates.front();
+  const auto knob = choice.knobs.find(fe::KnobType_t::KERNEL_CFG);
+  const std::int64_t configuration = knob == choice.knobs.end() ? 0 : knob->second;
+  const Candidate* found = nullptr;
+  for (const Candidate& candidate : candidates) {
+    if (candidate.engine != choice.engine) continue;
+    if (found == nullptr || candidate.configuration == configuration) found = &candidate;
+  }
+  return found;
+}
+
+std::vector<fe::BehaviorNote_t> behavior_notes_on(Device device) {
+  using enum fe::BehaviorNote_t;
+  if (device.kind == Device::Kind::kCpu) return {};
+  return {RUNTIME_COMPILATION, SUPPORTS_CUDA_GRAPH_NATIVE_API};
+}
+
+bool asks_for_determinism(const PlanFilter& filter) {
+  return has_note(filter.without_numerical_notes, fe::NumericalNote_t::NONDETERMINISTIC);
+}
+
+std::optional<std::string> objection(const PlanFilter& filter, const Candidate& candidate,
+                                     const Description& description) {
+  const Device device = candidate.options.device;
+  const std::string name = candidate.name();
+  if (!passes(numerical_notes(description, device), filter.with_numerical_notes,
+              filter.without_numerical_notes)) {
+    return name + " is ruled out by its numerical notes";
+  }
+  if (!passes(behavior_notes_on(device), filter.with_behavior_notes,
+              filter.without_behavior_notes)) {
+    return name + " is ruled out by its behavior notes";
+  }
+  const auto is_in_name = [&name](const std::string& part) { return name.find(part) != name.npos; };
+  if (std::ranges::any_of(filter.without_names, is_in_name)) return name + " is deselected";
+  return std::nullopt;
+}
+
+}  // namespace treadle::cudnn

@@ -1,0 +1,311 @@
+"""`pygraph`: its tensors, plans and execution. Its operations are in its base classes."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from treadle import _core
+from treadle._errors import Error
+from treadle.cudnn import _enums, _tensor
+from treadle.cudnn._attention import Attention
+from treadle.cudnn._declined import Declined
+from treadle.cudnn._handle import Handle, get_stream
+from treadle.cudnn._norm import Norm
+from treadle.cudnn._pointwise import Pointwise
+from treadle.cudnn.datatypes import _library_type
+
+Shapes = Sequence[Sequence[int]]
+Pack = dict[Any, Any]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_NOT_SET = _enums.data_type.NOT_SET
+_last_error = threading.local()
+
+
+def get_last_error_string() -> str:
+    """Return the message of this thread's last failure to validate, plan or build."""
+    return getattr(_last_error, "message", "")
+
+
+def _noting_errors(method: Method) -> Method:
+    @functools.wraps(method)
+    def call(*positional: Any, **keywords: Any) -> Any:
+        try:
+            return method(*positional, **keywords)
+        except Error as error:
+            _last_error.message = str(error)
+            raise
+
+    return cast(Method, call)
+
+
+@dataclass(frozen=True)
+class knob:
+    """The values that an engine takes for one tuning choice. Not all fit every graph."""
+
+    type: Any
+    min_value: int
+    max_value: int
+    stride: int
+
+
+def _overrides(uids: Sequence[int] | None, shapes: Shapes | None, strides: Shapes | None) -> Any:
+    return _core.cudnn.Overrides(uids or [], shapes or [], strides or [])
+
+
+class pygraph(Attention, Pointwise, Norm, Declined):
+    """A graph of operations. It runs on the GPU that is current when it is validated, or on the
+    CPU if there is none.
+
+    Kernels are always shared between sizes and shapes can always be overridden, so the two flags
+    change nothing. Nor do the hints `sm_count` and `sm_version`.
+    """
+
+    __module__ = "treadle.cudnn"
+
+    def __init__(
+        self,
+        name: str = "test_graph",
+        io_data_type: Any = _NOT_SET,
+        intermediate_data_type: Any = _NOT_SET,
+        compute_data_type: Any = _NOT_SET,
+        handle: Handle | None = None,
+        sm_count: int | None = None,
+        sm_version: int | None = None,
+        kernel_cache: Any = None,
+        device_property: Any = None,
+        is_dynamic_shape_enabled: bool = False,
+        is_override_shape_enabled: bool = False,
+    ) -> None:
+        self._graph = _core.cudnn.Graph()
+        self._handle = handle
+        settings = self._graph.settings
+        settings.io_type = _library_type(io_data_type).value
+        settings.intermediate_type = _library_type(intermediate_data_type).value
+        settings.compute_type = _library_type(compute_data_type).value
+        if kernel_cache is not None:
+            settings.kernel_record = kernel_cache
+        if device_property is not None:
+            settings.device = device_property
+
+    def tensor(
+        self,
+        dim: Iterable[int],
+        stride: Iterable[int],
+        data_type: Any = _NOT_SET,
+        is_virtual: bool = False,
+        is_pass_by_value: bool = False,
+        ragged_offset: _tensor.tensor | None = None,
+        reordering_type: Any = _enums.tensor_reordering.NONE,
+        name: str = "",
+        uid: int = -1,
+        ragged_offset_multiplier: int = 1,
+    ) -> _tensor.tensor:
+        result = _tensor.tensor().set_dim(dim).set_stride(stride).set_data_type(data_type)
+        result.set_is_virtual(is_virtual).set_is_pass_by_value(is_pass_by_value)
+        result.set_ragged_offset(ragged_offset).set_reordering_type(reordering_type)
+        result.set_ragged_offset_multiplier(ragged_offset_multiplier).set_name(name)
+        return self._declare(result if int(uid) == -1 else result.set_uid(uid))
+
+    def tensor_like(self, input: Any, name: str = "") -> _tensor.tensor:
+        """Copy dims, strides and type. A tensor in host memory becomes pass-by-value."""
+        return self._declare(_tensor.tensor_like(input).set_name(name))
+
+    def tensor_scalar(self, value: float, scalar_type: Any) -> _tensor.tensor:
+        """Return a constant that the graph carries. Both kinds give the same results."""
+        _enums.scalar_type(scalar_type)
+        if isinstance(value, int):
+            value, element = int(value), "INT32" if -(2**31) <= value < 2**31 else "INT64"
+        else:
+            value, element = ctypes.c_float(value).value, "FLOAT"
+        result = self.tensor([1], [1], _enums.data_type[element], is_pass_by_value=True)
+        return result._with("_value", value)
+
+    def _declare(self, tensor: _tensor.tensor) -> _tensor.tensor:
+        self._graph.add_tensor(tensor)
+        return tensor
+
+    def query_tensor_attributes_of_uid(self, uid: int) -> _tensor.tensor:
+        result = _tensor.tensor()
+        self._graph.copy_tensor(int(uid), result)
+        return result
+
+    @_noting_errors
+    def validate(self) -> None:
+        """Assign uids, and infer the dims, strides and types that are not set."""
+        self._graph.validate()
+
+    def build_operation_graph(self) -> None:
+        self.validate()
+
+    @_noting_errors
+    def create_execution_plans(self, modes: Iterable[Any]) -> None:
+        """List the plans, best first. Every mode gives the same ones."""
+        self._graph.create_plans()
+
+    @_noting_errors
+    def create_execution_plan(self, engine_id: int, knobs: Mapping[Any, int]) -> None:
+        """Add the plan that `get_engine_and_knobs_at_index` described, in any process."""
+        self._graph.create_plan(engine_id, {int(kind): value for kind, value in knobs.items()})
+
+    @_noting_errors
+    def check_support(self) -> None:
+        self._graph.check_support()
+
+    @_noting_errors
+    def build_plans(self, policy: Any = _enums.build_plan_policy.HEURISTICS_CHOICE) -> None:
+        self._graph.build_plans(_enums.build_plan_policy(policy) is _enums.build_plan_policy.ALL)
+
+    @_noting_errors
+    def build_plan_at_index(self, index: int) -> None:
+        """Build a plan, and make it the one that `execute` runs."""
+        self._graph.build_plan(index)
+
+    def build(self, modes: Iterable[Any] = (_enums.heur_mode.A,)) -> None:
+        self.validate()
+        self.create_execution_plans(modes)
+        self.build_plans()
+
+    def _rule_out(self, field: str, items: Iterable[Any]) -> "pygraph":
+        rules = self._graph.filter
+        setattr(rules, field, [*getattr(rules, field), *items])
+        return self
+
+    def select_numeric_notes(self, notes: Iterable[Any]) -> "pygraph":
+        return self._rule_out("with_numerical_notes", map(int, notes))
+
+    def deselect_numeric_notes(self, notes: Iterable[Any]) -> "pygraph":
+        return self._rule_out("without_numerical_notes", map(int, notes))
+
+    def select_behavior_notes(self, notes: Iterable[Any]) -> "pygraph":
+        return self._rule_out("with_behavior_notes", map(int, notes))
+
+    def deselect_behavior_notes(self, notes: Iterable[Any]) -> "pygraph":
+        return self._rule_out("without_behavior_notes", map(int, notes))
+
+    def deselect_engines(self, names: Iterable[str]) -> "pygraph":
+        """Rule out the plans whose names contain one of these."""
+        return self._rule_out("without_names", names)
+
+    def deselect_workspace_greater_than(self, workspace: int) -> "pygraph":
+        self._graph.filter.most_workspace_bytes = workspace
+        return self
+
+    def get_execution_plan_count(self) -> int:
+        return int(self._graph.plan_count())
+
+    def get_plan_name_at_index(self, index: int) -> str:
+        return str(self._graph.plan_name(index))
+
+    def get_engine_and_knobs_at_index(self, index: int) -> tuple[int, dict[Any, int]]:
+        engine, knobs = self._graph.plan_choice(index)
+        return engine, {_enums.knob_type(kind): value for kind, value in knobs.items()}
+
+    def get_engine_count(self) -> int:
+        return int(self._graph.engine_count())
+
+    def get_knobs_for_engine(self, engine: int) -> list[knob]:
+        return [knob(_enums.knob_type(kind), *rest) for kind, *rest in self._graph.knobs_of(engine)]
+
+    def get_behavior_notes(self) -> list[Any]:
+        return self.get_behavior_notes_for_plan_at_index(self._graph.chosen_plan())
+
+    def get_behavior_notes_for_plan_at_index(self, index: int) -> list[Any]:
+        return [_enums.behavior_note(note) for note in self._graph.behavior_notes(index)]
+
+    def explain(self) -> str:
+        """Say what was fused and chosen, and why each other engine declined. Treadle's own."""
+        return str(self._graph.explain())
+
+    def get_workspace_size(
+        self,
+        handle: Handle | None = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: Shapes | None = None,
+        override_strides: Shapes | None = None,
+    ) -> int:
+        return self.get_workspace_size_plan_at_index(
+            self._graph.chosen_plan(), handle, override_uids, override_shapes, override_strides
+        )
+
+    def get_workspace_size_plan_at_index(
+        self,
+        index: int,
+        handle: Handle | None = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: Shapes | None = None,
+        override_strides: Shapes | None = None,
+    ) -> int:
+        overrides = _overrides(override_uids, override_shapes, override_strides)
+        return int(self._graph.workspace_bytes(index, overrides))
+
+    def execute(
+        self,
+        tensor_to_device_buffer: Pack,
+        workspace: Any,
+        handle: Handle | None = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: Shapes | None = None,
+        override_strides: Shapes | None = None,
+    ) -> None:
+        """Run on the stream of `handle`, or else of the graph's handle, or else on stream 0.
+
+        The keys are graph tensors or uids. The values and the workspace are PyTorch tensors,
+        DLPack arrays or addresses.
+        """
+        self.execute_plan_at_index(
+            tensor_to_device_buffer, workspace, None, handle,
+            override_uids, override_shapes, override_strides,
+        )  # fmt: skip
+
+    def execute_plan_at_index(
+        self,
+        tensor_to_device_buffer: Pack,
+        workspace: Any,
+        index: int | None,
+        handle: Handle | None = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: Shapes | None = None,
+        override_strides: Shapes | None = None,
+    ) -> None:
+        handle = handle or self._handle
+        stream = 0 if handle is None else get_stream(handle)
+        overrides = None
+        if override_uids or override_shapes or override_strides:
+            overrides = _overrides(override_uids, override_shapes, override_strides)
+        self._graph.execute(tensor_to_device_buffer, workspace, stream, index, overrides)
+
+    def populate_cuda_graph(
+        self, handle: Handle, variant_pack: Pack, workspace: Any, cuda_graph: int
+    ) -> None:
+        """Put one execution into an empty `cudaGraph_t`, given by its address."""
+        self._graph.write_cuda_graph(variant_pack, workspace, int(cuda_graph), False)
+
+    def update_cuda_graph(
+        self, handle: Handle, variant_pack: Pack, workspace: Any, cuda_graph: int
+    ) -> None:
+        """Point a graph from `populate_cuda_graph` at other buffers."""
+        self._graph.write_cuda_graph(variant_pack, workspace, int(cuda_graph), True)
+
+    def key(self) -> int:
+        return int(self._graph.key())
+
+    def serialize(self) -> bytes:
+        """Return the graph and its chosen plan, in the bytes that C++ writes and reads too."""
+        return bytes(self._graph.serialize())
+
+    @_noting_errors
+    def deserialize(self, handle_: Any = None, pyobj: Any = None) -> None:
+        """Replace the graph by a serialised one, given after a handle or alone."""
+        if pyobj is None:
+            handle_, pyobj = None, handle_
+        self._graph.deserialize(
+            bytes(iter(pyobj) if isinstance(pyobj, list) else memoryview(pyobj))
+        )
+        self._handle = handle_ or self._handle
+
+    def __repr__(self) -> str:
+        return str(self._graph.print())

@@ -1,0 +1,1 @@
+"""Attention as PyTorch operators, under the module names that cuDNN Frontend gives them."""

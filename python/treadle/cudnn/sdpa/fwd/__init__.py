@@ -1,0 +1,1 @@
+"""Holds `torch_op`."""

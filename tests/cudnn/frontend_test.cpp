@@ -1,0 +1,127 @@
+// <cudnn_frontend.h>, on the CPU. What it shares with Python is tested there.
+#include <cudnn_frontend.h>
+#include <gtest/gtest.h>
+
+#include <fstream>
+#include <iterator>
+
+namespace {
+
+namespace fe = cudnn_frontend;
+using fe::graph::Graph;
+using fe::graph::Pointwise_attributes;
+using fe::graph::Tensor_attributes;
+using Floats = std::vector<float>;
+using Tensor = std::shared_ptr<Tensor_attributes>;
+
+Graph cpu_graph(fe::DataType_t io_type) {
+  auto cpu = std::make_shared<fe::DeviceProperties>();
+  cpu->set_device_id(-1);
+  Graph graph;
+  graph.set_io_data_type(io_type)
+      .set_intermediate_data_type(fe::DataType_t::FLOAT)
+      .set_compute_data_type(fe::DataType_t::FLOAT)
+      .set_device_properties(cpu);
+  return graph;
+}
+
+/// The graph of `fixture_graph` in tests/python/test_cudnn_graph.py.
+Graph fixture_graph(fe::DataType_t io_type) {
+  Graph graph = cpu_graph(io_type);
+  const auto input = [&graph](const char* name, std::int64_t uid) {
+    return graph.tensor(Tensor_attributes()
+                            .set_name(name)
+                            .set_uid(uid)
+                            .set_dim({1, 2, 24, 64})
+                            .set_stride({3072, 1536, 64, 1}));
+  };
+  const auto [o, stats] = graph.sdpa(input("q", 0), input("k", 1), input("v", 2),
+                                     fe::graph::SDPA_attributes()
+                                         .set_name("attention")
+                                         .set_generate_stats(false)
+                                         .set_attn_scale(0.1F)
+                                         .set_causal_mask(true));
+  EXPECT_EQ(stats, nullptr);
+  graph
+      .pointwise(o, graph.tensor(2.0F),
+                 Pointwise_attributes().set_name("double").set_mode(fe::PointwiseMode_t::MUL))
+      ->set_output(true)
+      .set_uid(9);
+  return graph;
+}
+
+TEST(CudnnFrontend, WritesAndReadsThePythonModulesBytes) {
+  std::ifstream file(TREADLE_FIXTURE, std::ios::binary);
+  std::vector<std::uint8_t> fixture(std::istreambuf_iterator<char>(file), {});
+  Graph graph = fixture_graph(fe::DataType_t::HALF);
+  ASSERT_TRUE(graph.build({fe::HeurMode_t::A}).is_good());
+  std::vector<std::uint8_t> bytes;
+  ASSERT_TRUE(graph.serialize(bytes).is_good());
+  EXPECT_EQ(bytes, fixture);
+
+  Graph copy = cpu_graph(fe::DataType_t::NOT_SET);
+  ASSERT_TRUE(copy.deserialize(nullptr, fixture).is_good());
+  EXPECT_EQ(copy.get_workspace_size(), graph.get_workspace_size());
+  fixture.pop_back();
+  EXPECT_EQ(copy.deserialize(fixture).get_code(), fe::error_code_t::UNSUPPORTED_GRAPH_FORMAT);
+}
+
+TEST(CudnnFrontend, RunsCausalAttentionByUid) {
+  Graph graph = fixture_graph(fe::DataType_t::FLOAT);
+  cudnnHandle_t handle = nullptr;
+  ASSERT_EQ(cudnnCreate(&handle), CUDNN_STATUS_SUCCESS);
+  ASSERT_TRUE(graph.build(handle, {fe::HeurMode_t::A}, fe::BuildPlanPolicy_t::ALL).is_good());
+  // With equal scores, row i averages the values 0 to i.
+  Floats zeros(3072);
+  Floats values(3072);
+  Floats out(3072, NAN);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i / 64 % 24);
+  Floats workspace(graph.get_autotune_workspace_size() / sizeof(float) + 1, NAN);
+  std::unordered_map<std::int64_t, void*> pack = {
+      {0, zeros.data()}, {1, zeros.data()}, {2, values.data()}, {9, out.data()}};
+  ASSERT_TRUE(graph.autotune(handle, pack, workspace.data()).is_good());
+  std::fill(out.begin(), out.end(), NAN);
+  ASSERT_TRUE(graph.execute(handle, pack, workspace.data()).is_good());
+  for (std::size_t i = 0; i < out.size(); ++i) ASSERT_NEAR(out[i], values[i], 1e-5);
+
+  pack.erase(1);
+  EXPECT_EQ(graph.execute(handle, pack, workspace.data()).get_code(),
+            fe::error_code_t::INVALID_VARIANT_PACK);
+  cudnnDestroy(handle);
+}
+
+TEST(CudnnFrontend, ForgetsOverridesAfterTheirExecution) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  const Tensor x = graph.tensor(Tensor_attributes().set_dim({4}).set_stride({1}));
+  const Tensor y = graph.pointwise(x, Pointwise_attributes().set_mode(fe::PointwiseMode_t::NEG));
+  y->set_output(true);
+  ASSERT_TRUE(graph.build({fe::HeurMode_t::A}).is_good());
+  Floats in = {1, 2, 3, 4};
+  Floats out(4);
+  const std::unordered_map<Tensor, void*> pack = {{x, in.data()}, {y, out.data()}};
+  Floats workspace(graph.get_workspace_size() / sizeof(float) + 1);
+  const std::vector uids = {x->get_uid(), y->get_uid()};
+  ASSERT_EQ(
+      graph.execute(nullptr, pack, workspace.data(), uids, {{2}, {2}}, {{2}, {1}}).get_message(),
+      "");
+  EXPECT_EQ(out, (Floats{-1, -3, 0, 0}));
+  ASSERT_TRUE(graph.autotune(nullptr, pack, workspace.data()).is_good());
+  EXPECT_EQ(out, (Floats{-1, -2, -3, -4}));
+}
+
+TEST(CudnnFrontend, ReturnsErrorsAsCodes) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  const Tensor x = graph.tensor(Tensor_attributes().set_dim({1, 4, 4}));
+  const Tensor y = graph.pointwise(x, Pointwise_attributes().set_mode(fe::PointwiseMode_t::EXP));
+  y->set_output(true);
+  EXPECT_EQ(graph.validate().get_code(), fe::error_code_t::ATTRIBUTE_NOT_SET);
+  x->set_stride({4, 1});
+  EXPECT_EQ(graph.validate().get_code(), fe::error_code_t::INVALID_VALUE);
+  x->set_stride({16, 4, 1});
+  graph.matmul(y, y, {})->set_output(true);
+  const fe::error_t declined = graph.build({fe::HeurMode_t::A});
+  EXPECT_EQ(declined.get_code(), fe::error_code_t::GRAPH_NOT_SUPPORTED);
+  EXPECT_EQ(declined.get_message(), "Treadle has no kernel for the operation matmul");
+}
+
+}  // namespace

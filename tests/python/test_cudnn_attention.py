@@ -1,0 +1,255 @@
+"""cuDNN's sdpa and sdpa_backward, against the reference of Treadle's own attention."""
+
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from harness import device, dropout
+from harness.check import assert_matches, describe_mismatch
+from harness.cudnn import FLOAT, POINTWISE_ENGINE, Session, engines, execute, integers, random
+from harness.gradients import expected_gradients
+from harness.memory import guards_are_intact, placed, poisoned
+from treadle import cudnn
+
+# Lowering is the same for every device, and the emulator compiles slowly.
+not_emulated = pytest.mark.devices("cpu", "cuda")
+
+BOTTOM_RIGHT = cudnn.diagonal_alignment.BOTTOM_RIGHT
+CUDNN_DEFAULTS = {"layout": "bhsd", "scale": 1.0, "diagonal": "top_left"}
+
+
+def operands(batch: int = 2, heads: int = 4, sq: int = 40, skv: int = 56) -> dict[str, Tensor]:
+    return {
+        "q": random(batch, heads, sq, 64) / 4,
+        "k": random(batch, 2, skv, 64, seed=1) / 2,
+        "v": random(batch, skv, 1, 64, seed=2).transpose(1, 2),
+    }
+
+
+def declare(session: Session, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    return {name: session.input(values) for name, values in tensors.items()}
+
+
+def check(session: Session, tensors: dict[str, Tensor], theirs: Any, ours: Any) -> list[Tensor]:
+    results = session.graph.sdpa(**declare(session, tensors), generate_stats=True, **theirs)
+    out, stats = session.run(*results)
+    assert engines(session.graph)[-1] == device.ENGINE
+    assert_matches(CUDNN_DEFAULTS | tensors | ours, out, stats.squeeze(-1))
+    assert guards_are_intact(out)
+    return [out, stats]
+
+
+@not_emulated
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({}, {}),
+        ({"attn_scale": 0.25, "use_causal_mask": True}, {"scale": 0.25, "causal": True}),
+        ({"use_causal_mask_bottom_right": True}, {"causal": True, "diagonal": "bottom_right"}),
+        ({"use_causal_mask": True, "sliding_window_length": 1}, {"window": (0, 0)}),
+        (
+            {
+                "diagonal_alignment": BOTTOM_RIGHT,
+                "diagonal_band_left_bound": 7,
+                "diagonal_band_right_bound": 3,
+            },
+            {"diagonal": "bottom_right", "window": (6, 3)},
+        ),
+    ],
+)
+def test_the_scale_and_the_band_mean_what_they_do_in_cudnn(theirs: Any, ours: Any) -> None:
+    check(Session(), operands(), theirs, ours)
+
+
+@not_emulated
+def test_lengths_come_as_counts_or_as_prefix_sums() -> None:
+    session = Session()
+    kv_lengths = integers(0, 31)
+    theirs = {
+        "use_padding_mask": True,
+        "cu_seq_len_q": session.input(integers(5, 22, 62, dtype=torch.int64).flatten()),
+        "seq_len_kv": session.input(kv_lengths),
+    }
+    ours = {"q_lengths": integers(17, 40).flatten(), "kv_lengths": kv_lengths.flatten()}
+    check(session, operands(), theirs, ours)
+
+
+@not_emulated
+def test_alibi_has_the_papers_slopes_for_heads_that_are_no_power_of_two() -> None:
+    slopes = torch.tensor([2.0**-n for n in (2, 4, 6, 8, 1, 3)], device=device.MEMORY)
+    theirs = {"use_alibi_mask": True, "use_causal_mask": True}
+    check(Session(), operands(heads=6), theirs, {"alibi_slopes": slopes, "causal": True})
+
+
+def test_a_scale_and_a_seed_in_host_memory_are_read_at_each_execution() -> None:
+    session, tensors = Session(), operands()
+    scale, seed, offset = session.by_value(0.5), *(session.by_value(0, torch.int64) for _ in "so")
+    dump = session.graph.tensor([2, 4, 40, 56], [4 * 40 * 56, 1, 4 * 56, 4], FLOAT)
+    o, _ = session.graph.sdpa(
+        **declare(session, tensors), is_inference=True, attn_scale=scale,
+        dropout=(0.25, seed, offset), rng_dump=dump,
+    )  # fmt: skip
+    out, mask = session.run(o, dump)
+    for value, state in ((0.5, (2**60 + 1, 7)), (0.125, (3, 2**40))):
+        for tensor, number in zip((scale, seed, offset), (value, *state), strict=True):
+            session.on_host[tensor].fill_(number)
+        execute(session.graph, session.pack, session.on_host)
+        rng_state = torch.tensor(state, device=device.MEMORY)
+        assert torch.equal(mask, dropout.kept(0.25, rng_state, mask.shape).float())
+        ours = {"scale": value, "dropout": 0.25, "rng_state": rng_state}
+        assert_matches(CUDNN_DEFAULTS | tensors | ours, out)
+    assert set(engines(session.graph)) == {device.ENGINE, POINTWISE_ENGINE}
+
+
+@not_emulated
+def test_pages_are_followed() -> None:
+    session = Session()
+    table = integers(4, 0, 2, 5, 1, 3).view(2, 3)
+    tensors = {
+        "q": random(2, 4, 24, 64) / 8,
+        "k": random(6, 2, 16, 64),
+        "v": random(6, 2, 16, 64, seed=1),
+    }
+    declared = session.input(table.view(2, 1, 3, 1))
+    theirs = {
+        "use_padding_mask": True,
+        "seq_len_q": session.input(integers(24, 24)),
+        "seq_len_kv": session.input(integers(33, 7)),
+        "paged_attention_k_table": declared,
+        "paged_attention_v_table": declared,
+        "paged_attention_max_seq_len_kv": 40,
+    }
+    check(session, tensors, theirs, {"page_table": table, "kv_lengths": integers(33, 7).flatten()})
+
+
+def assert_gradients_match(arguments: Any, gradients: dict[str, Tensor]) -> None:
+    wanted = expected_gradients(arguments)
+    for name, actual in gradients.items():
+        value, bound = wanted[name].value, wanted[name].bound
+        assert not describe_mismatch(name, actual.reshape(value.shape), value, bound)
+
+
+@not_emulated
+def test_the_backward_pass_gives_every_gradient() -> None:
+    tensors = operands() | {"bias": random(1, 4, 40, 56)}
+    sinks = random(1, 4, 1, 1, dtype=torch.float32)
+    forward = Session()
+    ours = {"sinks": sinks.flatten(), "causal": True}
+    theirs = {"sink_token": forward.input(sinks), "use_causal_mask": True}
+    out, stats = check(forward, tensors, theirs, ours)
+
+    session, grad_out = Session(), random(*out.shape, seed=3)
+    saved = declare(
+        session, tensors | {"o": out, "stats": stats, "dO": grad_out, "sink_token": sinks}
+    )
+    wanted = {
+        "dBias": session.input(poisoned((1, 4, 40, 56), torch.float16)),
+        "dSink_token": session.input(poisoned(sinks.shape, torch.float32)),
+    }
+    results = session.graph.sdpa_backward(**saved, **wanted, use_causal_mask=True)
+    gradients = session.run(*results, *wanted.values())
+    assert engines(session.graph) == [device.ENGINE]
+    arguments = CUDNN_DEFAULTS | tensors | ours
+    arguments |= {"out": out, "lse": stats.squeeze(-1), "grad_out": grad_out}
+    assert_gradients_match(
+        arguments, dict(zip(("q", "k", "v", "bias", "sinks"), gradients, strict=True))
+    )
+
+
+@not_emulated
+def test_a_packed_batch_takes_element_offsets_and_junk_batch_strides() -> None:
+    starts, lengths, heads = integers(0, 30, 30, 75), integers(30, 0, 45), 2
+    tensors = {name: random(75, heads, 64, seed=seed) / 2 for seed, name in enumerate("qkv")}
+
+    def pack(session: Session, values: Tensor, tensor: Any = None) -> Any:
+        width = values.shape[-1]
+        tensor = tensor or session.input(values)
+        session.pack[tensor] = values
+        tensor.set_dim([3, heads, 128, width]).set_stride([2**31 - 1, width, heads * width, 1])
+        if width > 1:
+            return tensor.set_ragged_offset(session.input(starts * heads * width))
+        return tensor.set_ragged_offset(session.input(starts)).set_ragged_offset_multiplier(heads)
+
+    def begin(values: dict[str, Tensor]) -> tuple[Session, dict[str, Any]]:
+        session = Session()
+        counts = session.input(lengths)
+        keywords = {"use_padding_mask": True, "seq_len_q": counts, "seq_len_kv": counts}
+        return session, keywords | {name: pack(session, x) for name, x in values.items()}
+
+    session, keywords = begin(tensors)
+    out, lse = poisoned((75, heads, 64), torch.float16), poisoned((75, heads, 1), torch.float32)
+    o, stats = session.graph.sdpa(**keywords, generate_stats=True)
+    session.run(pack(session, out, o), pack(session, lse, stats))
+    arguments = (
+        CUDNN_DEFAULTS | tensors | {"q_offsets": starts.flatten(), "kv_offsets": starts.flatten()}
+    )
+    assert_matches(arguments, out, lse.squeeze(-1).T)
+
+    grad_out = random(75, heads, 64, seed=5)
+    session, keywords = begin(tensors | {"o": out, "stats": lse, "dO": grad_out})
+    results = session.graph.sdpa_backward(
+        **keywords, max_total_seq_len_q=128, max_total_seq_len_kv=128
+    )
+    gradients = session.run(*(pack(session, poisoned(out.shape, out.dtype), x) for x in results))
+    assert all(map(guards_are_intact, gradients))
+    arguments |= {"out": out, "lse": lse.squeeze(-1).T, "grad_out": grad_out}
+    assert_gradients_match(arguments, dict(zip("qkv", gradients, strict=True)))
+
+
+@not_emulated
+def test_virtual_results_feed_pointwise_operations() -> None:
+    session, tensors = Session(), operands()
+    o, stats = session.graph.sdpa(**declare(session, tensors), generate_stats=True)
+    negated = [session.graph.neg(x) for x in (o, stats.set_data_type(FLOAT))]
+    out, lse = session.run(negated[0], negated[1].set_data_type(FLOAT))
+    assert_matches(CUDNN_DEFAULTS | tensors, -out, -lse.squeeze(-1))
+
+
+@not_emulated
+def test_shapes_can_be_overridden_at_each_execution() -> None:
+    session = Session(is_override_shape_enabled=True)
+    declared = declare(session, operands())
+    o, _ = session.graph.sdpa(**declared, generate_stats=False)
+    session.run(o)
+    for sizes in ((3, 4, 70, 9), (1, 4, 1, 300), (3, 4, 70, 9)):
+        tensors = operands(*sizes)
+        out = poisoned(tensors["q"].shape, torch.float16, order=(0, 2, 1, 3))
+        pack = {declared[name].get_uid(): placed(x) for name, x in tensors.items()} | {
+            o.get_uid(): out
+        }
+        execute(
+            session.graph, pack, override_uids=list(pack),
+            override_shapes=[x.shape for x in pack.values()],
+            override_strides=[x.stride() for x in pack.values()],
+        )  # fmt: skip
+        assert_matches(CUDNN_DEFAULTS | tensors, out)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"use_padding_mask": True}, ValueError, "needs seq_len_q"),
+        ({"seq_len_q": ...}, ValueError, "padding mask is not set"),
+        ({"diagonal_band_left_bound": 0}, ValueError, "counts the diagonal"),
+        ({"use_causal_mask": True, "diagonal_band_right_bound": 0}, RuntimeError, "give one"),
+        ({"is_inference": True}, ValueError, "exactly one"),
+        ({"paged_attention_k_table": ...}, ValueError, "need the padding mask"),
+        ({"block_mask": ...}, cudnn.cudnnGraphNotSupportedError, "block_mask"),
+        ({"use_alibi_mask": True}, cudnn.cudnnGraphNotSupportedError, "causal"),
+        (
+            {"use_alibi_mask": True, "use_causal_mask_bottom_right": True},
+            cudnn.cudnnGraphNotSupportedError,
+            "top-left",
+        ),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(keywords: Any, error: type, message: str) -> None:
+    session = Session()
+    keywords = {k: session.input(integers(1, 1)) if v is ... else v for k, v in keywords.items()}
+    with pytest.raises(error, match=message):
+        session.run(
+            *session.graph.sdpa(**declare(session, operands()), generate_stats=True, **keywords)
+        )
