@@ -29,9 +29,10 @@ Parameters describe(Action action, const TensorMap& map, const std::array<int, 5
 }
 
 /// Returns shared memory after the load.
-std::vector<u16> load(const TensorMap& map, const std::array<int, 5>& at, int elements) {
+std::vector<u16> load(const TensorMap& map, const std::array<int, 5>& at, int elements,
+                      Action action = Action::kLoad) {
   const Buffer<u16> shared(elements, kUntouched);
-  Parameters parameters = describe(Action::kLoad, map, at, 2 * elements);
+  Parameters parameters = describe(action, map, at, 2 * elements);
   parameters.outputs[0] = shared.data();
   run(kernel_files().at("tma.cuh"), {.threads = 128}, parameters);
   return shared.read();
@@ -183,8 +184,11 @@ TEST_F(TmaRowWindow, LoadsOnlyTheRunOfRows) {
     for (int i = 0; i < rows * kRowElements; ++i) {
       expected[swizzled_index(i / 64, i % 64, 128)] = first * kRowElements + i + 1;
     }
-    EXPECT_TRUE(same(load(map_of(tensor), coordinates(first, rows), kBoxElements), expected))
-        << rows << " rows from " << first;
+    for (const Action action : {Action::kLoad, Action::kLoadOnce}) {
+      EXPECT_TRUE(
+          same(load(map_of(tensor), coordinates(first, rows), kBoxElements, action), expected))
+          << rows << " rows from " << first << (action == Action::kLoadOnce ? ", read once" : "");
+    }
   }
 }
 

@@ -52,6 +52,16 @@ TEST(Warp, ShufflesAndVotesStayWithinTheWarp) {
   EXPECT_TRUE(same(results.first, expected));
 }
 
+TEST(Warp, EveryLaneGetsItsWarpsSum) {
+  std::vector<u32> values = counting<u32>(64);
+  values[40] += 0xffffff00;  // The second sum wraps.
+  std::vector<u32> expected(32, 496);
+  expected.resize(64, 1520 - 256);
+  const auto results =
+      run_action(doing(Action::kWarpSum), {.threads = 64}, values, std::vector<u32>(64));
+  EXPECT_TRUE(same(results.first, expected));
+}
+
 TEST(Warp, AtomicsHandOutEachTicketOnce) {
   Parameters parameters = doing(Action::kAtomics);
   parameters.count = 80;
@@ -130,6 +140,66 @@ TEST(Warp, BFloat16RoundsToNearestEven) {
                           {259, 0x4382, 260},
                           {0x1.fffp127F, 0x7f80, INFINITY},
                           {-INFINITY, 0xff80, -INFINITY}});
+}
+
+constexpr u16 kFloat16NaN = 0x7fff;
+
+/// Which NaN an instruction gives is not promised.
+u16 with_one_nan(u16 bits) { return (bits & 0x7fff) > 0x7c00 ? kFloat16NaN : bits; }
+
+u16 float16_of_e4m3(int byte) {
+  const int sign = (byte & 0x80) << 8;
+  const int magnitude = byte & 0x7f;
+  if (magnitude == 0x7f) return kFloat16NaN;
+  constexpr u16 kSubnormals[8] = {0, 0x1800, 0x1c00, 0x1e00, 0x2000, 0x2100, 0x2200, 0x2300};
+  // The exponents' biases are 7 and 15.
+  return sign | (magnitude < 8 ? kSubnormals[magnitude] : (magnitude << 7) + (8 << 10));
+}
+
+TEST(Warp, EveryFloat8WidensExactlyInBothHalves) {
+  std::vector<u8> bytes;
+  for (int byte = 0; byte < 256; ++byte) {
+    bytes.insert(bytes.end(), {static_cast<u8>(byte), static_cast<u8>(byte + 77)});
+  }
+  const auto [e4m3, e5m2] = run_action(doing(Action::kWidenFloat8), {.threads = 256}, bytes,
+                                       std::vector<u16>(512), std::vector<u16>(512));
+  for (std::size_t i = 0; i < bytes.size(); ++i) {
+    EXPECT_EQ(with_one_nan(e4m3[i]), float16_of_e4m3(bytes[i])) << "byte " << i;
+    EXPECT_EQ(with_one_nan(e5m2[i]), with_one_nan(bytes[i] << 8)) << "byte " << i;
+  }
+}
+
+TEST(Warp, Float8RoundsToNearestEvenAndSaturates) {
+  struct Float8Rounding {
+    float value;
+    u8 e4m3, e5m2;
+  };
+  const std::vector<Float8Rounding> cases = {
+      {-2.5F, 0xc2, 0xc1},     {-0.0F, 0x80, 0x80},    {17, 0x58, 0x4c},
+      {19, 0x5a, 0x4d},        {18, 0x59, 0x4c},       {22, 0x5b, 0x4e},
+      {448, 0x7e, 0x5f},       {480, 0x7e, 0x60},      {61440, 0x7e, 0x7b},
+      {-INFINITY, 0xfe, 0xfb}, {0x1p-10F, 0x00, 0x14}, {0x3p-10F, 0x02, 0x1a},
+      {0x1p-17F, 0x00, 0x00},  {0x3p-17F, 0x00, 0x02}};
+  std::vector<float> values;
+  for (const Float8Rounding& rounding : cases) values.push_back(rounding.value);
+  values.push_back(NAN);
+  const auto count = static_cast<unsigned>(values.size());
+  const auto [e4m3, e5m2] = run_action(doing(Action::kRoundToFloat8), {.threads = count}, values,
+                                       std::vector<u16>(count), std::vector<u16>(count));
+  // The high byte holds 1.
+  for (std::size_t i = 0; i < cases.size(); ++i) {
+    EXPECT_EQ(e4m3[i], 0x3800 | cases[i].e4m3) << values[i];
+    EXPECT_EQ(e5m2[i], 0x3c00 | cases[i].e5m2) << values[i];
+  }
+  EXPECT_EQ(e4m3.back() & 0x7f, 0x7f);
+  EXPECT_GT(e5m2.back() & 0x7f, 0x7c);
+}
+
+TEST(Warp, PicksAnyOfEightBytes) {
+  const std::vector<u32> nibbles = {0x3210, 0x7654, 0x3120, 0x0527, 0x4444};
+  const auto results =
+      run_action(doing(Action::kPickBytes), {.threads = 5}, nibbles, std::vector<u32>(5));
+  EXPECT_TRUE(same(results.first, {0x83a2c1e0, 0xf7d6b594, 0x83c1a2e0, 0xe0b5a2f7, 0x94949494}));
 }
 
 TEST(Warp, ArithmeticIsAsGoodAsPromised) {

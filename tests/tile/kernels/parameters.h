@@ -9,16 +9,21 @@ namespace treadle::tile {
 enum class Action {
   // tma.cuh
   kLoad,
+  kLoadOnce,
   kMulticast,
   kStore,
   kStoreAdd,
   // warp.cuh
   kShuffleAndVote,
+  kWarpSum,
   kAtomics,
   kAccumulate,
   kMaximum,
   kStoreIf,
   kRound,
+  kWidenFloat8,
+  kRoundToFloat8,
+  kPickBytes,
   kArithmetic,
   kLoadMatrices,
   kStoreMatrices,

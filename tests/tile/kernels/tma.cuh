@@ -31,6 +31,8 @@ __forceinline__ void load(const Parameters& p) {
     if (p.action == Action::kMulticast) {
       const int at[5] = {p.at[0], p.at[1] + block_index() * p.width, p.at[2], p.at[3], p.at[4]};
       tma_multicast(box + block_index() * p.count, p.maps[0], at, barrier, 0b11);
+    } else if (p.action == Action::kLoadOnce) {
+      tma_load_once(box, p.maps[0], p.at, barrier);
     } else {
       tma_load(box, p.maps[0], p.at, barrier);
     }
@@ -55,9 +57,9 @@ __forceinline__ void store(const Parameters& p) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) test(const __grid_constant__ Parameters p) {
-  if (p.action == Action::kLoad || p.action == Action::kMulticast) {
-    load(p);
-  } else {
+  if (p.action == Action::kStore || p.action == Action::kStoreAdd) {
     store(p);
+  } else {
+    load(p);
   }
 }

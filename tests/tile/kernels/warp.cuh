@@ -61,6 +61,18 @@ __forceinline__ void round_and_widen(const Parameters& p) {
   *own_output<float>(p, 1, 1) = to_float(Element{static_cast<u16>(pair)});
 }
 
+__forceinline__ void widen_float8(const Parameters& p) {
+  const u16 pair = *own_input<u16>(p, 1);
+  *own_output<u32>(p, 1, 0) = to_float16_pair<Float8E4M3>(pair);
+  *own_output<u32>(p, 1, 1) = to_float16_pair<Float8E5M2>(pair);
+}
+
+__forceinline__ void round_to_float8(const Parameters& p) {
+  const float low = *own_input<float>(p, 1);
+  *own_output<u16>(p, 1, 0) = pack_float8<Float8E4M3>(low, 1.0F);
+  *own_output<u16>(p, 1, 1) = pack_float8<Float8E5M2>(low, 1.0F);
+}
+
 __forceinline__ void arithmetic(const Parameters& p) {
   const float x = *own_input<float>(p, 1);
   float* out = own_output<float>(p, 7);
@@ -137,6 +149,9 @@ extern "C" __global__ void test(const __grid_constant__ Parameters p) {
   switch (p.action) {
     case Action::kShuffleAndVote:
       return shuffle_and_vote(p);
+    case Action::kWarpSum:
+      *own_output<u32>(p, 1) = warp_sum(*own_input<u32>(p, 1));
+      return;
     case Action::kAtomics:
       return atomics(p);
     case Action::kAccumulate:
@@ -148,6 +163,13 @@ extern "C" __global__ void test(const __grid_constant__ Parameters p) {
       return store_if(p);
     case Action::kRound:
       return p.bfloat16 ? round_and_widen<BFloat16>(p) : round_and_widen<Float16>(p);
+    case Action::kWidenFloat8:
+      return widen_float8(p);
+    case Action::kRoundToFloat8:
+      return round_to_float8(p);
+    case Action::kPickBytes:
+      *own_output<u32>(p, 1) = pick_bytes(0x83a2c1e0, 0xf7d6b594, *own_input<u32>(p, 1));
+      return;
     case Action::kArithmetic:
       return arithmetic(p);
     case Action::kLoadMatrices:
