@@ -54,21 +54,24 @@ def attend_to_cache(
         cu_seqlens_k_new=new_offsets, rotary_seqlens=positions,
     )  # fmt: skip
     table, offsets = options.page_table, options.q_offsets
-    _check_rank("q", q, 4 if offsets is None else 3)
+    check_rank("q", q, 4 if offsets is None else 3)
     if offsets is not None:
-        _check_rank("cu_seqlens_q", offsets, 1)
+        check_rank("cu_seqlens_q", offsets, 1)
     batch = q.shape[0] if offsets is None else offsets.shape[0] - 1
     if cache_rows is not None:
-        _check_rank("cache_batch_idx", cache_rows, 1)
+        _check_integers("cache_batch_idx", cache_rows, batch)
         # A dense cache is a pool in which one page holds a whole sequence.
-        table = cache_rows[:, None] if table is None else table[cache_rows]
+        table = cache_rows[:, None] if table is None else _rows_of(table, cache_rows)
     elif table is None:
-        _check_rank("k_cache", k_cache, 4)
-        _check_rank("v_cache", v_cache, 4)
+        check_rank("k_cache", k_cache, 4)
+        check_rank("v_cache", v_cache, 4)
         if k_cache.shape[0] > batch:
             k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     if lengths is not None and not getattr(lengths, "ndim", 0):
         lengths = _for_each_sequence(lengths, batch, q)
+    for name, array in (("cache_seqlens", lengths), ("rotary_seqlens", positions)):
+        if array is not None:
+            _check_integers(name, array, batch)
 
     if k is not None:
         rotary = {}
@@ -108,13 +111,31 @@ def _check_companions(**arguments: Any) -> None:
             raise InvalidArgumentError(f"{name} is given without {needed}; it needs that too")
 
 
-def _check_rank(name: str, array: Any, rank: int) -> None:
+def check_rank(name: str, array: Any, rank: int) -> None:
     if not hasattr(array, "shape"):
         raise InvalidArgumentError(f"{name} is a {type(array).__name__}, but must be an array")
     if len(array.shape) != rank:
         raise InvalidArgumentError(
             f"{name} has shape {tuple(array.shape)}, but must have {rank} dim{'s' * (rank > 1)}"
         )
+
+
+def _check_integers(name: str, array: Any, batch: int) -> None:
+    check_rank(name, array, 1)
+    if array.shape[0] != batch or str(array.dtype).rpartition(".")[2] not in ("int32", "int64"):
+        raise InvalidArgumentError(
+            f"{name} has shape {tuple(array.shape)} and type {array.dtype}, but must have one "
+            f"int32 or int64 for each of the {batch} sequences"
+        )
+
+
+def _rows_of(table: Any, rows: Any) -> Any:
+    """Return table[rows], with pages of -1 for a row outside it, which would wrap or fault."""
+    check_rank("the page table", table, 2)
+    if table.shape[0] == 0:
+        return table
+    inside = rows.clip(0, table.shape[0] - 1)
+    return _library_of(table).where((inside == rows)[:, None], table[inside], -1)
 
 
 def _library_of(array: Any) -> Any:

@@ -110,6 +110,7 @@ def flash_attn_varlen_func(
         return_attn_probs, cu_seqlens_q, cu_seqlens_k,
     )  # fmt: skip
     if block_table is not None:
+        _flash.check_rank("cu_seqlens_k", cu_seqlens_k, 1)
         options = options._replace(
             page_table=block_table,
             kv_offsets=None,

@@ -191,6 +191,20 @@ def test_cache_batch_idx_picks_rows_of_a_page_table(function: Any) -> None:
     check_read(function, arguments, **table, cache_batch_idx=integers(1, 2, 0))
 
 
+@both_versions
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("outside", [-1, 3, 2**31 - 1])
+def test_a_slot_outside_the_cache_gets_no_rows(function: Any, paged: bool, outside: int) -> None:
+    q, new, caches = normal(2, 1, 4, 64), normal(2, 2, 1, 2, 64), normal(2, 3, 16, 2, 64)
+    wanted = caches.clone()
+    wanted[:, 1, 9] = new[:, 0, 0]
+    table = table_option(function, {"page_table": integers(0, 1, 2)[:, None]} if paged else {})
+    out = function(q, *caches, *new, cache_seqlens=9, cache_batch_idx=integers(1, outside), **table)
+    assert torch.equal(caches, wanted)
+    final = {"k": wanted[0, 1:2], "v": wanted[1, 1:2], "kv_lengths": integers(10)}
+    assert_matches({"q": q[:1], **final}, out[:1])
+
+
 def test_varlen_of_version_2_reads_pages() -> None:
     arguments = serving([30, 0, 4], [70, 9, 33], heads=4, k_heads=2).arguments()
     out = flash_attn2.flash_attn_varlen_func(
@@ -201,11 +215,21 @@ def test_varlen_of_version_2_reads_pages() -> None:
     assert_matches(arguments, out)
 
 
+def test_varlen_of_version_2_needs_offsets_beside_pages() -> None:
+    q, pool, table = normal(1, 2, 64), normal(1, 16, 2, 64), integers(0)[None]
+    with pytest.raises(treadle.InvalidArgumentError, match="cu_seqlens_k is a NoneType"):
+        flash_attn2.flash_attn_varlen_func(q, pool, pool, integers(0, 1), None, 1, 1, block_table=table)
+
+
 @both_versions
-def test_a_step_compiles_to_one_graph(function: Any) -> None:
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_step_compiles_to_one_graph(function: Any, paged: bool) -> None:
     torch.manual_seed(0)
     q, new, caches = normal(2, 2, 4, 64), normal(2, 2, 2, 2, 64), normal(2, 2, 30, 2, 64)
     options = {f"rotary_{name}": x for name, x in angles().items()} | {"cache_seqlens": 11}
+    if paged:
+        options |= table_option(function, {"page_table": integers(1, 0)[:, None]})
+        options["cache_batch_idx"] = integers(1, 0)
     copies = [cache.clone() for cache in caches]
     out = torch.compile(function, backend="aot_eager", fullgraph=True)(q, *copies, *new, **options)
     assert torch.equal(out, function(q, *caches, *new, **options))
@@ -218,6 +242,8 @@ def test_numpy_arrays() -> None:
     turn = {"rotary_cos": np.ones((8, 2)), "rotary_sin": np.zeros((8, 2))}
     out = VERSION_3(0 * new, *caches, new, new, cache_seqlens=3, **turn)
     np.testing.assert_allclose(out, np.full_like(new, 3))
+    pages = {"page_table": np.array([[9], [0]]), "cache_batch_idx": np.array([1])}
+    np.testing.assert_allclose(VERSION_3(0 * new, *caches, cache_seqlens=5, **pages), out)
 
 
 BAD_INPUT = {
@@ -228,6 +254,9 @@ BAD_INPUT = {
     "cache_seqlens is 1099511627776": {"cache_seqlens": 2**40},
     "cache_batch_idx has shape": {"cache_batch_idx": torch.zeros(2, 1).int()},
     "cache_batch_idx is a list": {"cache_batch_idx": [0, 1]},
+    "cache_batch_idx .* each of the 2 sequences": {"cache_batch_idx": torch.zeros(1).int()},
+    "cache_batch_idx .* type torch.bool": {"cache_batch_idx": torch.ones(2).bool()},
+    "cache_seqlens has shape": {"cache_seqlens": torch.zeros(2, 1).int()},
     "q has shape": {"q": torch.zeros(64)},
     "window_size is": {"window_size": 3},
 }
@@ -247,3 +276,10 @@ def test_bad_input_is_refused_before_anything_is_written(function: Any, message:
 def test_unserved_arguments_are_refused_by_name(name: str) -> None:
     with pytest.raises(treadle.UnsupportedError, match=f"^{name} is"):
         check_read(VERSION_3, STEP.arguments(), **{name: torch.ones(1) if "q" in name else 8})
+
+
+def test_positions_must_be_an_array() -> None:
+    q, new, caches = normal(2, 1, 4, 64), normal(2, 2, 1, 2, 64), normal(2, 2, 30, 2, 64)
+    rotary = {f"rotary_{name}": x for name, x in angles().items()}
+    with pytest.raises(treadle.InvalidArgumentError, match="rotary_seqlens is a int"):
+        VERSION_3(q, *caches, *new, cache_seqlens=3, rotary_seqlens=3, **rotary)
