@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+import treadle
 from harness import device
 from harness.case import Case, serving
-from harness.check import check, run
+from harness.check import assert_matches, check, run
 from harness.device import sample
 from harness.draw import FLOAT8
 from harness.memory import placed
@@ -130,6 +131,38 @@ def test_a_cache_with_no_room_gives_zeros(sq: int, empty: str) -> None:
     out, lse = run(arguments | cuts[empty])
     assert not out.any()
     assert (lse == -torch.inf).all()
+
+
+@decode_and_prefill
+def test_a_batch_with_no_sequences(sq: int) -> None:
+    arguments = replace(PAGED, sq=sq).arguments()
+    arguments |= {name: arguments[name][:0] for name in ("kv_lengths", "page_table")}
+    assert run(arguments | {"q": arguments["q"][:0]})[0].numel() == 0
+    out, lse = run(arguments | {"q": arguments["q"][0], "q_offsets": placed(torch.tensor([0]))})
+    assert not out.any()
+    assert (lse == -torch.inf).all()
+
+
+@pytest.mark.parametrize(("sq", "batch"), [(1, 1), (1, 40), (40, 1)])
+def test_the_longest_sequences(sq: int, batch: int) -> None:
+    """A window over one repeated page. So many keys in a batch are counted more coarsely."""
+    size, pages = 2048, 2**18 - 1
+    case = replace(PAGED, sq=sq, skv=size, kv_lengths=(size,), page_size=size, window=(1100, 0))
+    short = case.arguments()
+    out, lse = run(short | {
+        "q": short["q"].expand(batch, -1, -1, -1),
+        "page_table": short["page_table"][:, :1].expand(batch, pages),
+        "kv_lengths": placed(torch.full((batch,), size * pages)),
+    })  # fmt: skip
+    for index in {0, batch // 2, batch - 1}:
+        assert_matches(short, out[index, None], lse[index, None])
+
+
+def test_a_pool_is_refused_rather_than_copied() -> None:
+    arguments = replace(PAGED, sq=1).arguments()
+    pool = placed(arguments["k"], order=(0, 1, 3, 2))
+    with pytest.raises(treadle.InvalidArgumentError, match="pool of pages is never copied"):
+        run(arguments | {"k": pool})
 
 
 @decode_and_prefill
