@@ -115,10 +115,15 @@ void lower_pointwise(Lowering& lowering) {
     return graph.pointwise(operation, inputs, options);
   };
   TensorSpec spec = infer(lowering, arguments, build);
+  // Scalars of rank 0 suffice where another argument brings all the axes.
+  const bool needs_dims = std::ranges::none_of(arguments, [&](Index index) {
+    const Dims& dims = lowering.entry(index).dims;
+    return dims.size() == spec.dims.size() && element_count(dims) != 1;
+  });
   Tensors inputs;
   for (const Index index : arguments) {
     const bool is_mask = operation == Pointwise::kSelect && inputs.size() == 2;
-    const Tensor tensor = lowering.read(index);
+    const Tensor tensor = needs_dims ? lowering.read(index) : lowering.read_for_broadcast(index);
     inputs.push_back(is_mask ? tensor : read_as_computed(lowering, index, tensor));
   }
   const Dims strides = inherited_strides(lowering, arguments, spec);

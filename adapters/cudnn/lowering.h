@@ -89,6 +89,8 @@ class Lowering {
   /// A scalar that is passed by value comes with its dims, as a result on the device.
   Tensor read(Index index);
   std::optional<Tensor> read(std::optional<Index> index);
+  /// The same, but such a scalar has rank 0 and stays on the host.
+  Tensor read_for_broadcast(Index index) { return value(index).tensor; }
   /// A scalar that the graph carries or that lies in host memory.
   double read_number(Index index);
 
@@ -128,5 +130,6 @@ class Lowering {
 using Rule = void (*)(Lowering&);
 Rule attention_rule(std::string_view operation);
 Rule fusible_rule(std::string_view operation);
+Rule norm_rule(std::string_view operation);
 
 }  // namespace treadle::cudnn

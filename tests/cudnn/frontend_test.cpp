@@ -109,6 +109,30 @@ TEST(CudnnFrontend, ForgetsOverridesAfterTheirExecution) {
   EXPECT_EQ(out, (Floats{-1, -2, -3, -4}));
 }
 
+TEST(CudnnFrontend, FinalisesBatchStatistics) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  // Of the values 1 and 5: the sum and the sum of squares. Then scale, bias and running statistics.
+  Floats values = {6, 26, 6, 1, 7, 2, NAN, NAN, NAN, NAN, NAN, NAN};
+  std::vector<Tensor> tensors(6);
+  for (Tensor& tensor : tensors)
+    tensor = graph.tensor(Tensor_attributes().set_dim({1, 1}).set_stride({1, 1}));
+  const auto options = fe::graph::BN_finalize_attributes().set_previous_running_stats(
+      tensors[4], tensors[5], graph.tensor(0.25F));
+  for (const Tensor& result :
+       graph.bn_finalize(tensors[0], tensors[1], tensors[2], tensors[3], graph.tensor(12.0F),
+                         graph.tensor(std::int64_t{2}), options)) {
+    result->set_output(true);
+    tensors.push_back(result);
+  }
+  ASSERT_EQ(graph.build({fe::HeurMode_t::A}).get_message(), "");
+  std::unordered_map<Tensor, void*> pack;
+  for (std::size_t i = 0; i < tensors.size(); ++i) pack[tensors[i]] = &values[i];
+  Floats workspace(graph.get_workspace_size() / sizeof(float) + 1);
+  ASSERT_EQ(graph.execute(nullptr, pack, workspace.data()).get_message(), "");
+  const Floats wanted = {1.5, -3.5, 3, 0.25, 6, 3.5};
+  for (std::size_t i = 0; i < wanted.size(); ++i) EXPECT_FLOAT_EQ(values[6 + i], wanted[i]);
+}
+
 TEST(CudnnFrontend, ReturnsErrorsAsCodes) {
   Graph graph = cpu_graph(fe::DataType_t::FLOAT);
   const Tensor x = graph.tensor(Tensor_attributes().set_dim({1, 4, 4}));

@@ -1,0 +1,110 @@
+"""cuDNN's norms: which axes each takes, and where its results go. In float64, as test_norm.py
+bounds the arithmetic."""
+
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import Tensor
+from torch.testing import assert_close
+
+from harness import device
+from harness.cudnn import Session, random
+from harness.memory import guards_are_intact, poisoned
+from treadle import cudnn
+
+pytestmark = pytest.mark.devices("cpu", "cuda")
+
+DOUBLE = cudnn.data_type.DOUBLE
+TRAINING = cudnn.norm_forward_phase.TRAINING
+EPSILON = 0.25
+
+
+def doubles(*shape: int, seed: int = 0) -> Tensor:
+    return random(*shape, dtype=torch.float64, seed=seed)
+
+
+def channels_last(*shape: int) -> Tensor:
+    return doubles(*shape).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale_dims", "axes"),
+    [
+        ("layernorm", (1, 1, 5, 8), (2, 3)),
+        ("rmsnorm", (1, 6, 1, 1), (1,)),
+        ("adalayernorm", (3, 1, 1, 8), (3,)),
+        ("instancenorm", (1, 6, 1, 1), (2, 3)),
+        ("batchnorm", (1, 6, 1, 1), (0, 2, 3)),
+    ],
+)
+def test_both_passes_take_their_axes_from_the_kind_and_the_scale(
+    name: str, scale_dims: Any, axes: Any
+) -> None:
+    leaves = [channels_last(3, 6, 5, 8), doubles(*scale_dims), doubles(*scale_dims, seed=1)]
+    x, scale, bias = (leaf.clone().requires_grad_() for leaf in leaves)
+    grad = doubles(*x.shape, seed=2)
+    means = [] if name == "rmsnorm" else [x.mean(axes, keepdim=True)]
+    centred = x - sum(means)
+    inv_std = (centred.square().mean(axes, keepdim=True) + EPSILON).rsqrt()
+    y = centred * inv_std * scale + bias
+
+    session = Session(DOUBLE)
+    inputs = dict(zip(("input", "scale", "bias"), map(session.input, leaves), strict=True))
+    unset = dict.fromkeys(("in_running_mean", "in_running_var", "momentum"))
+    options = unset if name == "batchnorm" else {"norm_forward_phase": TRAINING}
+    results = getattr(session.graph, name)(**inputs, **options, epsilon=session.by_value(EPSILON))
+    actual = session.run(*filter(None, results))
+    assert_close(actual, [y, *means, inv_std])
+
+    session = Session(DOUBLE)
+    inputs = [session.input(values) for values in (grad, *leaves[:2], *actual[1:])]
+    results = getattr(session.graph, f"{name}_backward")(*inputs, *[True] * (name == "rmsnorm"))
+    assert_close(session.run(*results), torch.autograd.grad(y, (x, scale, bias), grad))
+
+
+def test_running_statistics_are_updated_in_place_and_serve_inference() -> None:
+    x, scale, bias = channels_last(4, 6, 3, 3), doubles(1, 6, 1, 1), doubles(1, 6, 1, 1, seed=1)
+    running = [doubles(1, 6, 1, 1, seed=seed).abs() for seed in (2, 3)]
+    wanted = [values.flatten().clone() for values in running]
+    y = F.batch_norm(x, *wanted, scale.flatten(), bias.flatten(), True, 0.5, EPSILON)
+
+    session = Session(DOUBLE)
+    inputs = [session.input(values) for values in (x, scale, bias, *running)]
+    results = session.graph.batchnorm(*inputs, session.by_value(EPSILON), session.by_value(0.5))
+    session.pack |= dict(zip(results[3:], running, strict=True))
+    _, mean, inv_std, *_ = session.run(*results)
+    assert_close([values.flatten() for values in running], wanted)
+
+    session = Session(DOUBLE)
+    inputs = [session.input(values) for values in (x, mean, inv_std, scale, bias)]
+    results = [session.graph.batchnorm_inference(*inputs), *session.graph.genstats(inputs[0])]
+    sums = [values.sum((0, 2, 3), keepdim=True) for values in (x, x * x)]
+    assert_close(session.run(*results), [y, *sums])
+
+
+def test_booleans_are_bits_beside_a_norm() -> None:
+    x, scale = channels_last(2, 16, 3, 1), doubles(1, 16, 1, 1)
+    positive = x * scale > 0
+    in_memory = positive.permute(0, 2, 3, 1).reshape(-1, 8)
+    bits = (in_memory * 2 ** torch.arange(8, device=device.MEMORY)).sum(1).to(torch.uint8)
+
+    session = Session(DOUBLE)
+    graph, phase = session.graph, cudnn.norm_forward_phase.INFERENCE
+    y, _ = graph.rmsnorm(phase, session.input(x), session.input(scale), epsilon=session.by_value(1))
+    given = session.input(~bits, x.shape, x.stride()).set_data_type(cudnn.data_type.BOOLEAN)
+    mask = graph.cmp_gt(y, session.by_value(0)).set_data_type(cudnn.data_type.BOOLEAN)
+    session.pack[mask] = poisoned(bits.shape, torch.uint8)
+    written, unpacked = session.run(mask, graph.identity(given))
+    assert torch.equal(written, bits)
+    assert guards_are_intact(written)
+    assert torch.equal(unpacked, (~positive).double())
+
+
+def test_a_batch_over_several_gpus_is_declined() -> None:
+    session = Session(DOUBLE)
+    x, channel = session.input(doubles(2, 4, 1, 1)), session.input(doubles(1, 4, 1, 1))
+    results = session.graph.batchnorm_backward(x, x, *[channel] * 3, peer_stats=[channel] * 2)
+    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="peer_stats"):
+        session.run(*results)
