@@ -218,7 +218,9 @@ def test_varlen_of_version_2_reads_pages() -> None:
 def test_varlen_of_version_2_needs_offsets_beside_pages() -> None:
     q, pool, table = normal(1, 2, 64), normal(1, 16, 2, 64), integers(0)[None]
     with pytest.raises(treadle.InvalidArgumentError, match="cu_seqlens_k is a NoneType"):
-        flash_attn2.flash_attn_varlen_func(q, pool, pool, integers(0, 1), None, 1, 1, block_table=table)
+        flash_attn2.flash_attn_varlen_func(
+            q, pool, pool, integers(0, 1), None, 1, 1, block_table=table
+        )
 
 
 @both_versions

@@ -180,9 +180,8 @@ TEST(Warp, Float8RoundsToNearestEvenAndSaturates) {
       {448, 0x7e, 0x5f},       {480, 0x7e, 0x60},      {61440, 0x7e, 0x7b},
       {-INFINITY, 0xfe, 0xfb}, {0x1p-10F, 0x00, 0x14}, {0x3p-10F, 0x02, 0x1a},
       {0x1p-17F, 0x00, 0x00},  {0x3p-17F, 0x00, 0x02}};
-  std::vector<float> values;
-  for (const Float8Rounding& rounding : cases) values.push_back(rounding.value);
-  values.push_back(NAN);
+  std::vector<float> values(cases.size() + 1, NAN);
+  std::ranges::transform(cases, values.begin(), &Float8Rounding::value);
   const auto count = static_cast<unsigned>(values.size());
   const auto [e4m3, e5m2] = run_action(doing(Action::kRoundToFloat8), {.threads = count}, values,
                                        std::vector<u16>(count), std::vector<u16>(count));
