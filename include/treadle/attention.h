@@ -19,8 +19,19 @@ struct Dropout {
   Tensor seed, offset;
 };
 
+/// What becomes of each scaled score, compiled into the kernels. Both tensors are made by
+/// `Graph::pointwise` from `Graph::score`, its `Graph::index` along any axis, constants, host
+/// scalars and tensors that broadcast to (B, Hq, Sq, Skv). Those tensors get no gradient.
+struct ScoreFunction {
+  /// The new score. -inf hides the key.
+  Tensor result;
+  /// The gradient at the old score, which may also use `Graph::score_gradient`. Unset means that it
+  /// is derived. A score whose weight is 0 gets 0.
+  std::optional<Tensor> gradient = {};
+};
+
 /// Options of softmax attention over Q (B, Hq, Sq, Dqk), K (B, Hk, Skv, Dqk), V (B, Hv, Skv, Dv).
-/// Scores pass through the scale, soft cap, bias, ALiBi and masks, in that order.
+/// Scores pass through the scale, soft cap or score function, bias, ALiBi and masks, in that order.
 struct AttentionOptions {
   /// Unset means 1 / sqrt(Dqk).
   std::optional<double> scale = {};
@@ -32,6 +43,7 @@ struct AttentionOptions {
   std::optional<std::int64_t> window_right = {};
   /// Positive. Scores become softcap * tanh(score / softcap).
   std::optional<double> softcap = {};
+  std::optional<ScoreFunction> score_function = {};
   /// int32 or int64 (B), read on the device and clamped to the tensors. Unset means the whole
   /// extent, or for a ragged Q or K the distance to the next offset.
   std::optional<Tensor> q_lengths = {};

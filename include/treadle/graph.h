@@ -30,6 +30,10 @@ class Graph {
                                         const AttentionOptions& options = {});
   /// float32 (B, Hq, Sq, Skv): 1 for each weight that attention's dropout keeps, and otherwise 0.
   Tensor dropout_mask(const Dropout& dropout, std::vector<std::int64_t> dims);
+  /// The arguments of a `ScoreFunction`: the scaled score, and the gradient at the new one. They
+  /// and what is made from them have no memory, and only `pointwise` and `index` take them.
+  Tensor score();
+  Tensor score_gradient();
   /// Writes new rows of K and V into their caches.
   AppendResult append_kv(const AppendInputs& inputs, const AppendOptions& options = {});
   /// Attention over the keys of 2 to 16 parts together, in the type of the first. A part's row is
@@ -46,7 +50,7 @@ class Graph {
   /// An input of rank 0 that is bound to host memory, and read before `execute` returns.
   Tensor host_scalar(DataType type, std::string name = {});
   /// Arguments broadcast as in NumPy.
-  Tensor pointwise(Pointwise operation, std::vector<Tensor> arguments,
+  Tensor pointwise(Pointwise operation, const std::vector<Tensor>& arguments,
                    const PointwiseOptions& options = {});
   /// Each element's position along `axis`, with the dims of `like`. Here and below, a negative
   /// `axis` counts from the last.

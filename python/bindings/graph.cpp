@@ -37,13 +37,13 @@ std::optional<DataType> optional_type(OptionalName name) {
 
 Device device_of(int gpu) { return gpu < 0 ? Device::cpu() : Device::cuda(gpu); }
 
-Tensor pointwise(Graph& graph, Name name, std::vector<Tensor> arguments, OptionalName type,
+Tensor pointwise(Graph& graph, Name name, const std::vector<Tensor>& arguments, OptionalName type,
                  const std::map<std::string, double>& options) {
   const auto option = [&options](const char* key) {
     return options.contains(key) ? std::optional(options.at(key)) : std::nullopt;
   };
   const auto name_of = [](Pointwise operation) { return graph::facts_of(operation).name; };
-  return graph.pointwise(named(name, Pointwise::kSelect, name_of), std::move(arguments),
+  return graph.pointwise(named(name, Pointwise::kSelect, name_of), arguments,
                          {optional_type(type), option("negative_slope"), option("lower_clip"),
                           option("upper_clip"), option("alpha"), option("beta")});
 }

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "graph/score_step.h"
 #include "treadle/attention.h"
 #include "treadle/tensor.h"
 
@@ -41,6 +42,20 @@ struct DropoutOperands {
   Operand seed, offset;
 };
 
+inline constexpr int kMostScoreSteps = 256;
+inline constexpr int kMostScoreTensors = 8;
+inline constexpr int kMostScoreHostScalars = 16;
+
+/// A validated score function.
+struct ScoreProgram {
+  /// Each comes after its arguments.
+  std::vector<ScoreStep> steps;
+  int result = 0;
+  std::optional<int> gradient;
+  /// Rank 4, and broadcast to the scores.
+  std::vector<Operand> tensors, host_scalars;
+};
+
 /// A validated attention node, with every default resolved. Batch, head counts and sequence
 /// extents are below 2^30.
 struct AttentionProblem {
@@ -58,7 +73,9 @@ struct AttentionProblem {
   std::optional<Operand> sinks;
 
   double scale = 1;
+  /// At most one of these two is set.
   std::optional<double> softcap;
+  std::optional<ScoreProgram> score_function;
   Diagonal diagonal = Diagonal::kBottomRight;
   /// Causal attention has `window_right` 0. Neither is negative.
   std::optional<std::int64_t> window_left, window_right;

@@ -5,6 +5,7 @@
 #include <iterator>
 
 #include "graph/attention_cache.h"
+#include "graph/score_function.h"
 #include "support/text.h"
 
 namespace treadle::graph {
@@ -199,6 +200,9 @@ AttentionProblem resolve_arguments(TensorTable& tensors, Tensor q_tensor, Tensor
   }
   if (const auto tensor = options.sinks) {
     problem.sinks = sinks_operand(argument_of(tensors, *tensor, "sinks"), problem.heads());
+  }
+  if (options.score_function) {
+    problem.score_function = resolve_score_function(tensors, *options.score_function, problem);
   }
   if (drops_weights(options)) problem.dropout = dropout_operands(tensors, *options.dropout);
   return problem;

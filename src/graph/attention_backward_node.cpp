@@ -4,6 +4,7 @@
 #include "graph/attention_cache.h"
 #include "graph/attention_node.h"
 #include "graph/results.h"
+#include "graph/score_function.h"
 #include "support/text.h"
 
 namespace treadle::graph {
@@ -116,6 +117,7 @@ AttentionBackwardNode add_attention_backward(TensorTable& tensors,
                            {kOutputGradient.tensor, inputs.output_gradient},
                            {kLseGradient.tensor, inputs.lse_gradient}});
   mark_as_read(tensors, uses);
+  mark_score_function(tensors, options);
 
   AttentionGradients gradients = {
       add_result(tensors), add_result(tensors), add_result(tensors), {}, {}};

@@ -5,6 +5,7 @@
 #include "graph/attention_arguments.h"
 #include "graph/attention_cache.h"
 #include "graph/results.h"
+#include "graph/score_function.h"
 #include "support/text.h"
 
 namespace treadle::graph {
@@ -62,6 +63,7 @@ void infer_results(const AttentionNode& node, TensorTable& tensors, AttentionPro
 AttentionNode add_attention(TensorTable& tensors, Tensor q, Tensor k, Tensor v,
                             const AttentionOptions& options) {
   mark_as_read(tensors, tensors_of(q, k, v, options));
+  mark_score_function(tensors, options);
   return {q, k, v, options, {.output = add_result(tensors), .lse = add_result(tensors)}};
 }
 
@@ -92,6 +94,7 @@ std::vector<OperandUse> operands_of(const AttentionProblem& problem) {
     uses.push_back({"dropout's seed", &problem.dropout->seed});
     uses.push_back({"dropout's offset", &problem.dropout->offset});
   }
+  if (problem.score_function) add_uses(uses, *problem.score_function);
   add_cache_uses(uses, problem);
   return uses;
 }

@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "graph/score_function.h"
 #include "graph/state.h"
 #include "support/text.h"
 
@@ -77,6 +78,14 @@ Tensor Graph::dropout_mask(const Dropout& dropout, std::vector<std::int64_t> dim
   return state().add(graph::add_dropout_mask(state().tensors, dropout, std::move(dims)));
 }
 
+Tensor Graph::score() {
+  return graph::add_score_argument(state().tensors, graph::ScoreStep::Kind::kScore);
+}
+
+Tensor Graph::score_gradient() {
+  return graph::add_score_argument(state().tensors, graph::ScoreStep::Kind::kGradient);
+}
+
 AppendResult Graph::append_kv(const AppendInputs& inputs, const AppendOptions& options) {
   return state().add(graph::add_append(state().tensors, inputs, options));
 }
@@ -102,12 +111,21 @@ Tensor Graph::host_scalar(DataType type, std::string name) {
   return graph::add_host_scalar(state().tensors, type, std::move(name));
 }
 
-Tensor Graph::pointwise(Pointwise operation, std::vector<Tensor> arguments,
+Tensor Graph::pointwise(Pointwise operation, const std::vector<Tensor>& arguments,
                         const PointwiseOptions& options) {
-  return add_fusible(state(), graph::PointwiseCall{operation, options}, std::move(arguments));
+  graph::TensorTable& tensors = state().tensors;
+  if (graph::depends_on_scores(tensors, arguments)) {
+    return graph::add_score_call(tensors, operation, arguments, options);
+  }
+  const Tensor result = add_fusible(state(), graph::PointwiseCall{operation, options}, arguments);
+  graph::note_host_call(tensors, result, operation, arguments, options);
+  return result;
 }
 
 Tensor Graph::index(Tensor like, int axis, DataType type) {
+  if (graph::depends_on_scores(state().tensors, {like})) {
+    return graph::add_score_position(state().tensors, axis, type);
+  }
   return add_fusible(state(), graph::Index{axis, type}, {like});
 }
 
@@ -179,7 +197,7 @@ void Graph::validate() {
 }
 
 const TensorSpec& Graph::spec(Tensor tensor) const {
-  state().tensors.check_handle(tensor, "tensor");
+  state().tensors.check_owner(tensor, "tensor");
   return state().tensors[tensor.id].spec;
 }
 

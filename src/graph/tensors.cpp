@@ -134,6 +134,14 @@ Tensor TensorTable::add(TensorRecord record) {
 }
 
 void TensorTable::check_handle(Tensor tensor, std::string_view argument) const {
+  check_owner(tensor, argument);
+  if (records_[tensor.id].depends_on_scores) {
+    refuse(argument, " depends on the scores, which are never in memory; only pointwise, index ",
+           "and a ScoreFunction take it");
+  }
+}
+
+void TensorTable::check_owner(Tensor tensor, std::string_view argument) const {
   if (tensor.graph != tag_ || tensor.id < 0 || tensor.id >= size()) {
     refuse(argument, " (id ", tensor.id,
            ") is not a tensor of this graph; pass one that this graph returned");

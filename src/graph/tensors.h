@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "graph/footprint.h"
+#include "graph/score_step.h"
 #include "treadle/tensor.h"
 
 namespace treadle::graph {
@@ -50,6 +51,11 @@ struct TensorRecord {
   bool is_in_memory = true;
   std::optional<Alias> alias = {};
 
+  /// Whether it has a value only within a score function.
+  bool depends_on_scores = false;
+  /// How a score function computes it. Also set for what is made of constants and host scalars.
+  std::optional<ScoreStep> score_step = {};
+
   [[nodiscard]] bool is_needed() const {
     return is_read || is_consumed || storage == Storage::kOutput;
   }
@@ -63,6 +69,8 @@ class TensorTable {
   /// Throws InvalidArgument past `kMostTensors`.
   Tensor add(TensorRecord record);
   /// Throws InvalidArgument, naming `argument`, unless this table made the handle.
+  void check_owner(Tensor tensor, std::string_view argument) const;
+  /// Also refuses a tensor that depends on the scores.
   void check_handle(Tensor tensor, std::string_view argument) const;
 
   [[nodiscard]] int size() const { return static_cast<int>(records_.size()); }

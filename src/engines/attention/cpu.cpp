@@ -51,7 +51,8 @@ class CpuAttention final : public Executable {
         groups_(problem_.heads() / group_),
         spread_segments_(segments_to_spread(problem_, group_, settings.threads)),
         task_rows_(rows_per_task(problem_, group_, spread_segments_ > 0 ? 1 : settings.threads)),
-        workers_(problem_, settings.threads) {
+        workers_(problem_, settings.threads),
+        score_function_(workers_.place_score_function(problem_, settings, false)) {
     lay_out_scratch();
   }
 
@@ -59,7 +60,7 @@ class CpuAttention final : public Executable {
 
   void run(const Execution& execution) const override {
     const attention::BatchLayout layout = batch_layout(problem_, execution);
-    const cpu::AttentionCall call = cpu::attention_call(problem_, execution);
+    const cpu::AttentionCall call = cpu::attention_call(problem_, execution, score_function_);
     if (spread_segments_ > 0) attend_segments(layout, call, execution.workspace);
     attend_rows(layout, call, execution.workspace);
   }
@@ -151,6 +152,7 @@ class CpuAttention final : public Executable {
   int64_t spread_segments_;
   int task_rows_;
   cpu::Workers workers_;
+  std::vector<cpu::PlacedEvaluator> score_function_;
   cpu::AttentionScratch scratch_ = {};
 };
 

@@ -58,7 +58,8 @@ class CpuAttentionBackward final : public Executable {
         group_(cpu::head_group(problem_.forward)),
         family_(head_family(problem_.forward)),
         undivided_keys_(most_undivided_keys(problem_.forward, settings.threads)),
-        workers_(problem_.forward, settings.threads) {
+        workers_(problem_.forward, settings.threads),
+        score_function_(workers_.place_score_function(problem_.forward, settings, true)) {
     lay_out_scratch();
   }
 
@@ -66,7 +67,8 @@ class CpuAttentionBackward final : public Executable {
 
   void run(const Execution& execution) const override {
     const attention::BackwardLayout batch = backward_layout(problem_, execution);
-    const cpu::AttentionCall call = cpu::attention_call(problem_.forward, execution);
+    const cpu::AttentionCall call =
+        cpu::attention_call(problem_.forward, execution, score_function_);
     const BackwardTask blank = {call, problem_, batch, scratch_};
     run_sequences(blank, execution.workspace);
     if (problem_.bias_gradient) run_bias(blank, execution.workspace);
@@ -184,6 +186,7 @@ class CpuAttentionBackward final : public Executable {
   int64_t family_;
   int64_t undivided_keys_;
   cpu::Workers workers_;
+  std::vector<cpu::PlacedEvaluator> score_function_;
   cpu::BackwardScratch scratch_ = {};
 };
 

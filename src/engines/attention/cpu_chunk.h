@@ -199,7 +199,8 @@ class BackwardChunk {
                 places.size(), 0, tile::round_up<std::int64_t>(size, kLanes<T>));
   }
 
-  /// Turns scores into P Z, and dO V^T into dS: at the cap's input, or else at its output.
+  /// Turns scores into P Z, and dO V^T into dS: at the input of the cap or the score function, or
+  /// else at its output.
   void differentiate_row(const Row& row, Range keys, ScoreRow<T> weights, ScoreRow<T> gradients,
                          bool through_cap) const {
     const int count = weights.count;
@@ -209,9 +210,14 @@ class BackwardChunk {
       return;
     }
     std::array<T, kBlockKeys> slopes;
+    std::array<T, kBlockKeys> unmodified;
     std::array<T, kBlockKeys> factors;
     const bool capped = forward_.softcap.has_value();
     if (capped) weights.apply_cap(view_.cap(), slopes.data());
+    if (forward_.score_function) {
+      std::copy_n(weights.scores, count, unmodified.data());
+      view_.modify_scores(weights, keys, row.query, task_.scratch);
+    }
     view_.adjust_scores(weights, keys, row.query);
     weights.normalise(row.lse);
     if (forward_.dropout) {
@@ -219,6 +225,10 @@ class BackwardChunk {
       gradients.multiply_by(factors.data());
     }
     gradients.differentiate_softmax(weights.scores, row.delta);
+    if (forward_.score_function && through_cap) {
+      view_.modify_gradients(gradients, unmodified.data(), keys, row.query, task_.scratch);
+      gradients.clear_where_zero(weights.scores);
+    }
     if (forward_.dropout) weights.multiply_by(factors.data());
     if (capped && through_cap) gradients.multiply_by(slopes.data());
   }

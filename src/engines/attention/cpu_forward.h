@@ -177,6 +177,8 @@ class AttentionForward {
     for (int i = 0; i < rows; ++i, scores.scores += kBlockKeys) {
       T& so_far = states_.peak(first_row + i);
       if (problem_.softcap) scores.apply_cap(view_.cap());
+      if (problem_.score_function)
+        view_.modify_scores(scores, keys, queries_[first_row + i], task_.scratch);
       view_.adjust_scores(scores, keys, queries_[first_row + i]);
       const T peak = scores.peak(so_far);
       references[i] = peak == -kInfinity<T> ? 0 : peak;  // -inf minus -inf would be NaN.
@@ -248,6 +250,7 @@ class AttentionForward {
 };
 
 inline void attend(const AttentionTask& task) {
+  task.call.prepare_score_function(task.scratch);
   if (task.call.problem.q.type == DataType::kFloat64) {
     AttentionForward<double>(task).run();
   } else {

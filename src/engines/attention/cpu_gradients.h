@@ -214,6 +214,7 @@ void differentiate_as(const BackwardTask& task) {
 }
 
 inline void differentiate(const BackwardTask& task) {
+  task.call.prepare_score_function(task.scratch);
   if (task.problem.forward.q.type == DataType::kFloat64) {
     differentiate_as<double>(task);
   } else {

@@ -60,7 +60,7 @@ Settings choose_settings(const AttentionProblem& problem, const Knobs& knobs) {
     }
   }
   if (threads == 0) threads = default_thread_count();
-  return {useful_threads(problem, threads), kernels_of(vector_bytes)};
+  return {useful_threads(problem, threads), kernels_of(vector_bytes), &batch_kernels(vector_bytes)};
 }
 
 int head_group(const AttentionProblem& problem) {
@@ -69,12 +69,14 @@ int head_group(const AttentionProblem& problem) {
       std::gcd(problem.heads() / problem.k.dims[1], problem.heads() / problem.v.dims[1]));
 }
 
-AttentionCall attention_call(const AttentionProblem& problem, const Execution& execution) {
+AttentionCall attention_call(const AttentionProblem& problem, const Execution& execution,
+                             std::span<const PlacedEvaluator> score_function) {
   AttentionCall call = {problem,
                         execution.addresses,
                         {},
                         cache_rows(problem.k, execution),
-                        cache_rows(problem.v, execution)};
+                        cache_rows(problem.v, execution),
+                        score_function};
   if (problem.dropout) call.dropout = dropout_parameters(*problem.dropout, execution);
   return call;
 }
@@ -95,6 +97,20 @@ int64_t Workers::whole_panels(int64_t elements) const {
 }
 
 int64_t Workers::take(int64_t elements) { return std::exchange(elements_, elements_ + elements); }
+
+std::vector<PlacedEvaluator> Workers::place_score_function(const AttentionProblem& problem,
+                                                           const Settings& settings,
+                                                           bool with_gradient) {
+  std::vector<PlacedEvaluator> parts;
+  const auto place = [&](codegen::ScorePart part) {
+    ScoreEvaluator evaluator(problem, part, *settings.batches, kBlockKeys);
+    const int64_t first = take(static_cast<int64_t>(evaluator.scratch_bytes()) / element_bytes_);
+    parts.push_back({std::move(evaluator), first * element_bytes_});
+  };
+  if (problem.score_function) place(codegen::ScorePart::kResult);
+  if (problem.score_function && with_gradient) place(codegen::ScorePart::kGradient);
+  return parts;
+}
 
 std::size_t Workers::workspace_bytes() const {
   return table_bytes_ + kWidestVectorBytes +

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "engines/attention/cpu_task.h"
 #include "engines/cpu/thread_pool.h"
@@ -22,6 +23,7 @@ std::optional<std::string> decline(const Problem& /*problem*/, Device device) {
 struct Settings {
   int threads;
   const AttentionKernels* kernels;
+  const BatchKernels* batches;
 };
 
 /// Throws InvalidArgument for a knob that is unknown or out of range.
@@ -30,7 +32,8 @@ Settings choose_settings(const graph::AttentionProblem& problem, const Knobs& kn
 /// How many adjacent query heads share both their key head and their value head.
 int head_group(const graph::AttentionProblem& problem);
 
-AttentionCall attention_call(const graph::AttentionProblem& problem, const Execution& execution);
+AttentionCall attention_call(const graph::AttentionProblem& problem, const Execution& execution,
+                             std::span<const PlacedEvaluator> score_function);
 
 /// Threads, each with scratch memory of its own in the workspace. Sizes count scores' elements.
 class Workers {
@@ -43,6 +46,10 @@ class Workers {
 
   /// Adds a buffer of whole vectors to each thread's scratch memory, and returns its offset.
   std::int64_t take(std::int64_t elements);
+
+  /// The `AttentionCall::score_function` of a pass, with memory taken for it.
+  std::vector<PlacedEvaluator> place_score_function(const graph::AttentionProblem& problem,
+                                                    const Settings& settings, bool with_gradient);
 
   /// Sets the size of one more buffer, which all threads share.
   void share(std::int64_t elements) { shared_elements_ = elements; }

@@ -96,6 +96,22 @@ class SequenceView {
         {0, sequence_.q_length});
   }
 
+  /// Applies the score function to `scores`, whose first is of `keys.begin`.
+  void modify_scores(ScoreRow<T> scores, Range keys, const Query<T>& query,
+                     std::byte* scratch) const {
+    const auto& [evaluator, offset] = call_.score_function[0];
+    evaluator.run(call_.addresses, scratch + offset, run_of(scores, keys, query), scores.scores,
+                  nullptr, scores.scores);
+  }
+
+  /// Takes gradients back through the score function, which was given `scores`.
+  void modify_gradients(ScoreRow<T> gradients, const T* scores, Range keys, const Query<T>& query,
+                        std::byte* scratch) const {
+    const auto& [evaluator, offset] = call_.score_function[1];
+    evaluator.run(call_.addresses, scratch + offset, run_of(gradients, keys, query), scores,
+                  gradients.scores, gradients.scores);
+  }
+
   /// Applies what follows the cap: the bias, ALiBi and the masks. The first score is of
   /// `keys.begin`.
   void adjust_scores(ScoreRow<T> scores, Range keys, const Query<T>& query) const {
@@ -127,6 +143,12 @@ class SequenceView {
 
   [[nodiscard]] int head_of(const graph::Operand& k_or_v, int query_head) const {
     return static_cast<int>(query_head / (problem_.heads() / k_or_v.dims[1]));
+  }
+
+  [[nodiscard]] ScoreRun run_of(ScoreRow<T> scores, Range keys, const Query<T>& query) const {
+    return {{sequence_.batch, query.head, query.token, static_cast<int>(keys.begin)},
+            static_cast<int>(keys.size()),
+            scores.count};
   }
 
   /// From a tensor of dims (B or 1, H or 1).

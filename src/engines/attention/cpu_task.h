@@ -11,6 +11,7 @@
 #include "attention/cache_rows.h"
 #include "attention/dropout.h"
 #include "attention/sequence.h"
+#include "engines/attention/cpu_score_function.h"
 #include "engines/cpu/convert.h"
 #include "graph/attention.h"
 
@@ -36,6 +37,12 @@ struct Range {
   }
 };
 
+/// A part of the score function, and where its memory lies in each worker's scratch, in bytes.
+struct PlacedEvaluator {
+  ScoreEvaluator evaluator;
+  std::int64_t offset;
+};
+
 /// What all tasks of one execution share.
 struct AttentionCall {
   const graph::AttentionProblem& problem;
@@ -43,6 +50,14 @@ struct AttentionCall {
   /// Set only if the problem has dropout.
   attention::DropoutParameters dropout;
   attention::CacheRows k_rows, v_rows;
+  /// Empty, or the score function, and in the backward pass its gradient too.
+  std::span<const PlacedEvaluator> score_function = {};
+
+  /// Each task starts with this.
+  void prepare_score_function(std::byte* scratch) const {
+    for (const auto& part : score_function)
+      part.evaluator.prepare(addresses, scratch + part.offset);
+  }
 
   /// From element `first` on, along the last dim.
   [[nodiscard]] Elements elements(const graph::Operand& operand, std::int64_t first) const {

@@ -59,6 +59,7 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
     return std::string("q has type ") + name_of(problem.q.type) +
            "; it must be float16 or bfloat16";
   }
+  if (problem.score_function) return "it takes no score function";
   if (auto reason = decline_layout("q", problem.q)) return reason;
   if (auto reason = decline_layout("k", problem.k)) return reason;
   if (auto reason = decline_layout("v", problem.v)) return reason;

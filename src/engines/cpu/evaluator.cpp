@@ -14,7 +14,9 @@ const BatchKernels& batch_kernels([[maybe_unused]] int vector_bytes) {
   return kBaselineBatches;
 }
 
-Evaluator::Evaluator(const codegen::Expression& expression, const BatchKernels& kernels) {
+Evaluator::Evaluator(const codegen::Expression& expression, const BatchKernels& kernels,
+                     int elements)
+    : batch_bytes_(elements * sizeof(double)) {
   const std::vector<Term>& terms = expression.terms();
   const std::vector<int> needed = expression.reach(expression.results());
   // The term after which a batch is free again. Inputs, constants and results keep theirs.
@@ -34,10 +36,10 @@ Evaluator::Evaluator(const codegen::Expression& expression, const BatchKernels& 
   for (const int index : needed) {
     const Term& term = terms[index];
     if (term.op == Op::kInput) {
-      places[index] = term.detail * kBatchBytes;
+      places[index] = term.detail * batch_bytes_;
       continue;
     }
-    if (spare.empty() || term.op == Op::kConstant) spare.push_back(batches_++ * kBatchBytes);
+    if (spare.empty() || term.op == Op::kConstant) spare.push_back(batches_++ * batch_bytes_);
     places[index] = spare.back();
     spare.pop_back();
     if (term.op == Op::kConstant) {
@@ -61,7 +63,7 @@ Evaluator::Evaluator(const codegen::Expression& expression, const BatchKernels& 
 void Evaluator::prepare(std::byte* scratch) const {
   for (const Constant& constant : constants_) {
     with_held_type(constant.term.type, [&]<class T>(T) {
-      std::fill_n(reinterpret_cast<T*>(scratch + constant.place), kBatchElements,
+      std::fill_n(reinterpret_cast<T*>(scratch + constant.place), batch_bytes_ / sizeof(double),
                   static_cast<T>(constant.term.constant()));
     });
   }

@@ -37,15 +37,17 @@ const BatchKernels& batch_kernels(int vector_bytes);
 /// Immutable. Each thread brings scratch memory of its own, aligned to 8 bytes.
 class Evaluator {
  public:
-  Evaluator(const codegen::Expression& expression, const BatchKernels& kernels);
+  /// `elements` is the most in a run, and a multiple of `kBatchGroup`.
+  Evaluator(const codegen::Expression& expression, const BatchKernels& kernels,
+            int elements = kBatchElements);
 
-  [[nodiscard]] std::size_t scratch_bytes() const { return batches_ * kBatchBytes; }
+  [[nodiscard]] std::size_t scratch_bytes() const { return batches_ * batch_bytes_; }
   /// Sets the constants. Once is enough for any number of runs.
   void prepare(std::byte* scratch) const;
   /// Where the elements of an input go, in the type that they are held in. A run leaves them as
   /// they were.
   [[nodiscard]] std::byte* input(std::byte* scratch, int number) const {
-    return scratch + number * kBatchBytes;
+    return scratch + number * batch_bytes_;
   }
   void run(std::byte* scratch, int count) const;
   [[nodiscard]] const std::byte* result(const std::byte* scratch, int number) const {
@@ -66,6 +68,7 @@ class Evaluator {
   std::vector<Instruction> instructions_;
   std::vector<Constant> constants_;
   std::vector<std::size_t> results_;
+  std::size_t batch_bytes_;
   std::size_t batches_ = 0;
 };
 
