@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "arguments.h"
+#include "score_program.h"
 #include "torch.h"
 #include "treadle/error.h"
 
@@ -26,6 +27,8 @@ enum Field : std::uint8_t {
   kEngine,
   kBatchInvariant,
   kMaxQLength,
+  kScoreProgram,
+  kScoreArrays,
   kFieldCount
 };
 
@@ -141,7 +144,8 @@ Request scalars_of(const nb::tuple& options) {
                   .dropout = dropout_of(field(options, kDropout)),
                   .batch_invariant = to_bool(field(options, kBatchInvariant), "batch_invariant")},
       .deterministic = to_bool(field(options, kDeterministic), "deterministic"),
-      .max_q_length = max_q_length_of(field(options, kMaxQLength))};
+      .max_q_length = max_q_length_of(field(options, kMaxQLength)),
+      .score_program = to_optional_text(field(options, kScoreProgram), "score_program")};
 }
 
 }  // namespace
@@ -168,6 +172,23 @@ Description::Description(const Request& request, Graph& graph)
     options_.dropout->offset = input(kOffset);
   }
   for (const Role role : {kQOffsets, kKvOffsets, kQ, kK, kV}) optional_input(role);
+  if (!request.score_program.empty()) {
+    options_.score_function = add_score_function(graph, request.score_program, score_extents(),
+                                                 std::span(request.arrays).subspan(kScoreArray),
+                                                 std::span(tensors_).subspan(kScoreArray));
+  }
+}
+
+std::array<std::int64_t, 4> Description::score_extents() const {
+  const std::vector<std::int64_t> q = spec(kQ).dims;
+  const auto capacity = [this](Role cache, const Array* table) {
+    return spec(cache).dims[2] * (table != nullptr && table->rank() > 1 ? table->dims[1] : 1);
+  };
+  const Array* const table = request_.arrays[kPageTable];
+  const Array* const v_table = request_.arrays[kVPageTable];
+  const std::int64_t keys =
+      std::min(capacity(kK, table), capacity(kV, v_table != nullptr ? v_table : table));
+  return {q[0], q[1], q[2], options_.max_kv_length.value_or(keys)};
 }
 
 Tensor Description::input(Role role) { return tensors_[role] = graph_.input(spec(role)); }
@@ -214,6 +235,7 @@ TensorSpec Description::spec(Role role) const {
 
 bool is_plain_torch_call(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options) {
   check_is_whole(options);
+  if (nb::len(field(options, kScoreArrays)) > 0) return false;
   constexpr int kOptionArrays = kRngState + 1;
   std::array<nb::handle, kBias + kOptionArrays> arrays = {q, k, v};
   for (int i = 0; i < kOptionArrays; ++i) arrays[kBias + i] = field(options, i);
@@ -232,6 +254,7 @@ AttentionCall::AttentionCall(nb::handle q, nb::handle k, nb::handle v, const nb:
     }
   }
   if (request_.options.dropout) read_rng_state(field(options, kRngState));
+  if (!request_.score_program.empty()) read_score_arrays(field(options, kScoreArrays));
   check_all_is_used(request_);
   check_ranks(request_);
 }
@@ -250,6 +273,17 @@ void AttentionCall::read_rng_state(nb::handle rng_state) {
   keep(kSeed, Array(state));
   state.data = static_cast<std::int64_t*>(state.data) + state.strides[0];
   keep(kOffset, std::move(state));
+}
+
+void AttentionCall::read_score_arrays(nb::handle arrays) {
+  int role = kScoreArray;
+  for (const nb::handle array : arrays) {
+    if (role == kRoleCount) {
+      throw Unsupported("score_mod reads more than " + std::to_string(kRoleCount - kScoreArray) +
+                        " tensors, which is the most; each way of indexing one counts");
+    }
+    keep(static_cast<Role>(role++), call_.read_elements(array, "a tensor of score_mod"));
+  }
 }
 
 ResultSpec AttentionCall::out_spec(const char* name) const {
@@ -313,7 +347,7 @@ void AttentionCall::run(std::string_view operation, Pass pass) {
   key.add(request_.heads_first, options.scale, options.causal, options.diagonal,
           options.window_left, options.window_right, options.softcap,
           options.dropout ? options.dropout->probability : 0.0, request_.deterministic,
-          options.batch_invariant, request_.max_q_length);
+          options.batch_invariant, request_.max_q_length, request_.score_program);
   call_.run(operation, std::move(key), request_.arrays, engine_, [&](Graph& graph) {
     Description description(request_, graph);
     pass(request_, graph, description);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "call.h"
+#include "graph/attention.h"
 #include "treadle/attention.h"
 #include "treadle/graph.h"
 
@@ -42,7 +43,9 @@ enum Role : std::uint8_t {
   kGradV,
   kGradBias,
   kGradSinks,
-  kRoleCount
+  /// The first of those that a score function reads.
+  kScoreArray,
+  kRoleCount = kScoreArray + graph::kMostScoreTensors
 };
 
 /// Everything the graph depends on.
@@ -53,6 +56,8 @@ struct Request {
   AttentionOptions options;
   bool deterministic = false;
   std::optional<std::int64_t> max_q_length;
+  /// Empty if there is no score function.
+  std::string_view score_program = {};
 };
 
 /// Adds a request's arrays to a graph, with their dims in the graph's order.
@@ -72,6 +77,7 @@ class Description {
 
  private:
   [[nodiscard]] TensorSpec spec(Role role) const;
+  [[nodiscard]] std::array<std::int64_t, 4> score_extents() const;
 
   const Request& request_;
   Graph& graph_;
@@ -111,6 +117,7 @@ class AttentionCall {
  private:
   void keep(Role role, Array&& array);
   void read_rng_state(nb::handle rng_state);
+  void read_score_arrays(nb::handle arrays);
   void make_rows_readable(Role role, Array& array);
 
   Call call_;

@@ -10,7 +10,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "graph/pointwise.h"
+#include "names.h"
 #include "treadle/treadle.h"
 
 namespace treadle::python {
@@ -21,18 +21,8 @@ using Dims = std::vector<std::int64_t>;
 using Name = const std::string&;
 using OptionalName = const std::optional<std::string>&;
 
-template <class Enum, class NameOf>
-Enum named(Name name, Enum last, const NameOf& name_of) {
-  for (int i = 0; i <= static_cast<int>(last); ++i) {
-    if (name == name_of(static_cast<Enum>(i))) return static_cast<Enum>(i);
-  }
-  throw InvalidArgument("nothing is called " + name);
-}
-
-DataType type_of(Name name) { return named(name, DataType::kUInt8, name_of); }
-
 std::optional<DataType> optional_type(OptionalName name) {
-  return name ? std::optional(type_of(*name)) : std::nullopt;
+  return name ? std::optional(type_named(*name)) : std::nullopt;
 }
 
 Device device_of(int gpu) { return gpu < 0 ? Device::cpu() : Device::cuda(gpu); }
@@ -42,8 +32,7 @@ Tensor pointwise(Graph& graph, Name name, const std::vector<Tensor>& arguments, 
   const auto option = [&options](const char* key) {
     return options.contains(key) ? std::optional(options.at(key)) : std::nullopt;
   };
-  const auto name_of = [](Pointwise operation) { return graph::facts_of(operation).name; };
-  return graph.pointwise(named(name, Pointwise::kSelect, name_of), arguments,
+  return graph.pointwise(pointwise_named(name), arguments,
                          {optional_type(type), option("negative_slope"), option("lower_clip"),
                           option("upper_clip"), option("alpha"), option("beta")});
 }
@@ -127,14 +116,15 @@ void bind_graph(nb::module_& module) {
       .def("input",
            [](Graph& graph, Name type, Dims dims, Dims strides, std::string name) {
              return graph.input(
-                 {type_of(type), std::move(dims), std::move(strides), {}, std::move(name)});
+                 {type_named(type), std::move(dims), std::move(strides), {}, std::move(name)});
            })
       .def("constant", [](Graph& graph, double value,
-                          Name type) { return graph.constant(value, type_of(type)); })
-      .def("host_scalar", [](Graph& graph, Name type) { return graph.host_scalar(type_of(type)); })
+                          Name type) { return graph.constant(value, type_named(type)); })
+      .def("host_scalar",
+           [](Graph& graph, Name type) { return graph.host_scalar(type_named(type)); })
       .def("pointwise", &pointwise, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("index", [](Graph& graph, Tensor like, int axis,
-                       Name type) { return graph.index(like, axis, type_of(type)); })
+                       Name type) { return graph.index(like, axis, type_named(type)); })
       .def("reduce", &reduce, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("reshape", &Graph::reshape)
       .def("slice", &slice)

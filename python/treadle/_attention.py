@@ -9,6 +9,7 @@ from treadle import _core
 from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array, use_stream
 from treadle._options import DROPOUT, Options, Parts, check_window, cut
+from treadle._score_function import NO_SCORE_FUNCTION, ScoreMod, trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,8 @@ def attention(
     diagonal: Literal["bottom_right", "top_left"] = "bottom_right",
     window: tuple[int | None, int | None] = (None, None),
     softcap: float | None = None,
+    score_mod: ScoreMod | None = None,
+    score_mod_gradient: ScoreMod | None = None,
     q_lengths: Array | None = None,
     kv_lengths: Array | None = None,
     q_offsets: Array | None = None,
@@ -61,9 +64,9 @@ def attention(
 ) -> Any:
     """Compute softmax(scale * q @ k.T) @ v on the device that holds the arrays.
 
-    Scores pass through the scale, soft cap, bias, ALiBi and masks, in that order. A row that sees
-    no key gives 0. With PyTorch tensors, both results are differentiable in q, k, v, bias and
-    sinks, and the call follows autocast and can be compiled. A call with a page table,
+    Scores pass through the scale, soft cap or `score_mod`, bias, ALiBi and masks, in that order. A
+    row that sees no key gives 0. With PyTorch tensors, both results are differentiable in q, k, v,
+    bias and sinks, and the call follows autocast and can be compiled. A call with a page table,
     `kv_starts` or FP8 keys and values has no gradients.
 
     The offsets of anything written must not decrease, and each sequence must end by the next
@@ -83,6 +86,10 @@ def attention(
         diagonal: Query i's diagonal is key i + kv_length - q_length, or with "top_left" key i.
         window: The visible keys left and right of the diagonal, not counting it. None means all.
         softcap: Scores become softcap * tanh(score / softcap).
+        score_mod: A function of (score, b, h, q_idx, kv_idx) that gives the new score. It is traced
+            and compiled into the kernels. The tensors that it reads get no gradient.
+        score_mod_gradient: A function of (grad, score, b, h, q_idx, kv_idx) that gives the gradient
+            at the old score from that at the new one. It is derived by default.
         q_lengths: (B,), int32 or int64: the queries in use in each sequence.
         kv_lengths: (B,), int32 or int64: the keys in use in each sequence.
         q_offsets: (B + 1,), int32 or int64: the token at which each sequence starts in q and out.
@@ -124,11 +131,14 @@ def attention(
     """
     if type(window) is not tuple or len(window) != 2:  # Spares most calls a call.
         check_window(window)
+    program, arrays = NO_SCORE_FUNCTION
+    if score_mod is not None or score_mod_gradient is not None:
+        program, arrays = trace(q, score_mod, score_mod_gradient)
     options = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
         page_table, v_page_table, kv_starts, k_descale, v_descale, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
-        engine, batch_invariant, max_q_length,
+        engine, batch_invariant, max_q_length, program, arrays,
     )  # fmt: skip
     if stream is None:
         return attend(q, k, v, options, return_lse, out, lse)
@@ -189,6 +199,8 @@ def attention_backward(
     diagonal: Literal["bottom_right", "top_left"] = "bottom_right",
     window: tuple[int | None, int | None] = (None, None),
     softcap: float | None = None,
+    score_mod: ScoreMod | None = None,
+    score_mod_gradient: ScoreMod | None = None,
     q_lengths: Array | None = None,
     kv_lengths: Array | None = None,
     q_offsets: Array | None = None,
@@ -230,11 +242,14 @@ def attention_backward(
         The gradients, with None for those not asked for. Rows outside every sequence get 0.
     """
     check_window(window)
+    program, arrays = NO_SCORE_FUNCTION
+    if score_mod is not None or score_mod_gradient is not None:
+        program, arrays = trace(q, score_mod, score_mod_gradient)
     options = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
         None, None, None, None, None, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
-        engine, False, max_q_length,
+        engine, False, max_q_length, program, arrays,
     )  # fmt: skip
     arguments = (q, k, v, options, out, lse, grad_out, grad_lse, bias_gradient, sinks_gradient)
     buffers = (grad_q, grad_k, grad_v, grad_bias, grad_sinks)

@@ -39,6 +39,9 @@ class Options(NamedTuple):
     engine: str | None = None
     batch_invariant: bool = False
     max_q_length: int | None = None
+    # A traced score function, and the arrays that it reads.
+    score_program: str | None = None
+    score_arrays: Any = ()
 
 
 DROPOUT = Options._fields.index("dropout")

@@ -12,10 +12,14 @@ from torch import Tensor
 from treadle import _core
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._options import ARRAY_COUNT, CACHE_ARRAYS, Options, Parts, cut
+from treadle._score_function import trace_eagerly
 from treadle._torch_state import is_differentiated, is_intercepted
 from treadle.torch import _operators
 
 _ARRAY_NAMES = ("q", "k", "v", *Options._fields[:ARRAY_COUNT])
+
+# Unlike torch.compiler.disable, this does not import the compiler.
+trace_outside_graph = torch._disable_dynamo(trace_eagerly)
 
 
 class TreadleAttention(torch.autograd.Function):  # type: ignore[misc]
@@ -63,6 +67,9 @@ def attention(
     options = _with_rng_state(options, q)
     arrays = (q, k, v, *options[:ARRAY_COUNT])
     differentiated = _is_differentiated(arrays)
+    if options.score_arrays:
+        _check_score_arrays(options.score_arrays, differentiated)
+        arrays += tuple(options.score_arrays)
     if differentiated:
         _operators.refuse_given_results(("out", "lse"), (given_out, given_lse))
     if is_intercepted(torch, arrays):
@@ -91,6 +98,18 @@ def fused_attention(
         _operators.autocast(q), _operators.autocast(fused), parts, *_with_rng_state(options, fused)
     )
     return results if return_lse else results[0]
+
+
+def _check_score_arrays(arrays: tuple[Any, ...], differentiated: bool) -> None:
+    for array in arrays:
+        if not isinstance(array, Tensor):
+            if differentiated:
+                raise InvalidArgumentError(
+                    f"score_mod reads a {type(array).__name__}, but must read PyTorch tensors "
+                    "while an input requires grad"
+                )
+        elif array.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(_operators.SCORE_ARRAYS_HAVE_NO_GRADIENT)
 
 
 def _with_rng_state(options: Options, like: Tensor) -> Options:

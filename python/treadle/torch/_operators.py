@@ -17,6 +17,10 @@ SLOPES_HAVE_NO_GRADIENT = (
     "alibi_slopes requires grad, but Treadle computes no gradient for them; pass "
     "alibi_slopes.detach(), or learn them through a bias"
 )
+SCORE_ARRAYS_HAVE_NO_GRADIENT = (
+    "score_mod reads a tensor that requires grad, but Treadle computes no gradient for those; "
+    "detach it, or learn it through a bias"
+)
 
 _GRADIENT_NAMES = ("grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks")
 _OPTIONS = (
@@ -25,7 +29,7 @@ _OPTIONS = (
     "Tensor? kv_starts, Tensor? k_descale, Tensor? v_descale, Tensor? rng_state, str layout, "
     "float? scale, bool causal, str diagonal, SymInt? window_left, SymInt? window_right, "
     "float? softcap, float dropout, bool deterministic, str? engine, bool batch_invariant, "
-    "SymInt? max_q_length"
+    "SymInt? max_q_length, str? score_program, Tensor[] score_arrays"
 )
 # The results follow the inputs' strides, so a compiler must keep those as it traced them.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -150,7 +154,7 @@ def backward(
     """Return the five gradients, by way of the operator only if PyTorch has to see it."""
     results = (out, lse, grad_out, grad_lse)
     wanted = (bias_gradient or buffers[3] is not None, sinks_gradient or buffers[4] is not None)
-    tensors = (q, k, v, *results, *options[:ARRAY_COUNT])
+    tensors = (q, k, v, *results, *options[:ARRAY_COUNT], *options[-1])
     if is_differentiated(torch, tensors):
         refuse_given_results(_GRADIENT_NAMES, buffers)
     elif not is_intercepted(torch, tensors):
@@ -161,8 +165,8 @@ def backward(
 
 def save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
     """Keep what `differentiate` needs of the forward operator's inputs and results."""
-    ctx.save_for_backward(*output, *inputs[: 3 + ARRAY_COUNT])
-    ctx.scalars = inputs[3 + ARRAY_COUNT :]
+    ctx.save_for_backward(*output, *inputs[: 3 + ARRAY_COUNT], *inputs[-1])
+    ctx.scalars = inputs[3 + ARRAY_COUNT : -1]
     ctx.set_materialize_grads(False)
 
 
@@ -176,14 +180,23 @@ def differentiate(
     out, lse, q, k, v, *arrays = ctx.saved_tensors
     if grad_out is None:
         grad_out = torch.zeros_like(out)
-    options = (*arrays, *ctx.scalars)
+    score_arrays = arrays[ARRAY_COUNT:]
+    options = (*arrays[:ARRAY_COUNT], *ctx.scalars, score_arrays)
     bias_gradient, sinks_gradient, slopes_gradient = ctx.needs_input_grad[3:6]
     if slopes_gradient:
         raise UnsupportedError(SLOPES_HAVE_NO_GRADIENT)
+    if any(array.requires_grad for array in score_arrays):
+        raise UnsupportedError(SCORE_ARRAYS_HAVE_NO_GRADIENT)
     gradients = backward(
         q, k, v, options, out, lse, grad_out, grad_lse, bias_gradient, sinks_gradient, buffers
     )
-    return (*gradients, *(None,) * (len(options) - 2))
+    # An operator's list of tensors is matched by a list.
+    is_list = isinstance(ctx.needs_input_grad[-1], list)
+    return (
+        *gradients,
+        *(None,) * (len(options) - 3),
+        [None] * len(score_arrays) if is_list else None,
+    )
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
