@@ -56,7 +56,7 @@ class Program:
             return self.lift(value.item())
         if not hasattr(value, "__dlpack__"):
             raise InvalidArgumentError(
-                f"score_mod uses a {type(value).__name__} as a value; it must be a number or an array"
+                f"score_mod uses a {type(value).__name__} where a number or an array must be"
             )
         return self.read(value, ())
 
@@ -88,7 +88,7 @@ class _PartlyIndexed:
                 )
         if len(index) > self.array.ndim:
             raise InvalidArgumentError(
-                f"score_mod gives {len(index)} indices to a tensor of shape {tuple(self.array.shape)}"
+                f"score_mod gives {len(index)} indices to a tensor of {self.array.ndim} dims"
             )
         if len(index) < self.array.ndim:
             return _PartlyIndexed(self.program, self.array, index)
@@ -228,10 +228,8 @@ def _convert(p: Program, value: Any, dtype: Any) -> Symbol:
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _arithmetic(name) for name in ("add", "sub", "mul", "neg", "abs", "floor", "ceil")},
-    **{
-        name: _giving(float, name)
-        for name in ["div", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "tan", "erf", "tanh", "sigmoid"]
-    },
+    **{name: _giving(float, name) for name in ("div", "exp", "log", "sqrt", "rsqrt", "reciprocal")},
+    **{name: _giving(float, name) for name in ("sin", "cos", "tan", "erf", "tanh", "sigmoid")},
     **{name: _giving(float, name) for name in ("softplus", "gelu")},
     **{
         name: _giving(bool, name)
@@ -275,9 +273,8 @@ def _apply(name: str, values: Any, options: dict[str, Any]) -> Any:
     name = name.removeprefix("__").removesuffix("__")
     operation = _OPERATIONS.get(_SYNONYMS.get(name, name))
     if operation is None:
-        raise UnsupportedError(
-            f"score_mod calls {name}, which is not served; these are: {', '.join(sorted(_OPERATIONS))}"
-        )
+        served = ", ".join(sorted(_OPERATIONS))
+        raise UnsupportedError(f"score_mod calls {name}, which is not served; these are: {served}")
     nested = values[1] if name == "getitem" and isinstance(values[1], tuple) else ()
     program = next(
         v.program for v in (*values, *nested, *options.values()) if isinstance(v, Symbol)

@@ -12,6 +12,7 @@ from torch import Tensor
 from harness.memory import placed
 from harness.pages import paginate
 from harness.reference import Arguments, sequences, used_positions
+from harness.score_functions import score_function
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -38,6 +39,8 @@ class Case:
     diagonal: str = "bottom_right"
     window: tuple[int | None, int | None] = (None, None)
     softcap: float | None = None
+    # A name in score_functions.py.
+    score_function: str | None = None
     # Any of these four sets the batch size.
     q_lengths: Sequence[int] | None = None
     kv_lengths: Sequence[int] | None = None
@@ -111,6 +114,9 @@ class Case:
         if self.dropout:
             arguments["dropout"] = self.dropout
             arguments["rng_state"] = placed(torch.tensor(self.rng_state))
+        if self.score_function is not None:
+            scores = (batch, self.heads, self.sq, self.skv)
+            arguments |= score_function(self.score_function, scores, random)
         poison_padding(arguments)
         return arguments | self._descales(random) | self._cache(arguments, random)
 

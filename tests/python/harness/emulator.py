@@ -6,11 +6,13 @@ import functools
 import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from harness.reference import Arguments
+from treadle import _attention, _score_function
 
 DLPACK_CUDA = 2
 # In a DLManagedTensor, the device type follows the data pointer.
@@ -75,7 +77,12 @@ class DeviceArray:
 @contextlib.contextmanager
 def on_device(arguments: Arguments) -> Iterator[Arguments]:
     """Yields the arguments with each tensor as an array on the emulated GPU."""
-    with Registry() as registry:
+
+    def trace(*given: Any) -> Any:
+        program, arrays = _score_function.trace(*given)
+        return program, tuple(DeviceArray(array, registry) for array in arrays)
+
+    with Registry() as registry, mock.patch.object(_attention, "trace", trace):
         yield {
             name: DeviceArray(value, registry) if isinstance(value, Tensor) else value
             for name, value in arguments.items()

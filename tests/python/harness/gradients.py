@@ -26,6 +26,7 @@ from harness.reference import (
     unpack,
     unpack_lse,
 )
+from harness.score_functions import slope_and_bound
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,14 @@ def dense_bounds(
     ds = Bounded(p * difference, p_bound * difference.abs() + (p + p_bound) * difference_bound)
     ds = Bounded(ds.value, ds.bound + ds.value.abs().clamp(max=smallest))
 
-    scale, c = scale_of(arguments), ds
+    scale, c, slope = scale_of(arguments), ds, None
     if (softcap := arguments.get("softcap")) is not None:
         slope = 1 - torch.tanh(q @ k.mT * (scale / softcap)).square()
         slope_bound = 2 * score_errors / softcap
-        bound = ds.bound * (slope + slope_bound) + ds.value.abs() * slope_bound
+    elif arguments.get("score_mod") is not None:
+        slope, slope_bound = slope_and_bound(arguments, q @ k.mT * scale, score_errors)
+    if slope is not None:
+        bound = ds.bound * (slope.abs() + slope_bound) + ds.value.abs() * slope_bound
         c = Bounded(ds.value * slope, bound + ds.value.abs().clamp(max=smallest))
     # The scale may be applied before the rounding.
     c = Bounded(c.value * scale, c.bound * abs(scale) + (c.value * scale).abs().clamp(max=smallest))

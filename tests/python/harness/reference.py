@@ -6,6 +6,7 @@ Query rows are i and key columns j. With d the key on the diagonal of row i:
     S = -inf unless the bias keeps it, j < kv_length and d - left <= j <= d + right
     LSE = log(exp(sink) + sum_j exp(S)),  P = exp(S - LSE),  O = (M * P) V
 
+A score function takes the place of the soft cap.
 M is 0 where dropout drops a weight, and otherwise 1 / (1 - dropout).
 A row that sees no key has O = 0 and LSE = sink. Rows past q_length have O = 0 and LSE = -inf.
 A KV cache is first turned into the plain K and V that it stands for.
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness import dropout
+from harness import dropout, score_functions
 
 # Keyword arguments of treadle.attention, q, k and v among them.
 Arguments = dict[str, Any]
@@ -206,6 +207,8 @@ def scores_and_errors(
     if (softcap := arguments.get("softcap")) is not None:
         scores = softcap * torch.tanh(scores / softcap)
         errors += 8 * roundoff * softcap + tanh_error * scores.abs()
+    if arguments.get("score_mod") is not None:
+        scores, errors = score_functions.modified(arguments, scores, errors, roundoff, tanh_error)
     if (bias := arguments.get("bias")) is not None:
         if bias.dtype == torch.bool:
             visible = visible & bias
