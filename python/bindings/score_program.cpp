@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "names.h"
+#include "support/text.h"
 #include "treadle/error.h"
 
 namespace treadle::python {
@@ -37,10 +38,9 @@ TensorSpec spec_of(const Array& array, const std::string& axes, const Extents& e
     const auto axis = static_cast<std::size_t>(axes[dim] - '0');
     if (axis >= extents.size()) refuse_program();
     if (array.dims[dim] < extents[axis]) {
-      throw InvalidArgument("score_mod indexes dim " + std::to_string(dim) +
-                            " of a tensor of shape " + array.dims.text() + " with " +
-                            kIndices[axis] + ", so that must have at least " +
-                            std::to_string(extents[axis]) + " elements");
+      support::refuse("score_mod indexes dim ", dim, " of a tensor of shape ", array.dims.vector(),
+                      " with ", kIndices[axis], ", so that must have at least ", extents[axis],
+                      " elements");
     }
     spec.dims[axis] = extents[axis];
     spec.strides[axis] += array.strides[dim];

@@ -53,7 +53,7 @@ FORMULAS: list[Callable[..., Any]] = [
     lambda s, b, h, i, j: s * ((i > j) ^ (j >= 3)) + s.where(~(i != j) | (h <= b) & (j < 2), 1),
     lambda s, b, h, i, j: s.to(torch.bfloat16).to(s.dtype) + (3 * s).long() + j.float(),
     lambda s, b, h, i, j: s.masked_fill(j > i, torch.finfo(s.dtype).min),
-    lambda s, b, h, i, j: TABLE[i, j] * s + TABLE[j][j] - TABLE[-1, h] + TABLE[3][b] * j,
+    lambda s, b, h, i, j: TABLE[i, j] * s + TABLE[j, j] - TABLE[-1, h] + TABLE[3][b] * j,
     lambda s, b, h, i, j: TABLE[:5, :7] * s + TABLE[:3, :1, None] * j - TABLE[0, 0] * j,
 ]
 
@@ -62,6 +62,12 @@ FORMULAS: list[Callable[..., Any]] = [
 @pytest.mark.parametrize("number", range(len(FORMULAS)))
 def test_a_formula_means_what_it_does_on_tensors(number: int) -> None:
     assert_means_the_same(FORMULAS[number])
+
+
+@on_cpu
+def test_indices_may_come_one_at_a_time() -> None:
+    chained = attend(lambda s, b, h, i, j: s + TABLE[i][j] * TABLE[h][2])
+    assert torch.equal(chained, attend(lambda s, b, h, i, j: s + TABLE[i, j] * TABLE[h, 2]))
 
 
 @on_cpu

@@ -23,13 +23,14 @@ SCORE_ARRAYS_HAVE_NO_GRADIENT = (
 )
 
 _GRADIENT_NAMES = ("grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks")
+# The list is never None, but vmap refuses an operator with a list that is not optional.
 _OPTIONS = (
     "Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, Tensor? q_lengths, Tensor? kv_lengths, "
     "Tensor? q_offsets, Tensor? kv_offsets, Tensor? page_table, Tensor? v_page_table, "
     "Tensor? kv_starts, Tensor? k_descale, Tensor? v_descale, Tensor? rng_state, str layout, "
     "float? scale, bool causal, str diagonal, SymInt? window_left, SymInt? window_right, "
     "float? softcap, float dropout, bool deterministic, str? engine, bool batch_invariant, "
-    "SymInt? max_q_length, str? score_program, Tensor[] score_arrays"
+    "SymInt? max_q_length, str? score_program, Tensor[]? score_arrays"
 )
 # The results follow the inputs' strides, so a compiler must keep those as it traced them.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)

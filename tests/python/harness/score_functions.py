@@ -25,7 +25,7 @@ def score_function(name: str, shape: tuple[int, ...], random: torch.Generator) -
     def mixed(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
         cap = caps[b, h]
         near = cap * torch.tanh(s / cap) - slopes[h] * (i - j).abs() + table[1, h, i, j]
-        return torch.where((documents[b][i] == documents[b, j]) | (j % 7 == 0), near, -inf)
+        return torch.where((documents[b, i] == documents[b, j]) | (j % 7 == 0), near, -inf)
 
     functions: dict[str, ScoreMod] = {
         "cap": lambda s, b, h, i, j: 5 * torch.tanh(s / 5),
