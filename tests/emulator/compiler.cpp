@@ -19,7 +19,7 @@ namespace treadle::emulator {
 namespace {
 
 const std::vector<std::string> kCommand = {
-    TREADLE_EMULATOR_COMPILER, "-std=c++20", "-O1", "-pipe", "-w", "-Wno-psabi", "-fPIC", "-shared",
+    TREADLE_EMULATOR_COMPILER, "-std=c++20", "-Og", "-pipe", "-w", "-Wno-psabi", "-fPIC", "-shared",
     "-nostdinc", "-nostdlib", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing",
     "-fno-math-errno", "-fno-stack-protector", "-fvisibility=hidden", "-fmax-errors=5",
     "-Wl,-z,defs",
