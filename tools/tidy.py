@@ -1,8 +1,9 @@
 """Runs clang-tidy on every C++ source of a configured build, and on the kernels.
 
 clang-tidy spends most of its time in system headers, so a folder's sources are joined and checked
-as one. A source that draws a message there, perhaps only by sharing a name with another, is checked
-again without those that passed. It fails only if it fails alone. Findings in headers count at once.
+as one, with the private names that they share made distinct. A source that draws a message there is
+checked again without those that passed, and fails only if it fails alone. Findings in headers count
+at once.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import accumulate
@@ -27,6 +28,11 @@ MEANINGFUL_FLAG = re.compile(r"-I|-isystem|-D|-U|-std=")
 ERROR = re.compile(r"^(?=(?:.*:\d+:\d+: )?error: )", re.MULTILINE)
 # A macro between sources makes readability-duplicate-include forget the includes so far.
 SEPARATOR = "#define TREADLE_NEXT_SOURCE\n#undef TREADLE_NEXT_SOURCE\n"
+UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
+TYPE = re.compile(r"^(?:struct|class|enum class|enum) (\w+)", re.MULTILINE)
+VALUE_OR_ALIAS = re.compile(
+    r"^(?!using enum|using namespace)[\w[][^(={\n]*? (\w+)(?:[([;]| =)", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,22 @@ def movable_text(path: Path) -> str:
     return re.sub(r'#include "([^"]+)"', absolute, path.read_text()) + "\n" + SEPARATOR
 
 
+def with_distinct_names(texts: list[str]) -> list[str]:
+    """Number the names of unnamed namespaces that could clash. A wrong guess only costs a run."""
+    private = ["".join(UNNAMED_NAMESPACE.findall(text)) for text in texts]
+    counts = Counter(name for text in private for name in set(VALUE_OR_ALIAS.findall(text)))
+    # GoogleTest looks this one up.
+    del counts["PrintTo"]
+    renamed = []
+    for index, (text, own) in enumerate(zip(texts, private, strict=True)):
+        # A function may be an overload of a header's, so it keeps its name if it can.
+        shared = [name for name in VALUE_OR_ALIAS.findall(own) if counts[name] > 1]
+        for name in {*shared, *TYPE.findall(own)}:
+            text = re.sub(rf'(?<![.>:/"])\b{name}\b', f"{name}_{index}", text)
+        renamed.append(text)
+    return renamed
+
+
 def run_tidy(program: str, source: Source) -> str:
     """Return what clang-tidy has to say if it fails, and otherwise nothing."""
     command = [program, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", *source.options]
@@ -123,7 +145,7 @@ def check(program: str, batch: list[Source]) -> tuple[str, list[list[Source]]]:
     """Return the findings, and the batches that remain to be checked."""
     if len(batch) == 1:
         return run_tidy(program, batch[0]), []
-    texts = [movable_text(source.path) for source in batch]
+    texts = with_distinct_names([movable_text(source.path) for source in batch])
     flags = tuple(dict.fromkeys(flag for source in batch for flag in source.flags))
     with tempfile.TemporaryDirectory() as folder:
         joined = Path(folder) / "joined.cpp"
