@@ -200,7 +200,7 @@ Schedule split_with_norms(const Graph::State& graph, Device device) {
   Schedule schedule = split(plain);
   for (Step& step : schedule.steps) {
     for (int& node : step.nodes) node = origins[node];
-    step.nodes.erase(std::ranges::unique(step.nodes).begin(), step.nodes.end());
+    step.nodes.erase(std::unique(step.nodes.begin(), step.nodes.end()), step.nodes.end());
   }
   std::vector<TensorSpec> added;
   for (int id = graph.tensors.size(); id < plain.tensors.size(); ++id) {
