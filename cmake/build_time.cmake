@@ -14,7 +14,8 @@ endfunction()
 function(treadle_precompile target)
   get_target_property(sources ${target} SOURCES)
   list(LENGTH sources count)
-  if(count GREATER 3)
+  get_target_property(is_joined ${target} UNITY_BUILD)
+  if(count GREATER 3 AND NOT is_joined)
     target_precompile_headers(${target} PRIVATE
       <algorithm> <array> <cmath> <functional> <locale> <map> <memory> <numeric> <optional>
       <sstream> <string> <string_view> <vector> ${ARGN})

@@ -129,7 +129,7 @@ Snapshot take_snapshot(const Settings& settings, const std::vector<RecordedNode>
     description.nodes.push_back(std::move(node));
   }
   // Offsets join the list while it is walked.
-  for (std::size_t i = 0; i < sources.size(); ++i) {
+  for (std::size_t i = 0; i < sources.size(); ++i) {  // NOLINT(modernize-loop-convert)
     const auto& offset = sources[i]->ragged_offset;
     description.tensors.push_back(
         {*sources[i], offset ? std::optional(index_of(offset)) : std::nullopt});

@@ -80,7 +80,8 @@ std::string DeviceProgram::text(const Region& region, const std::string& name,
                                ? accesses[i].type
                                : expression.terms()[expression.results()[configs[i].slot]].type;
     std::string& list = is_input ? inputs : outputs;
-    list += (list.empty() ? "" : ",") + text_of(accesses[i].type, value, configs[i]);
+    if (!list.empty()) list += ',';
+    list += text_of(accesses[i].type, value, configs[i]);
   }
   return concat(codegen::device_function(expression, name + "Function", accuracy), "struct ", name,
                 " : ", name, "Function {\n  static constexpr treadle::pointwise::Config kConfig = ",
