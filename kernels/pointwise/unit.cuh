@@ -57,8 +57,12 @@ class Input {
     }
   }
 
+  /// For a kernel that brings a vector or a uniform element by another way.
+  __forceinline__ auto& pack() { return packs_[0]; }
+
+  template <class Given>
   [[nodiscard]] __forceinline__ auto read(Slot<A::kConfig.slot> /*slot*/, int k,
-                                          float given) const {
+                                          Given given) const {
     if constexpr (kAccess.pattern == Pattern::kRegister) {
       return given;
     } else {

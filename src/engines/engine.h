@@ -16,7 +16,8 @@
 
 namespace treadle::codegen {
 struct Region;
-}
+struct RowChain;
+}  // namespace treadle::codegen
 
 namespace treadle::engines {
 
@@ -71,5 +72,6 @@ std::span<const DropoutMaskEngine* const> engines_for(const graph::DropoutMaskPr
 std::span<const AppendEngine* const> engines_for(const graph::AppendProblem& problem);
 std::span<const MergeEngine* const> engines_for(const graph::MergeProblem& problem);
 std::span<const RegionEngine* const> engines_for(const codegen::Region& region);
+std::span<const Engine<codegen::RowChain>* const> engines_for(const codegen::RowChain& chain);
 
 }  // namespace treadle::engines

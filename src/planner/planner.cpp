@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "graph/state.h"
+#include "planner/chains.h"
 #include "planner/choice.h"
 #include "planner/neighbours.h"
 #include "planner/norms.h"
@@ -31,6 +32,7 @@ Schedule schedule_of(const Graph::State& graph, Device device) {
     }
   }
   Schedule schedule = split_with_norms(graph, device);
+  chain_regions(graph, schedule.steps, device);
   absorb_regions(graph.tensors, schedule.steps);
   return schedule;
 }

@@ -5,12 +5,13 @@
 #include <vector>
 
 #include "codegen/region.h"
+#include "codegen/row_chain.h"
 #include "graph/state.h"
 
 namespace treadle::planner {
 
 struct Step {
-  graph::Operations::ProblemOr<codegen::Region> problem;
+  graph::Operations::ProblemOr<codegen::Region, codegen::RowChain> problem;
   /// The nodes whose work it does, in order. A long list is cut short.
   std::vector<int> nodes;
   /// The ids of the tensors that it writes.

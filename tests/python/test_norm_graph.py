@@ -42,6 +42,11 @@ TYPES = device.sample(
 SOME_KINDS = device.sample(list(KINDS), emulator=["layer", "rms", "adaptive", "instance"])
 
 
+def assert_one_kernel(plan, is_held=True):
+    if device.NAME != "cpu":
+        assert (plan.explain().startswith("step 0: norm") and len(plan.engines()) == 1) == is_held
+
+
 def forward(kind, dtype, parameter_dtype, seed=0, **layout):
     norms = Norms(seed)
     x = norms.random(kind.dims, dtype, mean=1.5, order=kind.order, **layout)
@@ -69,7 +74,7 @@ def backward(kind, dtype, parameter_dtype, seed=0, **layout):
 @pytest.mark.parametrize("name", SOME_KINDS)
 @pytest.mark.parametrize("direction", [forward, backward])
 def test_each_kind(direction, name, types):
-    direction(KINDS[name], *types).check_norms()
+    assert_one_kernel(direction(KINDS[name], *types).check_norms(), KINDS[name].is_held)
 
 
 @pytest.mark.parametrize("seed", device.sample(range(40), emulator=range(2)))
@@ -101,7 +106,7 @@ def test_residual_zero_centred_scale_activation_float8_and_amax(subtract_mean):
     scaled = norms.call("mul", active, norms.input(torch.tensor([100.0])))
     amax = norms.reduce("abs_max", active, (0, 1))
     norms.outputs(total, result.inv_std, norms.stored(scaled, torch.float8_e4m3fn), amax)
-    norms.check_norms()
+    assert_one_kernel(norms.check_norms())
 
 
 def test_backward_takes_an_activation_and_adds_a_residual():
@@ -111,7 +116,7 @@ def test_backward_takes_an_activation_and_adds_a_residual():
     x = norms.call("identity", x, dtype=float32)
     grad_x, *others = norms.norm_backward(grad, x, scale=norms.random((136,), float32))
     norms.outputs(norms.stored(norms.call("add", grad_x, extra), float16), *others)
-    norms.check_norms()
+    assert_one_kernel(norms.check_norms())
 
 
 def test_a_reshaped_result_and_a_second_norm():
@@ -119,7 +124,7 @@ def test_a_reshaped_result_and_a_second_norm():
     first = norms.norm(norms.random((2, 9, 48), float32), subtract_mean=False).output
     second = norms.norm(norms.call("add", first, norms.random((2, 9, 48), float32))).output
     norms.output(norms.reshape(second, (18, 3, 16)))
-    norms.check_norms()
+    assert_one_kernel(norms.check_norms())
 
 
 @pytest.mark.devices("cpu", "cuda")

@@ -69,6 +69,9 @@ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+/// The compiler forgets what it knew of the value, so work on it stays after this point.
+__forceinline__ void make_opaque(u32& value) { asm volatile("" : "+r"(value)); }
+
 /// On global or shared memory. Returns the value before.
 __forceinline__ int atomic_add(int* address, int value) { return atomicAdd(address, value); }
 

@@ -31,10 +31,6 @@ constexpr int64_t kThreadsPerSm = 4096;
 // Less work than this many rounds of loads does not repay combining a thread's totals.
 constexpr int64_t kLeastRounds = 2;
 
-pointwise::Extent extent_of(int64_t size) {
-  return {size, tile::Divisor::of(static_cast<int>(std::clamp<int64_t>(size, 1, INT32_MAX)))};
-}
-
 /// The least n for which 2^n is at least `count`.
 int bits_for(int64_t count) {
   return std::bit_width(static_cast<std::uint64_t>(std::max<int64_t>(count, 1) - 1));

@@ -130,6 +130,10 @@ bool DeviceProgram::bind(std::span<pointwise::Operand> operands, const Execution
   return is_aligned;
 }
 
+pointwise::Extent extent_of(int64_t size) {
+  return {size, tile::Divisor::of(static_cast<int>(std::clamp<int64_t>(size, 1, INT32_MAX)))};
+}
+
 bool takes_vectors(const DeviceProgram& program, std::size_t i, int width) {
   const Loop& columns =
       program.loops[program.config.columns_are_reduced ? program.config.kept_loops : 0];

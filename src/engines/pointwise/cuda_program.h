@@ -45,6 +45,8 @@ struct DeviceProgram {
 DeviceProgram embedded_program(const codegen::Region& region, std::span<const int> in_registers,
                                int width);
 
+pointwise::Extent extent_of(std::int64_t size);
+
 /// Whether one aligned access reaches `width` columns of the access numbered `i`.
 bool takes_vectors(const DeviceProgram& program, std::size_t i, int width);
 

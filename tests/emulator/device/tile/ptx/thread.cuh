@@ -54,6 +54,7 @@ void grow_registers() {
 }
 
 // Launches never overlap here.
+inline void make_opaque(u32& /*value*/) {}
 inline void wait_for_previous_grid() {}
 inline void allow_next_grid() {}
 

@@ -1,0 +1,249 @@
+#include "engines/norm/cuda_config.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "engines/kernel_text.h"
+#include "engines/knobs.h"
+#include "support/text.h"
+
+namespace treadle::engines {
+namespace {
+
+using codegen::Access;
+using codegen::Fold;
+using codegen::Region;
+using pointwise::Pattern;
+using std::int64_t;
+using support::concat;
+using tile::ceil_div;
+
+static_assert(norm::kMostTotals == codegen::kMostTotals);
+
+constexpr int kMostUnits = 32;
+constexpr int kMostSlots = 8;
+// These leave a thread 128 registers.
+constexpr int kMostLanes = 512;
+constexpr int kPersistentThreads = 512;
+// Beyond so many, an SM has too few blocks for one's loads to cover another's arithmetic.
+constexpr int kMostLanesForOneRow = 256;
+constexpr int kThreadsForOneRow = 128;
+constexpr int kBytesInThread = 64;
+// Of an SM, beside the rows that it works on.
+constexpr int kBytesInFlight = 64 * 1024;
+constexpr int kRegistersInSm = 65536;
+// For addresses, counters and one unit's arithmetic.
+constexpr int kWorkingRegisters = 44;
+
+int words_in(int bytes) { return ceil_div(bytes, 4); }
+
+std::string text_of(const norm::Config& config) {
+  std::string stages = "{";
+  for (const int stage : config.stage_of) stages += concat(stage, ',');
+  return FieldList()
+      .add("threads", config.threads)
+      .add("lanes", config.lanes)
+      .add("units", config.units)
+      .add("group_loops", config.group_loops)
+      .add("is_persistent", config.is_persistent)
+      .add("totals", config.totals)
+      .add("stage_of", stages + '}')
+      .add("carries_scalars", config.carries_scalars)
+      .add("fixed_inputs", config.fixed_inputs)
+      .add("late_inputs", config.late_inputs)
+      .add("staged_inputs", config.staged_inputs)
+      .add("slots", config.slots)
+      .add("slot_bytes", config.slot_bytes)
+      .text();
+}
+
+}  // namespace
+
+ChainKernel::ChainKernel(const codegen::RowChain& chain, int shared_limit, Knobs& knobs)
+    : inputs_(static_cast<int>(chain.region.inputs.size())) {
+  const Region& region = chain.region;
+  const Loops loops(region);
+  if (!loops.columns.is_reduced || iterations(loops.reduced) > 1) {
+    obstacle = "the normalised axes are not one run, innermost in memory";
+    return;
+  }
+  config.totals = static_cast<int>(chain.stages.size());
+  std::ranges::copy(chain.stages, config.stage_of);
+  for (int i = config.totals; i < std::ssize(region.outputs); ++i) {
+    if (region.outputs[i].fold == Fold::kNone) continue;
+    if (region.outputs[i].fold == Fold::kMean) obstacle = "it cannot carry a mean from row to row";
+    carried.push_back(inputs_ + i);
+    const codegen::Term& term = region.expression.terms()[region.expression.results()[i]];
+    carried_registers_ += words_in(size_of(term.type));
+  }
+  order_loops(region, loops);
+  choose_width();
+  if (columns().size / program.config.width > kMostUnits * kMostLanes ||
+      loops.kept_elements() > graph::kDimLimit) {
+    obstacle = concat("it cannot hold ", loops.kept_elements(), " rows of ", columns().size);
+  }
+  if (obstacle) return;
+  share_rows(knobs);
+  place_inputs(shared_limit, knobs);
+}
+
+void ChainKernel::order_loops(const Region& region, const Loops& loops) {
+  std::vector<Loop> nest(loops.kept.rbegin(), loops.kept.rend());
+  const auto is_summed = [this](const Loop& loop) {
+    return carried.empty() || loop.strides[carried[0]] == 0;
+  };
+  config.group_loops =
+      static_cast<int>(std::stable_partition(nest.begin(), nest.end(), is_summed) - nest.begin());
+  config.carries_scalars = is_summed(loops.columns);
+  nest.push_back(loops.columns);
+  program = DeviceProgram(region, std::move(nest));
+  program.config.kept_loops = static_cast<int>(loops.kept.size());
+  program.config.reduced_loops = 1;
+  program.config.columns_are_reduced = true;
+  program.config.is_large = program.is_large();
+}
+
+bool ChainKernel::is_streamed(int access) const {
+  const Access& any = program.accesses[access];
+  const int loops = (1 << program.loops.size()) - 1;
+  const bool has_one_row = program.loops[0].size == 1;
+  return any.source == Access::Source::kMemory && any.fold == Fold::kNone &&
+         (program.configs[access].loop_mask | int{has_one_row}) == loops;
+}
+
+void ChainKernel::choose_width() {
+  const auto accesses = static_cast<int>(program.accesses.size());
+  int width = 16;
+  for (int i = 0; i < accesses; ++i) {
+    if (!is_streamed(i)) continue;
+    width = std::min(width, 16 / size_of(program.accesses[i].type));
+    while (width > 1 && !takes_vectors(program, i, width)) width /= 2;
+  }
+  while (columns().size % width != 0) width /= 2;
+  program.config.width = width;
+
+  for (int i = 0; i < accesses; ++i) {
+    Pattern& pattern = program.configs[i].pattern;
+    if (pattern != Pattern::kScattered) continue;
+    if (program.accesses[i].id < 0 || program.accesses[i].fold != Fold::kNone) {
+      pattern = Pattern::kRegister;
+    } else if (columns().strides[i] == 0) {
+      pattern = Pattern::kUniform;
+    } else if (takes_vectors(program, i, width)) {
+      pattern = Pattern::kVector;
+    }
+  }
+}
+
+int ChainKernel::pack_bytes(int access) const {
+  const int bytes = size_of(program.accesses[access].type);
+  return program.configs[access].pattern == Pattern::kVector ? bytes * program.config.width : bytes;
+}
+
+void ChainKernel::share_rows(Knobs& knobs) {
+  const auto in_row = static_cast<int>(columns().size / program.config.width);
+  int streamed_bytes = 0;
+  for (int i = 0; i < inputs_; ++i) streamed_bytes += is_streamed(i) ? pack_bytes(i) : 0;
+  int units = std::clamp(kBytesInThread / std::max(streamed_bytes, 1), 1, 8);
+  config.is_persistent = !carried.empty() || in_row > units * kMostLanesForOneRow;
+  take_knob(knobs, "persistent", config.is_persistent, 0, 1);
+
+  // Fewer than 4 lanes would leave parts of their sectors to later loads.
+  units = std::max(std::min(units, ceil_div(in_row, 4)), ceil_div(in_row, kMostLanes));
+  take_knob(knobs, "units", units, ceil_div(in_row, 1024), kMostUnits);
+  const int lanes = ceil_div(in_row, units);
+  config.lanes = lanes > 32 ? tile::round_up(lanes, 32)
+                            : static_cast<int>(std::bit_ceil(static_cast<unsigned>(lanes)));
+  config.units = ceil_div(in_row, config.lanes);
+
+  int threads = config.is_persistent ? kPersistentThreads : kThreadsForOneRow;
+  take_knob(knobs, "threads", threads, 32, 1024, 32);
+  // There are 15 named barriers.
+  const int teams = std::clamp(threads / config.lanes, 1, config.lanes > 32 ? 15 : threads);
+  config.threads = teams * config.lanes;
+}
+
+void ChainKernel::stage_inputs() {
+  for (int i = 0; i < inputs_; ++i) {
+    pointwise::AccessConfig& access = program.configs[i];
+    const bool is_uniform = access.pattern == Pattern::kUniform;
+    const bool is_vector = access.pattern == Pattern::kVector && is_streamed(i);
+    if ((config.fixed_inputs >> i & 1) != 0 || (!is_uniform && !is_vector) || pack_bytes(i) < 4) {
+      continue;
+    }
+    config.staged_inputs |= 1 << i;
+    access.shared_offset = config.slot_bytes;
+    config.slot_bytes += pack_bytes(i) * config.threads * (is_uniform ? 1 : config.units);
+  }
+}
+
+int ChainKernel::registers() const {
+  const int width = program.config.width;
+  int count =
+      kWorkingRegisters + carried_registers_ * (config.carries_scalars ? 1 : config.units * width);
+  for (int i = config.totals; i < inputs_; ++i) {
+    const Pattern pattern = program.configs[i].pattern;
+    if (pattern == Pattern::kUniform || pattern == Pattern::kHost ||
+        ((config.staged_inputs | config.late_inputs) >> i & 1) != 0) {
+      continue;
+    }
+    count += config.units * words_in(pack_bytes(i)) * (pattern == Pattern::kVector ? 1 : width);
+  }
+  return count;
+}
+
+int ChainKernel::shared_bytes() const {
+  const int scratch = carried.empty() ? 0 : 8 * config.threads * program.config.width;
+  return norm::kExchangeBytes + std::max(config.slots * config.slot_bytes, scratch);
+}
+
+void ChainKernel::place_inputs(int shared_limit, Knobs& knobs) {
+  int reusable = 0;
+  for (int i = config.totals; i < inputs_; ++i) {
+    const pointwise::AccessConfig& access = program.configs[i];
+    if (access.loop_mask % (1 << config.group_loops) == 0) config.fixed_inputs |= 1 << i;
+    if (!is_streamed(i) && access.pattern != Pattern::kUniform) reusable |= 1 << i;
+  }
+  // Only a single row has its x among these, and that may as well be staged.
+  for (int i = 0; i < inputs_; ++i) config.fixed_inputs &= ~(int{is_streamed(i)} << i);
+  int slots = -1;
+  take_knob(knobs, "slots", slots, 0, config.is_persistent ? kMostSlots : 1);
+  if (slots > 0 || (slots < 0 && config.is_persistent)) stage_inputs();
+
+  const int most_registers =
+      std::min(kRegistersInSm / tile::round_up(config.threads, 128) / 8 * 8, 248);
+  bool is_late = registers() > most_registers;
+  take_knob(knobs, "late", is_late, 0, 1);
+  config.late_inputs = is_late ? reusable : 0;
+  config.fixed_inputs &= ~config.late_inputs;
+
+  const int ring_limit = shared_limit - 2 * norm::kExchangeBytes - 1024;
+  if (config.is_persistent) {
+    resident_blocks = std::clamp(
+        std::min(most_registers / registers(), ring_limit / std::max(2 * config.slot_bytes, 1)), 1,
+        2);
+  }
+  take_knob(knobs, "resident_blocks", resident_blocks, 1, 2048 / config.threads);
+  if (const int bytes = resident_blocks * config.slot_bytes; bytes > 0) {
+    const int wanted = std::min(ceil_div(kBytesInFlight, bytes) + 1, kMostSlots);
+    config.slots = slots > 0 ? slots : std::clamp(ring_limit / bytes, 1, wanted);
+  }
+  if (registers() > most_registers || shared_bytes() > shared_limit) {
+    obstacle = concat("a block cannot hold a row of ", columns().size, ", for which it needs ",
+                      registers(), " registers and ", shared_bytes(), " bytes of shared memory");
+  }
+}
+
+runtime::KernelRequest ChainKernel::request(const codegen::RowChain& chain, int capability) const {
+  const KernelText text = {
+      .entry = "treadle_norm",
+      .header = "norm/chain.cuh",
+      .name_space = "treadle::norm",
+      .parameter_type = concat("Parameters<", program.accesses.size(), '>'),
+      .declarations = program.text(chain.region, "Program"),
+      .launch_bounds = concat(config.threads, ", ", resident_blocks),
+      .body = "run_chain<Program, Config" + text_of(config) + ">(parameters);"};
+  return {portable_source(text, capability), shared_bytes()};
+}
+
+}  // namespace treadle::engines

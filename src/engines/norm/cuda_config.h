@@ -1,0 +1,53 @@
+// Chooses how a block holds the rows of a chain.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "codegen/row_chain.h"
+#include "engines/pointwise/cuda_program.h"
+#include "norm/parameters.h"
+#include "runtime/kernel.h"
+
+namespace treadle::engines {
+
+class ChainKernel {
+ public:
+  /// Takes its own knobs out of `knobs`. `shared_limit` is the most that a block may have.
+  ChainKernel(const codegen::RowChain& chain, int shared_limit, Knobs& knobs);
+
+  /// `capability` is 90 for compute capability 9.0.
+  [[nodiscard]] runtime::KernelRequest request(const codegen::RowChain& chain,
+                                               int capability) const;
+
+  /// Why the kernel cannot run the chain. If it is set, nothing else is.
+  std::optional<std::string> obstacle;
+  DeviceProgram program;
+  norm::Config config = {};
+  /// The numbers of the carried outputs, among all accesses.
+  std::vector<int> carried;
+  /// That must fit an SM.
+  int resident_blocks = 1;
+
+ private:
+  void order_loops(const codegen::Region& region, const Loops& loops);
+  void choose_width();
+  void share_rows(Knobs& knobs);
+  void place_inputs(int shared_limit, Knobs& knobs);
+  /// Sets the offsets and the size of a slot.
+  void stage_inputs();
+
+  [[nodiscard]] const Loop& columns() const { return program.loops.back(); }
+  [[nodiscard]] bool is_streamed(int access) const;
+  /// What a unit loads of an input.
+  [[nodiscard]] int pack_bytes(int access) const;
+  /// An estimate of what a thread needs.
+  [[nodiscard]] int registers() const;
+  [[nodiscard]] int shared_bytes() const;
+
+  int inputs_ = 0;
+  /// For one running total of each carried output.
+  int carried_registers_ = 0;
+};
+
+}  // namespace treadle::engines
