@@ -9,9 +9,9 @@ _SUITES = (
     "listed", "random", "features", "accuracy", "overhead", "cpu",
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
-    "pointwise", "pointwise-random",
+    "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
 )  # fmt: skip
-_PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch")
+_PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch", "compiled")
 
 
 def _positive(text: str) -> int:

@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 import treadle
-from treadle.bench import floor, pointwise, report
+from treadle.bench import floor, norm, pointwise, report
 from treadle.bench.attention import accuracy, activations, cache, decode, overhead, speed, training
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
 from treadle.bench.rowwise import speed as rowwise
@@ -55,6 +55,10 @@ SUITES = {
     "cache": Suite(cache.rows, comparable=False, remarks=floor.remarks),
     "append": Suite(rowwise.append_rows, remarks=floor.remarks),
     "merge": Suite(rowwise.merge_rows, remarks=floor.remarks),
+    "norm": Suite(norm.listed_rows, remarks=floor.remarks),
+    "norm-widths": Suite(norm.width_rows, remarks=floor.remarks),
+    "norm-kinds": Suite(norm.kind_rows, remarks=floor.remarks),
+    "norm-random": Suite(norm.random_rows, remarks=floor.remarks),
     "pointwise": Suite(pointwise.listed_rows, remarks=floor.remarks),
     "pointwise-random": Suite(pointwise.random_rows, remarks=floor.remarks),
 }

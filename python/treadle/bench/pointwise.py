@@ -13,14 +13,9 @@ from torch.nn import functional
 from treadle import _core
 from treadle.bench import floor
 from treadle.bench.contest import Entries, RefusedError, time_contenders
+from treadle.bench.graphs import Handle, name_of, planned
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
-
-Handle = _core.GraphTensor
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _bias_gelu_residual(graph: _core.Graph, inputs: Sequence[Handle], dtype: str) -> Handle:
@@ -94,7 +89,7 @@ class Work:
 
     @property
     def name(self) -> str:
-        suffix = "" if self.dtype == torch.bfloat16 else f" {_name_of(self.dtype)}"
+        suffix = "" if self.dtype == torch.bfloat16 else f" {name_of(self.dtype)}"
         return f"{self.kind} {self.rows}x{self.columns}{suffix}"
 
     @property
@@ -110,21 +105,11 @@ class Work:
         return partial(KINDS[self.kind].with_pytorch, *inputs)
 
     def with_treadle(self, inputs: Sequence[Tensor], **knobs: int) -> Call:
-        graph, device, dtype = _core.Graph(), inputs[0].device, _name_of(self.dtype)
-        handles = [graph.input(dtype, x.shape, x.stride(), "") for x in inputs]
-        handles.append(KINDS[self.kind].describe(graph, handles, dtype))
-        graph.output(handles[-1], [])
-        result_type, dims, strides = graph.describe(handles[-1])
-        plan = graph.build(device.index if device.type == "cuda" else -1, "", knobs)
-        result = torch.empty_strided(
-            dims, strides, dtype=getattr(torch, result_type), device=device
-        )
-        workspace = torch.empty(plan.workspace_bytes(), dtype=torch.uint8, device=device)
+        describe, dtype = KINDS[self.kind].describe, name_of(self.dtype)
+        run, (result,) = planned(lambda *graph: [describe(*graph, dtype)], inputs, knobs)
 
         def call() -> Tensor:
-            stream = torch.cuda.current_stream().cuda_stream if device.type == "cuda" else 0
-            addresses = [x.data_ptr() for x in (*inputs, result)]
-            plan.execute(list(zip(handles, addresses, strict=True)), workspace.data_ptr(), stream)
+            run()
             return result
 
         return call
