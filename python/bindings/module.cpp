@@ -14,6 +14,7 @@
 #include "call.h"
 #include "cudnn.h"
 #include "graph.h"
+#include "norm.h"
 #include "rowwise.h"
 #include "treadle/treadle.h"
 
@@ -80,5 +81,6 @@ NB_MODULE(_core, module) {
   treadle::python::bind_graph(module);
   treadle::python::bind_attention(module);
   treadle::python::bind_rowwise(module);
+  treadle::python::bind_norm(module);
   treadle::python::bind_cudnn(module);
 }

@@ -8,6 +8,7 @@ from treadle._append import append_kv
 from treadle._attention import Gradients, alibi_slopes, attention, attention_backward
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
 from treadle._merge import merge_attention
+from treadle._norm import layer_norm, rms_norm
 from treadle._system import engine_calls, kernel_counts, last_engine
 
 __all__ = [
@@ -24,7 +25,9 @@ __all__ = [
     "flash_attn2",
     "kernel_counts",
     "last_engine",
+    "layer_norm",
     "merge_attention",
+    "rms_norm",
 ]
 __version__ = _core.version()
 

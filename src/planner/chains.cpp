@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 
-#include "engines/engine.h"
 #include "planner/norms.h"
 
 namespace treadle::planner {
@@ -150,8 +149,8 @@ class Joiner {
 
 class Chainer {
  public:
-  Chainer(const graph::TensorTable& tensors, std::vector<Step>& steps, Device device)
-      : tensors_(tensors), steps_(steps), device_(device) {
+  Chainer(const graph::TensorTable& tensors, std::vector<Step>& steps)
+      : tensors_(tensors), steps_(steps) {
     for (int step = 0; step < std::ssize(steps); ++step) {
       for (const auto& use : steps[step].operands()) {
         users_[owner_of(tensors, use.operand->id)].insert(step);
@@ -160,13 +159,10 @@ class Chainer {
   }
 
   /// The steps that it takes over are left with nothing to write.
-  void chain_from(int first) {
+  void chain_from(int first, const ChainFilter& is_served) {
     for (collect(first); links_.size() > 1; drop_last()) {
       std::optional<RowChain> chain = joined();
-      const auto accepts = [&](const auto* engine) { return !engine->decline(*chain, device_); };
-      if (chain && std::ranges::any_of(engines::engines_for(*chain), accepts)) {
-        return replace(std::move(*chain));
-      }
+      if (chain && is_served(*chain)) return replace(std::move(*chain));
     }
   }
 
@@ -225,7 +221,6 @@ class Chainer {
 
   const graph::TensorTable& tensors_;
   std::vector<Step>& steps_;
-  Device device_;
   /// By tensor: the steps that read or write it.
   std::map<int, std::set<int>> users_;
   /// The steps of the chain in hand, in order, and their regions over the dims of the first.
@@ -235,15 +230,16 @@ class Chainer {
 
 }  // namespace
 
-void chain_regions(const Graph::State& graph, std::vector<Step>& steps, Device device) {
+void chain_regions(const Graph::State& graph, std::vector<Step>& steps,
+                   const ChainFilter& is_served) {
   if (std::ranges::none_of(graph.nodes, is_norm)) return;
-  Chainer chainer(graph.tensors, steps, device);
+  Chainer chainer(graph.tensors, steps);
   const auto is_of_norm = [&graph](int node) { return is_norm(graph.nodes[node]); };
   for (int step = 0; step < std::ssize(steps); ++step) {
     const auto* region = std::get_if<Region>(&steps[step].problem);
     if (region != nullptr && !region->reduced.empty() && std::ranges::count(region->dims, 0) == 0 &&
         std::ranges::any_of(steps[step].nodes, is_of_norm)) {
-      chainer.chain_from(step);
+      chainer.chain_from(step, is_served);
     }
   }
   std::erase_if(steps, [](const Step& step) { return step.written.empty(); });

@@ -32,7 +32,10 @@ Schedule schedule_of(const Graph::State& graph, Device device) {
     }
   }
   Schedule schedule = split_with_norms(graph, device);
-  chain_regions(graph, schedule.steps, device);
+  chain_regions(graph, schedule.steps, [device](const codegen::RowChain& chain) {
+    const auto accepts = [&](const auto* engine) { return !engine->decline(chain, device); };
+    return std::ranges::any_of(engines::engines_for(chain), accepts);
+  });
   absorb_regions(graph.tensors, schedule.steps);
   return schedule;
 }

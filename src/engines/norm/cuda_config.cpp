@@ -31,9 +31,13 @@ constexpr int kThreadsForOneRow = 128;
 constexpr int kBytesInThread = 64;
 // Of an SM, beside the rows that it works on.
 constexpr int kBytesInFlight = 64 * 1024;
+// What an SM of every served GPU has room for.
 constexpr int kRegistersInSm = 65536;
-// For addresses, counters and one unit's arithmetic.
-constexpr int kWorkingRegisters = 44;
+constexpr int kMostWarps = 48;
+constexpr int kMostResidentBlocks = 16;
+// For addresses and one unit's arithmetic, and for the loop over rows.
+constexpr int kWorkingRegisters = 32;
+constexpr int kLoopRegisters = 12;
 
 int words_in(int bytes) { return ceil_div(bytes, 4); }
 
@@ -179,15 +183,19 @@ void ChainKernel::stage_inputs() {
 
 int ChainKernel::registers() const {
   const int width = program.config.width;
-  int count =
-      kWorkingRegisters + carried_registers_ * (config.carries_scalars ? 1 : config.units * width);
+  int count = kWorkingRegisters + (config.is_persistent ? kLoopRegisters : 0) +
+              carried_registers_ * (config.carries_scalars ? 1 : config.units * width);
   for (int i = config.totals; i < inputs_; ++i) {
     const Pattern pattern = program.configs[i].pattern;
     if (pattern == Pattern::kUniform || pattern == Pattern::kHost ||
         ((config.staged_inputs | config.late_inputs) >> i & 1) != 0) {
       continue;
     }
-    count += config.units * words_in(pack_bytes(i)) * (pattern == Pattern::kVector ? 1 : width);
+    // What several stages use, ptxas keeps unpacked.
+    const bool is_packed =
+        pattern == Pattern::kVector && (!is_streamed(i) || config.stage_of[config.totals - 1] == 0);
+    count += config.units * (is_packed ? words_in(pack_bytes(i))
+                                       : width * words_in(size_of(program.accesses[i].type)));
   }
   return count;
 }
@@ -218,11 +226,14 @@ void ChainKernel::place_inputs(int shared_limit, Knobs& knobs) {
   config.fixed_inputs &= ~config.late_inputs;
 
   const int ring_limit = shared_limit - 2 * norm::kExchangeBytes - 1024;
+  // Without a bound, ptxas unpacks everything early, into twice the registers.
+  const int warps = kRegistersInSm / 128 / tile::round_up(registers(), 8) * 4;
+  resident_blocks = std::min(warps, kMostWarps) * 32 / config.threads;
   if (config.is_persistent) {
-    resident_blocks = std::clamp(
-        std::min(most_registers / registers(), ring_limit / std::max(2 * config.slot_bytes, 1)), 1,
-        2);
+    resident_blocks = std::min({resident_blocks, ring_limit / std::max(2 * config.slot_bytes, 1),
+                                2 * kPersistentThreads / config.threads});
   }
+  resident_blocks = std::clamp(resident_blocks, 1, kMostResidentBlocks);
   take_knob(knobs, "resident_blocks", resident_blocks, 1, 2048 / config.threads);
   if (const int bytes = resident_blocks * config.slot_bytes; bytes > 0) {
     const int wanted = std::min(ceil_div(kBytesInFlight, bytes) + 1, kMostSlots);
