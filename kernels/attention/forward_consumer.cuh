@@ -237,7 +237,7 @@ class Consumer {
     softmax_.template raise_peak<kWidth>(scores, parameters_.score.to_log2, rescale_);
     softmax_.template exponentiate<kWidth, 0, tile::lesser(kConfig.overlap, kWidth / 2)>(
         scores, parameters_.score.to_log2);
-    tile::pin<kWidth>(scores);
+    // This holds the exponentials too, which the sums depend on.
     for (float& sum : softmax_.sum) tile::pin(sum);
   }
 

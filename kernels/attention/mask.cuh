@@ -45,7 +45,9 @@ class RunMask {
 #pragma unroll
       for (int own = 0; own < kWidth / 4; ++own) {
         float& score = scores.values[scores.index(half, own)];
-        if ((visible_[half][own / 32] & 1U << own % 32) == 0) score = hidden;
+        // Read first, so that the compiler starts from a select and not from a branch.
+        const float kept = score;
+        score = (visible_[half][own / 32] & 1U << own % 32) == 0 ? hidden : kept;
       }
     }
   }

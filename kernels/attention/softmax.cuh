@@ -33,7 +33,12 @@ struct Softmax {
                                   float (&rescale)[2]) {
     float top[4] = {scores.values[0], scores.values[1], scores.values[2], scores.values[3]};
 #pragma unroll
-    for (int i = 4; i < kWidth / 2; ++i) top[i % 4] = tile::maximum(top[i % 4], scores.values[i]);
+    for (int i = 4; i < kWidth / 2; i += 4) {
+      top[0] = tile::maximum(top[0], scores.values[i]);
+      top[1] = tile::maximum(top[1], scores.values[i + 1]);
+      top[2] = tile::maximum(top[2], scores.values[i + 2]);
+      top[3] = tile::maximum(top[3], scores.values[i + 3]);
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float row = tile::quad_maximum(tile::maximum(top[2 * half], top[2 * half + 1]));
@@ -48,21 +53,30 @@ struct Softmax {
   /// second. The first row's can thus start while the second's maximum is still being taken.
   template <int kWidth, int kBegin, int kEnd, int kColumns>
   __forceinline__ void exponentiate(tile::Accumulator<kColumns>& scores, float to_log2) {
-#pragma unroll
-    for (int count = kBegin; count < kEnd; ++count) {
-      const int half = count / (kWidth / 4);
-      const int i = scores.index(half, count % (kWidth / 4));
-      float& score = scores.values[i];
-      score = tile::fast_exp2(kNatural ? (score - peak[half]) * kLog2E
-                                       : tile::multiply_add(score, to_log2, -peak[half]));
-      sum[half] += score;
-    }
+    constexpr int kRow = kWidth / 4;
+    exponentiate_row<0, kBegin, tile::lesser(kEnd, kRow)>(scores, to_log2);
+    exponentiate_row<1, tile::greater(kBegin - kRow, 0), kEnd - kRow>(scores, to_log2);
   }
 
   [[nodiscard]] __forceinline__ RowResult finish(int half) const {
     const float total = tile::quad_sum(sum[half]);
     return {total == 0 ? 0 : tile::fast_reciprocal(total),
             peak[half] * (kNatural ? 1 : kLn2) + tile::fast_log2(total) * kLn2};
+  }
+
+ private:
+  template <int kHalf, int kBegin, int kEnd, int kColumns>
+  __forceinline__ void exponentiate_row(tile::Accumulator<kColumns>& scores, float to_log2) {
+    const float top = peak[kHalf];
+    float total = sum[kHalf];
+#pragma unroll
+    for (int own = kBegin; own < kEnd; ++own) {
+      float& score = scores.values[scores.index(kHalf, own)];
+      score = tile::fast_exp2(kNatural ? (score - top) * kLog2E
+                                       : tile::multiply_add(score, to_log2, -top));
+      total += score;
+    }
+    sum[kHalf] = total;
   }
 };
 

@@ -193,26 +193,71 @@ __forceinline__ void store_scaled_row(Element* row, const Accumulator<kColumns>&
   }
 }
 
+/// What `tile` gives wgmma for one step of a sum over its rows, or else over its columns.
+template <bool kAlongRows, class Tile>
+__forceinline__ u64 descriptor_of(Tile tile, int step) {
+  if constexpr (kAlongRows) {
+    return tile.descriptor_along_rows(step);
+  } else {
+    return tile.descriptor_along_columns(step);
+  }
+}
+
+/// Issues `kSteps` steps of a product `kWidth` wide, four at a time as far as they go.
+template <int kWidth, int kSteps, class Element, bool kAlongRows, class A, class B>
+__forceinline__ void issue_from_shared(float* d, A a, B b, bool accumulate) {
+#pragma unroll
+  for (int step = 0; step + 4 <= kSteps; step += 4) {
+    u64 left[4];
+    u64 right[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      left[i] = descriptor_of<kAlongRows>(a, step + i);
+      right[i] = descriptor_of<kAlongRows>(b, step + i);
+    }
+    Wgmma<kWidth>::template four_from_shared<Element, kAlongRows, kAlongRows>(
+        d, left, right, accumulate || step > 0);
+  }
+  if constexpr (kSteps % 4 != 0) {
+#pragma unroll
+    for (int step = kSteps / 4 * 4; step < kSteps; ++step) {
+      Wgmma<kWidth>::template from_shared<Element, kAlongRows, kAlongRows>(
+          d, descriptor_of<kAlongRows>(a, step), descriptor_of<kAlongRows>(b, step),
+          accumulate || step > 0);
+    }
+  }
+}
+template <int kWidth, int kSteps, class Element, bool kAlongRows, class B>
+__forceinline__ void issue_from_registers(float* d, const u32* a, B b, bool accumulate) {
+#pragma unroll
+  for (int step = 0; step + 4 <= kSteps; step += 4) {
+    u64 right[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) right[i] = descriptor_of<kAlongRows>(b, step + i);
+    Wgmma<kWidth>::template four_from_registers<Element, kAlongRows>(d, &a[4 * step], right,
+                                                                     accumulate || step > 0);
+  }
+  if constexpr (kSteps % 4 != 0) {
+#pragma unroll
+    for (int step = kSteps / 4 * 4; step < kSteps; ++step) {
+      Wgmma<kWidth>::template from_registers<Element, kAlongRows>(
+          d, &a[4 * step], descriptor_of<kAlongRows>(b, step), accumulate || step > 0);
+    }
+  }
+}
+
 /// Issues d = a * transpose(b), for the first `kWidth` rows of b.
 template <int kWidth, int kColumns, class Element, int kDepth>
 __forceinline__ void multiply_transposed(Accumulator<kColumns>& d,
                                          SharedTile<Element, 64, kDepth> a,
                                          SharedTile<Element, kColumns, kDepth> b) {
-#pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<kWidth>::template from_shared<Element, false, false>(
-        d.values, a.descriptor_along_columns(step), b.descriptor_along_columns(step), step > 0);
-  }
+  issue_from_shared<kWidth, kDepth / 16, Element, false>(d.values, a, b, false);
 }
 template <int kWidth, int kColumns, class Element, int kDepth>
 __forceinline__ void multiply_transposed(Accumulator<kColumns>& d,
                                          const RegisterTile<Element, kDepth>& a,
                                          SharedTile<Element, kColumns, kDepth> b) {
-#pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<kWidth>::template from_registers<Element, false>(
-        d.values, &a.values[4 * step], b.descriptor_along_columns(step), step > 0);
-  }
+  issue_from_registers<kWidth, kDepth / 16, Element, false>(d.values, a.values, b, false);
 }
 
 /// Issues d += a * b, or without `accumulate` d = a * b, over the first `kWidth` columns of a.
@@ -221,11 +266,7 @@ __forceinline__ void multiply_accumulate(Accumulator<kColumns>& d,
                                          const RegisterTile<Element, kDepth>& a,
                                          SharedTile<Element, kDepth, kWider> b,
                                          bool accumulate = true) {
-#pragma unroll
-  for (int step = 0; step < kWidth / 16; ++step) {
-    Wgmma<kColumns>::template from_registers<Element, true>(
-        d.values, &a.values[4 * step], b.descriptor_along_rows(step), accumulate || step > 0);
-  }
+  issue_from_registers<kColumns, kWidth / 16, Element, true>(d.values, a.values, b, accumulate);
 }
 
 /// Issues d += transpose(a) * b, or without `accumulate` d = transpose(a) * b.
@@ -233,12 +274,7 @@ template <int kColumns, class Element, int kDepth, int kWider>
 __forceinline__ void multiply_along_rows(Accumulator<kColumns>& d,
                                          SharedTile<Element, kDepth, 64> a,
                                          SharedTile<Element, kDepth, kWider> b, bool accumulate) {
-#pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<kColumns>::template from_shared<Element, true, true>(
-        d.values, a.descriptor_along_rows(step), b.descriptor_along_rows(step),
-        accumulate || step > 0);
-  }
+  issue_from_shared<kColumns, kDepth / 16, Element, true>(d.values, a, b, accumulate);
 }
 
 template <class T>

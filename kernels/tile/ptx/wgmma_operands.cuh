@@ -1,107 +1,166 @@
 // Operand lists for each width of wgmma. Inline PTX numbers its operands in the text, so no
-// template can build these.
+// template can build these. They nest little, since every kernel pays for expanding all of them.
 #pragma once
 
 // clang-format off
-#define TREADLE_TEXT_8 "%0, %1, %2, %3"
-#define TREADLE_TEXT_16 TREADLE_TEXT_8 ", %4, %5, %6, %7"
-#define TREADLE_TEXT_24 TREADLE_TEXT_16 ", %8, %9, %10, %11"
-#define TREADLE_TEXT_32 TREADLE_TEXT_24 ", %12, %13, %14, %15"
-#define TREADLE_TEXT_40 TREADLE_TEXT_32 ", %16, %17, %18, %19"
-#define TREADLE_TEXT_48 TREADLE_TEXT_40 ", %20, %21, %22, %23"
-#define TREADLE_TEXT_56 TREADLE_TEXT_48 ", %24, %25, %26, %27"
-#define TREADLE_TEXT_64 TREADLE_TEXT_56 ", %28, %29, %30, %31"
-#define TREADLE_TEXT_72 TREADLE_TEXT_64 ", %32, %33, %34, %35"
-#define TREADLE_TEXT_80 TREADLE_TEXT_72 ", %36, %37, %38, %39"
-#define TREADLE_TEXT_88 TREADLE_TEXT_80 ", %40, %41, %42, %43"
-#define TREADLE_TEXT_96 TREADLE_TEXT_88 ", %44, %45, %46, %47"
-#define TREADLE_TEXT_104 TREADLE_TEXT_96 ", %48, %49, %50, %51"
-#define TREADLE_TEXT_112 TREADLE_TEXT_104 ", %52, %53, %54, %55"
-#define TREADLE_TEXT_120 TREADLE_TEXT_112 ", %56, %57, %58, %59"
-#define TREADLE_TEXT_128 TREADLE_TEXT_120 ", %60, %61, %62, %63"
-#define TREADLE_TEXT_136 TREADLE_TEXT_128 ", %64, %65, %66, %67"
-#define TREADLE_TEXT_144 TREADLE_TEXT_136 ", %68, %69, %70, %71"
-#define TREADLE_TEXT_152 TREADLE_TEXT_144 ", %72, %73, %74, %75"
-#define TREADLE_TEXT_160 TREADLE_TEXT_152 ", %76, %77, %78, %79"
-#define TREADLE_TEXT_168 TREADLE_TEXT_160 ", %80, %81, %82, %83"
-#define TREADLE_TEXT_176 TREADLE_TEXT_168 ", %84, %85, %86, %87"
-#define TREADLE_TEXT_184 TREADLE_TEXT_176 ", %88, %89, %90, %91"
-#define TREADLE_TEXT_192 TREADLE_TEXT_184 ", %92, %93, %94, %95"
-#define TREADLE_TEXT_200 TREADLE_TEXT_192 ", %96, %97, %98, %99"
-#define TREADLE_TEXT_208 TREADLE_TEXT_200 ", %100, %101, %102, %103"
-#define TREADLE_TEXT_216 TREADLE_TEXT_208 ", %104, %105, %106, %107"
-#define TREADLE_TEXT_224 TREADLE_TEXT_216 ", %108, %109, %110, %111"
-#define TREADLE_TEXT_232 TREADLE_TEXT_224 ", %112, %113, %114, %115"
-#define TREADLE_TEXT_240 TREADLE_TEXT_232 ", %116, %117, %118, %119"
-#define TREADLE_TEXT_248 TREADLE_TEXT_240 ", %120, %121, %122, %123"
-#define TREADLE_TEXT_256 TREADLE_TEXT_248 ", %124, %125, %126, %127"
+#define TREADLE_TEXT_8 "%0,%1,%2,%3"
+#define TREADLE_TEXT_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define TREADLE_TEXT_24 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11"
+#define TREADLE_TEXT_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define TREADLE_TEXT_40 TREADLE_TEXT_32 ",%16,%17,%18,%19"
+#define TREADLE_TEXT_48 TREADLE_TEXT_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define TREADLE_TEXT_56 TREADLE_TEXT_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27"
+#define TREADLE_TEXT_64 \
+  TREADLE_TEXT_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define TREADLE_TEXT_72 TREADLE_TEXT_64 ",%32,%33,%34,%35"
+#define TREADLE_TEXT_80 TREADLE_TEXT_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define TREADLE_TEXT_88 TREADLE_TEXT_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43"
+#define TREADLE_TEXT_96 \
+  TREADLE_TEXT_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define TREADLE_TEXT_104 TREADLE_TEXT_96 ",%48,%49,%50,%51"
+#define TREADLE_TEXT_112 TREADLE_TEXT_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define TREADLE_TEXT_120 TREADLE_TEXT_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59"
+#define TREADLE_TEXT_128 \
+  TREADLE_TEXT_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TREADLE_TEXT_136 TREADLE_TEXT_128 ",%64,%65,%66,%67"
+#define TREADLE_TEXT_144 TREADLE_TEXT_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define TREADLE_TEXT_152 TREADLE_TEXT_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75"
+#define TREADLE_TEXT_160 \
+  TREADLE_TEXT_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define TREADLE_TEXT_168 TREADLE_TEXT_160 ",%80,%81,%82,%83"
+#define TREADLE_TEXT_176 TREADLE_TEXT_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define TREADLE_TEXT_184 TREADLE_TEXT_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91"
+#define TREADLE_TEXT_192 \
+  TREADLE_TEXT_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define TREADLE_TEXT_200 TREADLE_TEXT_192 ",%96,%97,%98,%99"
+#define TREADLE_TEXT_208 TREADLE_TEXT_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define TREADLE_TEXT_216 TREADLE_TEXT_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107"
+#define TREADLE_TEXT_224 \
+  TREADLE_TEXT_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define TREADLE_TEXT_232 TREADLE_TEXT_224 ",%112,%113,%114,%115"
+#define TREADLE_TEXT_240 TREADLE_TEXT_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define TREADLE_TEXT_248 \
+  TREADLE_TEXT_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123"
+#define TREADLE_TEXT_256 \
+  TREADLE_TEXT_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define TREADLE_FOUR(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define TREADLE_BIND_8 TREADLE_FOUR(0)
-#define TREADLE_BIND_16 TREADLE_BIND_8, TREADLE_FOUR(4)
-#define TREADLE_BIND_24 TREADLE_BIND_16, TREADLE_FOUR(8)
-#define TREADLE_BIND_32 TREADLE_BIND_24, TREADLE_FOUR(12)
-#define TREADLE_BIND_40 TREADLE_BIND_32, TREADLE_FOUR(16)
-#define TREADLE_BIND_48 TREADLE_BIND_40, TREADLE_FOUR(20)
-#define TREADLE_BIND_56 TREADLE_BIND_48, TREADLE_FOUR(24)
-#define TREADLE_BIND_64 TREADLE_BIND_56, TREADLE_FOUR(28)
-#define TREADLE_BIND_72 TREADLE_BIND_64, TREADLE_FOUR(32)
-#define TREADLE_BIND_80 TREADLE_BIND_72, TREADLE_FOUR(36)
-#define TREADLE_BIND_88 TREADLE_BIND_80, TREADLE_FOUR(40)
-#define TREADLE_BIND_96 TREADLE_BIND_88, TREADLE_FOUR(44)
-#define TREADLE_BIND_104 TREADLE_BIND_96, TREADLE_FOUR(48)
-#define TREADLE_BIND_112 TREADLE_BIND_104, TREADLE_FOUR(52)
-#define TREADLE_BIND_120 TREADLE_BIND_112, TREADLE_FOUR(56)
-#define TREADLE_BIND_128 TREADLE_BIND_120, TREADLE_FOUR(60)
-#define TREADLE_BIND_136 TREADLE_BIND_128, TREADLE_FOUR(64)
-#define TREADLE_BIND_144 TREADLE_BIND_136, TREADLE_FOUR(68)
-#define TREADLE_BIND_152 TREADLE_BIND_144, TREADLE_FOUR(72)
-#define TREADLE_BIND_160 TREADLE_BIND_152, TREADLE_FOUR(76)
-#define TREADLE_BIND_168 TREADLE_BIND_160, TREADLE_FOUR(80)
-#define TREADLE_BIND_176 TREADLE_BIND_168, TREADLE_FOUR(84)
-#define TREADLE_BIND_184 TREADLE_BIND_176, TREADLE_FOUR(88)
-#define TREADLE_BIND_192 TREADLE_BIND_184, TREADLE_FOUR(92)
-#define TREADLE_BIND_200 TREADLE_BIND_192, TREADLE_FOUR(96)
-#define TREADLE_BIND_208 TREADLE_BIND_200, TREADLE_FOUR(100)
-#define TREADLE_BIND_216 TREADLE_BIND_208, TREADLE_FOUR(104)
-#define TREADLE_BIND_224 TREADLE_BIND_216, TREADLE_FOUR(108)
-#define TREADLE_BIND_232 TREADLE_BIND_224, TREADLE_FOUR(112)
-#define TREADLE_BIND_240 TREADLE_BIND_232, TREADLE_FOUR(116)
-#define TREADLE_BIND_248 TREADLE_BIND_240, TREADLE_FOUR(120)
-#define TREADLE_BIND_256 TREADLE_BIND_248, TREADLE_FOUR(124)
+#define TREADLE_BIND_8 "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+#define TREADLE_BIND_16 "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), \
+  "+f"(d[6]), "+f"(d[7])
+#define TREADLE_BIND_24 "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), \
+  "+f"(d[6]), "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11])
+#define TREADLE_BIND_32 "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), \
+  "+f"(d[6]), "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), \
+  "+f"(d[13]), "+f"(d[14]), "+f"(d[15])
+#define TREADLE_BIND_40 TREADLE_BIND_32, "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19])
+#define TREADLE_BIND_48 TREADLE_BIND_32, "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), \
+  "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23])
+#define TREADLE_BIND_56 TREADLE_BIND_32, "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), \
+  "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), \
+  "+f"(d[27])
+#define TREADLE_BIND_64 TREADLE_BIND_32, "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), \
+  "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), \
+  "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31])
+#define TREADLE_BIND_72 TREADLE_BIND_64, "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35])
+#define TREADLE_BIND_80 TREADLE_BIND_64, "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), \
+  "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39])
+#define TREADLE_BIND_88 TREADLE_BIND_64, "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), \
+  "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), \
+  "+f"(d[43])
+#define TREADLE_BIND_96 TREADLE_BIND_64, "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), \
+  "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), \
+  "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47])
+#define TREADLE_BIND_104 TREADLE_BIND_96, "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51])
+#define TREADLE_BIND_112 TREADLE_BIND_96, "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), \
+  "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55])
+#define TREADLE_BIND_120 TREADLE_BIND_96, "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), \
+  "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]), "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), \
+  "+f"(d[59])
+#define TREADLE_BIND_128 TREADLE_BIND_96, "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), \
+  "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]), "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), \
+  "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63])
+#define TREADLE_BIND_136 TREADLE_BIND_128, "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67])
+#define TREADLE_BIND_144 TREADLE_BIND_128, "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), \
+  "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71])
+#define TREADLE_BIND_152 TREADLE_BIND_128, "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), \
+  "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]), "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), \
+  "+f"(d[75])
+#define TREADLE_BIND_160 TREADLE_BIND_128, "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), \
+  "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]), "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), \
+  "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79])
+#define TREADLE_BIND_168 TREADLE_BIND_160, "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83])
+#define TREADLE_BIND_176 TREADLE_BIND_160, "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), \
+  "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87])
+#define TREADLE_BIND_184 TREADLE_BIND_160, "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), \
+  "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]), "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), \
+  "+f"(d[91])
+#define TREADLE_BIND_192 TREADLE_BIND_160, "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), \
+  "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]), "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), \
+  "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95])
+#define TREADLE_BIND_200 TREADLE_BIND_192, "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99])
+#define TREADLE_BIND_208 TREADLE_BIND_192, "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), \
+  "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103])
+#define TREADLE_BIND_216 TREADLE_BIND_192, "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), \
+  "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]), "+f"(d[104]), "+f"(d[105]), \
+  "+f"(d[106]), "+f"(d[107])
+#define TREADLE_BIND_224 TREADLE_BIND_192, "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), \
+  "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]), "+f"(d[104]), "+f"(d[105]), \
+  "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111])
+#define TREADLE_BIND_232 TREADLE_BIND_224, "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115])
+#define TREADLE_BIND_240 TREADLE_BIND_224, "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), \
+  "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119])
+#define TREADLE_BIND_248 TREADLE_BIND_224, "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), \
+  "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119]), "+f"(d[120]), "+f"(d[121]), \
+  "+f"(d[122]), "+f"(d[123])
+#define TREADLE_BIND_256 TREADLE_BIND_224, "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), \
+  "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119]), "+f"(d[120]), "+f"(d[121]), \
+  "+f"(d[122]), "+f"(d[123]), "+f"(d[124]), "+f"(d[125]), "+f"(d[126]), "+f"(d[127])
 
-// X(width, the numbers of the seven operands that follow the accumulator)
+// X(width, the numbers of the 22 operands that may follow the accumulator)
 #define TREADLE_EACH_WIDTH(X) \
-  X(8, 4, 5, 6, 7, 8, 9, 10) \
-  X(16, 8, 9, 10, 11, 12, 13, 14) \
-  X(24, 12, 13, 14, 15, 16, 17, 18) \
-  X(32, 16, 17, 18, 19, 20, 21, 22) \
-  X(40, 20, 21, 22, 23, 24, 25, 26) \
-  X(48, 24, 25, 26, 27, 28, 29, 30) \
-  X(56, 28, 29, 30, 31, 32, 33, 34) \
-  X(64, 32, 33, 34, 35, 36, 37, 38) \
-  X(72, 36, 37, 38, 39, 40, 41, 42) \
-  X(80, 40, 41, 42, 43, 44, 45, 46) \
-  X(88, 44, 45, 46, 47, 48, 49, 50) \
-  X(96, 48, 49, 50, 51, 52, 53, 54) \
-  X(104, 52, 53, 54, 55, 56, 57, 58) \
-  X(112, 56, 57, 58, 59, 60, 61, 62) \
-  X(120, 60, 61, 62, 63, 64, 65, 66) \
-  X(128, 64, 65, 66, 67, 68, 69, 70) \
-  X(136, 68, 69, 70, 71, 72, 73, 74) \
-  X(144, 72, 73, 74, 75, 76, 77, 78) \
-  X(152, 76, 77, 78, 79, 80, 81, 82) \
-  X(160, 80, 81, 82, 83, 84, 85, 86) \
-  X(168, 84, 85, 86, 87, 88, 89, 90) \
-  X(176, 88, 89, 90, 91, 92, 93, 94) \
-  X(184, 92, 93, 94, 95, 96, 97, 98) \
-  X(192, 96, 97, 98, 99, 100, 101, 102) \
-  X(200, 100, 101, 102, 103, 104, 105, 106) \
-  X(208, 104, 105, 106, 107, 108, 109, 110) \
-  X(216, 108, 109, 110, 111, 112, 113, 114) \
-  X(224, 112, 113, 114, 115, 116, 117, 118) \
-  X(232, 116, 117, 118, 119, 120, 121, 122) \
-  X(240, 120, 121, 122, 123, 124, 125, 126) \
-  X(248, 124, 125, 126, 127, 128, 129, 130) \
-  X(256, 128, 129, 130, 131, 132, 133, 134)
+  X(8, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25) \
+  X(16, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29) \
+  X(24, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33) \
+  X(32, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37) \
+  X(40, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41) \
+  X(48, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45) \
+  X(56, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49) \
+  X(64, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53) \
+  X(72, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57) \
+  X(80, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60, 61) \
+  X(88, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60, 61, 62, 63, 64, 65) \
+  X(96, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60, 61, 62, 63, 64, 65, 66, 67, 68, 69) \
+  X(104, 52, 53, 54, 55, 56, 57, 58, 59, 60, 61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73) \
+  X(112, 56, 57, 58, 59, 60, 61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77) \
+  X(120, 60, 61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81) \
+  X(128, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85) \
+  X(136, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89) \
+  X(144, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89, 90, 91, 92, 93) \
+  X(152, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89, 90, 91, 92, 93, 94, 95, 96, 97) \
+  X(160, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89, 90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, \
+    101) \
+  X(168, 84, 85, 86, 87, 88, 89, 90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, \
+    105) \
+  X(176, 88, 89, 90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, \
+    108, 109) \
+  X(184, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, \
+    111, 112, 113) \
+  X(192, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, \
+    114, 115, 116, 117) \
+  X(200, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114, 115, 116, \
+    117, 118, 119, 120, 121) \
+  X(208, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114, 115, 116, 117, 118, 119, 120, \
+    121, 122, 123, 124, 125) \
+  X(216, 108, 109, 110, 111, 112, 113, 114, 115, 116, 117, 118, 119, 120, 121, 122, 123, 124, \
+    125, 126, 127, 128, 129) \
+  X(224, 112, 113, 114, 115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, \
+    129, 130, 131, 132, 133) \
+  X(232, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, 129, 130, 131, 132, \
+    133, 134, 135, 136, 137) \
+  X(240, 120, 121, 122, 123, 124, 125, 126, 127, 128, 129, 130, 131, 132, 133, 134, 135, 136, \
+    137, 138, 139, 140, 141) \
+  X(248, 124, 125, 126, 127, 128, 129, 130, 131, 132, 133, 134, 135, 136, 137, 138, 139, 140, \
+    141, 142, 143, 144, 145) \
+  X(256, 128, 129, 130, 131, 132, 133, 134, 135, 136, 137, 138, 139, 140, 141, 142, 143, 144, \
+    145, 146, 147, 148, 149)
 // clang-format on

@@ -32,6 +32,19 @@ struct Wgmma {
   static void from_registers(float* d, const u32* a, u64 b, bool accumulate) {
     emulator::wgmma({N, emulator::kFormatOf<Element>, false, kTransposeB, accumulate, 0, b}, d, a);
   }
+
+  template <class Element, bool kTransposeA, bool kTransposeB>
+  static void four_from_shared(float* d, const u64* a, const u64* b, bool accumulate) {
+    for (int i = 0; i < 4; ++i) {
+      from_shared<Element, kTransposeA, kTransposeB>(d, a[i], b[i], accumulate || i > 0);
+    }
+  }
+  template <class Element, bool kTransposeB>
+  static void four_from_registers(float* d, const u32* a, const u64* b, bool accumulate) {
+    for (int i = 0; i < 4; ++i) {
+      from_registers<Element, kTransposeB>(d, &a[4 * i], b[i], accumulate || i > 0);
+    }
+  }
 };
 
 }  // namespace treadle::tile
