@@ -183,13 +183,18 @@ __forceinline__ void store_scaled_row(Element* row, const Accumulator<kColumns>&
   const bool odd = lane_index() % 2 == 1;
   row += fragment_column() + (odd ? 6 : 0);
 #pragma unroll
-  for (int column = 0; column < kColumns; column += 16) {
+  for (int column = 0; column + 16 <= kColumns; column += 16) {
     const u32 left = pack_scaled<Element>(from, column / 4 + half, scale);
     const u32 right = pack_scaled<Element>(from, column / 4 + half + 2, scale);
     const u32 received = shuffle_xor(odd ? left : right, 1);
     const u32 low = odd ? received : left;
     const u32 high = odd ? right : received;
-    store_global_if(wanted && (column + 16 <= kColumns || !odd), row + column, low, high);
+    store_global_if(wanted, row + column, low, high);
+  }
+  // The last eight columns all go through the even lanes.
+  if constexpr (kColumns % 16 != 0) {
+    const u32 low = pack_scaled<Element>(from, kColumns / 4 - 2 + half, scale);
+    store_global_if(wanted & !odd, row + kColumns - 8, low, shuffle_xor(low, 1));
   }
 }
 
