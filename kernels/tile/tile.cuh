@@ -182,6 +182,8 @@ __forceinline__ void store_scaled_row(Element* row, const Accumulator<kColumns>&
                                       const float (&scale)[2], bool wanted) {
   const bool odd = lane_index() % 2 == 1;
   row += fragment_column() + (odd ? 6 : 0);
+  // Otherwise each column gets an address of its own, which spills. On wider rows the pin does.
+  if constexpr (kColumns <= 192) pin(row);
 #pragma unroll
   for (int column = 0; column + 16 <= kColumns; column += 16) {
     const u32 left = pack_scaled<Element>(from, column / 4 + half, scale);

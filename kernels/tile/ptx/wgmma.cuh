@@ -23,6 +23,10 @@ __forceinline__ void wgmma_wait() {
 /// Stops the compiler from moving uses of a register across a fence or a wait.
 __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class T>
+__forceinline__ void pin(T*& pointer) {
+  asm volatile("" : "+l"(pointer)::"memory");
+}
 
 /// `d` is N / 2 registers, overwritten unless `accumulate`. B is a descriptor; A is a descriptor or
 /// four registers. A transposed operand is MN-major: its rows in shared memory run along K.

@@ -18,6 +18,8 @@ void wgmma_wait() {
 
 inline void pin(float&) {}
 inline void pin(u32&) {}
+template <class T>
+void pin(T*&) {}
 
 template <int N>
 struct Wgmma {
