@@ -178,8 +178,8 @@ void lower_batch_statistics(Lowering& lowering) {
   const auto in = [&](const char* role) {
     return lowering.read_for_broadcast(lowering.input(role));
   };
-  const auto of = [&](Pointwise operation, std::vector<Tensor> arguments) {
-    return lowering.graph().pointwise(operation, std::move(arguments), {.type = type});
+  const auto of = [&](Pointwise operation, const std::vector<Tensor>& arguments) {
+    return lowering.graph().pointwise(operation, arguments, {.type = type});
   };
   const auto mean = [&] { return of(kDiv, {lowering.read(sum), in("count")}); };
   const auto variance = [&] {
