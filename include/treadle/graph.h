@@ -8,6 +8,7 @@
 
 #include "treadle/append.h"
 #include "treadle/attention.h"
+#include "treadle/matmul.h"
 #include "treadle/norm.h"
 #include "treadle/plan.h"
 #include "treadle/pointwise.h"
@@ -44,6 +45,9 @@ class Graph {
   NormResult norm(Tensor x, const NormOptions& options = {});
   NormGradients norm_backward(const NormBackwardInputs& inputs,
                               const NormBackwardOptions& options = {});
+
+  /// Pointwise work on the result runs in the same kernel.
+  Tensor matmul(Tensor a, Tensor b, const MatmulOptions& options = {});
 
   /// A tensor of rank 0 that is compiled into the kernels that use it.
   Tensor constant(double value, DataType type = DataType::kFloat32);

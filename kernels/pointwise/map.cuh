@@ -17,6 +17,7 @@ __forceinline__ void map(const Nest& nest, const Operand* operands) {
   const auto count = static_cast<Index>(nest.kept);
   const Index in_units = nest.pass == Pass::kUnits ? count & -kWidth : 0;
 
+  tile::wait_for_previous_grid();
   for_each_block<Program::kConfig>(nest, [&](Index block) {
     const Index start = block * (kStride * kUnroll);
     run_units<Program, kWidth, kUnroll, Index>(nest, operands,

@@ -126,6 +126,12 @@ void bind_graph(nb::module_& module) {
       .def("index", [](Graph& graph, Tensor like, int axis,
                        Name type) { return graph.index(like, axis, type_named(type)); })
       .def("reduce", &reduce, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "matmul",
+          [](Graph& graph, Tensor a, Tensor b, OptionalName type) {
+            return graph.matmul(a, b, {optional_type(type)});
+          },
+          any, any, any)
       .def("reshape", &Graph::reshape)
       .def("slice", &slice)
       .def("transpose", &Graph::transpose)

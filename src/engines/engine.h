@@ -18,6 +18,10 @@ namespace treadle::codegen {
 struct Region;
 struct RowChain;
 }  // namespace treadle::codegen
+}
+namespace treadle::graph {
+struct MatmulProblem;
+}
 
 namespace treadle::engines {
 
@@ -58,6 +62,7 @@ using AttentionBackwardEngine = Engine<graph::AttentionBackwardProblem>;
 using DropoutMaskEngine = Engine<graph::DropoutMaskProblem>;
 using AppendEngine = Engine<graph::AppendProblem>;
 using MergeEngine = Engine<graph::MergeProblem>;
+using MatmulEngine = Engine<graph::MatmulProblem>;
 using RegionEngine = Engine<codegen::Region>;
 
 /// Each list has the best first.
@@ -71,6 +76,7 @@ inline auto engines_for(const graph::AttentionBackwardProblem& /*problem*/) {
 std::span<const DropoutMaskEngine* const> engines_for(const graph::DropoutMaskProblem& problem);
 std::span<const AppendEngine* const> engines_for(const graph::AppendProblem& problem);
 std::span<const MergeEngine* const> engines_for(const graph::MergeProblem& problem);
+std::span<const MatmulEngine* const> engines_for(const graph::MatmulProblem& problem);
 std::span<const RegionEngine* const> engines_for(const codegen::Region& region);
 std::span<const Engine<codegen::RowChain>* const> engines_for(const codegen::RowChain& chain);
 

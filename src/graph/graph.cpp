@@ -94,6 +94,10 @@ AttentionResult Graph::merge_attention(const std::vector<AttentionResult>& parts
   return state().add(graph::add_merge(state().tensors, parts));
 }
 
+Tensor Graph::matmul(Tensor a, Tensor b, const MatmulOptions& options) {
+  return state().add(graph::add_matmul(state().tensors, a, b, options));
+}
+
 NormResult Graph::norm(Tensor x, const NormOptions& options) {
   return state().add(graph::add_norm(state().tensors, x, options));
 }

@@ -10,6 +10,7 @@
 #include "graph/attention_node.h"
 #include "graph/dropout_mask_node.h"
 #include "graph/fusible_node.h"
+#include "graph/matmul_node.h"
 #include "graph/merge_node.h"
 #include "graph/norm_node.h"
 #include "graph/tensors.h"
@@ -31,8 +32,8 @@ struct OperationList {
   using Problem = ProblemOr<>;
 };
 
-using Operations =
-    OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode, MergeNode>;
+using Operations = OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode,
+                                 MergeNode, MatmulNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "planner/matmul_epilogue.h"
+
 namespace treadle::planner {
 
 using codegen::Region;

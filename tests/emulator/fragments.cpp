@@ -36,12 +36,16 @@ void load_matrices(u32* fragment, u32 row_address, bool transpose) {
   }
 }
 
-void store_matrices(u32 row_address, const u32* fragment) {
+void store_matrices(u32 row_address, const u32* fragment, bool transposed) {
   const WarpOperands& fragments =
       exchange("stmatrix", {fragment[0], fragment[1], fragment[2], fragment[3]});
   const int lane = this_thread().lane();
-  std::array<u32, 4> row = {};
-  for (int pair = 0; pair < 4; ++pair) row[pair] = fragments[lane % 8 * 4 + pair][lane / 8];
+  std::array<std::uint16_t, 8> row = {};
+  for (int i = 0; i < 8; ++i) {
+    const int own_row = transposed ? i : lane % 8;
+    const int own_column = transposed ? lane % 8 : i;
+    row[i] = half_of(fragments[own_row * 4 + own_column / 2][lane / 8], own_column % 2);
+  }
   std::memcpy(matrix_row(row_address, Access::kWrite, "stmatrix"), row.data(), kChunkBytes);
   exchange("stmatrix");
 }

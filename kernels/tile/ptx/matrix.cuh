@@ -20,4 +20,12 @@ __forceinline__ void store_matrices(u32 row_address, const u32* fragment) {
       : "memory");
 }
 
+/// The same, with each of the four matrices transposed.
+__forceinline__ void store_matrices_transposed(u32 row_address, const u32* fragment) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+      : "memory");
+}
+
 }  // namespace treadle::tile

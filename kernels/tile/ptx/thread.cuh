@@ -89,7 +89,11 @@ __forceinline__ void store_global_if(bool wanted, void* address, u32 low, u32 hi
 }
 
 /// In a launch that overlaps the previous one: returns once that grid's writes are visible.
-__forceinline__ void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__forceinline__ void wait_for_previous_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 __forceinline__ void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 }  // namespace treadle::tile

@@ -47,6 +47,7 @@ class CudaRegion final : public Executable {
 
     describe_loops();
     choice_.program.describe(parameters_.operands);
+    overlaps_previous_ = choice_.kind == Kind::kMap && facts.capability >= 90;
     if (choice_.kind == Kind::kMap) plan_map();
     if (choice_.kind == Kind::kTranspose) plan_transposition();
     if (choice_.kind == Kind::kReduce) plan_reduction(facts.sm_count * kThreadsPerSm, parts);
@@ -67,7 +68,8 @@ class CudaRegion final : public Executable {
       parameters.nest = nest;
       parameters.nest.part_totals = static_cast<tile::u64*>(execution.workspace);
       kernel_->launch({.blocks = static_cast<unsigned>(std::min<int64_t>(nest.blocks, kMostBlocks)),
-                       .threads = static_cast<unsigned>(config().threads)},
+                       .threads = static_cast<unsigned>(config().threads),
+                       .overlaps_previous = overlaps_previous_},
                       &parameters, execution.stream);
     };
     launch(is_aligned || config().width == 1 ? parameters_.nest : by_elements_);
@@ -158,6 +160,7 @@ class CudaRegion final : public Executable {
   /// Its nest is that of `Pass::kUnits`.
   Parameters parameters_ = {};
   Nest by_elements_ = {}, join_ = {};
+  bool overlaps_previous_ = false;
   const runtime::Kernel* kernel_ = nullptr;
 };
 

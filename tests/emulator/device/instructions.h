@@ -78,7 +78,7 @@ void tma_store_wait_read(int pending);
 
 // fragments.cpp
 void load_matrices(u32* fragment, u32 row_address, bool transpose);
-void store_matrices(u32 row_address, const u32* fragment);
+void store_matrices(u32 row_address, const u32* fragment, bool transposed);
 void mma(Format format, float* d, const u32* a, const u32* b);
 
 // wgmma.cpp. A is a descriptor if `a` is null.

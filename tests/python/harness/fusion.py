@@ -120,6 +120,8 @@ class Fusion:
         self.graph = _core.Graph()
         self._inputs: list[tuple[_core.GraphTensor, Tensor]] = []
         self._outputs: list[tuple[Value, Tensor]] = []
+        # Those that a plan may use.
+        self._engines = {ENGINE}
 
     def input(self, values: Tensor, *, shift: int = 0, name: str = "", **layout: object) -> Value:
         """`shift` moves the tensor off its alignment by so many elements."""
@@ -161,6 +163,11 @@ class Fusion:
         handle = self.graph.reduce(name, x.handle, axes, name_of(dtype))
         return Value(handle, rounded(wanted, dtype))
 
+    def matmul(self, a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:
+        self._engines.add(device.ENGINE)
+        wanted = a.wanted.double() @ b.wanted.double()
+        return Value(self.graph.matmul(a.handle, b.handle, name_of(dtype)), rounded(wanted, dtype))
+
     def reshape(self, x: Value, dims: Sequence[int]) -> Value:
         return Value(self.graph.reshape(x.handle, dims), x.wanted.reshape(dims))
 
@@ -191,7 +198,7 @@ class Fusion:
     def run(self, engine: str = "", **knobs: int) -> _core.Plan:
         """Builds and runs with poison in the workspace and the outputs."""
         plan = self.graph.build(GPU, engine, knobs)
-        assert set(plan.engines()) == {ENGINE}
+        assert set() < set(plan.engines()) <= self._engines
         workspace = memory.poisoned([plan.workspace_bytes()], torch.uint8)
         bound = self._inputs + [(x.handle, tensor) for x, tensor in self._outputs]
         for _, tensor in self._outputs:

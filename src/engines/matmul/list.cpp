@@ -1,0 +1,12 @@
+#include <array>
+
+#include "engines/matmul/engines.h"
+
+namespace treadle::engines {
+
+std::span<const MatmulEngine* const> engines_for(const graph::MatmulProblem& /*problem*/) {
+  static constexpr std::array kEngines = {&kSm90Matmul};
+  return kEngines;
+}
+
+}  // namespace treadle::engines

@@ -1,0 +1,45 @@
+// A matmul's operands as TMA sees them.
+#pragma once
+
+#include <optional>
+
+#include "engines/matmul/stages.h"
+#include "engines/row_window_map.h"
+#include "matmul/parameters.h"
+
+namespace treadle::engines::sm90 {
+
+/// The type that both operands are multiplied in, if the tensor cores have one that holds both.
+std::optional<DataType> element_type(const graph::MatmulProblem& problem);
+
+/// Makes both operands readable by TMA, in that type. Returns the regions that copy those that were
+/// not to temporaries of `stages`.
+std::vector<codegen::Region> make_readable(graph::MatmulProblem& problem, MatmulStages& stages);
+
+/// One of the kernel's two operands, or its staged output.
+struct MatrixView {
+  graph::Operand operand;
+  std::vector<std::int64_t> offsets;
+  /// Whether the operand's last dim is the contiguous one; else it is the one before.
+  bool is_row_major;
+  bool along_depth;
+  /// Along a batch dim.
+  bool is_broadcast;
+
+  /// Whether the rows of a box are lines of L2, given an aligned address.
+  [[nodiscard]] bool has_whole_lines() const {
+    return operand.strides.end()[is_row_major ? -2 : -1] % tile::kPanelColumns == 0;
+  }
+  [[nodiscard]] matmul::Matrix matrix() const;
+  [[nodiscard]] RowWindowMap map(int box_rows) const;
+};
+
+struct Sides {
+  MatrixView left, right;
+};
+Sides sides_of(const graph::MatmulProblem& problem, bool swapped);
+
+/// The first of the epilogue's outputs that TMA can write, or -1.
+int stageable_output(const graph::MatmulProblem& problem);
+
+}  // namespace treadle::engines::sm90

@@ -1,0 +1,34 @@
+// Chooses the Hopper matmul's tiles, by a model of how long each choice takes.
+#pragma once
+
+#include <vector>
+
+#include "graph/matmul_node.h"
+#include "matmul/config.h"
+#include "treadle/plan.h"
+
+namespace treadle::engines::sm90 {
+
+struct Tiling {
+  /// Complete but for what the epilogue decides.
+  matmul::Config config;
+  int parts;
+  /// In tiles of a cluster.
+  int band_rows;
+
+  [[nodiscard]] Knobs knobs() const;
+};
+
+/// How many tiles of a cluster cover one matrix of the result.
+struct TileCounts {
+  std::int64_t rows, columns;
+};
+TileCounts count_tiles(const graph::MatmulProblem& problem, const matmul::Config& config);
+
+/// The best guess first. Both operands must be readable by TMA, and nothing may be empty.
+std::vector<Tiling> rank_tilings(const graph::MatmulProblem& problem, int sm_count);
+
+/// The best tiling that agrees with the knobs. Takes those that it knows.
+Tiling choose_tiling(const graph::MatmulProblem& problem, int sm_count, Knobs& knobs);
+
+}  // namespace treadle::engines::sm90

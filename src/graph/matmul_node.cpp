@@ -1,0 +1,98 @@
+#include "graph/matmul_node.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <numeric>
+
+#include "graph/results.h"
+#include "support/text.h"
+
+namespace treadle::graph {
+namespace {
+
+using support::refuse;
+
+// One more dim must be left to count the parts of a split sum.
+constexpr std::size_t kMostRank = 7;
+
+bool is_integer(DataType type) { return !is_float(type) && !is_float8(type); }
+
+Operand matrix_operand(const Argument& argument) {
+  const std::vector<std::int64_t>& dims = argument.spec.dims;
+  if (dims.size() < 2 || dims.size() > kMostRank) {
+    refuse(argument.label, " has dims ", dims, "; a matmul takes from 2 to ", kMostRank);
+  }
+  if (std::max(dims.back(), dims.end()[-2]) >= kDimLimit) {
+    refuse(argument.label, " has dims ", dims, "; rows and columns must be fewer than 2^30");
+  }
+  if (is_integer(argument.spec.type) && size_of(argument.spec.type) > 1) {
+    refuse(argument.label, " has type ", name_of(argument.spec.type),
+           "; a matmul takes floats, and integers of 8 bits");
+  }
+  return dense_operand(argument);
+}
+
+DataType sum_type(DataType a, DataType b) {
+  if (a == DataType::kFloat64 || b == DataType::kFloat64) return DataType::kFloat64;
+  return is_integer(a) && is_integer(b) ? DataType::kInt32 : DataType::kFloat32;
+}
+
+}  // namespace
+
+std::int64_t MatmulProblem::batch() const {
+  return std::reduce(a.dims.begin(), a.dims.end() - 2, std::int64_t{1}, std::multiplies());
+}
+
+MatmulNode add_matmul(TensorTable& tensors, Tensor a, Tensor b, const MatmulOptions& options) {
+  mark_as_read(tensors, std::array<TensorUse, 2>{{{"a", a}, {"b", b}}});
+  return {a, b, options, add_result(tensors)};
+}
+
+MatmulProblem validate(const MatmulNode& node, TensorTable& tensors) {
+  const Argument a = argument_of(tensors, node.a, "a");
+  const Argument b = argument_of(tensors, node.b, "b");
+  MatmulProblem problem = {.a = matrix_operand(a), .b = matrix_operand(b), .epilogue = {}};
+  const auto refuse_dims = [&](const char* reason) {
+    refuse(a.label, " has dims ", a.spec.dims, " and ", b.label, " has ", b.spec.dims, reason);
+  };
+  if (problem.depth() != problem.b.dims.end()[-2]) {
+    refuse_dims("; the columns of the first must be as many as the rows of the second");
+  }
+  pad_to_rank(problem.a, problem.b.dims.size());
+  pad_to_rank(problem.b, problem.a.dims.size());
+  for (int axis = 0; axis < problem.batch_rank(); ++axis) {
+    std::int64_t& of_a = problem.a.dims[axis];
+    std::int64_t& of_b = problem.b.dims[axis];
+    if (of_a != of_b && of_a != 1 && of_b != 1) {
+      refuse_dims("; before the last two, each must be equal or 1");
+    }
+    of_a = of_b = of_a == 1 ? of_b : of_a;
+  }
+
+  std::vector<std::int64_t> dims = problem.a.dims;
+  dims.back() = problem.columns();
+  std::vector<int> row_major(dims.size());
+  std::iota(row_major.begin(), row_major.end(), 0);
+  const DataType sums = sum_type(problem.a.type, problem.b.type);
+  const Operand result = dense_operand(describe_result(tensors, node.result, "the product",
+                                                       node.options.type.value_or(sums), dims,
+                                                       tensors[node.result.id].layout, row_major));
+
+  codegen::Region& epilogue = problem.epilogue;
+  epilogue.dims = dims;
+  epilogue.inputs = {{{kSums, sums, dims, std::vector<std::int64_t>(dims.size())}}};
+  epilogue.outputs = {{result}};
+  epilogue.expression.add_result(convert(epilogue.expression.input(0, sums), result.type));
+  return problem;
+}
+
+std::vector<OperandUse> operands_of(const MatmulProblem& problem) {
+  std::vector<OperandUse> uses = {{"a", &problem.a}, {"b", &problem.b}};
+  for (const OperandUse& use : operands_of(problem.epilogue)) {
+    if (use.operand->id != kSums) uses.push_back(use);
+  }
+  return uses;
+}
+
+}  // namespace treadle::graph

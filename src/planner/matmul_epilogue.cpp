@@ -1,0 +1,103 @@
+#include "planner/matmul_epilogue.h"
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+namespace treadle::planner {
+namespace {
+
+using codegen::Access;
+using codegen::Region;
+using codegen::Value;
+
+/// Evenly spaced columns of the product, with all their rows.
+struct Columns {
+  std::int64_t first, step;
+};
+
+std::optional<Columns> columns_read_by(const Access& input, const Access& product) {
+  const std::size_t last = product.dims.size() - 1;
+  for (std::size_t axis = 0; axis < last; ++axis) {
+    if (input.dims[axis] != product.dims[axis]) return std::nullopt;
+    if (input.dims[axis] > 1 && input.strides[axis] != product.strides[axis]) return std::nullopt;
+  }
+  const std::int64_t pitch = std::max<std::int64_t>(product.strides[last], 1);
+  const std::int64_t stride = input.dims[last] > 1 ? input.strides[last] : pitch;
+  if (input.offset % pitch != 0 || stride % pitch != 0 || stride <= 0) return std::nullopt;
+  const Columns columns = {input.offset / pitch, stride / pitch};
+  if (columns.first + (input.dims[last] - 1) * columns.step >= product.dims[last]) {
+    return std::nullopt;
+  }
+  return columns;
+}
+
+/// What the region reads of the product, in the order of its inputs. Empty if it does not suit.
+std::vector<Columns> views_in(const Region& region, const Access& product) {
+  if (!region.reduced.empty() || region.dims.size() != product.dims.size()) return {};
+  std::vector<Columns> views;
+  for (const Access& input : region.inputs) {
+    if (input.id != product.id) continue;
+    const std::optional<Columns> columns = columns_read_by(input, product);
+    if (!columns || (!views.empty() && columns->step != views[0].step)) return {};
+    views.push_back(*columns);
+  }
+  return views.size() <= 2 ? views : std::vector<Columns>();
+}
+
+}  // namespace
+
+void absorb(graph::MatmulProblem& problem, Neighbours& neighbours) {
+  const Access product = problem.epilogue.outputs[0];
+  const Region* reader = neighbours.reader_of(product.id);
+  if (reader == nullptr) return;
+  const std::vector<Columns> views = views_in(*reader, product);
+  const bool is_kept = neighbours.is_used_beyond(product.id, reader);
+  // A product that is kept must be computed whole, so the views must share out its columns.
+  const std::int64_t width = reader->dims.empty() ? 0 : reader->dims.back();
+  const auto products = static_cast<std::int64_t>(views.size());
+  const bool are_apart = products < 2 || (std::abs(views[0].first - views[1].first) ==
+                                          (views[0].step == 1 ? width : 1));
+  const bool is_covered = are_apart && products * width == problem.columns() &&
+                          (views.empty() || views[0].step <= products);
+  const bool has_room = std::ssize(reader->outputs) + products <= codegen::kMostOutputs;
+  if (views.empty() || (is_kept && !(is_covered && has_room))) return;
+
+  const Region region = neighbours.take(reader);
+  Region epilogue = {.dims = region.dims,
+                     .reduced = {},
+                     .inputs = {},
+                     .outputs = region.outputs,
+                     .expression = {}};
+  const auto add_input = [&epilogue](const Access& access) {
+    epilogue.inputs.push_back(access);
+    return epilogue.expression.input(static_cast<int>(epilogue.inputs.size()) - 1, access.type);
+  };
+  Access sums = problem.epilogue.inputs[0];
+  sums.dims = region.dims;
+  std::vector<Value> rounded;
+  rounded.reserve(views.size());
+  while (rounded.size() < views.size()) rounded.push_back(convert(add_input(sums), product.type));
+  std::vector<Value> arguments;
+  arguments.reserve(region.inputs.size());
+  for (auto next = rounded.begin(); const Access& input : region.inputs) {
+    arguments.push_back(input.id == product.id ? *next++ : add_input(input));
+  }
+  for (const Value result : epilogue.expression.apply(region.expression, arguments)) {
+    epilogue.expression.add_result(result);
+  }
+  for (std::size_t i = 0; is_kept && i < arguments.size(); ++i) {
+    if (region.inputs[i].id != product.id) continue;
+    epilogue.outputs.push_back(region.inputs[i]);
+    epilogue.expression.add_result(arguments[i]);
+  }
+
+  problem.epilogue = std::move(epilogue);
+  problem.b_offsets.clear();
+  for (const Columns& view : views)
+    problem.b_offsets.push_back(view.first * problem.b.strides.back());
+  problem.b.dims.back() = width;
+  problem.b.strides.back() *= views[0].step;
+}
+
+}  // namespace treadle::planner

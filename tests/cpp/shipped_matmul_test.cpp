@@ -1,0 +1,95 @@
+// The Hopper matmul kernel. See shipped.h.
+#include <gtest/gtest.h>
+
+#include <set>
+#include <string_view>
+
+#include "engines/matmul/sm90.h"
+#include "engines/matmul/stages.h"
+#include "graph/state.h"
+#include "planner/neighbours.h"
+#include "shipped.h"
+#include "support/text.h"
+
+namespace treadle::engines::sm90 {
+namespace {
+
+using enum DataType;
+
+enum class Epilogue { kNone, kBiasGeluResidual, kSwiGlu };
+
+struct MatmulVariant {
+  std::string_view name;
+  Epilogue epilogue;
+};
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+void PrintTo(const MatmulVariant& variant, std::ostream* out) { *out << variant.name; }
+
+graph::MatmulProblem problem_of(Epilogue epilogue) {
+  constexpr std::int64_t kSize = 8192;
+  Graph::State state;
+  const auto input = [&](graph::Dims dims) {
+    return state.tensors.add({.spec = {kBFloat16, std::move(dims)}});
+  };
+  const auto add = [&](graph::FusibleNode::Kind kind, std::vector<Tensor> arguments) {
+    const auto node = graph::add_fusible(state.tensors, std::move(kind), std::move(arguments));
+    state.problems.emplace_back();
+    return state.add(node);
+  };
+  const auto call = [&](Pointwise operation, std::vector<Tensor> arguments) {
+    return add(graph::PointwiseCall{operation, {}}, std::move(arguments));
+  };
+  const auto node =
+      graph::add_matmul(state.tensors, input({kSize, kSize}), input({kSize, kSize}), {});
+  Tensor y = state.add(node);
+  state.problems.emplace_back(validate(node, state.tensors));
+  if (epilogue == Epilogue::kBiasGeluResidual) {
+    y = call(Pointwise::kGelu, {call(Pointwise::kAdd, {y, input({kSize})})});
+    y = call(Pointwise::kAdd, {y, input({kSize, kSize})});
+  } else if (epilogue == Epilogue::kSwiGlu) {
+    const auto half = [&](std::int64_t first) {
+      return add(graph::Slices{{{}, {first, first + kSize / 2}}}, {y});
+    };
+    y = call(Pointwise::kMul, {call(Pointwise::kSwish, {half(0)}), half(kSize / 2)});
+  }
+  y = add(graph::PointwiseCall{Pointwise::kIdentity, {kBFloat16}}, {y});
+  state.tensors[y.id].storage = graph::Storage::kOutput;
+  for (std::size_t i = 1; i < state.nodes.size(); ++i) {
+    graph::describe(std::get<graph::FusibleNode>(state.nodes[i]), state.tensors);
+  }
+  std::vector<planner::Step> steps = planner::split(state).steps;
+  planner::absorb_regions(state.tensors, steps);
+  EXPECT_EQ(steps.size(), 1);
+  return std::get<graph::MatmulProblem>(steps.at(0).problem);
+}
+
+class ShippedMatmulKernels : public testing::TestWithParam<MatmulVariant> {};
+
+TEST_P(ShippedMatmulKernels, CompileWithoutFaults) {
+  const graph::MatmulProblem problem = problem_of(GetParam().epilogue);
+  std::set<std::string> seen;
+  for (const Tiling& tiling : rank_tilings(problem, 132)) {
+    const matmul::Config& config = tiling.config;
+    const bool is_tight = config.spare_registers() <= 64 || config.columns == 256;
+    if (!seen.empty() && !is_tight && !shipped::wants_all_kernels()) continue;
+    const std::string label =
+        support::concat(config.consumers, 'x', config.row_blocks, 'x', config.columns,
+                        config.swapped ? " swapped" : "", config.is_split ? " split" : "");
+    if (!seen.insert(label).second) continue;
+    graph::MatmulProblem own = problem;
+    if (config.is_split) MatmulStages(own).defer_epilogue(own, tiling.parts);
+    shipped::expect_no_faults(label, MatmulKernel(own, config).request.source);
+    if (!shipped::wants_more_kernels()) break;
+  }
+  EXPECT_FALSE(seen.empty());
+}
+
+constexpr MatmulVariant kVariants[] = {{"Plain", Epilogue::kNone},
+                                       {"BiasGeluResidual", Epilogue::kBiasGeluResidual},
+                                       {"SwiGlu", Epilogue::kSwiGlu}};
+INSTANTIATE_TEST_SUITE_P(Sm90, ShippedMatmulKernels, testing::ValuesIn(kVariants),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace treadle::engines::sm90

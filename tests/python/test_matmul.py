@@ -1,0 +1,250 @@
+"""Matmul in a graph, with its epilogue. Small integers keep the sums exact."""
+
+import itertools
+import random
+from collections.abc import Sequence
+
+import pytest
+import torch
+
+import treadle
+from harness import device, fusion
+from harness.device import sample
+from harness.fusion import Fusion, Value
+
+pytestmark = pytest.mark.devices("emulator", "cuda")
+on_gpus = pytest.mark.devices("emulator", "cuda")
+BF16 = torch.bfloat16
+
+
+def small(f: Fusion, shape: Sequence[int], dtype=BF16, *, by_columns=False, **layout) -> Value:
+    values = torch.randint(-3, 4, tuple(shape))
+    if by_columns:
+        layout["order"] = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+    return f.input((values.abs() if dtype == torch.uint8 else values).to(dtype), **layout)
+
+
+def product(m: int, n: int, k: int, orders="rc", dtype=BF16) -> tuple[Fusion, Value]:
+    """`orders` says whether A and B lie by rows or by columns."""
+    torch.manual_seed(0)
+    f = Fusion()
+    a = small(f, (m, k), by_columns=orders[0] == "c")
+    return f, f.matmul(a, small(f, (k, n), by_columns=orders[1] == "c"), dtype)
+
+
+def check_one_step(f: Fusion, *, exact: bool = True, **knobs: int) -> None:
+    assert f.check(exact=exact, **knobs).engines() == [device.ENGINE]
+
+
+def tiles(consumers: int, row_blocks: int, columns: int, **others: int) -> dict[str, int]:
+    shape = {"consumers": consumers, "row_blocks": row_blocks, "columns": columns}
+    return shape | {"swapped": 0, "share": 0, "parts": 1} | others
+
+
+TILES = [
+    tiles(2, 1, 256, share=2),
+    tiles(2, 2, 144, share=1, swapped=1),
+    tiles(1, 1, 16, swapped=1, parts=2),
+    tiles(2, 1, 224, share=2, band_rows=1),
+    tiles(2, 1, 96, share=1, stages=2),
+    tiles(2, 2, 192, share=2),
+    tiles(2, 2, 128, swapped=1, share=1),
+    tiles(1, 1, 256, parts=3),
+    tiles(2, 1, 32, share=2),
+    tiles(1, 2, 64),
+    tiles(2, 2, 64, swapped=1, parts=2),
+    tiles(3, 1, 176, share=1),
+    tiles(3, 1, 80, swapped=1, share=2),
+]
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    ("knobs", "orders"),
+    sample(
+        list(itertools.product(TILES, ["rr", "rc", "cr", "cc"])),
+        emulator=list(zip(TILES, ["rr", "cc", "rc"], strict=False)),
+    ),
+    ids=str,
+)
+def test_tiles_in_every_order(knobs: dict[str, int], orders: str) -> None:
+    f, c = product(*sample([2312, 2200, 328], emulator=[264, 328, 200]), orders)
+    f.output(c)
+    check_one_step(f, **knobs)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    sample(
+        [(1, 1, 1), (1, 300, 7), (67, 1, 130), (16, 1000, 4096), (130, 70, 1), (513, 257, 129)],
+        emulator=[(1, 1, 1), (35, 21, 67)],
+    ),
+    ids=str,
+)
+@pytest.mark.parametrize("orders", sample(["rr", "rc", "cr", "cc"], emulator=["cr"]))
+def test_any_size(shape: tuple[int, int, int], orders: str) -> None:
+    f, c = product(*shape, orders)
+    f.output(c)
+    check_one_step(f)
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 8), (8, 0, 8), (3, 8, 0)], ids=str)
+def test_empty_dims(shape: tuple[int, int, int]) -> None:
+    f, c = product(*shape)
+    f.output(f.call("add", c, f.constant(2)))
+    f.check(exact=True)
+
+
+def test_batches_broadcast() -> None:
+    f = Fusion()
+    c = f.matmul(small(f, (2, 1, 40, 72), gaps=True), small(f, (3, 72, 80), by_columns=True))
+    f.output(f.call("add", c, small(f, (3, 1, 80)), dtype=BF16), order=[1, 2, 0, 3])
+    check_one_step(f)
+
+
+@pytest.mark.parametrize(
+    "types",
+    sample(
+        [
+            (torch.float16, torch.float16),
+            (torch.float16, torch.int8),
+            (torch.uint8, BF16),
+            (BF16, torch.float8_e4m3fn),
+            (torch.float8_e5m2, torch.float8_e4m3fn),
+        ],
+        emulator=[(torch.float16, torch.int8)],
+    ),
+    ids=str,
+)
+def test_operand_types(types: tuple[torch.dtype, torch.dtype]) -> None:
+    f = Fusion()
+    f.output(f.matmul(small(f, (70, 96), types[0]), small(f, (96, 72), types[1]), torch.float16))
+    check_one_step(f)
+
+
+@pytest.mark.parametrize("dtype", sample([BF16, torch.float16], emulator=[BF16]), ids=str)
+def test_sums_are_as_close_as_float32_allows(dtype: torch.dtype) -> None:
+    torch.manual_seed(0)
+    f, depth = Fusion(), 1000
+    a, b = (f.input(torch.randn(shape).to(dtype)) for shape in [(40, depth), (depth, 72)])
+    c = f.matmul(a, b)
+    result = f.output(c)
+    f.run()
+    bound = (a.wanted.abs() @ b.wanted.abs()) * depth**0.5 * 2**-23
+    assert ((result.cpu() - c.wanted).abs() <= bound).all()
+
+
+def test_fusion_keeps_to_the_strides() -> None:
+    f = Fusion()
+    a = f.slice(small(f, (33, 48)), slice(None), slice(40))
+    c = f.matmul(a, small(f, (40, 24), by_columns=True))
+    f.output(f.call("relu", f.call("add", c, small(f, [24])), dtype=BF16), gaps=True)
+    check_one_step(f)
+
+
+@pytest.mark.parametrize(
+    "knobs", sample([{}, *TILES[2:5], TILES[6]], emulator=[TILES[4]], cpu=[{}]), ids=str
+)
+def test_an_epilogue_with_many_inputs_and_outputs(knobs: dict[str, int]) -> None:
+    f, c = product(150, 136, 130)
+    scaled = f.call("mul", c, small(f, (150, 1), torch.float32))
+    shifted = f.call("sub", f.call("add", scaled, small(f, (150, 136))), f.index(c, 1))
+    f.output(f.call("mul", shifted, f.host_scalar(torch.tensor(0.5))), order=[1, 0])
+    f.output(f.call("greater", shifted, small(f, [136], torch.int8)))
+    f.output(c, gaps=True)
+    check_one_step(f, **knobs)
+
+
+@on_gpus
+def test_the_epilogue_runs_once_however_the_depth_is_split() -> None:
+    f = Fusion()
+    signs = torch.where(torch.arange(4100) < 2050, 1, -1)[:, None].expand(-1, 16)
+    c = f.matmul(f.input(torch.ones(16, 4100, dtype=BF16)), f.input(signs.to(BF16)))
+    result = f.output(f.call("relu", f.call("add", c, f.constant(3))))
+    f.run(parts=4)
+    assert (result == 3).all()
+
+
+GATED_TILES = [
+    tiles(2, 1, 256, share=2),
+    tiles(1, 2, 32, swapped=1, parts=2),
+    tiles(2, 2, 80, swapped=1),
+    tiles(3, 1, 128),
+]
+
+
+@pytest.mark.parametrize(
+    ("knobs", "orders", "interleaved", "kept"),
+    sample(
+        list(itertools.product([{}, *GATED_TILES], ["rr", "rc"], [False, True], [False, True])),
+        emulator=[(GATED_TILES[0], "rr", False, True), (GATED_TILES[1], "rc", True, False)],
+        cpu=list(itertools.product([{}], ["rr", "rc"], [False, True], [False, True])),
+    ),
+    ids=str,
+)
+def test_a_gated_unit_is_one_step(knobs: dict, orders: str, interleaved: bool, kept: bool) -> None:
+    f, c = product(70, 400, 72, orders)
+    halves = (
+        [slice(0, None, 2), slice(1, None, 2)] if interleaved else [slice(200), slice(200, None)]
+    )
+    up, gate = (f.slice(c, slice(None), half) for half in halves)
+    f.output(f.call("mul", f.call("swish", gate), up, dtype=BF16))
+    if kept:
+        f.output(c)
+    check_one_step(f, exact=False, **knobs)
+
+
+def test_what_cannot_be_fused_is_another_step() -> None:
+    f, c = product(40, 40, 16, dtype=None)
+    f.output(f.call("add", c, f.transpose(c, [1, 0])))
+    f.output(f.reduce("abs_max", c, [0, 1]))
+    assert set(f.check(exact=True).engines()) == {device.ENGINE, fusion.ENGINE}
+
+
+def test_a_kept_product_is_whole_where_the_epilogue_reads_a_part() -> None:
+    f, c = product(40, 64, 16)
+    f.output(f.call("neg", f.slice(c, slice(None), slice(8, 24))))
+    f.output(c)
+    f.check(exact=True)
+
+
+def test_one_product_feeds_another() -> None:
+    f, c = product(40, 72, 16)
+    hidden = f.call("relu", c, dtype=BF16)
+    f.output(f.matmul(hidden, f.call("neg", small(f, (72, 24)), dtype=BF16)))
+    assert f.check(exact=True).engines().count(device.ENGINE) == 2
+
+
+@pytest.mark.parametrize("seed", sample(range(60), emulator=[0], cpu=range(100)))
+def test_random_problems(seed: int) -> None:
+    draw, f = random.Random(seed), Fusion()
+    torch.manual_seed(seed)
+    step = draw.choice([1, 8, 8])
+    m, n, k = (step * round(2 ** draw.uniform(0, 9.5) / step + 0.6) for _ in "mnk")
+    batch = [draw.randint(1, 3) for _ in range(draw.randint(0, 2))]
+
+    def operand(*shape: int) -> Value:
+        own = [draw.choice([size, size, 1]) for size in batch]
+        return small(f, own + list(shape), by_columns=draw.random() < 0.5, gaps=draw.random() < 0.3)
+
+    c = f.matmul(operand(m, k), operand(k, n), draw.choice([None, BF16]))
+    if draw.random() < 0.5:
+        c = f.call("add", c, small(f, (draw.choice([1, m]), n)), dtype=BF16)
+    f.output(c, gaps=draw.random() < 0.3)
+    _, knobs = draw.choice(f.graph.candidates(fusion.GPU))
+    check_one_step(f, **knobs)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        ((4, 8), (9, 4), "columns of the first"),
+        ((2, 4, 8), (3, 8, 4), "equal or 1"),
+        ((8,), (8, 4), "from 2 to 7"),
+    ],
+)
+def test_dims_that_do_not_fit_are_refused(a: tuple, b: tuple, message: str) -> None:
+    f = Fusion()
+    c = f.graph.matmul(small(f, a).handle, small(f, b).handle, None)
+    with pytest.raises(treadle.InvalidArgumentError, match=message):
+        f.graph.describe(c)
