@@ -18,7 +18,6 @@ namespace treadle::codegen {
 struct Region;
 struct RowChain;
 }  // namespace treadle::codegen
-}
 namespace treadle::graph {
 struct MatmulProblem;
 }
