@@ -10,8 +10,9 @@ _SUITES = (
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
+    "matmul", "matmul-random",
 )  # fmt: skip
-_PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch", "compiled")
+_PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch", "compiled", "cublas")
 
 
 def _positive(text: str) -> int:

@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 import treadle
-from treadle.bench import floor, norm, pointwise, report
+from treadle.bench import floor, matmul, norm, pointwise, report
 from treadle.bench.attention import accuracy, activations, cache, decode, overhead, speed, training
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
 from treadle.bench.rowwise import speed as rowwise
@@ -61,6 +61,8 @@ SUITES = {
     "norm-random": Suite(norm.random_rows, remarks=floor.remarks),
     "pointwise": Suite(pointwise.listed_rows, remarks=floor.remarks),
     "pointwise-random": Suite(pointwise.random_rows, remarks=floor.remarks),
+    "matmul": Suite(matmul.listed_rows),
+    "matmul-random": Suite(matmul.random_rows),
 }
 
 

@@ -1,0 +1,153 @@
+"""Matmul, alone and with an epilogue, against cuBLAS."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from treadle import _core
+from treadle.bench import pointwise
+from treadle.bench.contest import Entries, RefusedError, time_contenders
+from treadle.bench.graphs import Handle, name_of, planned
+from treadle.bench.results import TREADLE, Result, Row
+from treadle.bench.timing import Call, Schedule
+
+PLAIN, SWIGLU, GELU = "matmul", "matmul+SwiGLU", "matmul+bias+GELU"
+ORDERS = ("rc", "rr", "cr", "cc")
+
+
+def _with_pytorch(kind: str, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+    if kind == GELU:
+        return functional.gelu(torch.addmm(*bias, a, b), approximate="tanh")
+    return pointwise.KINDS["swiglu"].with_pytorch(a @ b) if kind == SWIGLU else a @ b
+
+
+@dataclass(frozen=True)
+class Work:
+    kind: str
+    m: int
+    n: int
+    k: int
+    # Whether A and B lie by rows or by columns. A linear layer is "rc".
+    orders: str = "rc"
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def name(self) -> str:
+        suffix = "" if self.dtype == torch.bfloat16 else f" {name_of(self.dtype)}"
+        return f"{self.kind} {self.m}x{self.n}x{self.k} {self.orders}{suffix}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def inputs(self, device: str, seed: int) -> list[Tensor]:
+        generator = torch.Generator(device).manual_seed(seed)
+        draw = partial(torch.randn, dtype=self.dtype, device=device, generator=generator)
+        a, b = (
+            draw(shape) if order == "r" else draw(shape[::-1]).t()
+            for shape, order in zip([(self.m, self.k), (self.k, self.n)], self.orders, strict=True)
+        )
+        if self.kind == PLAIN:
+            return [a, b]
+        # Keeps the sums where the activation bends.
+        b *= self.k**-0.5
+        return [a, b, draw(self.n)] if self.kind == GELU else [a, b]
+
+    def _describe(self, graph: _core.Graph, inputs: Sequence[Handle]) -> list[Handle]:
+        dtype = name_of(self.dtype)
+        product = graph.matmul(inputs[0], inputs[1], dtype if self.kind == PLAIN else None)
+        if self.kind == SWIGLU:
+            return [pointwise.KINDS["swiglu"].describe(graph, [product], dtype)]
+        if self.kind == GELU:
+            biased = graph.pointwise("add", [product, inputs[2]], None, {})
+            return [graph.pointwise("gelu_tanh", [biased], dtype, {})]
+        return [product]
+
+    def with_treadle(self, inputs: Sequence[Tensor], **knobs: int) -> Call:
+        run, (result,) = planned(self._describe, inputs, knobs)
+
+        def call() -> Tensor:
+            run()
+            return result
+
+        return call
+
+    def with_pytorch(self, inputs: Sequence[Tensor]) -> Call:
+        return partial(_with_pytorch, self.kind, *inputs)
+
+    def compiled(self, inputs: Sequence[Tensor]) -> Call:
+        torch.compiler.reset()
+        function = torch.compile(_with_pytorch, fullgraph=True, dynamic=False)
+        return partial(function, self.kind, *inputs)
+
+    def with_cublas(self, inputs: Sequence[Tensor]) -> Call:
+        """cuBLASLt fuses GELU. SwiGLU is one more pass, by Treadle's pointwise kernel."""
+        a, b = inputs[:2]
+        if self.kind == GELU:
+            return partial(torch._addmm_activation, inputs[2], a, b, use_gelu=True)
+        multiply = partial(torch.mm, a, b, out=a.new_empty(self.m, self.n))
+        if self.kind == PLAIN:
+            return multiply
+        gate = pointwise.Work("swiglu", self.m, self.n // 2, self.dtype).with_treadle([multiply()])
+        return lambda: (multiply(), gate())[1]
+
+
+LISTED = (
+    Work(PLAIN, 8192, 8192, 8192),
+    Work(PLAIN, 4096, 4096, 4096),
+    Work(PLAIN, 16, 14336, 4096),
+    Work(PLAIN, 128, 4096, 14336),
+    Work(SWIGLU, 8192, 28672, 4096),
+    Work(GELU, 8192, 16384, 4096),
+    Work(GELU, 16384, 3072, 768),
+)
+
+
+def random_work(seed: int) -> list[Work]:
+    """Return thirty shapes that nobody tuned for. Each fifth has one odd size."""
+    random, works = Random(seed), []
+    for index in range(30):
+        sizes = [8 * round(2 ** random.uniform(least, 14) / 8) for least in (4, 10, 10)]
+        sizes[random.randrange(3)] += random.randrange(1, 8, 2) * (index % 5 == 4)
+        m, n, k = sizes
+        works.append(Work(PLAIN, m, n, k, ORDERS[index % len(ORDERS)]))
+    return works
+
+
+def _unfit() -> Call:
+    raise RefusedError("is not a peer in this suite")
+
+
+def entries(work: Work, peers: Sequence[str], inputs: Sequence[Tensor]) -> Entries:
+    ways = {
+        TREADLE: work.with_treadle,
+        "cublas": work.with_cublas,
+        "torch": work.with_pytorch,
+        "compiled": work.compiled,
+    }
+    return {x: partial(ways[x], inputs) if x in ways else _unfit for x in [TREADLE, *peers]}
+
+
+def _row(work: Work, args: argparse.Namespace, schedule: Schedule) -> Row:
+    def fill(result: Result) -> None:
+        result.flops, inputs = work.flops, work.inputs("cuda", args.seed)
+        contenders = entries(work, ["cublas"] if args.peers is None else args.peers, inputs)
+        time_contenders(result, contenders, schedule, "cuda", reference=work.with_pytorch(inputs))
+
+    return Row(work.name, fill, lambda: work.with_treadle(work.inputs("cuda", args.seed)))
+
+
+def listed_rows(args: argparse.Namespace) -> list[Row]:
+    return [_row(work, args, Schedule(args.rounds)) for work in LISTED]
+
+
+def random_rows(args: argparse.Namespace) -> list[Row]:
+    # A fifth of the usual burst and rest, since the rows are many.
+    schedule = Schedule(args.rounds, Schedule.burst_seconds / 5, Schedule.rest_seconds / 5)
+    return [_row(work, args, schedule) for work in random_work(args.seed)]
