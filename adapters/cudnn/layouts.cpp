@@ -62,6 +62,11 @@ Tensor from_memory_order(Graph& graph, Tensor tensor, const TensorProperties& to
   return graph.transpose(graph.reshape(tensor, dims), inverse);
 }
 
+/// Only its dims are used, so it is never bound.
+Tensor shape_only(Graph& graph, const Dims& dims) {
+  return graph.input({DataType::kInt32, dims, Dims(dims.size(), 0)});
+}
+
 /// 1, 2, 4, ... 128, computed without rounding.
 Tensor bit_values(Graph& graph) {
   const Tensor place = counter(graph, kByteBits);
@@ -104,9 +109,13 @@ Tensor reinterpret(Graph& graph, Tensor tensor, const TensorProperties& from,
   return from_memory_order(graph, graph.transpose(tensor, compact_order(from)), to);
 }
 
+Tensor broadcast(Graph& graph, Tensor tensor, const Dims& dims, DataType type) {
+  const Tensor anything = graph.index(shape_only(graph, dims), 0);
+  return graph.pointwise(Pointwise::kSelect, {tensor, tensor, anything}, {.type = type});
+}
+
 Tensor counter(Graph& graph, std::int64_t count) {
-  // Only its dims are used, so it is never bound.
-  return graph.index(graph.input({DataType::kInt32, {count}, {0}}), 0);
+  return graph.index(shape_only(graph, {count}), 0);
 }
 
 std::int64_t packed_bytes(const TensorProperties& tensor) {

@@ -20,6 +20,9 @@ Dims strides_like(const Dims& dims, const Dims& model);
 Tensor reinterpret(Graph& graph, Tensor tensor, const TensorProperties& from,
                    const TensorProperties& to);
 
+/// A copy of the tensor, repeated to fill `dims`.
+Tensor broadcast(Graph& graph, Tensor tensor, const Dims& dims, DataType type);
+
 /// 0, 1, ... `count` - 1, as int32.
 Tensor counter(Graph& graph, std::int64_t count);
 

@@ -1,4 +1,5 @@
 // sdpa and sdpa_backward.
+#include <algorithm>
 #include <bit>
 #include <numbers>
 
@@ -172,8 +173,9 @@ void lower_forward(Lowering& lowering) {
   lowering.integer("max_total_q");
   lowering.integer("max_total_kv");
   const auto stats = lowering.optional_output("Stats");
-  auto [q, k, v, q_tensor, k_tensor, v_tensor, options] =
-      read_attention(lowering, stats.has_value());
+  const auto max = lowering.optional_output("score_max");
+  const auto sum = lowering.optional_output("score_sum_exp");
+  auto [q, k, v, q_tensor, k_tensor, v_tensor, options] = read_attention(lowering, stats || max);
   options.k_page_table = read_page_table(lowering, "k_table");
   options.v_page_table = read_page_table(lowering, "v_table");
   const auto most_keys = lowering.integer("max_seq_len_kv");
@@ -187,6 +189,8 @@ void lower_forward(Lowering& lowering) {
   dims[3] = lowering.entry(v).dims[3];
   lowering.define("O", {result.output, lowering.held_type(q), dims, row_major(dims)});
   if (stats) define_row_values(lowering, *stats, result.lse, q);
+  if (max) define_row_values(lowering, *max, lowering.graph().softmax_terms(result).max, q);
+  if (sum) define_row_values(lowering, *sum, lowering.graph().softmax_terms(result).sum, q);
   define_dropout_mask(lowering, q, options, lowering.entry(k).dims[2]);
 }
 
@@ -201,8 +205,35 @@ void define_gradient(Lowering& lowering, const std::string& role, std::optional<
   lowering.define(*index, {*gradient, lowering.held_type(*of), model.dims, strides, total_rows});
 }
 
+/// cuDNN sums the bias's gradient over the dims that are 1 in dBias, whatever those of the bias.
+/// Where they differ, the pass gets a bias with the dims of both. Returns those dims.
+std::optional<Dims> widen_bias(Lowering& lowering, AttentionOptions& options) {
+  const auto gradient = lowering.optional_output("dBias");
+  if (!gradient || !options.bias) return std::nullopt;
+  const Dims& wanted = lowering.entry(*gradient).dims;
+  Dims dims = lowering.entry(lowering.input("bias")).dims;
+  if (wanted == dims || wanted.size() != dims.size()) return std::nullopt;
+  for (std::size_t axis = 0; axis < dims.size(); ++axis)
+    dims[axis] = std::max(dims[axis], wanted[axis]);
+  options.bias = broadcast(lowering.graph(), *options.bias, dims, DataType::kFloat32);
+  return dims;
+}
+
+void define_summed_gradient(Lowering& lowering, Index index, Tensor gradient, Dims dims) {
+  std::vector<int> axes;
+  for (std::size_t axis = 0; axis < dims.size(); ++axis) {
+    if (lowering.entry(index).dims[axis] != 1) continue;
+    axes.push_back(static_cast<int>(axis));
+    dims[axis] = 1;
+  }
+  const DataType type = lowering.declared_type(index);
+  const Tensor sum = lowering.graph().reduce(Reduction::kSum, gradient, axes, type);
+  lowering.define(index, {sum, type, dims, row_major(dims)});
+}
+
 void lower_backward(Lowering& lowering) {
-  const auto [q, k, v, q_tensor, k_tensor, v_tensor, options] = read_attention(lowering, true);
+  auto [q, k, v, q_tensor, k_tensor, v_tensor, options] = read_attention(lowering, true);
+  const auto wide_dims = widen_bias(lowering, options);
   const AttentionBackwardInputs inputs = {
       .q = q_tensor,
       .k = k_tensor,
@@ -217,7 +248,11 @@ void lower_backward(Lowering& lowering) {
   define_gradient(lowering, "dQ", gradients.q, q, queries);
   define_gradient(lowering, "dK", gradients.k, k, keys);
   define_gradient(lowering, "dV", gradients.v, v, keys);
-  define_gradient(lowering, "dBias", gradients.bias, lowering.optional_input("bias"));
+  if (wide_dims) {
+    define_summed_gradient(lowering, lowering.output("dBias"), gradients.bias.value(), *wide_dims);
+  } else {
+    define_gradient(lowering, "dBias", gradients.bias, lowering.optional_input("bias"));
+  }
   define_gradient(lowering, "dSink_token", gradients.sinks, lowering.optional_input("sink_token"));
   define_dropout_mask(lowering, q, options, lowering.entry(k).dims[2]);
 }

@@ -90,6 +90,13 @@ struct AttentionResult {
   Tensor lse;
 };
 
+/// LSE = max + log(sum): each row's largest score or sink, and its sum of exp(score - max). They
+/// are -inf and 0 where LSE is -inf. Each has LSE's dims and type, and is computed only if it is
+/// used. Those of the three that are used must have one layout.
+struct SoftmaxTerms {
+  Tensor max, sum;
+};
+
 /// What a forward pass read and wrote, and the gradients that arrive at its results.
 struct AttentionBackwardInputs {
   Tensor q, k, v, output, lse;

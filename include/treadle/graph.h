@@ -26,6 +26,8 @@ class Graph {
 
   Tensor input(TensorSpec spec);
   AttentionResult attention(Tensor q, Tensor k, Tensor v, const AttentionOptions& options = {});
+  /// Two more results of a call of `attention`.
+  SoftmaxTerms softmax_terms(const AttentionResult& attention);
   /// `options` must be those of the forward pass.
   AttentionGradients attention_backward(const AttentionBackwardInputs& inputs,
                                         const AttentionOptions& options = {});

@@ -25,6 +25,8 @@ struct DecodeConfig {
   bool reads_once;
   /// A tile's own keys decide where it is cut, and not where a share ends.
   bool fixed_parts;
+  /// Each row's maximum and sum are written beside LSE.
+  bool softmax_terms;
 
   /// Warps in a team. They share its keys, and have 16 rows each.
   int team_warps;

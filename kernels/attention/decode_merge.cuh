@@ -75,8 +75,10 @@ __forceinline__ void write_padding(const DecodeParameters& parameters, int warp)
           tile::store_global_if(token < sequence.output_rows, row + column, 0, 0);
         }
         if (lane == 0 && token < sequence.lse_rows) {
-          parameters.lse_data[sequence.lse_start + layout.lse.offset(head, token)] =
-              minus_infinity();
+          const i64 lse_at = sequence.lse_start + layout.lse.offset(head, token);
+          parameters.lse_data[lse_at] = minus_infinity();
+          if constexpr (kConfig.softmax_terms)
+            RowTerms::of_empty_row().store(parameters.terms, lse_at);
         }
       }
     }

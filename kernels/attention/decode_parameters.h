@@ -6,6 +6,7 @@
 #include "attention/decode_config.h"
 #include "attention/score_parameters.h"
 #include "attention/sequence.h"
+#include "attention/tensor_rows.h"
 #include "tile/tensor_map.h"
 
 namespace treadle::attention {
@@ -57,6 +58,7 @@ struct DecodeParameters {
   /// Whether a result may have rows past a sequence's queries.
   bool pads;
   ScoreParameters score;
+  TermArrays terms;
 };
 
 inline constexpr int kMergeSharedBytes = 8 * kDestinationBytes;

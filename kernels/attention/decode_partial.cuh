@@ -91,7 +91,13 @@ struct Partial {
                         layout.output.offset(head, token) + item % kItems * 4;
     tile::store_global_if(token < rows.output_tokens, to, pair(0), pair(2));
     if (item % kItems == 0 && token < rows.lse_tokens) {
-      parameters.lse_data[rows.lse_start + layout.lse.offset(head, token)] = result.lse;
+      const i64 at = rows.lse_start + layout.lse.offset(head, token);
+      parameters.lse_data[at] = result.lse;
+      if constexpr (kConfig.softmax_terms) {
+        const float sink =
+            score.sinks.data != nullptr ? head_value(score.sinks, 0, head) : minus_infinity();
+        RowTerms::of(peak * (kNatural ? 1 : kLn2), sum, sink).store(parameters.terms, at);
+      }
     }
   }
 };

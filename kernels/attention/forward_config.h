@@ -13,6 +13,8 @@ struct ForwardConfig {
   int qk_size;
   int v_size;
   bool sinks;
+  /// Each row's maximum and sum are written beside LSE.
+  bool softmax_terms;
   /// Lengths or offsets are on the device, so tiles come from the table of sequence_table.cuh.
   bool device_lengths;
   Loader loader;

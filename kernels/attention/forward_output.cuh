@@ -20,6 +20,7 @@ class OutputWriter {
   __forceinline__ OutputWriter(const ForwardParameters& parameters, const Work& work, int warp,
                                int warp_first_token, const RunningSoftmax& softmax)
       : parameters_(parameters), work_(work), warp_(warp), first_token_(warp_first_token) {
+    if constexpr (kConfig.softmax_terms) write_terms(softmax);
     const ThreadRows rows(parameters.pack_shift, warp_first_token);
     RowResult results[2] = {softmax.finish(0), softmax.finish(1)};
 #pragma unroll
@@ -85,6 +86,21 @@ class OutputWriter {
   }
 
  private:
+  template <class RunningSoftmax>
+  __forceinline__ void write_terms(const RunningSoftmax& softmax) const {
+    const ThreadRows rows(parameters_.pack_shift, first_token_);
+    const int lane = tile::lane_index() % 4;
+    const int token = lane == 0 ? rows.token[0] : rows.token[1];
+    const int head = lane == 0 ? rows.head[0] : rows.head[1];
+    float sink = minus_infinity();
+    if constexpr (kConfig.sinks)
+      sink = head_value(parameters_.score.sinks, 0, work_.first_head + head);
+    RowTerms terms = softmax.terms(lane != 0, sink);
+    if (kConfig.device_lengths && token >= work_.visibility.rows) terms = RowTerms::of_empty_row();
+    if (lane < 2 && token < work_.lse_rows)
+      terms.store(parameters_.terms, work_.lse_start + parameters_.lse.offset(head, token));
+  }
+
   const ForwardParameters& parameters_;
   const Work& work_;
   int warp_, first_token_;

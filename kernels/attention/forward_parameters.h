@@ -31,6 +31,8 @@ struct ForwardParameters {
   const void *k_data, *v_data;
   /// A tile's first key is rounded down to a multiple of this, so that no box spans two pages.
   tile::Divisor key_step;
+
+  TermArrays terms;
 };
 
 struct ForwardTableParameters {

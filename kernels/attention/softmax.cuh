@@ -1,6 +1,7 @@
 // The running softmax of a thread's two rows.
 #pragma once
 
+#include "attention/tensor_rows.h"
 #include "tile/tile.cuh"
 
 namespace treadle::attention {
@@ -15,6 +16,27 @@ struct RowResult {
   /// Turns the accumulated P V into O.
   float normaliser;
   float lse;
+};
+
+/// The two terms of LSE = max + log(sum).
+struct RowTerms {
+  float max, sum;
+
+  static __forceinline__ RowTerms of_empty_row() { return {minus_infinity(), 0}; }
+
+  /// `peak` is in the scores' own units. Without a sink, pass -inf.
+  static __forceinline__ RowTerms of(float peak, float total, float sink) {
+    if (total == 0) peak = minus_infinity();
+    const float max = tile::maximum(peak, sink);
+    if (tile::absolute(max) == -minus_infinity()) return {max, max > 0 ? 1 : total};
+    return {max, total * tile::fast_exp2((peak - max) * kLog2E) +
+                     tile::fast_exp2((sink - max) * kLog2E)};
+  }
+
+  __forceinline__ void store(const TermArrays& arrays, i64 at) const {
+    if (arrays.max != nullptr) arrays.max[at] = max;
+    if (arrays.sum != nullptr) arrays.sum[at] = sum;
+  }
 };
 
 /// With `kNatural`, scores keep their own units until the maximum has been subtracted. That costs
@@ -62,6 +84,13 @@ struct Softmax {
     const float total = tile::quad_sum(sum[half]);
     return {total == 0 ? 0 : tile::fast_reciprocal(total),
             peak[half] * (kNatural ? 1 : kLn2) + tile::fast_log2(total) * kLn2};
+  }
+
+  /// Every lane calls it, and gets those of the row that it names.
+  [[nodiscard]] __forceinline__ RowTerms terms(bool second, float sink) const {
+    const float totals[2] = {tile::quad_sum(sum[0]), tile::quad_sum(sum[1])};
+    return RowTerms::of((second ? peak[1] : peak[0]) * (kNatural ? 1 : kLn2),
+                        second ? totals[1] : totals[0], sink);
   }
 
  private:

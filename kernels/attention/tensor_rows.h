@@ -15,4 +15,9 @@ struct TensorRows {
   }
 };
 
+/// Where a row's maximum and its sum of exponentials go, at the offsets of LSE. Either may be null.
+struct TermArrays {
+  float *max, *sum;
+};
+
 }  // namespace treadle::attention

@@ -63,6 +63,9 @@ struct AttentionProblem {
 
   SequenceOperand q, k, v, output;
   std::optional<SequenceOperand> lse;
+  /// They have the layout of `lse`. If LSE itself is not wanted, `lse` names one of them, so an
+  /// engine writes them after it.
+  std::optional<SequenceOperand> row_max, row_sum;
   /// Rank 1, as are the ragged offsets.
   std::optional<Operand> q_lengths, kv_lengths;
   /// Rank 4, (B or 1, Hq or 1, Sq or 1, Skv or 1).

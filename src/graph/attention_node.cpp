@@ -27,17 +27,50 @@ void check_filled_alike(const Argument& result, const Argument& first) {
   }
 }
 
+bool have_one_layout(const SequenceOperand& a, const SequenceOperand& b) {
+  if (a.strides != b.strides || a.ragged.has_value() != b.ragged.has_value()) return false;
+  return !a.ragged || (a.ragged->offsets.id == b.ragged->offsets.id &&
+                       a.ragged->multiplier == b.ragged->multiplier &&
+                       a.ragged->total_rows == b.ragged->total_rows);
+}
+
+/// Describes LSE and its terms. Returns the one whose layout those that are needed all have.
+Argument infer_row_values(const AttentionNode& node, TensorTable& tensors,
+                          AttentionProblem& problem) {
+  const auto describe = [&](Tensor tensor, std::string_view role) {
+    const OutputLayout& layout = tensors[tensor.id].layout;
+    std::vector dims = {problem.batch(), problem.heads(), problem.q_extent()};
+    if (layout.strides.size() == 4) dims.push_back(1);
+    return describe_result(tensors, tensor, role, score_type(problem), std::move(dims), layout,
+                           kHeadMajor);
+  };
+  std::optional<Argument> model;
+  const auto infer = [&](Tensor tensor, std::string_view role) -> std::optional<SequenceOperand> {
+    const Argument result = describe(tensor, role);
+    if (!tensors[tensor.id].is_needed()) return std::nullopt;
+    SequenceOperand operand = sequence_operand(tensors, result, "lse's offsets");
+    trim_to_rank(operand, 3);
+    if (!problem.lse) {
+      model.emplace(result);
+      problem.lse = operand;
+    } else if (!have_one_layout(operand, *problem.lse)) {
+      throw Unsupported(support::concat(
+          role, " must have the strides and the ragged offsets of the other results for each row"));
+    }
+    return operand;
+  };
+  infer(node.result.lse, "lse");
+  if (node.terms) {
+    problem.row_max = infer(node.terms->max, "the row maximum");
+    problem.row_sum = infer(node.terms->sum, "the row sum");
+  }
+  return model ? *model : argument_of(tensors, node.result.lse, "lse");
+}
+
 void infer_results(const AttentionNode& node, TensorTable& tensors, AttentionProblem& problem) {
   const TensorSpec& q = tensors[node.q.id].spec;
-  const TensorRecord& lse_record = tensors[node.result.lse.id];
-  std::vector lse_dims = {problem.batch(), problem.heads(), problem.q_extent()};
-  if (lse_record.layout.strides.size() == 4) lse_dims.push_back(1);
-  const Argument lse = describe_result(tensors, node.result.lse, "lse", score_type(problem),
-                                       std::move(lse_dims), lse_record.layout, kHeadMajor);
-  if (lse_record.is_needed()) {
-    problem.lse = sequence_operand(tensors, lse, "lse's offsets");
-    trim_to_rank(*problem.lse, 3);
-  }
+  const Argument lse = infer_row_values(node, tensors, problem);
+  const TensorRecord& lse_record = tensors[lse.id];
 
   const TensorRecord& record = tensors[node.result.output.id];
   const bool discarded = !record.is_needed() && lse_record.is_needed();
@@ -68,7 +101,9 @@ AttentionNode add_attention(TensorTable& tensors, Tensor q, Tensor k, Tensor v,
 }
 
 std::vector<Tensor> results_of(const AttentionNode& node) {
-  return {node.result.output, node.result.lse};
+  std::vector results = {node.result.output, node.result.lse};
+  if (node.terms) results.insert(results.end(), {node.terms->max, node.terms->sum});
+  return results;
 }
 
 AttentionProblem validate(const AttentionNode& node, TensorTable& tensors) {
@@ -85,6 +120,8 @@ std::vector<OperandUse> operands_of(const AttentionProblem& problem) {
   add_use(uses, problem.v, "v", "v's offsets");
   add_use(uses, problem.output, "output", "output's offsets");
   if (problem.lse) add_use(uses, *problem.lse, "lse", "lse's offsets");
+  if (problem.row_max) uses.push_back({"the row maximum", &*problem.row_max});
+  if (problem.row_sum) uses.push_back({"the row sum", &*problem.row_sum});
   if (problem.q_lengths) uses.push_back({"q_lengths", &*problem.q_lengths});
   if (problem.kv_lengths) uses.push_back({"kv_lengths", &*problem.kv_lengths});
   if (problem.bias) uses.push_back({"bias", &*problem.bias});

@@ -13,6 +13,7 @@ struct AttentionNode {
   Tensor q, k, v;
   AttentionOptions options;
   AttentionResult result;
+  std::optional<SoftmaxTerms> terms = {};
 };
 
 /// Adds the results of a new node to `tensors`. Checks the handles and nothing else.

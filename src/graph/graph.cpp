@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "graph/results.h"
 #include "graph/score_function.h"
 #include "graph/state.h"
 #include "support/text.h"
@@ -67,6 +68,18 @@ Tensor Graph::input(TensorSpec spec) {
 
 AttentionResult Graph::attention(Tensor q, Tensor k, Tensor v, const AttentionOptions& options) {
   return state().add(graph::add_attention(state().tensors, q, k, v, options));
+}
+
+SoftmaxTerms Graph::softmax_terms(const AttentionResult& attention) {
+  graph::TensorTable& tensors = state().tensors;
+  tensors.check_handle(attention.lse, "attention.lse");
+  for (auto& any : state().nodes) {
+    auto* node = std::get_if<graph::AttentionNode>(&any);
+    if (node == nullptr || node->result.lse.id != attention.lse.id) continue;
+    if (!node->terms) node->terms = {graph::add_result(tensors), graph::add_result(tensors)};
+    return *node->terms;
+  }
+  refuse("softmax_terms needs what Graph::attention returned");
 }
 
 AttentionGradients Graph::attention_backward(const AttentionBackwardInputs& inputs,

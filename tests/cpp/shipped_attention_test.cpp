@@ -39,6 +39,7 @@ struct Variant {
   bool alibi = false;
   bool sinks = false;
   bool dropout = false;
+  bool softmax_terms = false;
   double scale = 1;
   /// The head size of the quick sample.
   int size = 128;
@@ -64,6 +65,7 @@ constexpr Variant kVariants[] = {
     {.name = "Alibi", .alibi = true, .size = 64},
     {.name = "Sinks", .sinks = true},
     {.name = "Dropout", .dropout = true},
+    {.name = "SoftmaxTerms", .lengths = true, .sinks = true, .softmax_terms = true},
     {.name = "Everything",
      .window = 256,
      .bias = DataType::kFloat32,
@@ -100,6 +102,7 @@ graph::AttentionBackwardProblem problem_of(const Variant& variant, int qk_size, 
   if (variant.alibi) forward.alibi_slopes.emplace();
   if (variant.sinks) forward.sinks.emplace();
   if (variant.dropout) forward.dropout.emplace();
+  if (variant.softmax_terms) forward.row_max.emplace();
   if (variant.bias_gradient) problem.bias_gradient.emplace();
   return problem;
 }

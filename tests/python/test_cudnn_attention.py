@@ -1,5 +1,6 @@
 """cuDNN's sdpa and sdpa_backward, against the reference of Treadle's own attention."""
 
+from math import inf
 from typing import Any
 
 import pytest
@@ -124,6 +125,64 @@ def test_pages_are_followed() -> None:
     check(session, tensors, theirs, {"page_table": table, "kv_lengths": integers(33, 7).flatten()})
 
 
+@pytest.mark.parametrize(
+    ("sq", "skv", "wanted"),
+    device.sample(
+        [(150, 200, "stats max sum"), (150, 200, "max"), (3, 900, "max sum"), (3, 40, "stats sum")],
+        emulator=[(70, 90, "stats max sum"), (3, 900, "max sum")],
+    ),
+)
+@pytest.mark.parametrize("has_sink", device.sample([False, True], emulator=[True]))
+def test_each_rows_maximum_and_sum(sq: int, skv: int, wanted: str, has_sink: bool) -> None:
+    session, tensors = Session(), operands(3, 4, sq, skv)
+    q_lengths, kv_lengths = integers(sq, sq - 1, 1), integers(skv, 2, 0)
+    sinks = random(1, 4, 1, 1, dtype=torch.float32) * 4
+    terms = {
+        name: session.input(poisoned((3, 4, sq, 1), torch.float32, order=(0, 2, 1, 3)))
+        for name in ("max", "sum")
+        if name in wanted
+    }
+    o, stats = session.graph.sdpa(
+        **declare(session, tensors), generate_stats="stats" in wanted, use_padding_mask=True,
+        seq_len_q=session.input(q_lengths), seq_len_kv=session.input(kv_lengths),
+        sink_token=session.input(sinks) if has_sink else None,
+        score_max=terms.get("max"), score_sum_exp=terms.get("sum"),
+    )  # fmt: skip
+    if stats:
+        terms["stats"] = stats.set_stride([4 * sq, 1, 4, 1])
+    out, *actual = session.run(o, *terms.values())
+    assert engines(session.graph) == [device.DECODE_ENGINE if sq == 3 else device.ENGINE]
+    ours = {"q_lengths": q_lengths.flatten(), "kv_lengths": kv_lengths.flatten()}
+    assert_matches(
+        CUDNN_DEFAULTS | tensors | ours | {"sinks": sinks.flatten() if has_sink else None}, out
+    )
+
+    scores = tensors["q"].double() @ tensors["k"].double().repeat_interleave(2, 1).mT
+    scores.masked_fill_(torch.arange(skv, device=device.MEMORY) >= kv_lengths, -inf)
+    if has_sink:
+        scores = torch.cat([scores, sinks.expand(3, 4, sq, 1)], -1)
+    scores.masked_fill_(torch.arange(sq, device=device.MEMORY)[:, None] >= q_lengths, -inf)
+    most = scores.amax(-1, keepdim=True)
+    total = (scores - most).exp().nan_to_num().sum(-1, keepdim=True)
+    exact = {"max": most, "sum": total, "stats": most + total.log()}
+    for name, values in zip(terms, actual, strict=True):
+        # Scores below 16 are sums of 64 products in float32.
+        bound = 2**-16 * (total if name == "sum" else torch.ones_like(total))
+        assert not describe_mismatch(name, values, exact[name], bound)
+        assert guards_are_intact(values)
+
+
+@pytest.mark.devices("cpu")
+def test_row_results_with_different_layouts_are_declined() -> None:
+    session = Session()
+    most = session.input(poisoned((2, 4, 40, 1), torch.float32, order=(0, 2, 1, 3)))
+    results = session.graph.sdpa(
+        **declare(session, operands()), generate_stats=True, score_max=most
+    )
+    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="must have the strides"):
+        session.run(*results)
+
+
 def assert_gradients_match(arguments: Any, gradients: dict[str, Tensor]) -> None:
     wanted = expected_gradients(arguments)
     for name, actual in gradients.items():
@@ -156,6 +215,23 @@ def test_the_backward_pass_gives_every_gradient() -> None:
     assert_gradients_match(
         arguments, dict(zip(("q", "k", "v", "bias", "sinks"), gradients, strict=True))
     )
+
+
+@not_emulated
+def test_the_gradient_of_the_bias_is_summed_to_its_own_dims() -> None:
+    tensors = operands() | {"bias": random(2, 1, 40, 56)}
+    out, stats = check(Session(), tensors, {}, {})
+    session, grad_out = Session(), random(*out.shape, seed=3)
+    saved = declare(session, tensors | {"o": out, "stats": stats, "dO": grad_out})
+    summed = session.input(poisoned((1, 4, 40, 56), torch.float32))
+    *_, actual = session.run(*session.graph.sdpa_backward(**saved, dBias=summed), summed)
+    arguments = (
+        CUDNN_DEFAULTS | tensors | {"out": out, "lse": stats.squeeze(-1), "grad_out": grad_out}
+    )
+    full = expected_gradients(arguments | {"bias": tensors["bias"].float().repeat(1, 4, 1, 1)})[
+        "bias"
+    ]
+    assert not describe_mismatch("dBias", actual[0], full.value.sum(0), full.bound.sum(0))
 
 
 @not_emulated

@@ -1,5 +1,4 @@
-"""cuDNN's norms: which axes each takes, and where its results go. In float64, as test_norm.py
-bounds the arithmetic."""
+"""cuDNN's norms: which axes each takes, and where its results go. In float64, to test only that."""
 
 from typing import Any
 

@@ -74,6 +74,14 @@ attention::CacheRows cache_rows(const graph::SequenceOperand& cache, const Execu
   return rows;
 }
 
+attention::TermArrays term_arrays(const graph::AttentionProblem& problem,
+                                  const Execution& execution) {
+  const auto address = [&execution](const std::optional<graph::SequenceOperand>& term) {
+    return term ? static_cast<float*>(execution.addresses[term->id]) : nullptr;
+  };
+  return {address(problem.row_max), address(problem.row_sum)};
+}
+
 attention::DropoutParameters dropout_parameters(const graph::DropoutOperands& dropout,
                                                 const Execution& execution) {
   return {.seed = index_array(dropout.seed, execution),

@@ -4,6 +4,7 @@
 #include "attention/cache_rows.h"
 #include "attention/dropout.h"
 #include "attention/sequence.h"
+#include "attention/tensor_rows.h"
 #include "engines/engine.h"
 
 namespace treadle::engines {
@@ -15,6 +16,9 @@ attention::BackwardLayout backward_layout(const graph::AttentionBackwardProblem&
                                           const Execution& execution);
 
 attention::CacheRows cache_rows(const graph::SequenceOperand& cache, const Execution& execution);
+
+attention::TermArrays term_arrays(const graph::AttentionProblem& problem,
+                                  const Execution& execution);
 
 attention::DropoutParameters dropout_parameters(const graph::DropoutOperands& dropout,
                                                 const Execution& execution);

@@ -228,8 +228,13 @@ class AttentionForward {
       write(output, size, row_of(problem_.output, sequence_.output_start, query));
     }
     if (problem_.lse && query.token < sequence_.lse_rows) {
-      const Elements lse = row_of(*problem_.lse, sequence_.lse_start, query);
-      static_cast<T*>(lse.base)[lse.first] = is_void ? peak : peak + std::log(sum);
+      const auto put = [&](const graph::SequenceOperand& operand, T value) {
+        const Elements to = row_of(operand, sequence_.lse_start, query);
+        static_cast<T*>(to.base)[to.first] = value;
+      };
+      put(*problem_.lse, is_void ? peak : peak + std::log(sum));
+      if (problem_.row_max) put(*problem_.row_max, peak);
+      if (problem_.row_sum) put(*problem_.row_sum, is_void ? T(peak > 0) : sum);
     }
   }
 

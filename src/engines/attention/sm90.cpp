@@ -123,6 +123,7 @@ class Sm90Forward final : public Executable {
     ForwardParameters p = parameters_;
     p.output_data = execution.addresses[problem_.output.id];
     if (problem_.lse) p.lse_data = static_cast<float*>(execution.addresses[problem_.lse->id]);
+    p.terms = term_arrays(problem_, execution);
     p.score = sm90::score_parameters(problem_, execution);
     const void* const spare = has_table() ? execution.workspace : p.output_data;
     q_map_.encode(sm90::map_base(problem_.q, execution, spare), p.q_map);

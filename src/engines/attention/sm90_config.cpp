@@ -106,6 +106,7 @@ ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs
   config.qk_size = static_cast<int>(problem.qk_size());
   config.v_size = static_cast<int>(problem.v_size());
   config.sinks = problem.sinks.has_value();
+  config.softmax_terms = problem.row_max || problem.row_sum;
   config.device_lengths =
       has_device_lengths(problem) || has_cache_options(problem) || problem.batch_invariant;
   config.loader = is_float8(config.score.cache) ? Loader::kRows : choose_loader(problem);
@@ -124,6 +125,7 @@ runtime::KernelRequest forward_kernel(const ForwardConfig& config) {
       .add("qk_size", config.qk_size)
       .add("v_size", config.v_size)
       .add("sinks", config.sinks)
+      .add("softmax_terms", config.softmax_terms)
       .add("device_lengths", config.device_lengths)
       .add("loader", text_of(config.loader))
       .add("consumers", config.consumers)

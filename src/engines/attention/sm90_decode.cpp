@@ -84,6 +84,7 @@ class Sm90Decode final : public Executable {
     }
     p.output_data = execution.addresses[problem_.output.id];
     if (problem_.lse) p.lse_data = static_cast<float*>(execution.addresses[problem_.lse->id]);
+    p.terms = term_arrays(problem_, execution);
     p.k = cache_rows(problem_.k, execution);
     p.v = cache_rows(problem_.v, execution);
     if (k_map_ && p.k_data != nullptr) k_map_->encode(p.k_data, p.k_map);

@@ -124,6 +124,7 @@ DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count,
   config.paged = is_paged(problem);
   config.loader = choose_loader(problem);
   config.fixed_parts = problem.batch_invariant;
+  config.softmax_terms = problem.row_max || problem.row_sum;
 
   config.team_warps = team_warps(problem);
   take_knob(knobs, "team_warps", config.team_warps, 1, kMostTeamWarps);
@@ -208,6 +209,7 @@ std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout)
       .add("loader", text_of(config.loader))
       .add("reads_once", config.reads_once)
       .add("fixed_parts", config.fixed_parts)
+      .add("softmax_terms", config.softmax_terms)
       .add("team_warps", config.team_warps)
       .add("key_block", config.key_block)
       .add("stages", config.stages)
