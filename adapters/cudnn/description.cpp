@@ -192,6 +192,11 @@ Description with_overrides(Description description, const Overrides& overrides) 
   return description;
 }
 
+bool has_attention(const Description& description) {
+  return std::ranges::any_of(description.nodes,
+                             [](const Node& node) { return node.operation.starts_with("sdpa"); });
+}
+
 const char* name_of(fe::DataType_t type) { return kTypeNames.at(static_cast<std::size_t>(type)); }
 
 fe::DataType_t checked_type(std::int64_t number) {

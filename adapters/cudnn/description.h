@@ -56,6 +56,8 @@ void check_structure(const Description& description);
 
 Description with_overrides(Description description, const Overrides& overrides);
 
+bool has_attention(const Description& description);
+
 std::string json_of(const Description& description);
 
 const char* name_of(fe::DataType_t type);

@@ -98,9 +98,12 @@ void GenericGraph::validate() {
   if (state.nodes.empty() && state.description) return;
   auto [description, sources] = take_snapshot(settings, state.nodes);
   const Device device = resolve_device(settings.device);
-  // Callers expect cuDNN to find that it has no kernel only when it looks for plans.
-  if (!lacking_operation(description))
-    description = lower(std::move(description), {device}).description;
+  // Callers expect attention's limits to show here, and any other lack when plans are sought.
+  if (!lacking_operation(description)) {
+    Lowered lowered = lower(std::move(description), {device});
+    if (has_attention(lowered.description)) lowered.graph.check_support({device});
+    description = std::move(lowered.description);
+  }
   write_back(description, sources, state.tensors);
   state.description = std::move(description);
   state.device = device;

@@ -50,7 +50,9 @@ std::optional<Tensor> read_lengths(Lowering& lowering, const std::string& side) 
   const auto sums = lowering.optional_input("cu_seq_len_" + side);
   if (lengths && sums) refuse("seq_len_", side, " and cu_seq_len_", side, " are both given");
   if (!lowering.flag("padding_mask")) {
-    if (lengths || sums) missing("sequence lengths are given, but the padding mask is not set");
+    // A score_mod may mask by them itself.
+    if ((lengths || sums) && !lowering.optional_input("score"))
+      missing("sequence lengths are given, but the padding mask is not set");
     return std::nullopt;
   }
   if (lengths) return lowering.read(lengths);
@@ -112,6 +114,21 @@ void define_dropout_mask(Lowering& lowering, Index q, const AttentionOptions& op
   lowering.define(*index, {mask, DataType::kFloat32, dims, row_major(dims)});
 }
 
+/// cuDNN does not differentiate `score_mod`: without `score_mod_bprop` the gradient passes as it
+/// is.
+void read_score_mod(Lowering& lowering, AttentionOptions& options) {
+  const auto read = [&lowering](const std::string& role) -> std::optional<Tensor> {
+    if (!lowering.optional_input(role)) return std::nullopt;
+    return lowering.read_for_broadcast(lowering.input("modified_" + role));
+  };
+  const auto result = read("score");
+  const auto gradient = read("score_gradient");
+  if (!result && !gradient) return;
+  Graph& graph = lowering.graph();
+  options.score_function = {result ? *result : graph.score(),
+                            gradient ? *gradient : graph.score_gradient()};
+}
+
 Attention read_attention(Lowering& lowering, bool has_stats) {
   const fe::DataType_t compute = lowering.compute_type();
   const Index q = lowering.input("q");
@@ -129,6 +146,7 @@ Attention read_attention(Lowering& lowering, bool has_stats) {
   }
   AttentionOptions& options = attention.options;
   read_scale(lowering, options);
+  read_score_mod(lowering, options);
   read_band(lowering, options);
   options.q_lengths = read_lengths(lowering, "q");
   options.kv_lengths = read_lengths(lowering, "kv");
@@ -257,9 +275,16 @@ void lower_backward(Lowering& lowering) {
   define_dropout_mask(lowering, q, options, lowering.entry(k).dims[2]);
 }
 
-/// A placeholder stands for the scores while a `score_mod` is recorded.
-void decline_score_mod(Lowering& /*lowering*/) {
-  decline("score_mod is given, which Treadle does not serve; use bias or the band");
+/// A placeholder stands for the scores, or for their gradient, while a `score_mod` is recorded.
+void lower_placeholder(Lowering& lowering) {
+  const bool is_wide = lowering.held_type(lowering.input("q")) == DataType::kFloat64;
+  const DataType type = is_wide ? DataType::kFloat64 : DataType::kFloat32;
+  lowering.input("k");
+  Graph& graph = lowering.graph();
+  if (const auto index = lowering.optional_output("score"))
+    lowering.define_score(*index, graph.score(), type);
+  if (const auto index = lowering.optional_output("score_gradient"))
+    lowering.define_score(*index, graph.score_gradient(), type);
 }
 
 }  // namespace
@@ -267,7 +292,7 @@ void decline_score_mod(Lowering& /*lowering*/) {
 Rule attention_rule(std::string_view operation) {
   if (operation == "sdpa") return lower_forward;
   if (operation == "sdpa_backward") return lower_backward;
-  return operation == "placeholder" ? decline_score_mod : nullptr;
+  return operation == "placeholder" ? lower_placeholder : nullptr;
 }
 
 }  // namespace treadle::cudnn

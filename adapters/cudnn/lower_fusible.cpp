@@ -1,6 +1,7 @@
 // Pointwise operations, reductions and views.
 #include <algorithm>
 #include <functional>
+#include <span>
 #include <utility>
 
 #include "lowering.h"
@@ -55,9 +56,9 @@ TensorSpec infer(Lowering& lowering, const std::vector<Index>& arguments, const 
 }
 
 Result apply(Lowering& lowering, const std::vector<Index>& arguments, const Builder& build) {
-  TensorSpec spec = infer(lowering, arguments, build);
   Tensors inputs;
   for (const Index index : arguments) inputs.push_back(lowering.read(index));
+  TensorSpec spec = infer(lowering, arguments, build);
   return {build(lowering.graph(), inputs), spec.type, std::move(spec.dims),
           std::move(spec.strides)};
 }
@@ -76,10 +77,36 @@ DataType computed_as(fe::DataType_t compute, DataType type) {
   return compute == fe::DataType_t::FLOAT && is_integer(type) ? DataType::kFloat32 : type;
 }
 
-Tensor read_as_computed(Lowering& lowering, Index index, Tensor tensor) {
+Tensor as_computed(Lowering& lowering, Index index, Tensor tensor) {
   const DataType held = lowering.held_type(index);
   const DataType wanted = computed_as(lowering.compute_type(), held);
   return wanted == held ? tensor : lowering.cast(tensor, wanted);
+}
+
+/// Scalars keep rank 0 unless `needs_dims`.
+Tensors read_arguments(Lowering& lowering, Pointwise operation, const std::vector<Index>& arguments,
+                       bool needs_dims) {
+  // One real argument makes the whole operation real. Converting the others too would, in a
+  // score_mod, cost a kernel for each.
+  const auto is_score = [&lowering](Index index) { return lowering.depends_on_scores(index); };
+  const std::span values(arguments.data(), std::min<std::size_t>(arguments.size(), 2));
+  const bool only_scores =
+      lowering.compute_type() == fe::DataType_t::FLOAT && std::ranges::any_of(values, is_score);
+  Tensors inputs;
+  for (const Index index : arguments) {
+    const bool is_mask = operation == Pointwise::kSelect && inputs.size() == 2;
+    const Tensor tensor = needs_dims ? lowering.read(index) : lowering.read_for_broadcast(index);
+    inputs.push_back(is_mask || (only_scores && !is_score(index))
+                         ? tensor
+                         : as_computed(lowering, index, tensor));
+  }
+  return inputs;
+}
+
+/// Rounding every score to 16 bits would cost time, and gain nothing.
+DataType score_type(DataType declared) {
+  return declared == DataType::kFloat16 || declared == DataType::kBFloat16 ? DataType::kFloat32
+                                                                           : declared;
 }
 
 int axis_of(std::optional<std::int64_t> axis) {
@@ -104,34 +131,43 @@ void lower_pointwise(Lowering& lowering) {
   const Index result = lowering.output("OUT_0");
   const std::vector<Index> arguments = lowering.numbered_inputs();
   const auto swish_beta = lowering.number("swish_beta");
-  const PointwiseOptions options = {
-      .type = lowering.declared_type(result),
-      .negative_slope = lowering.number("negative_slope"),
-      .lower_clip = lowering.number("lower_clip"),
-      .upper_clip = lowering.number("upper_clip"),
-      .alpha = lowering.number("elu_alpha"),
-      .beta = swish_beta ? swish_beta : lowering.number("softplus_beta")};
+  PointwiseOptions options = {.type = lowering.declared_type(result),
+                              .negative_slope = lowering.number("negative_slope"),
+                              .lower_clip = lowering.number("lower_clip"),
+                              .upper_clip = lowering.number("upper_clip"),
+                              .alpha = lowering.number("elu_alpha"),
+                              .beta = swish_beta ? swish_beta : lowering.number("softplus_beta")};
   const auto build = [&](Graph& graph, const Tensors& inputs) {
     return graph.pointwise(operation, inputs, options);
   };
+  const auto is_score = [&lowering](Index index) { return lowering.depends_on_scores(index); };
+  if (std::ranges::any_of(arguments, is_score)) {
+    const DataType type = score_type(lowering.declared_type(result));
+    options.type = type;
+    lowering.define_score(
+        result, build(lowering.graph(), read_arguments(lowering, operation, arguments, false)),
+        type);
+    return;
+  }
   TensorSpec spec = infer(lowering, arguments, build);
   // Scalars of rank 0 suffice where another argument brings all the axes.
   const bool needs_dims = std::ranges::none_of(arguments, [&](Index index) {
     const Dims& dims = lowering.entry(index).dims;
     return dims.size() == spec.dims.size() && element_count(dims) != 1;
   });
-  Tensors inputs;
-  for (const Index index : arguments) {
-    const bool is_mask = operation == Pointwise::kSelect && inputs.size() == 2;
-    const Tensor tensor = needs_dims ? lowering.read(index) : lowering.read_for_broadcast(index);
-    inputs.push_back(is_mask ? tensor : read_as_computed(lowering, index, tensor));
-  }
+  const Tensors inputs = read_arguments(lowering, operation, arguments, needs_dims);
   const Dims strides = inherited_strides(lowering, arguments, spec);
   lowering.define(result, {build(lowering.graph(), inputs), spec.type, spec.dims, strides});
 }
 
 void lower_index(Lowering& lowering) {
   const int axis = axis_of(lowering.integer("axis"));
+  if (const Index like = lowering.input("0"); lowering.depends_on_scores(like)) {
+    // Any wider type holds a position too, and each reader converts it as it computes.
+    const Tensor position = lowering.graph().index(lowering.read_for_broadcast(like), axis);
+    lowering.define_score(lowering.output("OUT_0"), position, DataType::kInt32);
+    return;
+  }
   const auto build = [&](Graph& graph, const Tensors& inputs) {
     return graph.index(inputs[0], axis);
   };
@@ -146,7 +182,7 @@ void lower_reduction(Lowering& lowering) {
   }
   const Index input = lowering.input("input");
   const Index result = lowering.output("Y");
-  const Tensor tensor = read_as_computed(lowering, input, lowering.read(input));
+  const Tensor tensor = as_computed(lowering, input, lowering.read(input));
   const Dims& from = lowering.entry(input).dims;
   const Dims& to = lowering.entry(result).dims;
   if (to.empty()) missing("the result has no dims; set to 1 those that are reduced");

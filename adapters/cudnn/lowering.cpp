@@ -262,7 +262,10 @@ void Lowering::add_port(Index index, Tensor tensor, bool is_on_host) {
 }
 
 Tensor Lowering::read(Index index) {
-  const auto [tensor, type, is_scalar] = value(index);
+  const auto [tensor, type, is_scalar, is_score] = value(index);
+  if (is_score)
+    decline(label_of(entry(index)),
+            " is part of a score_mod, which may hold only pointwise operations");
   return is_scalar ? graph().reshape(cast(tensor, type), entry(index).dims) : tensor;
 }
 
@@ -328,6 +331,13 @@ void Lowering::define(Index index, Result result) {
     add_port(index, stored);
   }
   values_[index] = {result.tensor, result.type};
+}
+
+void Lowering::define_score(Index index, Tensor tensor, DataType type) {
+  if (values_[index]) refuse(label_of(entry(index)), " is a result, but was used or given before");
+  if (!entry(index).is_virtual)
+    decline(label_of(entry(index)), " is part of a score_mod, so it must stay virtual");
+  values_[index] = {.tensor = tensor, .type = type, .depends_on_scores = true};
 }
 
 Tensor Lowering::cast(Tensor tensor, DataType type) {

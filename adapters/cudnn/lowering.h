@@ -98,6 +98,10 @@ class Lowering {
   /// Does nothing if nobody uses the result.
   void define(const std::string& role, Result result);
 
+  /// Inside a `score_mod`, where a tensor has neither memory nor dims of its own.
+  bool depends_on_scores(Index index) { return value(index).depends_on_scores; }
+  void define_score(Index index, Tensor tensor, DataType type);
+
   Tensor cast(Tensor tensor, DataType type);
 
  private:
@@ -105,6 +109,7 @@ class Lowering {
     Tensor tensor;
     DataType type = DataType::kFloat32;
     bool is_scalar = false;
+    bool depends_on_scores = false;
   };
 
   std::vector<bool> find_used_nodes();

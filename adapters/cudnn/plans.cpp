@@ -24,8 +24,7 @@ bool passes(const std::vector<Note>& notes, const std::vector<Note>& with,
 
 /// NONDETERMINISTIC is never among them, since ruling it out makes every plan deterministic.
 std::vector<fe::NumericalNote_t> numerical_notes(const Description& description, Device device) {
-  const auto is_attention = [](const Node& node) { return node.operation.starts_with("sdpa"); };
-  if (device.kind == Device::Kind::kCuda && std::ranges::any_of(description.nodes, is_attention)) {
+  if (device.kind == Device::Kind::kCuda && has_attention(description)) {
     return {fe::NumericalNote_t::TENSOR_CORE};
   }
   return {};

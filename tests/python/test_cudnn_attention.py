@@ -235,6 +235,38 @@ def test_the_gradient_of_the_bias_is_summed_to_its_own_dims() -> None:
 
 
 @not_emulated
+@pytest.mark.parametrize("has_bprop", [True, False])
+def test_score_mod_is_differentiated_only_by_its_bprop(has_bprop: bool) -> None:
+    def keywords(session: Session) -> dict[str, Any]:
+        three, hidden = session.by_value(3), session.by_value(-inf)
+        lengths = session.input(integers(50, 20))
+
+        def score_mod(graph: Any, score: Any) -> Any:
+            query, key = graph.gen_index(score, 2), graph.gen_index(score, 3)
+            seen = graph.logical_and(graph.cmp_le(key, query), graph.cmp_lt(key, lengths))
+            return graph.binary_select(graph.mul(score, three), hidden, seen)
+
+        return {"score_mod": score_mod, "attn_scale": 0.25, "seq_len_kv": lengths}
+
+    tensors, forward = operands(), Session()
+    ours = {"scale": 0.75, "causal": True, "kv_lengths": integers(50, 20).flatten()}
+    out, stats = check(forward, tensors, keywords(forward), ours)
+
+    session, grad_out = Session(), random(*out.shape, seed=3)
+    saved = declare(session, tensors | {"o": out, "stats": stats, "dO": grad_out})
+    if has_bprop:
+        saved["score_mod_bprop"] = lambda graph, gradient: graph.mul(gradient, session.by_value(3))
+    dq, dk, dv = session.run(*session.graph.sdpa_backward(**saved, **keywords(session)))
+    assert engines(session.graph) == [device.ENGINE]
+    arguments = CUDNN_DEFAULTS | tensors | ours
+    arguments |= {"out": out, "lse": stats.squeeze(-1), "grad_out": grad_out}
+    factor = 1 if has_bprop else 3
+    assert_gradients_match(
+        arguments, {"q": dq.double() * factor, "k": dk.double() * factor, "v": dv}
+    )
+
+
+@not_emulated
 def test_a_packed_batch_takes_element_offsets_and_junk_batch_strides() -> None:
     starts, lengths, heads = integers(0, 30, 30, 75), integers(30, 0, 45), 2
     tensors = {name: random(75, heads, 64, seed=seed) / 2 for seed, name in enumerate("qkv")}
