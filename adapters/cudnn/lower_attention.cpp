@@ -198,7 +198,8 @@ void lower_forward(Lowering& lowering) {
   options.v_page_table = read_page_table(lowering, "v_table");
   const auto most_keys = lowering.integer("max_seq_len_kv");
   if (options.k_page_table || options.v_page_table) {
-    if (!options.kv_lengths) missing("page tables need the padding mask");
+    if (!options.kv_lengths && !options.score_function)
+      missing("page tables need the padding mask");
     options.max_kv_length = most_keys;
   }
 

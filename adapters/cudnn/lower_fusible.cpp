@@ -1,6 +1,5 @@
 // Pointwise operations, reductions and views.
 #include <algorithm>
-#include <functional>
 #include <span>
 #include <utility>
 
@@ -11,7 +10,6 @@ namespace {
 
 using support::refuse;
 using Tensors = std::vector<Tensor>;
-using Builder = std::function<Tensor(Graph&, const Tensors&)>;
 
 std::optional<Pointwise> pointwise_named(std::string_view operation) {
   using enum Pointwise;
@@ -38,29 +36,6 @@ std::optional<Pointwise> pointwise_named(std::string_view operation) {
     if (name == operation) return own;
   }
   return std::nullopt;
-}
-
-/// What `build` gives for these arguments. A graph of its own keeps lowering linear in the nodes.
-TensorSpec infer(Lowering& lowering, const std::vector<Index>& arguments, const Builder& build) {
-  Graph graph;
-  Tensors inputs;
-  for (const Index index : arguments) {
-    const DataType type = lowering.held_type(index);
-    const TensorEntry& tensor = lowering.entry(index);
-    inputs.push_back(graph.input({type, tensor.dims, tensor.strides, {}, tensor.name}));
-  }
-  const Tensor result = build(graph, inputs);
-  graph.output(result);
-  graph.validate();
-  return graph.spec(result);
-}
-
-Result apply(Lowering& lowering, const std::vector<Index>& arguments, const Builder& build) {
-  Tensors inputs;
-  for (const Index index : arguments) inputs.push_back(lowering.read(index));
-  TensorSpec spec = infer(lowering, arguments, build);
-  return {build(lowering.graph(), inputs), spec.type, std::move(spec.dims),
-          std::move(spec.strides)};
 }
 
 bool is_integer(DataType type) {
@@ -149,7 +124,7 @@ void lower_pointwise(Lowering& lowering) {
         type);
     return;
   }
-  TensorSpec spec = infer(lowering, arguments, build);
+  TensorSpec spec = lowering.infer(arguments, build);
   // Scalars of rank 0 suffice where another argument brings all the axes.
   const bool needs_dims = std::ranges::none_of(arguments, [&](Index index) {
     const Dims& dims = lowering.entry(index).dims;
@@ -171,7 +146,7 @@ void lower_index(Lowering& lowering) {
   const auto build = [&](Graph& graph, const Tensors& inputs) {
     return graph.index(inputs[0], axis);
   };
-  lowering.define("OUT_0", apply(lowering, {lowering.input("0")}, build));
+  lowering.define("OUT_0", lowering.apply({lowering.input("0")}, build));
 }
 
 void lower_reduction(Lowering& lowering) {
@@ -237,9 +212,8 @@ void lower_slice(Lowering& lowering) {
     slices.push_back({starts[axis], stops[axis], steps[axis]});
   }
   const Index input = lowering.input("input");
-  Result result = apply(lowering, {input}, [&](Graph& graph, const Tensors& inputs) {
-    return graph.slice(inputs[0], slices);
-  });
+  Result result = lowering.apply(
+      {input}, [&](Graph& graph, const Tensors& inputs) { return graph.slice(inputs[0], slices); });
   result.strides = lowering.entry(input).strides;
   for (std::size_t axis = 0; axis < steps.size(); ++axis) {
     if (result.dims[axis] > 1) result.strides[axis] *= steps[axis];
@@ -253,7 +227,7 @@ void lower_transpose(Lowering& lowering) {
   std::vector<int> axes;
   for (const std::int64_t axis : *given) axes.push_back(axis_of(axis));
   const Index input = lowering.input("input");
-  Result result = apply(lowering, {input}, [&](Graph& graph, const Tensors& inputs) {
+  Result result = lowering.apply({input}, [&](Graph& graph, const Tensors& inputs) {
     return graph.transpose(inputs[0], axes);
   });
   for (std::size_t axis = 0; axis < axes.size(); ++axis) {
@@ -269,7 +243,7 @@ void lower_concatenate(Lowering& lowering) {
   const auto build = [&](Graph& graph, const Tensors& inputs) {
     return graph.concatenate(inputs, axis);
   };
-  lowering.define("Y", apply(lowering, lowering.numbered_inputs(), build));
+  lowering.define("Y", lowering.apply(lowering.numbered_inputs(), build));
 }
 
 void refuse_unset_mode(Lowering& /*lowering*/) { missing("mode is not set"); }

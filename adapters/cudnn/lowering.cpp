@@ -11,7 +11,7 @@ using support::refuse;
 constexpr std::int64_t kLargestExactInteger = std::int64_t{1} << 53;
 
 Rule rule_for(std::string_view operation) {
-  for (const auto family : {attention_rule, fusible_rule, norm_rule}) {
+  for (const auto family : {attention_rule, fusible_rule, matmul_rule, norm_rule}) {
     if (const Rule rule = family(operation)) return rule;
   }
   return nullptr;
@@ -295,6 +295,27 @@ double Lowering::read_number(Index index) {
   const std::size_t place = lowered_.host_numbers.size();
   lowered_.host_numbers.push_back({*tensor.uid, type});
   return place < options_.host_numbers.size() ? options_.host_numbers[place] : 1;
+}
+
+TensorSpec Lowering::infer(const std::vector<Index>& arguments, const Builder& build) {
+  Graph scratch;
+  std::vector<Tensor> inputs;
+  for (const Index index : arguments) {
+    const DataType type = held_type(index);
+    const TensorEntry& tensor = entry(index);
+    inputs.push_back(scratch.input({type, tensor.dims, tensor.strides, {}, tensor.name}));
+  }
+  const Tensor result = build(scratch, inputs);
+  scratch.output(result);
+  scratch.validate();
+  return scratch.spec(result);
+}
+
+Result Lowering::apply(const std::vector<Index>& arguments, const Builder& build) {
+  std::vector<Tensor> inputs;
+  for (const Index index : arguments) inputs.push_back(read(index));
+  TensorSpec spec = infer(arguments, build);
+  return {build(graph(), inputs), spec.type, std::move(spec.dims), std::move(spec.strides)};
 }
 
 void Lowering::define(const std::string& role, Result result) {

@@ -1,6 +1,7 @@
 // Turns a description into a Graph of Treadle's own, and fills in what the description left unset.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -94,6 +95,12 @@ class Lowering {
   /// A scalar that the graph carries or that lies in host memory.
   double read_number(Index index);
 
+  using Builder = std::function<Tensor(Graph&, const std::vector<Tensor>&)>;
+  /// What `build` gives for these arguments. A graph of its own keeps lowering linear in the nodes.
+  TensorSpec infer(const std::vector<Index>& arguments, const Builder& build);
+  /// Adds it to the graph too.
+  Result apply(const std::vector<Index>& arguments, const Builder& build);
+
   void define(Index index, Result result);
   /// Does nothing if nobody uses the result.
   void define(const std::string& role, Result result);
@@ -135,6 +142,7 @@ class Lowering {
 using Rule = void (*)(Lowering&);
 Rule attention_rule(std::string_view operation);
 Rule fusible_rule(std::string_view operation);
+Rule matmul_rule(std::string_view operation);
 Rule norm_rule(std::string_view operation);
 
 }  // namespace treadle::cudnn

@@ -142,10 +142,10 @@ TEST(CudnnFrontend, ReturnsErrorsAsCodes) {
   x->set_stride({4, 1});
   EXPECT_EQ(graph.validate().get_code(), fe::error_code_t::INVALID_VALUE);
   x->set_stride({16, 4, 1});
-  graph.matmul(y, y, {})->set_output(true);
+  graph.conv_fprop(y, y, {})->set_output(true);
   const fe::error_t declined = graph.build({fe::HeurMode_t::A});
   EXPECT_EQ(declined.get_code(), fe::error_code_t::GRAPH_NOT_SUPPORTED);
-  EXPECT_EQ(declined.get_message(), "Treadle has no kernel for the operation matmul");
+  EXPECT_EQ(declined.get_message(), "Treadle has no kernel for the operation conv_fprop");
 }
 
 }  // namespace

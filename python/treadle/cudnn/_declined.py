@@ -24,7 +24,6 @@ def _declined(operation: str, *roles: str) -> Callable[..., Any]:
 
 
 class Declined(Recorder):
-    matmul = _declined("matmul", "C")
     moe_grouped_matmul = _declined("moe_grouped_matmul", "Output")
     moe_grouped_matmul_bwd = _declined("moe_grouped_matmul_bwd", "DWeight")
     conv_fprop = _declined("conv_fprop", "Y")

@@ -13,6 +13,7 @@ from treadle.cudnn import _enums, _tensor
 from treadle.cudnn._attention import Attention
 from treadle.cudnn._declined import Declined
 from treadle.cudnn._handle import Handle, get_stream
+from treadle.cudnn._matmul import Matmul
 from treadle.cudnn._norm import Norm
 from treadle.cudnn._pointwise import Pointwise
 from treadle.cudnn.datatypes import _library_type
@@ -56,7 +57,7 @@ def _overrides(uids: Sequence[int] | None, shapes: Shapes | None, strides: Shape
     return _core.cudnn.Overrides(uids or [], shapes or [], strides or [])
 
 
-class pygraph(Attention, Pointwise, Norm, Declined):
+class pygraph(Attention, Pointwise, Norm, Matmul, Declined):
     """A graph of operations. It runs on the GPU that is current when it is validated, or on the
     CPU if there is none.
 

@@ -202,8 +202,6 @@ class Rmsnorm_backward_attributes : public detail::Attributes<Rmsnorm_backward_a
   auto& has_dbias(bool on) { return flag("has_dbias", on); }
 };
 
-// The operations from here on are recorded, and declined.
-
 class Matmul_attributes : public detail::Attributes<Matmul_attributes> {
  public:
   auto& set_padding(double value) { return number("padding", value); }
@@ -211,6 +209,9 @@ class Matmul_attributes : public detail::Attributes<Matmul_attributes> {
   auto& set_n_override(const detail::Tensor& columns) { return input("n_override", columns); }
   auto& set_k_override(const detail::Tensor& depth) { return input("k_override", depth); }
 };
+
+// The operations from here on are recorded, and declined.
+
 class Conv_fprop_attributes : public detail::ConvolutionAttributes<Conv_fprop_attributes> {};
 class Conv_dgrad_attributes : public detail::ConvolutionAttributes<Conv_dgrad_attributes> {};
 class Conv_wgrad_attributes : public detail::ConvolutionAttributes<Conv_wgrad_attributes> {};

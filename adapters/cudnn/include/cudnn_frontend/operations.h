@@ -151,11 +151,12 @@ class Operations {
                   {"DX", "Dscale", when(has_bias, "Dbias")});
   }
 
-  // These have no kernel yet, so `validate` declines a graph that holds one.
-
   Tensor matmul(T a, T b, const graph::Matmul_attributes& options) {
     return add_one("matmul", numbered(options.node, {a, b}), {}, "C");
   }
+
+  // These have no kernel yet, so a graph that holds one is declined.
+
   Tensor conv_fprop(T image, T weight, const graph::Conv_fprop_attributes& options) {
     return add_one("conv_fprop", numbered(options.node, {image, weight}), {}, "Y");
   }
