@@ -121,11 +121,13 @@ Inferred infer(const Concatenate& concatenate, const Arguments& arguments) {
 }
 
 /// Whether the engines of other operations take it as readily as a copy.
-bool is_well_placed(const TensorSpec& spec, const Placement& placement) {
+bool is_well_placed(const TensorRecord& record, const Placement& placement) {
+  const TensorSpec& spec = record.spec;
   const auto is_aligned = [&spec](int64_t elements) {
     return elements * size_of(spec.type) % kAliasAlignment == 0;
   };
   const auto& strides = placement.reversed_strides;
+  if (!record.is_read_by_rows) return is_aligned(placement.offset);
   return (strides[0] == 1 || spec.dims.empty() || spec.dims.back() == 1) &&
          is_aligned(placement.offset) &&
          std::all_of(strides.begin() + 1, strides.end(), is_aligned);
@@ -139,7 +141,7 @@ void fold_view(const View& view, int argument_id, TensorTable& tensors, TensorRe
   const auto placement =
       viewed(view, dims, Placement::of(dims, argument.spec.strides, base.offset));
   if (!placement || std::ranges::min(placement->reversed_strides) < 0) return;
-  if (result.is_read && !(argument.is_in_memory && is_well_placed(result.spec, *placement))) return;
+  if (result.is_read && !(argument.is_in_memory && is_well_placed(result, *placement))) return;
 
   const Dims strides = placement->strides(result.spec.dims.size());
   if (std::ranges::count(result.spec.dims, 0) > 0) return;

@@ -1,7 +1,6 @@
 #include "graph/matmul_node.h"
 
 #include <algorithm>
-#include <array>
 #include <functional>
 #include <numeric>
 
@@ -45,7 +44,9 @@ std::int64_t MatmulProblem::batch() const {
 }
 
 MatmulNode add_matmul(TensorTable& tensors, Tensor a, Tensor b, const MatmulOptions& options) {
-  mark_as_read(tensors, std::array<TensorUse, 2>{{{"a", a}, {"b", b}}});
+  tensors.check_handle(a, "a");
+  tensors.check_handle(b, "b");
+  tensors[a.id].is_read = tensors[b.id].is_read = true;
   return {a, b, options, add_result(tensors)};
 }
 

@@ -39,6 +39,9 @@ struct MatmulProblem {
   [[nodiscard]] int products() const { return static_cast<int>(b_offsets.size()); }
   [[nodiscard]] DataType sum_type() const { return epilogue.inputs[0].type; }
   [[nodiscard]] std::int64_t batch() const;
+  [[nodiscard]] bool has_sums() const {
+    return batch() > 0 && rows() > 0 && columns() > 0 && depth() > 0;
+  }
 };
 
 /// Adds the result of a new node to `tensors`. Checks the handles and nothing else.

@@ -25,7 +25,7 @@ void mark_as_read(TensorTable& tensors, std::span<const TensorUse> uses) {
     if (tensor) tensors.check_handle(*tensor, role);
   }
   for (const auto& [role, tensor] : uses) {
-    if (tensor) tensors[tensor->id].is_read = true;
+    if (tensor) tensors[tensor->id].is_read = tensors[tensor->id].is_read_by_rows = true;
   }
 }
 

@@ -24,6 +24,7 @@ bool is_known_to_host(const TensorRecord& record) {
 void mark_as_argument(TensorRecord& record) {
   (record.depends_on_scores || is_known_to_host(record) ? record.is_consumed : record.is_read) =
       true;
+  record.is_read_by_rows |= record.is_read;
 }
 
 Tensor add_step(TensorTable& tensors, ScoreStep step) {

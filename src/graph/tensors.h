@@ -41,6 +41,8 @@ struct TensorRecord {
   OutputLayout layout = {};
   /// Whether an operation needs it in the device's memory.
   bool is_read = false;
+  /// Whether one of those needs it in aligned rows, with the last axis innermost.
+  bool is_read_by_rows = false;
   /// Whether an operation takes its values from wherever they are: memory, registers or the host.
   bool is_consumed = false;
   /// A scalar in host memory.

@@ -45,9 +45,7 @@ std::vector<Columns> views_in(const Region& region, const Access& product) {
   return views.size() <= 2 ? views : std::vector<Columns>();
 }
 
-}  // namespace
-
-void absorb(graph::MatmulProblem& problem, Neighbours& neighbours) {
+void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
   const Access product = problem.epilogue.outputs[0];
   const Region* reader = neighbours.reader_of(product.id);
   if (reader == nullptr) return;
@@ -98,6 +96,46 @@ void absorb(graph::MatmulProblem& problem, Neighbours& neighbours) {
     problem.b_offsets.push_back(view.first * problem.b.strides.back());
   problem.b.dims.back() = width;
   problem.b.strides.back() *= views[0].step;
+}
+
+/// Makes the last batch dim part of the rows, if it has one B and the rows run on evenly. Matrices
+/// of a few rows each then share their tiles, and B is read once.
+bool fold_batch_into_rows(graph::MatmulProblem& problem) {
+  const int axis = problem.batch_rank() - 1;
+  if (axis < 0 || !problem.has_sums()) return false;
+  const std::int64_t count = problem.a.dims[axis];
+  const std::int64_t rows = problem.rows();
+  std::vector<graph::Operand*> with_rows = {&problem.a};
+  for (Access& input : problem.epilogue.inputs) with_rows.push_back(&input);
+  for (Access& output : problem.epilogue.outputs) with_rows.push_back(&output);
+  const auto runs_on = [&](const graph::Operand* one) {
+    return rows == 1 || one->strides[axis] == rows * one->strides[axis + 1];
+  };
+  if (count > 1 && (problem.b.strides[axis] != 0 || count * rows >= graph::kDimLimit ||
+                    !std::ranges::all_of(with_rows, runs_on))) {
+    return false;
+  }
+
+  const auto drop = [axis](std::vector<std::int64_t>& all) { all.erase(all.begin() + axis); };
+  problem.epilogue.dims[axis + 1] *= count;
+  drop(problem.epilogue.dims);
+  for (graph::Operand* one : with_rows) {
+    one->dims[axis + 1] *= count;
+    if (rows == 1) one->strides[axis + 1] = one->strides[axis];
+  }
+  with_rows.push_back(&problem.b);
+  for (graph::Operand* one : with_rows) {
+    drop(one->dims);
+    drop(one->strides);
+  }
+  return true;
+}
+
+}  // namespace
+
+void absorb(graph::MatmulProblem& problem, Neighbours& neighbours) {
+  absorb_reader(problem, neighbours);
+  while (fold_batch_into_rows(problem)) continue;
 }
 
 }  // namespace treadle::planner

@@ -15,7 +15,7 @@ import torch
 from harness import device
 from harness.reference import expected
 from treadle import bench
-from treadle.bench import command, pointwise, report, timing
+from treadle.bench import command, matmul, pointwise, report, timing
 from treadle.bench.attention import activations, cache, decode, peers, speed, training
 from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work
@@ -262,6 +262,16 @@ def test_pointwise_work_agrees_with_pytorch_and_counts_its_bytes(kind: str) -> N
     assert (result.error, list(result.refused)) == (None, ["cudnn"])
     assert work.bytes == sum(x.nbytes for x in (*inputs, work.with_treadle(inputs)()))
     assert pointwise.random_work(3) == pointwise.random_work(3) != pointwise.random_work(4)
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("kind", [matmul.PLAIN, matmul.SWIGLU, matmul.GELU])
+def test_matmul_work_agrees_with_its_peers(kind: str) -> None:
+    work, result = matmul.Work(kind, 24, 48, 40, "cr"), Result("row")
+    entries = matmul.entries(work, ["cublas", "torch", "cudnn"], work.inputs(device.NAME, 0))
+    time_contenders(result, entries, BRIEF, device.NAME)
+    assert (result.error, list(result.differences)) == (None, ["cublas", "torch"])
+    assert matmul.random_work(3) == matmul.random_work(3) != matmul.random_work(4)
 
 
 @on_cpu

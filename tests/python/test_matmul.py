@@ -12,7 +12,6 @@ from harness import device, fusion
 from harness.device import sample
 from harness.fusion import Fusion, Value
 
-pytestmark = pytest.mark.devices("emulator", "cuda")
 on_gpus = pytest.mark.devices("emulator", "cuda")
 BF16 = torch.bfloat16
 
@@ -212,7 +211,7 @@ def test_one_product_feeds_another() -> None:
     f, c = product(40, 72, 16)
     hidden = f.call("relu", c, dtype=BF16)
     f.output(f.matmul(hidden, f.call("neg", small(f, (72, 24)), dtype=BF16)))
-    assert f.check(exact=True).engines().count(device.ENGINE) == 2
+    assert f.check(exact=True).engines() == [device.ENGINE, fusion.ENGINE, device.ENGINE]
 
 
 @pytest.mark.parametrize("seed", sample(range(60), emulator=[0], cpu=range(100)))
@@ -248,3 +247,91 @@ def test_dims_that_do_not_fit_are_refused(a: tuple, b: tuple, message: str) -> N
     c = f.graph.matmul(small(f, a).handle, small(f, b).handle, None)
     with pytest.raises(treadle.InvalidArgumentError, match=message):
         f.graph.describe(c)
+
+
+on_cpu = pytest.mark.devices("cpu")
+EVERY_TYPE = [torch.float64, torch.float32, torch.float16, BF16, *fusion.FLOAT8, torch.int8]
+
+
+@on_cpu
+@pytest.mark.parametrize("left", [*EVERY_TYPE, torch.uint8], ids=str)
+def test_the_cpu_takes_every_pair_of_types(left: torch.dtype) -> None:
+    for right, by_columns in itertools.product(EVERY_TYPE, [False, True]):
+        f = Fusion()
+        a = small(f, (19, 37), left, by_columns=by_columns, gaps=True)
+        f.output(f.matmul(a, small(f, (37, 21), right, by_columns=by_columns)), gaps=True)
+        check_one_step(f)
+
+
+@on_cpu
+@pytest.mark.parametrize(("dtype", "least"), [(torch.int8, -128), (torch.uint8, 250)], ids=str)
+def test_integer_sums_are_exact_beyond_the_reach_of_floats(dtype: torch.dtype, least: int) -> None:
+    f = Fusion()
+    a, b = (f.input(torch.randint(least, least + 6, x).to(dtype)) for x in [(7, 9001), (9001, 70)])
+    c = f.matmul(a, b)
+    assert f.output(c, order=[1, 0]).dtype == torch.int32 and c.wanted.min() > 2**26
+    check_one_step(f)
+
+
+@on_cpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("orders", ["rr", "rc", "cr", "cc"])
+def test_cpu_knobs_keep_the_sums(dtype: torch.dtype, orders: str) -> None:
+    torch.manual_seed(0)
+    f, depth = Fusion(), 531
+    a, b = (
+        f.input(torch.randn(shape, dtype=dtype), order=[0, 1] if order == "r" else [1, 0])
+        for shape, order in zip([(203, depth), (depth, 301)], orders, strict=True)
+    )
+    c = f.matmul(a, b)
+    result = f.output(c)
+    bound = (a.wanted.abs() @ b.wanted.abs()) * depth**0.5 * torch.finfo(dtype).eps
+    widths = {"AVX512": [16, 32, 64], "AVX2": [16, 32]}
+    for width in widths.get(torch.backends.cpu.get_cpu_capability(), [16]):
+        f.run(threads=1, vector_bytes=width)
+        alone = result.clone()
+        assert ((alone - c.wanted).abs() <= bound).all()
+        f.run(threads=5, vector_bytes=width)
+        assert torch.equal(result, alone)
+    with pytest.raises(treadle.InvalidArgumentError, match="no knob named parts"):
+        f.run(parts=2)
+
+
+def test_views_of_operands_are_read_in_place() -> None:
+    f = Fusion()
+    a = f.slice(small(f, (2, 48, 40)), slice(None), slice(8, None))
+    b = f.transpose(small(f, (24, 40)), [1, 0])
+    f.output(f.matmul(f.transpose(a, [0, 2, 1]), b, BF16))
+    check_one_step(f)
+
+
+@pytest.mark.parametrize("rows", sample([1, 5], emulator=[1]))
+@pytest.mark.parametrize("bias", sample([[24], [3, 1, 24], [2, 1, 1, 1]], emulator=[[3, 1, 24]]))
+def test_batches_that_share_b(rows: int, bias: list[int]) -> None:
+    f = Fusion()
+    c = f.matmul(small(f, (2, 3, rows, 40)), small(f, (40, 24)))
+    f.output(f.call("add", f.call("add", c, small(f, bias)), f.index(c, 1), dtype=BF16))
+    check_one_step(f)
+
+
+def test_an_empty_batch_needs_no_room_for_its_sums() -> None:
+    f = Fusion()
+    a, b = (f.graph.input("bfloat16", dims, [], "") for dims in [(0, 2**20, 8), (8, 2**20)])
+    f.graph.output(f.graph.matmul(a, b, None), [])
+    assert f.graph.build(fusion.GPU, "", {}).workspace_bytes() < 2**20
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        ((2**30, 1), (1, 1), r"fewer than 2\^30"),
+        ((2**29, 1), (1, 2**29), "the product with dims"),
+        ((2**40, 1, 1, 1), (2**40, 1, 1), "the product with dims"),
+        ((1,) * 8, (1, 1), "from 2 to 7"),
+    ],
+)
+def test_sizes_beyond_the_limits_are_refused(a: tuple, b: tuple, message: str) -> None:
+    graph = Fusion().graph
+    c = graph.matmul(*(graph.input("bfloat16", x, [0] * len(x), "") for x in (a, b)), None)
+    with pytest.raises(treadle.InvalidArgumentError, match=message):
+        graph.describe(c)

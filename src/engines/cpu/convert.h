@@ -25,7 +25,7 @@ T saturate(double value) {
 template <class T>
 inline constexpr DataType kDataType = sizeof(T) == 4 ? DataType::kFloat32 : DataType::kFloat64;
 
-/// Evenly spaced elements of a tensor of floats or booleans.
+/// Evenly spaced elements of a tensor of floats, 8-bit integers or booleans.
 struct Elements {
   void* base;
   DataType type;
@@ -235,6 +235,8 @@ inline void read(const Block& from, T* to, std::int64_t to_stride) {
       return read_as<tile::Float8E4M3>(from, to, to_stride);
     case DataType::kFloat8E5M2:
       return read_as<tile::Float8E5M2>(from, to, to_stride);
+    case DataType::kInt8:
+      return read_as<std::int8_t>(from, to, to_stride);
     default:
       return read_as<std::uint8_t>(from, to, to_stride);
   }

@@ -4,6 +4,6 @@
 
 namespace treadle::engines {
 
-extern const MatmulEngine kSm90Matmul;
+extern const MatmulEngine kSm90Matmul, kCpuMatmul;
 
 }  // namespace treadle::engines

@@ -1,6 +1,7 @@
 #include "engines/matmul/stages.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "tile/scalars.h"
@@ -23,6 +24,7 @@ graph::Operand MatmulStages::temporary(DataType type, std::vector<std::int64_t> 
   for (std::size_t axis = 0; axis < dims.size(); ++axis) {
     elements = std::max<std::size_t>(elements, dims[axis] * strides[axis]);
   }
+  if (std::ranges::count(dims, 0) > 0) elements = 0;
   offsets_.push_back(temporary_bytes_);
   temporary_bytes_ +=
       tile::round_up<std::size_t>(std::max<std::size_t>(elements, 1) * size_of(type), 256);
@@ -92,9 +94,13 @@ void MatmulStages::run(const Execution& execution) const {
     return;
   }
   char* const workspace = static_cast<char*>(execution.workspace);
-  std::vector<void*> addresses(execution.addresses.begin(),
-                               execution.addresses.begin() + first_id_);
-  for (const std::size_t offset : offsets_) addresses.push_back(workspace + offset);
+  // As in a plan, only a graph with very many tensors keeps their addresses on the heap.
+  const std::size_t count = first_id_ + offsets_.size();
+  std::array<void*, 136> few;
+  std::vector<void*> many(count > few.size() ? count : 0);
+  const std::span addresses(many.empty() ? few.data() : many.data(), count);
+  auto next = std::copy_n(execution.addresses.begin(), first_id_, addresses.begin());
+  for (const std::size_t offset : offsets_) *next++ = workspace + offset;
   for (const auto& stage : stages_) {
     stage->run({addresses, workspace + temporary_bytes_, execution.stream});
   }
