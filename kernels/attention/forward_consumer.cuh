@@ -5,7 +5,8 @@
 // the warp would wait: after the first issue, or between the exponentials.
 //
 // ptxas serialises the products if branches rejoin while one is in flight, or if a batch holds a
-// branch. So every width of a product has its own code up to its wait.
+// branch. So every width of a product has its own code up to its wait. Each copy of a step is about
+// a quarter of the time to compile, so a tile's first step shares its code with the masked ones.
 #pragma once
 
 #include "attention/forward_output.cuh"
@@ -32,33 +33,26 @@ class Consumer {
 
   __forceinline__ void run() {
     turns_.open();
-    for (;; work_at_.advance(), q_at_.advance()) {
-      Shared::work_ring().wait_full(work_at_);
-      // The shuffles show the compiler that branches on these do not diverge.
-      const bool finished = tile::shuffle(work().finished, 0) != 0;
-      const int last_width = tile::shuffle(share().last_width, 0);
-      const int unmasked_begin = tile::shuffle(share().unmasked.begin, 0);
-      const int unmasked_end = tile::shuffle(share().unmasked.end, 0);
-      key_ = tile::shuffle(work().last_key, 0);
-      key_begin_ = finished ? -1 : tile::shuffle(work().key_begin, 0);
-      const auto masked = [&] { return key_ < unmasked_begin || key_ + kBlock > unmasked_end; };
-
-      if (!finished) start_tile();
-      run_first_step<kWidthStep>(last_width, masked());
-      finish_previous_tile();
-      if (finished) break;
-      if (unmasked_end < 0) skip_tile();
-      while (key_ >= key_begin_) {
-        if (masked() || weight_columns_ != kBlock) {
-          run_edge_step(masked());
-          continue;
-        }
+    for (bool first = true;;) {
+      if (first) start_tile();
+      run_edge_step<kWidthStep>(first);
+      if (first) {
+        finish_previous_tile();
+        if (finished_) break;
+        if (unmasked_.end < 0) skip_tile();
+      }
+      if (key_ >= key_begin_ && !masked()) {
 #pragma unroll 1
         do {
           run_inner_step();
-        } while (key_ >= unmasked_begin);
+        } while (key_ >= unmasked_.begin);
       }
       rescale_output();
+      first = key_ < key_begin_;
+      if (first) {
+        work_at_.advance();
+        q_at_.advance();
+      }
     }
     turns_.close();
     Writer::wait_for_stores();
@@ -76,7 +70,20 @@ class Consumer {
     return {parameters_.pack_shift, warp_first_token(work())};
   }
 
+  [[nodiscard]] __forceinline__ bool masked() const {
+    return key_ < unmasked_.begin || key_ + kBlock > unmasked_.end;
+  }
+
   __forceinline__ void start_tile() {
+    Shared::work_ring().wait_full(work_at_);
+    // The shuffles show the compiler that branches on these do not diverge.
+    finished_ = tile::shuffle(work().finished, 0) != 0;
+    last_width_ = tile::shuffle(share().last_width, 0);
+    unmasked_ = {tile::shuffle(share().unmasked.begin, 0), tile::shuffle(share().unmasked.end, 0)};
+    key_ = tile::shuffle(work().last_key, 0);
+    key_begin_ = finished_ ? -1 : tile::shuffle(work().key_begin, 0);
+    if (finished_) return;
+
     const ThreadRows rows = thread_rows();
     policy_.move_to(parameters_.score, work().visibility, work().batch, work().first_head, rows);
     if constexpr (kConfig.score.dropout) {
@@ -94,64 +101,61 @@ class Consumer {
     }
   }
 
-  /// The tile's last block of keys, in the narrowest step that covers `width` of them.
+  /// A masked block, or the tile's last block of keys. That one comes `first`, and takes the
+  /// narrowest step that covers it.
   template <int kWidth>
-  __forceinline__ void run_first_step(int width, bool masked) {
+  __forceinline__ void run_edge_step(bool first) {
     if constexpr (kWidth >= kBlock) {
-      first_step<kBlock>(masked);
-    } else if (width <= kWidth) {
-      first_step<kWidth>(true);
+      // The widest heads with a bias spill if the two kinds of step share their code.
+      constexpr bool kApart = kConfig.v_size > 192 && kConfig.score.bias != Scalar::kNone;
+      if (kApart && !first) {
+        edge_step<kBlock>(false, true);
+      } else {
+        edge_step<kBlock>(first, masked());
+      }
+    } else if (first && last_width_ <= kWidth) {
+      edge_step<kWidth>(true, true);
     } else {
-      run_first_step<kWidth + kWidthStep>(width, masked);
+      run_edge_step<kWidth + kWidthStep>(first);
     }
   }
 
-  /// Its P V is the previous tile's last, so it also writes that tile's O.
+  /// A first step's P V is the previous tile's last, so it also writes that tile's O.
   template <int kWidth>
-  __forceinline__ void first_step(bool masked) {
+  __forceinline__ void edge_step(bool first, bool masked) {
     Scores scores;
     issue_scores<kWidth>(scores);
     const Work& previous = Shared::work(previous_stage_);
-    const Writer writer(parameters_, previous, warp_, warp_first_token(previous), softmax_);
+    Writer writer(parameters_, previous, warp_, warp_first_token(previous));
+    if (first) {
+      writer.finish(softmax_);
+      softmax_ = {};
+    }
     const RunMask<kWidth> mask = find_mask<kWidth>();
-    Shared::v_ring().wait_full(kv_at_);
-    issue_values<kBlock>();
+    issue_values();
     tile::wgmma_wait<1>();
-    softmax_ = {};
     start_softmax<kWidth>(scores, [&] {
       if (masked) mask.apply(scores, minus_infinity());
     });
     wait_for_values();
-    // Direct stores need the registers that the scores give up.
-    if constexpr (kConfig.staged_output) writer.store(output_);
-    finish_softmax<kWidth>(scores);
-    if constexpr (!kConfig.staged_output) writer.store(output_);
-    rescale_[0] = rescale_[1] = 1;
-    output_started_ = false;
-  }
-
-  /// A block that is masked, or that follows a narrow one.
-  __forceinline__ void run_edge_step(bool masked) {
-    Scores scores;
-    issue_scores<kBlock>(scores);
-    rescale_output();
-    const RunMask<kBlock> mask = find_mask<kBlock>();
-    Shared::v_ring().wait_full(kv_at_);
-    run_values<kWidthStep>();
-    tile::pin(output_);
-    start_softmax<kBlock>(scores, [&] {
-      if (masked) mask.apply(scores, minus_infinity());
-    });
-    release_in_cluster(Shared::v_ring().empty(kv_at_));
-    finish_softmax<kBlock>(scores);
+    output_started_ = !first;
+    // Each branch is one basic block, so that staging O fills the gaps between the exponentials.
+    if (first) {
+      // Direct stores need the registers that the scores give up.
+      if constexpr (kConfig.staged_output) writer.store(output_);
+      finish_softmax<kWidth>(scores);
+      if constexpr (!kConfig.staged_output) writer.store(output_);
+      rescale_[0] = rescale_[1] = 1;
+    } else {
+      finish_softmax<kWidth>(scores);
+    }
   }
 
   __forceinline__ void run_inner_step() {
     Scores scores;
     issue_scores<kBlock>(scores);
     rescale_output();
-    Shared::v_ring().wait_full(kv_at_);
-    issue_values<kBlock>();
+    issue_values();
     tile::wgmma_wait<1>();
     start_softmax<kBlock>(scores, [] {});
     wait_for_values();
@@ -191,25 +195,14 @@ class Consumer {
     tile::wgmma_commit();
   }
 
-  template <int kWidth>
   __forceinline__ void issue_values() {
+    Shared::v_ring().wait_full(kv_at_);
     tile::wgmma_fence();
-    tile::multiply_accumulate<kWidth>(output_, weights_, Shared::v()[kv_at_.stage],
+    tile::multiply_accumulate<kBlock>(output_, weights_, Shared::v()[kv_at_.stage],
                                       output_started_);
     tile::wgmma_commit();
     output_started_ = true;
     turns_.pass();
-  }
-
-  /// P V at the width of the waiting weights.
-  template <int kWidth>
-  __forceinline__ void run_values() {
-    if (kWidth >= kBlock || weight_columns_ == kWidth) {
-      issue_values<tile::lesser(kWidth, kBlock)>();
-      tile::wgmma_wait<0>();
-    } else if constexpr (kWidth < kBlock) {
-      run_values<kWidth + kWidthStep>();
-    }
   }
 
   __forceinline__ void wait_for_values() {
@@ -247,10 +240,9 @@ class Consumer {
         scores, parameters_.score.to_log2);
     if constexpr (kConfig.score.dropout)
       drop_weights<kWidth>(scores, dropout_, parameters_.score, key_);
-    // If the tile ends here, its P V runs at full width.
-    weights_ = {};
+    // P V always runs at full width.
+    if constexpr (kWidth < kBlock) weights_ = {};
     tile::convert<kWidth>(weights_, scores);
-    weight_columns_ = kWidth;
     key_ -= kBlock;
     kv_at_.advance();
   }
@@ -293,15 +285,18 @@ class Consumer {
   /// The first key of this step's block, and of the tile's final one.
   int key_ = 0;
   int key_begin_ = 0;
+  /// Copies from the tile's Work.
+  int last_width_ = 0;
+  ColumnRange unmasked_ = {};
+  bool finished_ = false;
 
   ScorePolicy<kConfig.score, kBlock> policy_;
   DropoutRow dropout_[2];
   Softmax<kConfig.score.additive_bias()> softmax_;
   float rescale_[2] = {1, 1};
   tile::RegisterTile<Element, kConfig.qk_depth()> q_ = {};
-  /// P of the previous step, of which `weight_columns_` are still to be multiplied by V.
+  /// P of the previous step, which is still to be multiplied by V.
   tile::RegisterTile<Element, kBlock> weights_ = {};
-  int weight_columns_ = kBlock;
   tile::Accumulator<kConfig.v_size> output_ = {};
   /// False until the tile's first P V, which overwrites O.
   bool output_started_ = false;

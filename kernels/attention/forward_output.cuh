@@ -15,23 +15,26 @@ class OutputWriter {
   using Element = typename Shared::Element;
 
  public:
+  __forceinline__ OutputWriter(const ForwardParameters& parameters, const Work& work, int warp,
+                               int warp_first_token)
+      : parameters_(parameters), work_(work), warp_(warp), first_token_(warp_first_token) {}
+
   /// Finishes the softmax and writes LSE.
   template <class RunningSoftmax>
-  __forceinline__ OutputWriter(const ForwardParameters& parameters, const Work& work, int warp,
-                               int warp_first_token, const RunningSoftmax& softmax)
-      : parameters_(parameters), work_(work), warp_(warp), first_token_(warp_first_token) {
+  __forceinline__ void finish(const RunningSoftmax& softmax) {
     if constexpr (kConfig.softmax_terms) write_terms(softmax);
-    const ThreadRows rows(parameters.pack_shift, warp_first_token);
+    const ThreadRows rows(parameters_.pack_shift, first_token_);
     RowResult results[2] = {softmax.finish(0), softmax.finish(1)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       RowResult& row = results[half];
       if constexpr (kConfig.sinks) {
-        const int head = work.first_head + rows.head[half];
-        row = with_sink(row, head_value(parameters.score.sinks, 0, head));
+        const int head = work_.first_head + rows.head[half];
+        row = with_sink(row, head_value(parameters_.score.sinks, 0, head));
       }
-      row.normaliser *= output_scale<kConfig.score>(parameters.score, work.batch, work.first_head);
-      if (kConfig.device_lengths && rows.token[half] >= work.visibility.rows) {
+      row.normaliser *=
+          output_scale<kConfig.score>(parameters_.score, work_.batch, work_.first_head);
+      if (kConfig.device_lengths && rows.token[half] >= work_.visibility.rows) {
         row = {0, minus_infinity()};
       }
       normaliser_[half] = row.normaliser;
@@ -40,9 +43,9 @@ class OutputWriter {
     // The first lane of a quad writes the first row's, and the second the second's.
     const int lane = tile::lane_index() % 4;
     const int token = lane == 0 ? rows.token[0] : rows.token[1];
-    if (lane < 2 && token < work.lse_rows) {
-      const i64 at = parameters.lse.offset(lane == 0 ? rows.head[0] : rows.head[1], token);
-      parameters.lse_data[work.lse_start + at] = lane == 0 ? results[0].lse : results[1].lse;
+    if (lane < 2 && token < work_.lse_rows) {
+      const i64 at = parameters_.lse.offset(lane == 0 ? rows.head[0] : rows.head[1], token);
+      parameters_.lse_data[work_.lse_start + at] = lane == 0 ? results[0].lse : results[1].lse;
     }
     wait_for_stores();
   }
@@ -104,7 +107,7 @@ class OutputWriter {
   const ForwardParameters& parameters_;
   const Work& work_;
   int warp_, first_token_;
-  float normaliser_[2];
+  float normaliser_[2] = {};
 };
 
 }  // namespace treadle::attention
