@@ -45,41 +45,54 @@ __forceinline__ void merge_share(const DecodeParameters& parameters, const Desti
   }
 }
 
-/// O = 0 and LSE = -inf. All warps of the grid share each sequence's rows, which may be many.
+/// O = 0 and LSE = -inf, in every head.
 template <DecodeConfig kConfig>
-__forceinline__ void write_padding(const DecodeParameters& parameters, int warp) {
+__forceinline__ void clear_token(const DecodeParameters& parameters, const Sequence& sequence,
+                                 i32 token) {
   using Element = typename Partial<kConfig>::Element;
   const BatchLayout& layout = parameters.layout;
   const int lane = tile::lane_index();
-  const int heads = parameters.score.heads;
+#pragma unroll 1
+  for (i32 head = 0; head < parameters.score.heads && token < sequence.output_rows; ++head) {
+    Element* const row = static_cast<Element*>(parameters.output_data) + sequence.output_start +
+                         layout.output.offset(head, token);
+    for (int column = 0; column < kConfig.v_size; column += 128) {
+      tile::store_global_if(column + 4 * lane < kConfig.v_size, row + column + 4 * lane, 0, 0);
+    }
+  }
+#pragma unroll 1
+  for (i32 head = lane; head < parameters.score.heads && token < sequence.lse_rows; head += 32) {
+    const i64 at = sequence.lse_start + layout.lse.offset(head, token);
+    parameters.lse_data[at] = minus_infinity();
+    if constexpr (kConfig.softmax_terms) RowTerms::of_empty_row().store(parameters.terms, at);
+  }
+}
+
+/// All warps of the grid share each sequence's unused tokens, which may be many.
+template <DecodeConfig kConfig>
+__forceinline__ void write_padding(const DecodeParameters& parameters, int warp) {
+  const i32 count = parameters.layout.sequence_count();
   const u32 warps = kConfig.team_warps * parameters.teams * tile::block_count();
   const u32 rank = warp * tile::block_count() + tile::block_index();
-  for (int first = 0; first < layout.sequence_count(); first += 32) {
-    bool padded = false;
-    if (first + lane < layout.sequence_count()) {
-      const Sequence own = decode_sequence<kConfig>(parameters, first + lane);
-      padded = own.q_length <= parameters.shares.most_tokens && own.rows() > own.q_length;
+  // The start turns with the sequence, or short paddings would all fall to the same warps.
+  const auto first_token = [&](const Sequence& sequence, i32 index) {
+    return sequence.q_length + static_cast<i32>((rank + 17U * index) % warps);
+  };
+  for (i32 first = 0; first < count; first += 32) {
+    bool has_work = false;
+    if (const i32 index = first + tile::lane_index(); index < count) {
+      const Sequence own = decode_sequence<kConfig>(parameters, index);
+      has_work =
+          own.q_length <= parameters.shares.most_tokens && first_token(own, index) < own.rows();
     }
-    for (u32 left = tile::ballot(padded); left != 0;) {
+    for (u32 left = tile::ballot(has_work); left != 0;) {
       const int bit = 31 - tile::count_leading_zeros(left);
       left ^= 1U << bit;
-      // The start turns with the sequence, or short paddings would all fall to the same warps.
-      const u32 turned = (rank + static_cast<u32>(first + bit) * heads) % warps;
       const Sequence sequence = decode_sequence<kConfig>(parameters, first + bit);
-      for (i64 at = turned; at < i64{sequence.rows() - sequence.q_length} * heads; at += warps) {
-        const i32 token = sequence.q_length + static_cast<i32>(at / heads);
-        const i32 head = static_cast<i32>(at % heads);
-        Element* const row = static_cast<Element*>(parameters.output_data) + sequence.output_start +
-                             layout.output.offset(head, token);
-        for (int column = 4 * lane; column < kConfig.v_size; column += 128) {
-          tile::store_global_if(token < sequence.output_rows, row + column, 0, 0);
-        }
-        if (lane == 0 && token < sequence.lse_rows) {
-          const i64 lse_at = sequence.lse_start + layout.lse.offset(head, token);
-          parameters.lse_data[lse_at] = minus_infinity();
-          if constexpr (kConfig.softmax_terms)
-            RowTerms::of_empty_row().store(parameters.terms, lse_at);
-        }
+#pragma unroll 1
+      for (i32 token = first_token(sequence, first + bit); token < sequence.rows();
+           token += static_cast<i32>(warps)) {
+        clear_token<kConfig>(parameters, sequence, token);
       }
     }
   }
