@@ -1,6 +1,7 @@
 #include "runtime/compiler.h"
 
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "runtime/driver.h"
@@ -90,7 +91,16 @@ Compilation compile(const KernelSource& source) {
                                 ") could not compile ", source.entry, " for ", source.architecture,
                                 ": ", api.error_string(result), '\n', program.log()));
   }
-  return {.cubin = program.cubin(), .log = program.log()};
+  std::string log = program.log();
+  // ptxas adds a wait where a register is read while wgmma writes it, but has put it too early.
+  // Products that it has serialised are safe.
+  if (log.find("(C7517)") != std::string::npos && log.find("are serialized") == std::string::npos) {
+    throw Error(support::concat("the compiled ", source.entry,
+                                " reads a product that is still in flight, and could give wrong "
+                                "results; please report this, and try other knobs meanwhile\n",
+                                log));
+  }
+  return {.cubin = program.cubin(), .log = std::move(log)};
 }
 
 std::string compilation_key(const KernelSource& source, std::string_view nvrtc_identity) {

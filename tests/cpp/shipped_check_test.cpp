@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "shipped.h"
+#include "treadle/error.h"
 
 namespace treadle::shipped {
 namespace {
@@ -51,6 +52,20 @@ TEST(ShippedKernelCheck, CatchesASerialisedWgmma) {
     for (int i = 0; i < 4; ++i) data[i] = d[i];
   )");
   EXPECT_THAT(faults_of(source), testing::Contains(HasSubstr("serialized")));
+}
+
+TEST(ShippedKernelCheck, AKernelThatPtxasMustRepairIsRefused) {
+  const auto source = source_with(R"(
+    const unsigned long long operand = *reinterpret_cast<volatile unsigned long long*>(data);
+    float d[4] = {data[2], data[3], data[4], data[5]};
+    asm volatile("wgmma.fence.sync.aligned;");
+    asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
+                 "{%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;"
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(operand));
+    asm volatile("wgmma.commit_group.sync.aligned;");
+    for (int i = 0; i < 4; ++i) data[i] = d[i];
+  )");
+  EXPECT_THAT([&] { faults_of(source); }, testing::ThrowsMessage<Error>(HasSubstr("in flight")));
 }
 
 TEST(ShippedKernelCheck, CatchesAWarning) {
