@@ -11,8 +11,6 @@ from harness.case import Case, packed, serving
 from harness.check import check, kernels_fetched
 from harness.device import DTYPES, sample
 
-pytestmark = pytest.mark.devices("cpu")
-
 FUNCTIONS = ["cap", "negative_cap", "mask", "lowest", "alibi", "wave", "mixed"]
 GRADIENTS = ["straight_through", "clipped"]
 BASE = Case(batch=2, heads=4, k_heads=2, sq=70, skv=150, spread=2)

@@ -17,7 +17,7 @@ from harness.autograd import check_autograd
 from harness.case import Case
 from treadle import _score_function
 
-pytestmark = pytest.mark.devices("cpu")
+pytestmark = pytest.mark.devices("cpu", "cuda")
 on_cpu = pytest.mark.devices("cpu")
 
 SHAPE = (2, 3, 5, 7)
