@@ -26,7 +26,7 @@ struct ScoreFunction {
   /// The new score. -inf hides the key.
   Tensor result;
   /// The gradient at the old score, which may also use `Graph::score_gradient`. Unset means that it
-  /// is derived. A score whose weight is 0 gets 0.
+  /// is derived. A gradient of 0, as at a hidden key, stays 0.
   std::optional<Tensor> gradient = {};
 };
 

@@ -55,13 +55,21 @@ struct BackwardConfig {
   /// With `sums_queries`, the two consumers split a block's dQ by queries, or else by columns.
   [[nodiscard]] constexpr bool splits_by_queries() const { return qk_size <= 64; }
 
+  /// With split roles a score function's slope goes with the weight, unless that cannot carry it:
+  /// dropout takes the sign.
+  [[nodiscard]] constexpr bool hands_over_kept() const {
+    const Kept kept = score.function.kept;
+    return split_roles && (kept == Kept::kRawScore || (kept == Kept::kSlope && score.dropout));
+  }
+
   /// Gradients, scores, dP and the held tiles.
   [[nodiscard]] constexpr int tile_registers() const {
-    const int capped = score.softcap ? block / 2 : 0;
+    const int capped = score.softcap || score.function.kept != Kept::kNothing ? block / 2 : 0;
     const int held_qk = held_in_registers ? qk_depth() / 4 : 0;
     const int held_v = held_in_registers ? v_depth() / 4 : 0;
     if (split_roles) {
-      return block + tile::greater(v_size / 2 + held_qk + capped, qk_size / 2 + held_v);
+      const int taken = hands_over_kept() ? capped : 0;
+      return block + tile::greater(v_size / 2 + held_qk + capped, qk_size / 2 + held_v + taken);
     }
     return qk_size / 2 + (by_keys ? v_size / 2 : 0) + block + capped + held_qk + held_v;
   }
@@ -86,7 +94,8 @@ constexpr BackwardSharedLayout shared_layout(const BackwardConfig& config) {
     at.score_gradients = take(2 * config.consumers * tile::tile_bytes(64, config.block));
     at.query_sums = take(config.splits_by_queries() ? 0 : config.consumers * 64 * 64 * 4);
   }
-  at.weights = take(config.split_roles ? 2 * 64 * config.block * 4 : 0);
+  const int handed_over = config.hands_over_kept() ? 2 : 1;
+  at.weights = take(config.split_roles ? handed_over * 2 * 64 * config.block * 4 : 0);
   at.statistics = take(config.stages * config.statistics_bytes());
   at.work = take(kBackwardWorkStages * kBackwardWorkBytes);
   at.held_rings = take(config.consumers * config.held_stages * 16);

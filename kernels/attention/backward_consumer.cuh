@@ -22,6 +22,7 @@ class BackwardConsumer {
   static constexpr bool kGivesWeights = kConfig.split_roles && kSecond;
   static constexpr bool kTakesWeights = kConfig.split_roles && kFirst;
   static constexpr bool kSumsQueries = kConfig.sums_queries;
+  static constexpr bool kFunction = kConfig.score.function.present;
   using Shared = BackwardShared<kConfig>;
   using Element = typename Shared::Element;
   using Scores = tile::Accumulator<kBlock>;
@@ -51,7 +52,7 @@ class BackwardConsumer {
         if (finished) {
           run_out();
         } else if constexpr (kTakesWeights) {
-          step_on_given_weights(last_step);
+          step_on_given_weights(column, head, last_step);
         } else {
           step(column, head, column < unmasked_begin || column + kBlock > unmasked_end, last_step);
         }
@@ -76,6 +77,12 @@ class BackwardConsumer {
   [[nodiscard]] __forceinline__ ThreadRows thread_rows(const BackwardWork& tile) const {
     const int shift = Shared::pack_shift(parameters_);
     return {shift, tile.first_token + (16 * (kConfig.split_roles ? warp_ % 4 : warp_) >> shift)};
+  }
+
+  [[nodiscard]] __forceinline__ auto function_at(int column, int head) const {
+    return ScoreFunction<kConfig.score.function, kByKeys>(parameters_, work().visibility,
+                                                          work().batch, work().first_head + head,
+                                                          thread_rows(work()), column);
   }
 
   /// A stage that feeds a gradient product is released by the next step; the others are not held.
@@ -184,7 +191,9 @@ class BackwardConsumer {
     tile::wgmma_wait<kFirst ? 1 : 0>();
     tile::pin(scores);
     policy_.template cap<kBlock>(scores, parameters_.score);
-    const Scores capped = scores;
+    // What the slope of the cap or of the function follows from.
+    Scores capped = scores;
+    if constexpr (kFunction) function_at(column, head).template apply<kBlock>(scores, capped);
     policy_.template add_terms<kBlock>(scores, parameters_.score, work().visibility, column);
     if (masked) {
       RunMask<kBlock>::template of_band<kByKeys>(parameters_.order.band, work().visibility,
@@ -204,7 +213,7 @@ class BackwardConsumer {
       release(Shared::held_ring(consumer_).empty(held_at_), frees_held);
     }
     exponentiate<kEarly, Scores::kCount>(scores, lse);
-    differentiate(scores, gradients, capped, column);
+    differentiate(scores, gradients, capped, column, head);
     if constexpr (kSumsQueries) {
       summer_.keep(score_gradients_);
       summer_.advance();
@@ -217,7 +226,7 @@ class BackwardConsumer {
     at_.advance();
   }
 
-  __forceinline__ void step_on_given_weights(bool frees_held) {
+  __forceinline__ void step_on_given_weights(int column, int head, bool frees_held) {
     Scores weights;
     Scores gradients;
     turns_.wait();
@@ -229,7 +238,8 @@ class BackwardConsumer {
     turns_.pass();
     release(Shared::qk_ring().empty(previous_));
     Shared::qk_ring().wait_full(at_);
-    handover_.take(weights);
+    Scores kept;
+    handover_.take(weights, kept);
     ColumnValues deltas(Shared::columns(at_.stage).delta);
     if constexpr (kReadsEarly) deltas.read(0, Scores::kCount);
 
@@ -245,6 +255,7 @@ class BackwardConsumer {
       gradients.values[i] = score_gradient(kConfig.score.dropout ? tile::absolute(weight) : weight,
                                            gradients.values[i], deltas.of(i), weight > 0);
     }
+    if constexpr (kConfig.hands_over_kept()) function_at(column, head).pull_back(gradients, kept);
     tile::convert<kBlock>(score_gradients_, gradients);
     previous_ = at_;
     at_.advance();
@@ -316,7 +327,7 @@ class BackwardConsumer {
     for (int i = kBegin; i < kEnd; ++i) {
       const float lse = kByKeys ? columns.of(i) : queries_[Scores::half(i)].lse;
       float& score = scores.values[i];
-      score = tile::fast_exp2(kConfig.score.additive_bias()
+      score = tile::fast_exp2(kConfig.score.natural()
                                   ? (score - lse) * kLog2E
                                   : tile::multiply_add(score, parameters_.score.to_log2, -lse));
     }
@@ -324,7 +335,7 @@ class BackwardConsumer {
 
   /// Turns dP into dS, and rounds the operands of the gradient products.
   __forceinline__ void differentiate(Scores& weights, Scores& gradients, const Scores& capped,
-                                     int column) {
+                                     int column, int head) {
     const DropoutParameters& dropout = parameters_.score.dropout;
     const ThreadRows rows = thread_rows(work());
     const int own_column = column + tile::fragment_column();
@@ -361,7 +372,10 @@ class BackwardConsumer {
         gradients.values[i] *= 1 - capped.values[i] * capped.values[i];
       }
     }
-    if constexpr (kGivesWeights) handover_.give(gradients);
+    if constexpr (kFunction && !kConfig.hands_over_kept()) {
+      function_at(column, head).pull_back(gradients, capped);
+    }
+    if constexpr (kGivesWeights) handover_.give(gradients, capped);
     if constexpr (kFirst) tile::convert<kBlock>(score_gradients_, gradients);
     if constexpr (kSecond) tile::convert<kBlock>(weights_, weights);
   }

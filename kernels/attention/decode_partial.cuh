@@ -12,7 +12,7 @@ namespace treadle::attention {
 template <DecodeConfig kConfig>
 struct Partial {
   using Element = typename ScalarType<kConfig.score.element>::Type;
-  static constexpr bool kNatural = kConfig.score.additive_bias();
+  static constexpr bool kNatural = kConfig.score.natural();
   static constexpr int kRowFloats = partial_row_floats(kConfig.v_size);
   /// In a row.
   static constexpr u32 kItems = kConfig.v_size / 4;

@@ -142,6 +142,11 @@ class TeamWarp {
     };
     Products::multiply_keys(scores, queries, stage.keys);
     policy_.template cap<kBlock>(scores, score);
+    if constexpr (kConfig.score.function.present) {
+      ScoreFunction<kConfig.score.function>(parameters_, visibility_, piece_.rows.batch,
+                                            piece_.rows.first_head, rows_, key)
+          .template apply<kBlock>(scores, scores);
+    }
     policy_.template add_terms<kBlock>(scores, score, visibility_, key);
     if (masked) {
       RunMask<kBlock>::template of_band<false>(parameters_.band, visibility_, rows_, key)
@@ -180,7 +185,7 @@ class TeamWarp {
   ScorePolicy<kConfig.score, kBlock> policy_;
   DropoutRow dropout_[2];
   typename Products::Queries q_;
-  Softmax<kConfig.score.additive_bias()> softmax_;
+  Softmax<kConfig.score.natural()> softmax_;
   typename Products::Output output_ = {};
 };
 

@@ -225,6 +225,11 @@ class Consumer {
     tile::pin<kWidth>(scores);
     release_keys();
     policy_.template cap<kWidth>(scores, parameters_.score);
+    if constexpr (kConfig.score.function.present) {
+      ScoreFunction<kConfig.score.function>(parameters_, work().visibility, work().batch,
+                                            work().first_head, thread_rows(), key_)
+          .template apply<kWidth>(scores, scores);
+    }
     policy_.template add_terms<kWidth>(scores, parameters_.score, work().visibility, key_);
     mask();
     softmax_.template raise_peak<kWidth>(scores, parameters_.score.to_log2, rescale_);
@@ -292,7 +297,7 @@ class Consumer {
 
   ScorePolicy<kConfig.score, kBlock> policy_;
   DropoutRow dropout_[2];
-  Softmax<kConfig.score.additive_bias()> softmax_;
+  Softmax<kConfig.score.natural()> softmax_;
   float rescale_[2] = {1, 1};
   tile::RegisterTile<Element, kConfig.qk_depth()> q_ = {};
   /// P of the previous step, which is still to be multiplied by V.

@@ -59,6 +59,10 @@ __forceinline__ float output_scale(const ScoreParameters& parameters, int batch,
   return is_float8(kConfig.cache) ? kept * parameters.v_descale.at(batch, head) : kept;
 }
 
+/// In score_function.cuh.
+template <FunctionConfig kConfig, bool kByKeys = false>
+class ScoreFunction;
+
 /// A bias that cannot be read in pairs is read `kBiasRun` columns at a time, which bounds the
 /// registers that its addresses take.
 template <ScoreConfig kConfig, int kBlock, int kBiasRun = 16>

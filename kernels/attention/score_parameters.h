@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/dropout.h"
+#include "attention/function_parameters.h"
 #include "attention/sequence.h"
 #include "tile/scalars.h"
 
@@ -33,17 +34,21 @@ struct ScoreConfig {
   bool dropout;
   /// The scale is positive, so it can wait until after the mask and the row maximum.
   bool positive_scale;
+  FunctionConfig function = {};
 
   [[nodiscard]] constexpr bool additive_bias() const {
     return bias != Scalar::kNone && bias != Scalar::kBool;
   }
+  /// Whether a score may be as low as the lowest float; see `Softmax`.
+  [[nodiscard]] constexpr bool natural() const { return additive_bias() || function.is_complete; }
   /// Whether the scores are multiplied by the scale before the softmax sees them.
   [[nodiscard]] constexpr bool scales_early() const {
-    return additive_bias() || alibi || (!positive_scale && !softcap);
+    if (function.is_complete) return false;
+    return additive_bias() || alibi || (!positive_scale && !softcap && !function.present);
   }
   /// Whether anything is kept in registers for each row.
   [[nodiscard]] constexpr bool plain() const {
-    return bias == Scalar::kNone && !alibi && !dropout && !is_float8(cache);
+    return bias == Scalar::kNone && !alibi && !dropout && !is_float8(cache) && !function.is_placed;
   }
 };
 

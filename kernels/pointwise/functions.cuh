@@ -121,6 +121,10 @@ TREADLE_APPROXIMATE(tanh, tile::fast_tanh(x))
 TREADLE_APPROXIMATE(exp, tile::fast_exp2(x * 1.44269504F))
 TREADLE_APPROXIMATE(log, tile::fast_log2(x) * 0.693147181F)
 TREADLE_APPROXIMATE(divide, x* tile::fast_reciprocal(others...))
+TREADLE_APPROXIMATE(sqrt, tile::fast_sqrt(x))
+TREADLE_APPROXIMATE(sin, tile::fast_sin(x))
+TREADLE_APPROXIMATE(cos, tile::fast_cos(x))
+TREADLE_APPROXIMATE(tan, tile::fast_sin(x) * tile::fast_reciprocal(tile::fast_cos(x)))
 #undef TREADLE_APPROXIMATE
 
 }  // namespace approximate

@@ -22,10 +22,10 @@ std::string literal(double value, DataType type) {
                 static_cast<std::uint64_t>(static_cast<std::int64_t>(value)), "ULL)");
 }
 
-std::string text_of(const Term& term) {
+std::string text_of(const Term& term, bool is_exact) {
   if (term.op == Op::kInput) return concat("read(fn::Slot<", term.detail, ">{})");
   if (term.op == Op::kConstant) return literal(term.constant(), term.type);
-  std::string text = "fn::";
+  std::string text = is_exact ? "treadle::pointwise::" : "fn::";
   if (term.op == Op::kCast || term.op == Op::kRound) {
     text += concat(term.op == Op::kCast ? "cast<" : "round_to<", device_type(term.type), ">");
   } else {
@@ -70,7 +70,7 @@ std::string device_type(DataType type) {
 }
 
 std::string device_function(const Expression& expression, const std::string& name,
-                            Accuracy accuracy) {
+                            Accuracy accuracy, const std::vector<bool>& exact) {
   std::string text = "struct " + name +
                      " {\n  template <class Read, class Write>\n"
                      "  static __forceinline__ void apply(const Read& read, const Write& write) {\n"
@@ -78,8 +78,8 @@ std::string device_function(const Expression& expression, const std::string& nam
   text += accuracy == Accuracy::kFull ? ";\n" : "::approximate;\n";
   for (const int index : expression.reach(expression.results())) {
     const Term& term = expression.terms()[index];
-    text += concat("    const ", device_type(held_as(term.type)), " v", index, " = ", text_of(term),
-                   ";\n");
+    text += concat("    const ", device_type(held_as(term.type)), " v", index, " = ",
+                   text_of(term, !exact.empty() && exact[index]), ";\n");
   }
   for (std::size_t i = 0; i < expression.results().size(); ++i) {
     text += concat("    write(fn::Slot<", i, ">{}, v", expression.results()[i], ");\n");

@@ -26,8 +26,7 @@ Value lower_step(const ScoreStep& step, const graph::ScoreProgram& program, Data
     case kTensor:
       return expression.input(kFirstTensor + step.number, program.tensors[step.number].type);
     case kHostScalar:
-      return expression.input(kFirstHostScalar + step.number,
-                              program.host_scalars[step.number].type);
+      return expression.input(kFirstUniform + step.number, program.host_scalars[step.number].type);
     case kCall:
       break;
   }
@@ -53,10 +52,12 @@ Expression score_expression(const graph::AttentionProblem& problem, ScorePart pa
   if (part == ScorePart::kResult) return expression;
 
   while (const auto masked = as_masked(expression, result.term)) result.term = masked->kept;
-  const Value gradient = program.gradient ? values[*program.gradient]
-                                          : derivative(result, expression.input(kScoreInput, type),
-                                                       expression.input(kGradientInput, type));
-  expression.add_result(convert(gradient, type));
+  const Value arriving = expression.input(kGradientInput, type);
+  Value gradient = program.gradient
+                       ? convert(values[*program.gradient], type)
+                       : derivative(result, expression.input(kScoreInput, type), arriving);
+  if (part == ScorePart::kGradient) gradient = select(arriving, gradient, arriving == 0.0);
+  expression.add_result(gradient);
   return expression;
 }
 

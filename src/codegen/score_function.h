@@ -3,23 +3,21 @@
 
 #include <optional>
 
+#include "attention/function_parameters.h"
 #include "codegen/expression.h"
 #include "graph/attention.h"
 
 namespace treadle::codegen {
 
-/// The numbers of the expression's inputs.
-inline constexpr int kScoreInput = 0;
-inline constexpr int kGradientInput = 1;
-/// Batch entry, head, query and key, as int32.
-inline constexpr int kFirstPosition = 2;
-inline constexpr int kFirstTensor = kFirstPosition + 4;
-inline constexpr int kFirstHostScalar = kFirstTensor + graph::kMostScoreTensors;
+// The numbers of the expression's inputs. Its uniforms are the host scalars.
+using attention::kFirstPosition, attention::kFirstTensor, attention::kFirstUniform;
+using attention::kGradientInput, attention::kScoreInput;
+static_assert(attention::kMostTensors == graph::kMostScoreTensors);
 
 enum class ScorePart { kResult = 1, kGradient = 2, kBoth = 3 };
 
-/// Its results are the new score, the gradient at the old one, or both in that order. The gradient
-/// means nothing where the new score is -inf.
+/// Its results are the new score, the gradient at the old one, or both in that order. Beside the
+/// score, the gradient means nothing where the one that arrives is 0; alone, it is 0 there.
 Expression score_expression(const graph::AttentionProblem& problem, ScorePart part);
 
 /// A term that is `kept` where `mask` equals `keeps_where`, and -inf elsewhere.

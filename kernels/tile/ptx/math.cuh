@@ -29,6 +29,20 @@ __forceinline__ float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+__forceinline__ float fast_sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within about 2^-21, plus 2^-23 of the argument.
+__forceinline__ float fast_sin(float x) {
+  asm("sin.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__forceinline__ float fast_cos(float x) {
+  asm("cos.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 /// Good to 11 bits.
 __forceinline__ float fast_tanh(float x) {

@@ -227,7 +227,6 @@ class BackwardChunk {
     gradients.differentiate_softmax(weights.scores, row.delta);
     if (forward_.score_function && through_cap) {
       view_.modify_gradients(gradients, unmodified.data(), keys, row.query, task_.scratch);
-      gradients.clear_where_zero(weights.scores);
     }
     if (forward_.dropout) weights.multiply_by(factors.data());
     if (capped && through_cap) gradients.multiply_by(slopes.data());

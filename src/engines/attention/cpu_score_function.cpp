@@ -8,9 +8,9 @@
 
 namespace treadle::engines::cpu {
 
-using codegen::kFirstHostScalar;
 using codegen::kFirstPosition;
 using codegen::kFirstTensor;
+using codegen::kFirstUniform;
 
 ScoreEvaluator::ScoreEvaluator(const graph::AttentionProblem& problem, codegen::ScorePart part,
                                const BatchKernels& kernels, int most_scores)
@@ -35,8 +35,8 @@ void ScoreEvaluator::prepare(std::span<void* const> addresses, std::byte* scratc
   std::memset(scratch, 0, scratch_bytes());
   evaluator_.prepare(scratch);
   for (const int input : inputs_) {
-    if (input < kFirstHostScalar) continue;
-    const graph::Operand& scalar = program_.host_scalars[input - kFirstHostScalar];
+    if (input < kFirstUniform) continue;
+    const graph::Operand& scalar = program_.host_scalars[input - kFirstUniform];
     kernels_.reader(scalar.type)(addresses[scalar.id], 0, most_scores_,
                                  evaluator_.input(scratch, input));
   }
@@ -54,7 +54,7 @@ void ScoreEvaluator::run(std::span<void* const> addresses, std::byte* scratch, c
       std::iota(positions, positions + run.scores, run.position[3]);
     } else if (input < kFirstTensor) {
       std::fill_n(positions, run.scores, run.position[input - kFirstPosition]);
-    } else if (input < kFirstHostScalar) {
+    } else if (input < kFirstUniform) {
       const graph::Operand& tensor = program_.tensors[input - kFirstTensor];
       const std::int64_t first = std::inner_product(run.position.begin(), run.position.end(),
                                                     tensor.strides.begin(), std::int64_t{0});

@@ -91,13 +91,6 @@ struct ScoreRow {
     }
   }
 
-  /// A score function's gradient may be anything at a hidden score.
-  void clear_where_zero(const T* weights) const {
-    for (int i = 0; i < count; i += kLanes<T>) {
-      store(scores + i, load(weights + i) == T{0} ? Vector<T>{} : load(scores + i));
-    }
-  }
-
   void multiply_by(const T* factors) const {
     for (int i = 0; i < count; i += kLanes<T>) {
       store(scores + i, load(scores + i) * load(factors + i));

@@ -87,6 +87,7 @@ class Sm90Forward final : public Executable {
   Sm90Forward(const AttentionProblem& problem, const ForwardConfig& config,
               const Schedule& schedule, int least_tokens, int device)
       : problem_(problem),
+        function_(problem, sm90::ScoreFunction::Pass::kForward),
         loader_(config.loader),
         least_tokens_(least_tokens),
         parameters_(
@@ -97,7 +98,7 @@ class Sm90Forward final : public Executable {
       k_map_.emplace(problem.k, parameters_.k.window, 1);
       v_map_.emplace(problem.v, parameters_.v.window, 1);
     }
-    std::vector<runtime::KernelRequest> requests = {sm90::forward_kernel(config)};
+    std::vector<runtime::KernelRequest> requests = {sm90::forward_kernel(config, function_)};
     if (config.device_lengths) requests.push_back(sm90::forward_table_kernel());
     kernels_ = runtime::load_kernels(requests, device);
 
@@ -120,11 +121,12 @@ class Sm90Forward final : public Executable {
 
   void run(const Execution& execution) const override {
     if (shape_.blocks == 0) return;
-    ForwardParameters p = parameters_;
+    attention::WithFunction<ForwardParameters> p = {parameters_, {}};
     p.output_data = execution.addresses[problem_.output.id];
     if (problem_.lse) p.lse_data = static_cast<float*>(execution.addresses[problem_.lse->id]);
     p.terms = term_arrays(problem_, execution);
     p.score = sm90::score_parameters(problem_, execution);
+    function_.bind(p, execution);
     const void* const spare = has_table() ? execution.workspace : p.output_data;
     q_map_.encode(sm90::map_base(problem_.q, execution, spare), p.q_map);
     if (k_map_) k_map_->encode(sm90::map_base(problem_.k, execution, spare), p.k_map);
@@ -150,6 +152,7 @@ class Sm90Forward final : public Executable {
   [[nodiscard]] bool has_table() const { return kernels_.size() > 1; }
 
   AttentionProblem problem_;
+  sm90::ScoreFunction function_;
   Loader loader_;
   int least_tokens_;
   ForwardParameters parameters_;

@@ -42,7 +42,10 @@ class Sm90Backward final : public Executable {
  public:
   Sm90Backward(const AttentionBackwardProblem& problem, std::vector<BackwardConfig> passes,
                const sm90::BackwardPlan& plan, int device)
-      : problem_(problem), passes_(std::move(passes)), plan_(plan) {
+      : problem_(problem),
+        function_(problem.forward, sm90::ScoreFunction::Pass::kBackward),
+        passes_(std::move(passes)),
+        plan_(plan) {
     std::vector<BackwardHelper> helpers = {BackwardHelper::kStatistics};
     if (passes_[0].device_lengths) helpers.push_back(BackwardHelper::kTables);
     // What other lengths would need is loaded too, so that none of them compiles.
@@ -55,7 +58,8 @@ class Sm90Backward final : public Executable {
 
     std::vector<runtime::KernelRequest> requests;
     requests.reserve(passes_.size() + helpers.size());
-    for (const BackwardConfig& pass : passes_) requests.push_back(sm90::pass_kernel(pass));
+    for (const BackwardConfig& pass : passes_)
+      requests.push_back(sm90::pass_kernel(pass, function_));
     for (const BackwardHelper helper : helpers) requests.push_back(sm90::helper_kernel(helper));
     kernels_ = runtime::load_kernels(requests, device);
     for (std::size_t i = 0; i < helpers.size(); ++i) {
@@ -149,7 +153,7 @@ class Sm90Backward final : public Executable {
   }
 
   [[nodiscard]] float lse_scale() const {
-    return passes_[0].score.additive_bias() ? 1 : std::numbers::log2e_v<float>;
+    return passes_[0].score.natural() ? 1 : std::numbers::log2e_v<float>;
   }
 
   // `part` is 0 for dK and 1 for dV.
@@ -211,7 +215,7 @@ class Sm90Backward final : public Executable {
   void run_pass(const Execution& execution, std::size_t index, bool measures = false) const {
     const BackwardConfig& pass = passes_[index];
     const sm90::PassTiles& tiles = pass.by_keys ? plan_.by_keys : plan_.by_queries;
-    BackwardParameters p = {};
+    attention::WithFunction<BackwardParameters> p = {};
     const auto tensors = tensors_of(pass);
     const std::array maps = {&p.held_qk_map, &p.held_v_map, &p.streamed_qk_map, &p.streamed_v_map};
     const std::array rows = {&p.held_qk, &p.held_v, &p.streamed_qk, &p.streamed_v};
@@ -230,8 +234,8 @@ class Sm90Backward final : public Executable {
     }
     if (pass.sums_queries) encode_query_sums_map(query_sums(execution), p.query_sums_map);
     p.key_rows = plan_.key_rows;
-    p.scale = static_cast<float>(forward().scale);
     p.score = sm90::score_parameters(forward(), execution, pass.by_keys);
+    p.scale = static_cast<float>(forward().scale) * function_.bind(p, execution);
     p.statistics = statistics(execution);
     p.order = order(execution, pass.by_keys);
     if (pass.device_lengths && measures) ++p.order.table.claimed_tiles;
@@ -305,6 +309,7 @@ class Sm90Backward final : public Executable {
   }
 
   AttentionBackwardProblem problem_;
+  sm90::ScoreFunction function_;
   std::vector<BackwardConfig> passes_;
   sm90::BackwardPlan plan_;
   // The passes' come first.

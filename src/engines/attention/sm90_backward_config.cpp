@@ -59,7 +59,8 @@ std::optional<BackwardConfig> single_pass(BackwardConfig config) {
   config.block = config.splits_by_queries() ? 128 : 64;
   config.stages = 3;
   config.held_stages = 1;
-  const bool suits = config.qk_size <= 128 && config.score.plain() && !config.score.softcap;
+  const bool suits = config.qk_size <= 128 && config.score.plain() && !config.score.softcap &&
+                     !config.score.function.present;
   return suits && fits(config) ? std::optional(config) : std::nullopt;
 }
 
@@ -88,7 +89,8 @@ runtime::KernelRequest row_kernel(const std::string& function, const std::string
 std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem& problem,
                                           Knobs& knobs) {
   BackwardConfig by_queries = {};
-  by_queries.score = score_config(problem.forward);
+  const ScoreFunction function(problem.forward, ScoreFunction::Pass::kBackward);
+  by_queries.score = score_config(problem.forward, function.config());
   by_queries.qk_size = static_cast<int>(problem.forward.qk_size());
   by_queries.v_size = static_cast<int>(problem.forward.v_size());
   by_queries.device_lengths = has_device_lengths(problem.forward) ||
@@ -119,7 +121,7 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
   return passes;
 }
 
-runtime::KernelRequest pass_kernel(const BackwardConfig& config) {
+runtime::KernelRequest pass_kernel(const BackwardConfig& config, const ScoreFunction& function) {
   FieldList fields;
   fields.add("score", text_of(config.score))
       .add("qk_size", config.qk_size)
@@ -134,14 +136,15 @@ runtime::KernelRequest pass_kernel(const BackwardConfig& config) {
       .add("stages", config.stages)
       .add("held_stages", config.held_stages)
       .add("held_in_registers", config.held_in_registers);
-  return {sm90_source({.entry = config.by_keys ? "attention_backward_by_keys_sm90"
-                                               : "attention_backward_by_queries_sm90",
-                       .header = "attention/backward_sm90.cuh",
-                       .name_space = "treadle::attention",
-                       .parameter_type = "BackwardParameters",
-                       .declarations = "constexpr BackwardConfig kConfig = " + fields.text() + ";",
-                       .launch_bounds = "kConfig.threads(), 1",
-                       .body = "backward_sm90<kConfig>(parameters);"}),
+  return {sm90_source(function.added_to(
+              {.entry = config.by_keys ? "attention_backward_by_keys_sm90"
+                                       : "attention_backward_by_queries_sm90",
+               .header = "attention/backward_sm90.cuh",
+               .name_space = "treadle::attention",
+               .parameter_type = "BackwardParameters",
+               .declarations = "constexpr BackwardConfig kConfig = " + fields.text() + ";",
+               .launch_bounds = "kConfig.threads(), 1",
+               .body = "backward_sm90<kConfig>(parameters);"})),
           attention::shared_layout(config).bytes};
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "attention/backward_config.h"
+#include "engines/attention/sm90_score_function.h"
 #include "graph/attention.h"
 #include "runtime/kernel.h"
 #include "treadle/plan.h"
@@ -15,7 +16,8 @@ namespace treadle::engines::sm90 {
 std::vector<attention::BackwardConfig> choose_passes(const graph::AttentionBackwardProblem& problem,
                                                      Knobs& knobs);
 
-runtime::KernelRequest pass_kernel(const attention::BackwardConfig& config);
+runtime::KernelRequest pass_kernel(const attention::BackwardConfig& config,
+                                   const ScoreFunction& function = {});
 
 enum class BackwardHelper { kTables, kStatistics, kParts, kQuerySums, kSinks, kBias };
 runtime::KernelRequest helper_kernel(BackwardHelper helper);

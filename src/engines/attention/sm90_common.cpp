@@ -24,6 +24,17 @@ attention::Descale descale_of(const std::optional<graph::Operand>& descale,
           descale->strides[1], tile::Divisor::of(static_cast<int>(query_heads))};
 }
 
+std::string function_text(const attention::FunctionConfig& config) {
+  return FieldList()
+      .add("present", config.present)
+      .add("is_complete", config.is_complete)
+      .add("is_placed", config.is_placed)
+      .add("reads_tensors", config.reads_tensors)
+      .add("kept", support::concat("Kept{", static_cast<int>(config.kept), "}"))
+      .add("has_finite_slope", config.has_finite_slope)
+      .text();
+}
+
 }  // namespace
 
 Scalar scalar_of(DataType type) {
@@ -95,14 +106,16 @@ int rows_within_pages(const AttentionProblem& problem, std::int64_t rows) {
   return static_cast<int>(rows);
 }
 
-attention::ScoreConfig score_config(const AttentionProblem& problem) {
+attention::ScoreConfig score_config(const AttentionProblem& problem,
+                                    const attention::FunctionConfig& function) {
   return {.element = scalar_of(problem.q.type),
           .cache = scalar_of(problem.k.type),
           .bias = problem.bias ? scalar_of(problem.bias->type) : Scalar::kNone,
           .softcap = problem.softcap.has_value(),
           .alibi = problem.alibi_slopes.has_value(),
           .dropout = problem.dropout.has_value(),
-          .positive_scale = static_cast<float>(problem.scale) > 0};
+          .positive_scale = static_cast<float>(problem.scale) > 0,
+          .function = function};
 }
 
 std::string text_of(Scalar type) { return support::concat("Scalar{", static_cast<int>(type), "}"); }
@@ -112,15 +125,21 @@ std::string text_of(attention::Loader loader) {
 }
 
 std::string text_of(const attention::ScoreConfig& config) {
-  return FieldList()
-      .add("element", text_of(config.element))
+  FieldList fields;
+  fields.add("element", text_of(config.element))
       .add("cache", text_of(config.cache))
       .add("bias", text_of(config.bias))
       .add("softcap", config.softcap)
       .add("alibi", config.alibi)
       .add("dropout", config.dropout)
-      .add("positive_scale", config.positive_scale)
-      .text();
+      .add("positive_scale", config.positive_scale);
+  if (config.function.present) fields.add("function", function_text(config.function));
+  return fields.text();
+}
+
+void set_scale(attention::ScoreParameters& score, double scale, bool scales_early) {
+  score.scale = static_cast<float>(scale);
+  score.to_log2 = static_cast<float>((scales_early ? 1 : scale) * std::numbers::log2e);
 }
 
 attention::Band band_of(const AttentionProblem& problem, bool by_keys) {
@@ -135,12 +154,10 @@ attention::Band band_of(const AttentionProblem& problem, bool by_keys) {
 
 attention::ScoreParameters score_parameters(const AttentionProblem& problem,
                                             const Execution& execution, bool by_keys) {
-  const double scale = problem.softcap.value_or(problem.scale);
-  const bool scaled_early = score_config(problem).scales_early();
   attention::ScoreParameters score = {};
   score.before_cap = static_cast<float>(problem.scale / problem.softcap.value_or(1));
-  score.scale = static_cast<float>(scale);
-  score.to_log2 = static_cast<float>((scaled_early ? 1 : scale) * std::numbers::log2e);
+  set_scale(score, problem.softcap.value_or(problem.scale),
+            score_config(problem, {}).scales_early());
   score.heads = static_cast<int>(problem.heads());
   if (const auto& bias = problem.bias) {
     const void* const data = execution.addresses[bias->id];

@@ -34,10 +34,14 @@ attention::Loader choose_loader(const graph::AttentionProblem& problem);
 /// The greatest divisor of `rows` that divides every page.
 int rows_within_pages(const graph::AttentionProblem& problem, std::int64_t rows);
 
-attention::ScoreConfig score_config(const graph::AttentionProblem& problem);
+attention::ScoreConfig score_config(const graph::AttentionProblem& problem,
+                                    const attention::FunctionConfig& function);
 std::string text_of(attention::Scalar type);
 std::string text_of(attention::Loader loader);
 std::string text_of(const attention::ScoreConfig& config);
+
+/// `scale` is what scores lack after the cap or the score function.
+void set_scale(attention::ScoreParameters& score, double scale, bool scales_early);
 
 /// With `by_keys`, these two have keys as rows and queries as columns.
 attention::Band band_of(const graph::AttentionProblem& problem, bool by_keys = false);

@@ -24,7 +24,8 @@ int tile_registers(const ForwardConfig& config) {
 // Found by trial: what keeps these kernels from spilling.
 int feature_registers(const attention::ScoreConfig& score) {
   int registers = score.plain() ? 0 : 16;
-  for (const bool used : {score.bias != Scalar::kNone, score.alibi, score.dropout, score.softcap}) {
+  for (const bool used : {score.bias != Scalar::kNone, score.alibi, score.dropout, score.softcap,
+                          score.function.present, score.function.reads_tensors}) {
     if (used) registers += 8;
   }
   return registers;
@@ -68,7 +69,8 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
         tile::round_up(tile::ceil_div(keys, tile::ceil_div(keys, config.key_block)), 16);
   }
   config.overlap = config.consumers == 3 ? 32 : 16;
-  const bool narrows = !one_block && config.score.bias == Scalar::kNone;
+  const bool narrows =
+      !one_block && config.score.bias == Scalar::kNone && !config.score.function.reads_tensors;
   config.width_step = tile::round_up(config.key_block / (narrows ? 2 : 1), 16);
 
   // Both save power, which is what bounds long sequences.
@@ -102,7 +104,8 @@ void apply_knobs(ForwardConfig& config, Knobs& knobs) {
 
 ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs) {
   ForwardConfig config = {};
-  config.score = score_config(problem);
+  config.score =
+      score_config(problem, ScoreFunction(problem, ScoreFunction::Pass::kForward).config());
   config.qk_size = static_cast<int>(problem.qk_size());
   config.v_size = static_cast<int>(problem.v_size());
   config.sinks = problem.sinks.has_value();
@@ -119,7 +122,7 @@ int page_box_rows(const graph::AttentionProblem& problem, const ForwardConfig& c
   return rows_within_pages(problem, problem.window_left ? kWindowBoxRows : config.key_block);
 }
 
-runtime::KernelRequest forward_kernel(const ForwardConfig& config) {
+runtime::KernelRequest forward_kernel(const ForwardConfig& config, const ScoreFunction& function) {
   FieldList fields;
   fields.add("score", text_of(config.score))
       .add("qk_size", config.qk_size)
@@ -137,13 +140,14 @@ runtime::KernelRequest forward_kernel(const ForwardConfig& config) {
       .add("staged_output", config.staged_output)
       .add("overlap", config.overlap)
       .add("multicast", config.multicast);
-  return {sm90_source({.entry = "attention_forward_sm90",
-                       .header = "attention/forward_sm90.cuh",
-                       .name_space = "treadle::attention",
-                       .parameter_type = "ForwardParameters",
-                       .declarations = "constexpr ForwardConfig kConfig = " + fields.text() + ";",
-                       .launch_bounds = "kConfig.threads(), 1",
-                       .body = "forward_sm90<kConfig>(parameters);"}),
+  return {sm90_source(function.added_to(
+              {.entry = "attention_forward_sm90",
+               .header = "attention/forward_sm90.cuh",
+               .name_space = "treadle::attention",
+               .parameter_type = "ForwardParameters",
+               .declarations = "constexpr ForwardConfig kConfig = " + fields.text() + ";",
+               .launch_bounds = "kConfig.threads(), 1",
+               .body = "forward_sm90<kConfig>(parameters);"})),
           attention::shared_layout(config).bytes};
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/forward_config.h"
+#include "engines/attention/sm90_score_function.h"
 #include "graph/attention.h"
 #include "runtime/kernel.h"
 #include "treadle/plan.h"
@@ -14,7 +15,8 @@ attention::ForwardConfig choose_config(const graph::AttentionProblem& problem, K
 /// Rows in a box of `Loader::kPages`. It divides the page sizes and the block of keys.
 int page_box_rows(const graph::AttentionProblem& problem, const attention::ForwardConfig& config);
 
-runtime::KernelRequest forward_kernel(const attention::ForwardConfig& config);
+runtime::KernelRequest forward_kernel(const attention::ForwardConfig& config,
+                                      const ScoreFunction& function = {});
 runtime::KernelRequest forward_table_kernel();
 
 }  // namespace treadle::engines::sm90

@@ -33,7 +33,9 @@ class Sm90Decode final : public Executable {
  public:
   Sm90Decode(const AttentionProblem& problem, const sm90::DecodeLayout& layout,
              const attention::DecodeShares& shares, int device)
-      : problem_(problem), kernels_(runtime::load_kernels(sm90::decode_kernels(layout), device)) {
+      : problem_(problem),
+        function_(problem, sm90::ScoreFunction::Pass::kForward),
+        kernels_(runtime::load_kernels(sm90::decode_kernels(layout, function_), device)) {
     DecodeParameters& p = parameters_;
     p.shares = shares;
     p.band = sm90::band_of(problem);
@@ -75,7 +77,7 @@ class Sm90Decode final : public Executable {
   }
 
   void run(const Execution& execution) const override {
-    DecodeParameters p = parameters_;
+    attention::WithFunction<DecodeParameters> p = {parameters_, {}};
     p.layout = sm90::aligned_layout(problem_, execution);
     p.q_data = execution.addresses[problem_.q.id];
     if (problem_.kv_extent() > 0) {
@@ -91,12 +93,14 @@ class Sm90Decode final : public Executable {
     if (v_map_ && p.v_data != nullptr) v_map_->encode(p.v_data, p.v_map);
     p.partials = static_cast<float*>(execution.workspace);
     p.score = sm90::score_parameters(problem_, execution);
+    function_.bind(p, execution);
     kernels_[0]->launch(shape_, &p, execution.stream);
     if (slots_ > 0 || p.pads) kernels_[1]->launch(shape_, &p, execution.stream);
   }
 
  private:
   AttentionProblem problem_;
+  sm90::ScoreFunction function_;
   std::vector<const runtime::Kernel*> kernels_;
   DecodeParameters parameters_ = {};
   std::optional<RowWindowMap> k_map_, v_map_;

@@ -113,7 +113,8 @@ int most_decode_tokens(const AttentionProblem& problem) {
 DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count, Knobs& knobs) {
   DecodeLayout layout = {};
   DecodeConfig& config = layout.config;
-  config.score = score_config(problem);
+  config.score =
+      score_config(problem, ScoreFunction(problem, ScoreFunction::Pass::kForward).config());
   config.qk_size = static_cast<int>(problem.qk_size());
   config.v_size = static_cast<int>(problem.v_size());
   config.ragged = is_ragged(problem);
@@ -195,7 +196,8 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
   return shares;
 }
 
-std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout) {
+std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
+                                                     const ScoreFunction& function) {
   const DecodeConfig& config = layout.config;
   FieldList fields;
   fields.add("score", text_of(config.score))
@@ -214,19 +216,20 @@ std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout)
       .add("key_block", config.key_block)
       .add("stages", config.stages)
       .add("warps_per_sm", config.warps_per_sm);
-  const auto source = [&](const std::string& name, const char* header, const char* bounds) {
-    return sm90_source({.entry = "attention_" + name,
-                        .header = header,
-                        .name_space = "treadle::attention",
-                        .parameter_type = "DecodeParameters",
-                        .declarations = "constexpr DecodeConfig kConfig = " + fields.text() + ";",
-                        .launch_bounds = bounds,
-                        .body = name + "<kConfig>(parameters);"});
+  const auto text = [&](const std::string& name, const char* header, const char* bounds) {
+    return KernelText{.entry = "attention_" + name,
+                      .header = header,
+                      .name_space = "treadle::attention",
+                      .parameter_type = "DecodeParameters",
+                      .declarations = "constexpr DecodeConfig kConfig = " + fields.text() + ";",
+                      .launch_bounds = bounds,
+                      .body = name + "<kConfig>(parameters);"};
   };
   // The merge kernel has few registers, so that it fits beside the other.
-  return {{{source("decode", "attention/decode.cuh", "32 * kConfig.warps_per_sm, 1"),
+  return {{{sm90_source(function.added_to(
+                text("decode", "attention/decode.cuh", "32 * kConfig.warps_per_sm, 1"))),
             config.shared_bytes(layout.teams)},
-           {source("merge_decoded", "attention/decode_merge.cuh", "1024, 1"),
+           {sm90_source(text("merge_decoded", "attention/decode_merge.cuh", "1024, 1")),
             attention::kMergeSharedBytes}}};
 }
 

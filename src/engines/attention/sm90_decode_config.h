@@ -4,6 +4,7 @@
 #include <array>
 
 #include "attention/decode_parameters.h"
+#include "engines/attention/sm90_score_function.h"
 #include "graph/attention.h"
 #include "runtime/kernel.h"
 #include "treadle/plan.h"
@@ -29,6 +30,7 @@ attention::DecodeShares choose_decode_shares(const graph::AttentionProblem& prob
                                              Knobs& knobs);
 
 /// The main kernel, and the one that merges.
-std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout);
+std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
+                                                     const ScoreFunction& function = {});
 
 }  // namespace treadle::engines::sm90

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "attention/band.h"
+#include "engines/attention/sm90_score_function.h"
 #include "runtime/device.h"
 
 namespace treadle::engines::sm90 {
@@ -59,7 +60,6 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
     return std::string("q has type ") + name_of(problem.q.type) +
            "; it must be float16 or bfloat16";
   }
-  if (problem.score_function) return "it takes no score function";
   if (auto reason = decline_layout("q", problem.q)) return reason;
   if (auto reason = decline_layout("k", problem.k)) return reason;
   if (auto reason = decline_layout("v", problem.v)) return reason;
@@ -82,7 +82,7 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
       FLT_MAX / 2) {
     return "scale, softcap or their ratio is too large; each must fit float32";
   }
-  return std::nullopt;
+  return ScoreFunction(problem, ScoreFunction::Pass::kForward).decline();
 }
 
 std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
@@ -92,6 +92,8 @@ std::optional<std::string> decline_backward(const graph::AttentionBackwardProble
   if (auto reason = decline_layout("q_gradient", problem.q_gradient)) return reason;
   if (auto reason = decline_layout("k_gradient", problem.k_gradient)) return reason;
   if (auto reason = decline_layout("v_gradient", problem.v_gradient)) return reason;
+  if (auto reason = ScoreFunction(problem.forward, ScoreFunction::Pass::kBackward).decline())
+    return reason;
   return decline_tile_count("k", problem.forward, problem.k_gradient);
 }
 

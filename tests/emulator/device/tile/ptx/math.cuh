@@ -23,6 +23,9 @@ inline float flush_subnormal(float x) {
 inline float fast_exp2(float x) { return flush_subnormal(__builtin_exp2f(x)); }
 inline float fast_log2(float x) { return __builtin_log2f(flush_subnormal(x)); }
 inline float fast_reciprocal(float x) { return flush_subnormal(1 / flush_subnormal(x)); }
+inline float fast_sqrt(float x) { return __builtin_sqrtf(flush_subnormal(x)); }
+inline float fast_sin(float x) { return __builtin_sinf(x); }
+inline float fast_cos(float x) { return __builtin_cosf(x); }
 inline float fast_tanh(float x) { return __builtin_tanhf(x); }
 
 template <class Element>
