@@ -33,7 +33,10 @@ struct FunctionConfig {
   bool is_complete;
   /// It reads positions or tensors.
   bool is_placed;
-  bool reads_tensors;
+  /// A bit for each axis along which a tensor varies. Any tensor sets that of the batch.
+  int tensor_axes;
+  /// One of them varies along both the queries and the keys.
+  bool reads_matrix;
   Kept kept;
   /// A gradient of 0 stays 0 without a test.
   bool has_finite_slope;

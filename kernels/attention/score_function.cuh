@@ -26,8 +26,9 @@ class ScoreFunction {
                                 int batch, int first_head, const ThreadRows& rows, int first_column)
       : parameters_(static_cast<const WithFunction<Parameters>&>(parameters).function),
         // Such a tile may belong to no batch entry, and its tensors may be empty.
-        is_idle_(kConfig.reads_tensors && (visibility.rows == 0 || visibility.columns == 0)),
+        is_idle_(kConfig.tensor_axes != 0 && (visibility.rows == 0 || visibility.columns == 0)),
         batch_(batch),
+        first_column_(first_column),
         own_column_(first_column + tile::fragment_column()),
         last_column_(visibility.columns - 1) {
 #pragma unroll
@@ -42,12 +43,10 @@ class ScoreFunction {
   template <int kWidth, int kBlock>
   __forceinline__ void apply(tile::Accumulator<kBlock>& scores,
                              tile::Accumulator<kBlock>& kept) const {
-    if (is_idle_) return;
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
-      const Reader read = {*this, scores.half(i), scores.column(i), scores.values[i], 0};
+    for_each<kWidth>([&](int i, auto read) {
+      read.score = scores.values[i];
       run<ScoreForward>(read, scores.values[i], kept.values[i]);
-    }
+    });
     // Or the compiler would hold more than one value of each score.
     if constexpr (kConfig.kept != Kept::kNothing && kConfig.is_complete) tile::pin(kept);
   }
@@ -56,16 +55,21 @@ class ScoreFunction {
   template <int kBlock>
   __forceinline__ void pull_back(tile::Accumulator<kBlock>& gradients,
                                  const tile::Accumulator<kBlock>& kept) const {
-    if (kConfig.kept == Kept::kNothing || (kConfig.kept == Kept::kRawScore && is_idle_)) return;
+    if constexpr (kConfig.kept == Kept::kSlope) {
 #pragma unroll
-    for (int i = 0; i < kBlock / 2; ++i) {
-      const float gradient = gradients.values[i];
-      float pulled = gradient * kept.values[i];
-      if constexpr (kConfig.kept == Kept::kRawScore) {
-        const Reader read = {*this, kept.half(i), kept.column(i), kept.values[i], gradient};
-        run<ScoreBackward>(read, pulled, pulled);
+      for (int i = 0; i < kBlock / 2; ++i) {
+        const float gradient = gradients.values[i];
+        const float pulled = gradient * kept.values[i];
+        gradients.values[i] = kConfig.has_finite_slope || gradient != 0 ? pulled : 0;
       }
-      gradients.values[i] = kConfig.has_finite_slope || gradient != 0 ? pulled : 0;
+    } else if constexpr (kConfig.kept == Kept::kRawScore) {
+      for_each<kBlock>([&](int i, auto read) {
+        read.score = kept.values[i];
+        read.gradient = gradients.values[i];
+        float pulled = 0;
+        run<ScoreBackward>(read, pulled, pulled);
+        gradients.values[i] = read.gradient != 0 ? pulled : 0;
+      });
     }
   }
 
@@ -82,12 +86,13 @@ class ScoreFunction {
     }
   };
 
+  template <bool kAtEdge>
   struct Reader {
     const ScoreFunction& at;
     int half;
     /// From the thread's first.
     int column;
-    float score, gradient;
+    float score = 0, gradient = 0;
 
     template <int kInput>
     __forceinline__ auto operator()(pointwise::Slot<kInput> /*slot*/) const {
@@ -113,9 +118,12 @@ class ScoreFunction {
     [[nodiscard]] __forceinline__ i64 offset() const {
       using Tensor = ScoreTensor<kNumber>;
       if constexpr ((Tensor::kAxes >> kAxis & 1) == 0) return 0;
-      const i64 index =
-          static_cast<u32>(kAxis == kColumnAxis ? tile::lesser(position<kAxis>(), at.last_column_)
-                                                : position<kAxis>());
+      i64 index = position<kAxis>();
+      if constexpr (kAxis == kColumnAxis) {
+        // The sum is 64 bits wide, so that the column becomes the load's immediate offset.
+        index = kAtEdge ? tile::lesser(position<kAxis>(), at.last_column_)
+                        : i64{at.own_column_} + column;
+      }
       if constexpr ((Tensor::kUnitAxes >> kAxis & 1) != 0) return index;
       return index * at.parameters_.tensors[kNumber].strides[kAxis];
     }
@@ -137,8 +145,30 @@ class ScoreFunction {
     }
   };
 
-  template <class Expression>
-  static __forceinline__ void run(const Reader& read, float& first, float& second) {
+  /// Calls `body(i, reader)` for each of the thread's scores, except some that are hidden.
+  template <int kWidth, class Body>
+  __forceinline__ void for_each(const Body& body) const {
+    using Scores = tile::Accumulator<kWidth>;
+    if (is_idle_) return;
+    if constexpr ((kConfig.tensor_axes >> kColumnAxis & 1) != 0) {
+      if (first_column_ + kWidth - 1 > last_column_) {
+#pragma unroll
+        for (int i = 0; i < kWidth / 2; ++i) {
+          // Stopping at every 16 columns bounds the registers that the addresses take.
+          if (i > 0 && i % 8 == 0 && first_column_ + Scores::column(i) > last_column_) return;
+          body(i, Reader<true>{*this, Scores::half(i), Scores::column(i)});
+        }
+        return;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      body(i, Reader<false>{*this, Scores::half(i), Scores::column(i)});
+    }
+  }
+
+  template <class Expression, class Read>
+  static __forceinline__ void run(const Read& read, float& first, float& second) {
     Expression::apply(read, [&]<int kResult>(pointwise::Slot<kResult> /*slot*/, float value) {
       (kResult == 0 ? first : second) = value;
     });
@@ -146,7 +176,7 @@ class ScoreFunction {
 
   const FunctionParameters& parameters_;
   const bool is_idle_;
-  const int batch_, own_column_, last_column_;
+  const int batch_, first_column_, own_column_, last_column_;
   int head_[2], row_[2];
 };
 

@@ -302,9 +302,18 @@ HoistedScore hoist_score_function(const graph::AttentionProblem& problem, bool w
   config.present = true;
   config.is_complete = !incomplete;
   config.is_placed = (read & (kOnPosition | kOnTensor)) != 0;
-  config.reads_tensors = (read & kOnTensor) != 0;
+  for (const graph::Operand& tensor : problem.score_function->tensors) {
+    config.tensor_axes |= varying_axes(tensor);
+    config.reads_matrix |= tensor.strides[2] != 0 && tensor.strides[3] != 0;
+  }
   config.has_finite_slope = slope && is_finite(*slope);
   return hoisted;
+}
+
+int varying_axes(const graph::Operand& tensor) {
+  int axes = 1;
+  for (int axis = 1; axis < 4; ++axis) axes |= tensor.strides[axis] != 0 ? 1 << axis : 0;
+  return axes;
 }
 
 std::vector<bool> exact_terms(const Expression& expression) {

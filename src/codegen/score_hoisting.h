@@ -26,6 +26,9 @@ struct HoistedScore {
 /// For a problem with float32 scores.
 HoistedScore hoist_score_function(const graph::AttentionProblem& problem, bool with_gradient);
 
+/// A bit for each. That of the batch is always set, so that a batch of 1 needs no other kernel.
+int varying_axes(const graph::Operand& tensor);
+
 /// By term: whether it is a number made of positions and tensors that is then rounded or compared.
 /// The last bit of those can decide a mask or a bucket.
 std::vector<bool> exact_terms(const Expression& expression);

@@ -135,7 +135,7 @@ Tensor Graph::pointwise(Pointwise operation, const std::vector<Tensor>& argument
     return graph::add_score_call(tensors, operation, arguments, options);
   }
   const Tensor result = add_fusible(state(), graph::PointwiseCall{operation, options}, arguments);
-  graph::note_host_call(tensors, result, operation, arguments, options);
+  graph::note_call(tensors, result, operation, arguments, options);
   return result;
 }
 

@@ -17,16 +17,6 @@ using Kind = ScoreStep::Kind;
 constexpr std::string_view kTensorRole = "a tensor of the score function";
 constexpr std::string_view kHostScalarRole = "a host scalar of the score function";
 
-bool is_known_to_host(const TensorRecord& record) {
-  return record.constant || record.is_on_host || (record.score_step && !record.depends_on_scores);
-}
-
-void mark_as_argument(TensorRecord& record) {
-  (record.depends_on_scores || is_known_to_host(record) ? record.is_consumed : record.is_read) =
-      true;
-  record.is_read_by_rows |= record.is_read;
-}
-
 Tensor add_step(TensorTable& tensors, ScoreStep step) {
   return tensors.add({.spec = {.dims = {1, 1, 1, 1}},
                       .storage = Storage::kIntermediate,
@@ -119,15 +109,13 @@ Tensor add_score_position(TensorTable& tensors, int axis, DataType type) {
 Tensor add_score_call(TensorTable& tensors, Pointwise operation,
                       const std::vector<Tensor>& arguments, const PointwiseOptions& options) {
   const Tensor result = add_step(tensors, call_of(operation, arguments, options));
-  for (const Tensor argument : arguments) mark_as_argument(tensors[argument.id]);
+  for (const Tensor argument : arguments) tensors[argument.id].is_consumed = true;
   return result;
 }
 
-void note_host_call(TensorTable& tensors, Tensor result, Pointwise operation,
-                    const std::vector<Tensor>& arguments, const PointwiseOptions& options) {
-  if (std::ranges::all_of(arguments, [&](Tensor t) { return is_known_to_host(tensors[t.id]); })) {
-    tensors[result.id].score_step = call_of(operation, arguments, options);
-  }
+void note_call(TensorTable& tensors, Tensor result, Pointwise operation,
+               const std::vector<Tensor>& arguments, const PointwiseOptions& options) {
+  tensors[result.id].score_step = call_of(operation, arguments, options);
 }
 
 void mark_score_function(TensorTable& tensors, const AttentionOptions& options) {
@@ -135,8 +123,14 @@ void mark_score_function(TensorTable& tensors, const AttentionOptions& options) 
   const auto& [result, gradient] = *options.score_function;
   tensors.check_owner(result, "score_function.result");
   if (gradient) tensors.check_owner(*gradient, "score_function.gradient");
-  mark_as_argument(tensors[result.id]);
-  if (gradient) mark_as_argument(tensors[gradient->id]);
+  for (const Tensor root : {result, gradient.value_or(result)}) {
+    for (const int id : reach(tensors, root)) {
+      TensorRecord& record = tensors[id];
+      const bool is_loaded = !record.score_step && !record.constant && !record.is_on_host;
+      (is_loaded ? record.is_read : record.is_consumed) = true;
+      record.is_read_by_rows |= is_loaded;
+    }
+  }
 }
 
 ScoreProgram resolve_score_function(TensorTable& tensors, const ScoreFunction& function,

@@ -21,10 +21,9 @@ Tensor add_score_position(TensorTable& tensors, int axis, DataType type);
 Tensor add_score_call(TensorTable& tensors, Pointwise operation,
                       const std::vector<Tensor>& arguments, const PointwiseOptions& options);
 
-/// If the host knows all the arguments of an ordinary call, lets a score function repeat the call
-/// and not read its result from memory.
-void note_host_call(TensorTable& tensors, Tensor result, Pointwise operation,
-                    const std::vector<Tensor>& arguments, const PointwiseOptions& options);
+/// Lets a score function repeat an ordinary call, whose result could be as large as the scores.
+void note_call(TensorTable& tensors, Tensor result, Pointwise operation,
+               const std::vector<Tensor>& arguments, const PointwiseOptions& options);
 
 /// Checks the handles of the options' score function, if any, and marks what it needs.
 void mark_score_function(TensorTable& tensors, const AttentionOptions& options);

@@ -55,7 +55,7 @@ struct TensorRecord {
 
   /// Whether it has a value only within a score function.
   bool depends_on_scores = false;
-  /// How a score function computes it. Also set for what is made of constants and host scalars.
+  /// How a score function computes it. Set for the result of every pointwise operation too.
   std::optional<ScoreStep> score_step = {};
 
   [[nodiscard]] bool is_needed() const {

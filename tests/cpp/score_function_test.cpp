@@ -44,6 +44,14 @@ TEST(ScoreFunction, ReadsHostScalarsAtEachExecutionAndResultsOfOtherOperations) 
   }
 }
 
+TEST(ScoreFunction, TakesInThePointwiseOperationsOnItsTensors) {
+  Case c;
+  const Tensor same =
+      c.graph.pointwise(kEqual, {c.graph.input({.dims = {5, 1}}), c.graph.input({.dims = {7}})});
+  c.options.score_function = {c.graph.pointwise(kMul, {c.graph.score(), same})};
+  EXPECT_EQ(c.describe().build().engines().size(), 1);
+}
+
 TEST(ScoreFunction, HasNoMemory) {
   Case c;
   const Tensor value = c.graph.pointwise(kExp, {c.graph.score()});

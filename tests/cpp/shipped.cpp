@@ -39,9 +39,13 @@ std::vector<std::string> faults_in(const std::string& log) {
   return faults;
 }
 
-std::vector<std::string> faults_of(const runtime::KernelSource& source) {
+runtime::Compilation compiled(const runtime::KernelSource& source) {
   add_nvrtc_wheels();
-  return faults_in(runtime::compile(source).log);
+  return runtime::compile(source);
+}
+
+std::vector<std::string> faults_of(const runtime::KernelSource& source) {
+  return faults_in(compiled(source).log);
 }
 
 void expect_no_faults(const std::string& label, const runtime::KernelSource& source) {

@@ -19,6 +19,9 @@ void expect_no_faults(const std::string& label, const runtime::KernelSource& sou
 bool wants_more_kernels();
 bool wants_all_kernels();
 
+/// With the real NVRTC.
+runtime::Compilation compiled(const runtime::KernelSource& source);
+
 /// The lines of a compiler's log that tell of a fault.
 std::vector<std::string> faults_in(const std::string& log);
 std::vector<std::string> faults_of(const runtime::KernelSource& source);

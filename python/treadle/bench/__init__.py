@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 _SUITES = (
-    "listed", "random", "features", "accuracy", "overhead", "cpu",
+    "listed", "random", "features", "score-functions", "accuracy", "overhead", "cpu",
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",

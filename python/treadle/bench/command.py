@@ -15,7 +15,16 @@ from tqdm import tqdm
 
 import treadle
 from treadle.bench import floor, matmul, norm, pointwise, report
-from treadle.bench.attention import accuracy, activations, cache, decode, overhead, speed, training
+from treadle.bench.attention import (
+    accuracy,
+    activations,
+    cache,
+    decode,
+    overhead,
+    score_functions,
+    speed,
+    training,
+)
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
 from treadle.bench.rowwise import speed as rowwise
 
@@ -40,6 +49,7 @@ SUITES = {
     "listed": Suite(speed.listed_rows),
     "random": Suite(speed.random_rows),
     "features": Suite(speed.feature_rows),
+    "score-functions": Suite(score_functions.rows),
     "accuracy": Suite(accuracy.rows, needs_gpu=False),
     "overhead": Suite(overhead.rows, comparable=False),
     "cpu": Suite(speed.cpu_rows, needs_gpu=False),

@@ -11,7 +11,8 @@ namespace {
 using attention::BackwardConfig;
 
 bool fits(const BackwardConfig& config) {
-  const int spare = (config.score.plain() ? 0 : 16) + (config.bias_gradient ? 32 : 0);
+  const int spare = (config.score.plain() ? 0 : 16) + (config.bias_gradient ? 32 : 0) +
+                    (config.score.function.reads_matrix ? 16 : 0);
   return attention::shared_layout(config).bytes <= kSharedBytes &&
          config.tile_registers() + spare <= (config.consumers == 2 ? 200 : 128);
 }

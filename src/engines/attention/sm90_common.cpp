@@ -29,7 +29,8 @@ std::string function_text(const attention::FunctionConfig& config) {
       .add("present", config.present)
       .add("is_complete", config.is_complete)
       .add("is_placed", config.is_placed)
-      .add("reads_tensors", config.reads_tensors)
+      .add("tensor_axes", config.tensor_axes)
+      .add("reads_matrix", config.reads_matrix)
       .add("kept", support::concat("Kept{", static_cast<int>(config.kept), "}"))
       .add("has_finite_slope", config.has_finite_slope)
       .text();

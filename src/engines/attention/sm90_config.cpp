@@ -25,10 +25,10 @@ int tile_registers(const ForwardConfig& config) {
 int feature_registers(const attention::ScoreConfig& score) {
   int registers = score.plain() ? 0 : 16;
   for (const bool used : {score.bias != Scalar::kNone, score.alibi, score.dropout, score.softcap,
-                          score.function.present, score.function.reads_tensors}) {
+                          score.function.present, score.function.tensor_axes != 0}) {
     if (used) registers += 8;
   }
-  return registers;
+  return registers + (score.function.reads_matrix ? 24 : 0);
 }
 
 // Keys that a tile sees through a narrow window; 0 if it is not narrow.
@@ -57,7 +57,7 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
   config.kv_stages = 2;
   config.q_stages = 1;
   config.key_block = 128;
-  while (!fits(config)) config.key_block -= 16;
+  while (config.key_block > 16 && !fits(config)) config.key_block -= 16;
 
   const int span = window_span(problem, config);
   const bool one_block =
@@ -69,8 +69,8 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
         tile::round_up(tile::ceil_div(keys, tile::ceil_div(keys, config.key_block)), 16);
   }
   config.overlap = config.consumers == 3 ? 32 : 16;
-  const bool narrows =
-      !one_block && config.score.bias == Scalar::kNone && !config.score.function.reads_tensors;
+  const bool narrows = !one_block && config.score.bias == Scalar::kNone &&
+                       (config.score.function.tensor_axes & 8) == 0;
   config.width_step = tile::round_up(config.key_block / (narrows ? 2 : 1), 16);
 
   // Both save power, which is what bounds long sequences.

@@ -24,16 +24,11 @@ constexpr int kFactors = 2;
 constexpr float kLeastFactor = 1e-30F;
 
 std::string tensor_text(const graph::Operand& tensor, std::size_t number) {
-  int axes = 0;
-  int unit_axes = 0;
-  for (int axis = 0; axis < 4; ++axis) {
-    // An axis of 1 counts too, so that a batch of 1 needs no kernel of its own.
-    if (axis == 0 || tensor.strides[axis] != 0) axes |= 1 << axis;
-    if (axis > 1 && tensor.strides[axis] == 1) unit_axes |= 1 << axis;
-  }
+  const int unit_axes = (tensor.strides[2] == 1 ? 4 : 0) | (tensor.strides[3] == 1 ? 8 : 0);
   return concat("template <> struct ScoreTensor<", number,
                 "> {\n  using Stored = ", codegen::device_type(tensor.type),
-                ";\n  static constexpr int kAxes = ", axes, ", kUnitAxes = ", unit_axes, ";\n};\n");
+                ";\n  static constexpr int kAxes = ", codegen::varying_axes(tensor),
+                ", kUnitAxes = ", unit_axes, ";\n};\n");
 }
 
 std::string expression_text(const codegen::Expression& expression, const std::string& name) {

@@ -1,5 +1,6 @@
 """A piece of attention work: its name, its FLOPs and its inputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -110,9 +111,11 @@ class Work:
             inputs["grad_out"] = tokens(self.heads, self.v_size)
         return inputs
 
-    def warm_up(self, *, deterministic: bool = False) -> None:
+    def warm_up(
+        self, *, deterministic: bool = False, change: Callable[[Inputs], Inputs] = dict
+    ) -> None:
         """Compile Treadle's GPU kernels. Autograd would make all threads compile in turn."""
-        inputs = self.inputs("cuda", seed=0)
+        inputs = change(self.inputs("cuda", seed=0))
         if self.dropout:
             inputs["rng_state"] = torch.zeros(2, dtype=torch.int64, device="cuda")
         if (grad_out := inputs.pop("grad_out", None)) is None:
