@@ -163,6 +163,12 @@ class ScoreFunction {
     }
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
+      if (kConfig.reads_matrix && i > 0 && i % 16 == 0) {
+        // This never stops. It ends the basic block, or ptxas would hoist loads until it spills.
+        u32 last = last_column_;
+        tile::pin(last);
+        if (first_column_ + Scores::column(i) > static_cast<int>(last)) return;
+      }
       body(i, Reader<false>{*this, Scores::half(i), Scores::column(i)});
     }
   }
