@@ -52,7 +52,7 @@ class Draw {
   int below(int count) { return static_cast<int>(random_() % count); }
 
   graph::ScoreProgram program() {
-    program_ = {.host_scalars = {{}}};
+    program_.host_scalars.emplace_back();
     score_ = add({Kind::kScore});
     key_ = add({.kind = Kind::kPosition, .number = 3, .options = {DataType::kInt32}});
     program_.result = chain(score_);
