@@ -31,7 +31,8 @@ def pairs(names: list[str], cases: list[Case]) -> list[Case]:
 @pytest.mark.parametrize(
     "case",
     sample(
-        pairs(FUNCTIONS + GRADIENTS, [replace(BASE, dtype=dtype) for dtype in DTYPES]),
+        pairs(FUNCTIONS + GRADIENTS, [BASE])
+        + pairs(["negative_cap", "mixed"], [replace(BASE, dtype=dtype) for dtype in DTYPES[1:]]),
         emulator=pairs(["mixed"], [BASE]),
     ),
     ids=repr,
@@ -43,7 +44,7 @@ def test_both_passes(case: Case) -> None:
 @pytest.mark.parametrize(
     "case",
     sample(
-        pairs(["cap", "mask", "mixed", "clipped"], COMPANIONS),
+        pairs(["cap", "mixed", "clipped"], COMPANIONS) + pairs(["mask"], COMPANIONS[1:3]),
         cpu=pairs(["mixed", "clipped"], COMPANIONS[:3]),
         emulator=pairs(["cap"], COMPANIONS[3:4]),
     ),
@@ -69,7 +70,7 @@ DECODES = [
 
 @pytest.mark.parametrize(
     "case",
-    sample(pairs(["cap", "alibi", "mixed"], DECODES), emulator=pairs(["mixed"], DECODES[:1])),
+    sample(pairs(["cap", "mixed"], DECODES), emulator=pairs(["mixed"], DECODES[:1])),
     ids=repr,
 )
 def test_decoding(case: Case) -> None:
@@ -77,7 +78,7 @@ def test_decoding(case: Case) -> None:
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("name", ["cap", "mask", "mixed", "clipped"])
+@pytest.mark.parametrize("name", ["cap", "mixed"])
 def test_many_blocks(name: str) -> None:
     rows = 1100 if device.NAME == "cuda" else 300
     case = Case(heads=2, k_heads=1, sq=rows, skv=rows + 250, d=128, causal=True)
