@@ -72,7 +72,7 @@ def _run(score_type: str, function: ScoreMod, gradient: ScoreMod | None) -> Trac
     return "\n".join([*program.steps, *ends]), tuple(program.arrays)
 
 
-def _snapshot(value: Any, depth: int) -> Hashable:
+def _snapshot(value: Any, depth: int) -> Any:
     """Return something that is equal for two values only if they trace alike."""
     kind = type(value)
     if kind is float:
@@ -80,9 +80,9 @@ def _snapshot(value: Any, depth: int) -> Hashable:
     if value is None or kind in (int, bool, str):
         return value, kind
     if kind is types.ModuleType and value.__name__.partition(".")[0] in _PURE_MODULES:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is types.BuiltinFunctionType and value.__module__ in _PURE_MODULES:
-        return value  # type: ignore[no-any-return]
+        return value
     if depth == _MOST_DEPTH:
         raise _MutableError
     if kind is tuple:

@@ -42,6 +42,7 @@ class Program:
         if isinstance(value, bool):
             return self.add(f"constant bool {value:d}", bool)
         if isinstance(value, (int, numbers.Integral)):
+            value = int(value)
             if abs(value) > 2**53:
                 raise UnsupportedError(f"score_mod uses the integer {value}; the limit is 2**53")
             return self.add(f"constant int{32 if abs(value) < 2**31 else 64} {value}", int)

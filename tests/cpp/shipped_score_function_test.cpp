@@ -1,6 +1,8 @@
 // The attention kernels with a score function. See shipped.h.
+#include <elf.h>
 #include <gtest/gtest.h>
 
+#include <cstring>
 #include <functional>
 #include <limits>
 #include <string>
@@ -160,14 +162,26 @@ TEST_P(ShippedScoreFunctions, CompileWithoutFaults) {
 INSTANTIATE_TEST_SUITE_P(Sm90, ShippedScoreFunctions, testing::ValuesIn(variants()),
                          testing::PrintToStringParamName());
 
-// One more instruction for each score would add about 4%.
-TEST(ShippedScoreFunction, ACapTakesNoMoreCodeThanTheBuiltInOne) {
+std::size_t instruction_bytes(const graph::AttentionProblem& problem) {
+  const std::string cubin = shipped::compiled(forward_source(problem)).cubin;
+  Elf64_Ehdr file;
+  std::memcpy(&file, cubin.data(), sizeof(file));
+  std::size_t bytes = 0;
+  for (std::size_t i = 0; i < file.e_shnum; ++i) {
+    Elf64_Shdr section;
+    std::memcpy(&section, cubin.data() + file.e_shoff + i * sizeof(section), sizeof(section));
+    if ((section.sh_flags & SHF_EXECINSTR) != 0) bytes += section.sh_size;
+  }
+  return bytes;
+}
+
+// One more instruction for each score would add about 5%.
+TEST(ShippedScoreFunction, ACapTakesAsManyInstructionsAsTheBuiltInOne) {
   graph::AttentionProblem problem = problem_of(write_host_cap, DataType::kBFloat16, 128).forward;
-  const auto bytes = static_cast<double>(shipped::compiled(forward_source(problem)).cubin.size());
+  const auto written = static_cast<double>(instruction_bytes(problem));
   problem.score_function.reset();
   problem.softcap = 30;
-  EXPECT_LT(bytes,
-            1.015 * static_cast<double>(shipped::compiled(forward_source(problem)).cubin.size()));
+  EXPECT_NEAR(written / static_cast<double>(instruction_bytes(problem)), 1, 0.01);
 }
 
 }  // namespace
