@@ -14,6 +14,7 @@
 #include "call.h"
 #include "cudnn.h"
 #include "graph.h"
+#include "matmul.h"
 #include "norm.h"
 #include "rowwise.h"
 #include "treadle/treadle.h"
@@ -82,5 +83,6 @@ NB_MODULE(_core, module) {
   treadle::python::bind_attention(module);
   treadle::python::bind_rowwise(module);
   treadle::python::bind_norm(module);
+  treadle::python::bind_matmul(module);
   treadle::python::bind_cudnn(module);
 }

@@ -7,6 +7,7 @@ from treadle import _core, _system, flash_attn, flash_attn2
 from treadle._append import append_kv
 from treadle._attention import Gradients, alibi_slopes, attention, attention_backward
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
+from treadle._matmul import gated_mlp, matmul
 from treadle._merge import merge_attention
 from treadle._norm import layer_norm, rms_norm
 from treadle._system import engine_calls, kernel_counts, last_engine
@@ -23,9 +24,11 @@ __all__ = [
     "engine_calls",
     "flash_attn",
     "flash_attn2",
+    "gated_mlp",
     "kernel_counts",
     "last_engine",
     "layer_norm",
+    "matmul",
     "merge_attention",
     "rms_norm",
 ]

@@ -1,0 +1,240 @@
+// Matmul with a bias and an activation, and that activation's gradient, as `treadle._core` offers
+// them.
+#include "matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "activation.h"
+#include "arguments.h"
+#include "call.h"
+#include "graph/arithmetic_types.h"
+#include "graph/tensors.h"
+#include "names.h"
+#include "support/text.h"
+
+namespace treadle::python {
+namespace {
+
+using support::refuse;
+using Dims = std::vector<std::int64_t>;
+
+bool is_misaligned_on_gpu(const Array& array) {
+  constexpr std::uintptr_t kAlignment = 16;
+  return array.device.kind == Device::Kind::kCuda &&
+         reinterpret_cast<std::uintptr_t>(array.data) % kAlignment != 0;
+}
+
+Array readable(Call& call, Array array) {
+  call.make_readable(array, Access::kElements);
+  if (is_misaligned_on_gpu(array)) call.copy(array, "is not aligned to 16 bytes");
+  return array;
+}
+
+Array writable(Call& call, nb::handle given, const char* name, DataType type, const Shape& dims) {
+  const ResultSpec spec = {name, type, dims, row_major_strides(dims), Access::kElements};
+  Array array = call.result(given, spec);
+  return is_misaligned_on_gpu(array) ? call.result(nb::none(), spec) : std::move(array);
+}
+
+/// As in NumPy and PyTorch: a vector is a row on the left and a column on the right, and the
+/// product lacks that axis.
+Shape product_dims(const Array& a, const Array& b) {
+  const auto refuse_shapes = [&](const char* rule) {
+    refuse("a has shape ", a.dims.text(), " and b has ", b.dims.text(), ", but ", rule);
+  };
+  if (a.rank() == 0 || b.rank() == 0) refuse_shapes("each must have at least one dim");
+  if (a.dims.back() != b.dims[std::max(b.rank() - 2, 0)]) {
+    refuse_shapes("the columns of a must be as many as the rows of b");
+  }
+  std::array<std::int64_t, Shape::kMaxRank> dims = {};
+  int rank = 0;
+  for (int back = std::max(a.rank(), b.rank()); back > 2; --back) {
+    const std::int64_t of_a = back <= a.rank() ? a.dims[a.rank() - back] : 1;
+    const std::int64_t of_b = back <= b.rank() ? b.dims[b.rank() - back] : 1;
+    if (of_a != of_b && of_a != 1 && of_b != 1) {
+      refuse_shapes("their dims before the last two must be equal or 1");
+    }
+    dims[rank++] = of_a == 1 ? of_b : of_a;
+  }
+  if (a.rank() > 1) dims[rank++] = a.dims[a.rank() - 2];
+  if (b.rank() > 1) dims[rank++] = b.dims.back();
+  return {dims.data(), rank};
+}
+
+void check_bias(const Array& bias, const Shape& dims) {
+  const auto fits = [](std::int64_t own, std::int64_t to) { return own == 1 || own == to; };
+  if (bias.rank() > dims.rank() ||
+      !std::equal(bias.dims.begin(), bias.dims.end(), dims.end() - bias.rank(), fits)) {
+    refuse("bias has shape ", bias.dims.text(), ", but must broadcast to the product's ",
+           dims.text());
+  }
+}
+
+/// The float type of 16 bits or more that the operands have, if they have one.
+std::optional<DataType> wide_type(const Array& a, const Array& b) {
+  const bool a_is_wide = graph::is_float(a.type);
+  if (!graph::is_float(b.type)) return a_is_wide ? std::optional(a.type) : std::nullopt;
+  if (a_is_wide && a.type != b.type) {
+    refuse("a has type ", name_of(a.type), " and b has ", name_of(b.type),
+           ", but they must be alike unless one has 8 bits");
+  }
+  return b.type;
+}
+
+DataType requested_type(nb::handle dtype) {
+  try {
+    return type_named(std::string(to_optional_text(dtype, "dtype")));
+  } catch (const InvalidArgument&) {
+    refuse_value("dtype", dtype, "a real type of Treadle's, such as float32 or bfloat16");
+  }
+}
+
+/// The array with a dim of 1 for each matrix axis that it lacks.
+TensorSpec with_axes(const Array& array, bool lacks_rows, bool lacks_columns) {
+  TensorSpec spec = array.spec();
+  for (Dims* values : {&spec.dims, &spec.strides}) {
+    if (lacks_columns) values->push_back(1);
+    if (lacks_rows && !values->empty()) values->insert(values->end() - 1, 1);
+  }
+  return spec;
+}
+
+/// The gate's columns and the up value's.
+std::vector<Tensor> halves_of(Graph& graph, Tensor x, bool interleaved) {
+  graph.validate();
+  const Dims dims = graph.spec(x).dims;
+  const std::int64_t half = dims.back() / 2;
+  std::vector<Tensor> halves;
+  for (const std::int64_t which : {0, 1}) {
+    std::vector<Slice> slices(dims.size());
+    slices.back() = interleaved ? Slice{which, {}, 2} : Slice{which * half, (which + 1) * half};
+    halves.push_back(graph.slice(x, slices));
+  }
+  return halves;
+}
+
+Tensor store(Graph& graph, Tensor value, const TensorSpec& spec) {
+  const Tensor result = graph.pointwise(Pointwise::kIdentity, {value}, {spec.type});
+  graph.output(result, {spec.strides, {}, spec.name});
+  return result;
+}
+
+PlanKey key_of(const char* operation, Arrays arrays, const Activation& activation) {
+  PlanKey key(operation, arrays);
+  key.add(activation.kind, activation.constants[0], activation.constants[1],
+          activation.constants[2]);
+  return key;
+}
+
+DataType arithmetic_type(const Array& array) {
+  return array.type == DataType::kFloat64 ? DataType::kFloat64 : DataType::kFloat32;
+}
+
+/// Returns a list: the result and, with `keeps`, each argument of the activation.
+nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object,
+                nb::handle activation_name, nb::handle constants, nb::handle interleaved_object,
+                nb::handle dtype, bool keeps, nb::handle out_object, nb::handle stream) {
+  const Activation activation = Activation::from(activation_name, constants);
+  const bool is_activated = activation.kind != Activation::Kind::kNone;
+  const bool interleaved = to_bool(interleaved_object, "interleaved");
+  Call call(a_object, "a", stream);
+  const Array a = readable(call, call.first());
+  const Array b = readable(call, call.read(b_object, "b"));
+  Shape dims = product_dims(a, b);
+  std::optional<Array> bias;
+  if (!bias_object.is_none()) {
+    check_bias(bias.emplace(readable(call, call.read(bias_object, "bias"))), dims);
+  }
+  if (activation.arguments() == 2) {
+    if (b.rank() < 2 || dims.back() % 2 != 0) {
+      refuse("b has shape ", b.dims.text(), ", but a gated activation needs an even number of ",
+             "columns");
+    }
+    dims.back() /= 2;
+  }
+
+  const std::optional<DataType> wide = wide_type(a, b);
+  const bool is_real = is_activated || graph::is_real(a.type) || graph::is_real(b.type) ||
+                       (bias && graph::is_real(bias->type));
+  DataType type = wide.value_or(is_real ? DataType::kFloat32 : DataType::kInt32);
+  if (!dtype.is_none()) {
+    type = requested_type(dtype);
+  } else if (!out_object.is_none()) {
+    type = call.read(out_object, "out").type;
+  }
+  const Array out = writable(call, out_object, "out", type, dims);
+  std::array<Array, 2> kept;
+  const int kept_count = keeps && is_activated ? activation.arguments() : 0;
+  std::array<const Array*, 6> arrays = {&a, &b, bias ? &*bias : nullptr, &out};
+  for (int i = 0; i < kept_count; ++i) {
+    kept[i] = writable(call, nb::none(), "a kept sum", wide.value_or(DataType::kFloat32), dims);
+    arrays[4 + i] = &kept[i];
+  }
+
+  PlanKey key = key_of("matmul", arrays, activation);
+  key.add(interleaved);
+  call.run("matmul", std::move(key), arrays, nb::none(), [&](Graph& graph) {
+    const auto like_result = [&](const Array& array) {
+      return with_axes(array, a.rank() == 1, b.rank() == 1);
+    };
+    std::vector<Tensor> tensors(arrays.size());
+    tensors[0] = graph.input(with_axes(a, a.rank() == 1, false));
+    tensors[1] = graph.input(with_axes(b, false, b.rank() == 1));
+    std::vector<Tensor> x = {graph.matmul(tensors[0], tensors[1])};
+    if (bias) {
+      tensors[2] = graph.input(like_result(*bias));
+      x[0] = graph.pointwise(Pointwise::kAdd, {x[0], tensors[2]});
+    }
+    if (activation.arguments() == 2) x = halves_of(graph, x[0], interleaved);
+    const DataType arithmetic = arithmetic_type(wide == a.type ? a : b);
+    tensors[3] = store(graph, activation.apply(graph, arithmetic, x), like_result(out));
+    for (int i = 0; i < kept_count; ++i) tensors[4 + i] = store(graph, x[i], like_result(kept[i]));
+    return tensors;
+  });
+
+  nb::list results;
+  results.append(call.finish(out, out_object));
+  for (int i = 0; i < kept_count; ++i) results.append(call.finish(kept[i], nb::none()));
+  return results;
+}
+
+/// `kept` is what `matmul` kept, and `results` has an array for the gradient of each.
+void activation_backward(nb::handle grad_object, const nb::sequence& kept,
+                         nb::handle activation_name, nb::handle constants,
+                         const nb::sequence& results) {
+  const Activation activation = Activation::from(activation_name, constants);
+  const int count = activation.arguments();
+  Call call(grad_object, "grad_out", nb::none());
+  std::array<Array, 5> held = {call.first()};
+  std::array<const Array*, 5> arrays = {held.data()};
+  for (int i = 0; i < count; ++i) {
+    held[1 + i] = call.read(kept[i], "a kept sum");
+    check_type_and_dims(held[1 + i], held[1].type, held[0].dims);
+    held[3 + i] = call.read(results[i], "its gradient");
+    check_type_and_dims(held[3 + i], held[1].type, held[0].dims);
+    arrays[1 + i] = &held[1 + i];
+    arrays[3 + i] = &held[3 + i];
+  }
+
+  const char* const operation = "activation_backward";
+  call.run(operation, key_of(operation, arrays, activation), arrays, nb::none(), [&](Graph& graph) {
+    std::vector<Tensor> tensors(arrays.size());
+    for (int i = 0; i <= count; ++i) tensors[i] = graph.input(held[i].spec());
+    const std::vector<Tensor> gradients = activation.differentiate(
+        graph, arithmetic_type(held[1]), {&tensors[1], &tensors[1] + count}, tensors[0]);
+    for (int i = 0; i < count; ++i) tensors[3 + i] = store(graph, gradients[i], held[3 + i].spec());
+    return tensors;
+  });
+}
+
+}  // namespace
+
+void bind_matmul(nb::module_& module) {
+  const auto any = nb::arg().none();
+  module.def("matmul", &matmul, any, any, any, any, any, any, any, any, any, any);
+  module.def("activation_backward", &activation_backward, any, any, any, any, any);
+}
+
+}  // namespace treadle::python

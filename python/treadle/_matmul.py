@@ -1,0 +1,154 @@
+"""Matmul with a fused bias and activation, and the gated MLP that is made of two."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from treadle import _core
+from treadle._errors import InvalidArgumentError
+from treadle._frameworks import Array, use_stream
+from treadle._torch_state import is_differentiated, is_intercepted
+
+_UNGATED = ("relu", "gelu", "gelu_tanh", "silu", "squared_relu")
+GATED = ("swiglu", "clamped_swiglu", "geglu", "geglu_tanh", "situ_glu")
+# The defaults, in the order that python/bindings/activation.cpp reads them.
+_CONSTANTS: dict[str | None, dict[str, float]] = {
+    "squared_relu": {"limit": math.inf},
+    "clamped_swiglu": {"alpha": 1.702, "limit": 7.0, "offset": 1.0},
+    "situ_glu": {"gate_limit": 4.0, "up_limit": 25.0},
+}
+# PyTorch's autograd would take an empty list for one of tensors.
+NO_CONSTANTS = [0.0]
+
+
+def _constants(
+    activation: Any, choices: tuple[str | None, ...], given: Mapping[str, float]
+) -> list[float]:
+    if activation not in choices:
+        raise InvalidArgumentError(f"activation is {activation!r}, but must be one of {choices}")
+    defaults = _CONSTANTS.get(activation, {})
+    for name, value in given.items():
+        if name not in defaults:
+            raise InvalidArgumentError(
+                f"constants has {name!r}, but those of {activation} are {list(defaults)}"
+            )
+        is_limit = name.endswith("limit")
+        if not isinstance(value, (int, float)) or not (
+            value > 0 if is_limit else abs(value) < math.inf
+        ):
+            expected = "a positive number" if is_limit else "a finite number"
+            raise InvalidArgumentError(f"constants[{name!r}] is {value!r}, but must be {expected}")
+    values = [float(given.get(name, default)) for name, default in defaults.items()]
+    return values or NO_CONSTANTS
+
+
+def _name_of(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
+def _matmul(
+    arrays: tuple[Any, Any, Any], options: tuple[Any, ...], out: Any, stream: int | None
+) -> Any:
+    """`options` is (activation, constants, interleaved, the name of a type)."""
+    torch = sys.modules.get("torch")
+    with contextlib.nullcontext() if stream is None else use_stream(arrays[0], stream):
+        if (
+            torch is not None
+            and isinstance(arrays[0], torch.Tensor)
+            and (
+                is_intercepted(torch, (*arrays, out))
+                or is_differentiated(torch, (*arrays, out))
+                or torch._C._is_any_autocast_enabled()
+            )
+        ):
+            import treadle.torch._matmul as operators
+
+            return operators.matmul(arrays, options, out)
+        return _core.matmul(*arrays, *options, False, out, stream)[0]
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    *,
+    activation: str | None = None,
+    dtype: Any = None,
+    out: Array | None = None,
+    stream: int | None = None,
+) -> Any:
+    """Compute `activation(a @ b + bias)`, rounded once.
+
+    With PyTorch tensors it is differentiable in every array, follows autocast and can be compiled.
+
+    Args:
+        a: (..., M, K), with any strides. Vectors and batches are as in `torch.matmul`.
+        b: (..., K, N). Of the type of a, unless one of them has 8 bits.
+        bias: Of any type. It broadcasts to the product.
+        activation: "relu", "gelu", "gelu_tanh", "silu" or "squared_relu".
+        dtype: The result's type or its name. By default it is that of `out`, or else of the wider
+            operand. Two 8-bit operands give float32, or int32 if all the work is on integers.
+        out: Receives the result. It may share no memory with the others, and takes no gradient.
+        stream: As for `attention`.
+
+    Returns:
+        `out`, or a new contiguous array.
+
+    Raises:
+        InvalidArgumentError: An argument is wrong.
+        UnsupportedError: No engine serves the request.
+    """
+    constants = _constants(activation, (None, *_UNGATED), {})
+    return _matmul((a, b, bias), (activation, constants, False, _name_of(dtype)), out, stream)
+
+
+def gated_mlp(
+    x: Array,
+    w1: Array,
+    w2: Array,
+    *,
+    bias1: Array | None = None,
+    bias2: Array | None = None,
+    activation: str = "swiglu",
+    constants: Mapping[str, float] | None = None,
+    interleaved: bool = False,
+    stream: int | None = None,
+) -> Any:
+    """Compute `activation(x @ w1 + bias1) @ w2 + bias2`, as two fused calls of `matmul`.
+
+    Args:
+        x: (..., D).
+        w1: (D, 2 * I): the gate's columns, then the up projection's. (D, I) if there is no gate.
+        w2: (I, D_out).
+        bias1: Has a value for each column of w1.
+        bias2: Has one for each column of w2.
+        activation: "swiglu", "clamped_swiglu", "geglu", "geglu_tanh" or "situ_glu"; or one of
+            `matmul`'s, which have no gate.
+        constants: Replace the activation's own: `alpha`, `limit` and `offset` of "clamped_swiglu",
+            `gate_limit` and `up_limit` of "situ_glu", and `limit` of "squared_relu". They are
+            compiled in.
+        interleaved: The gate has the even columns of w1, and the up projection the odd ones.
+        stream: As for `attention`.
+
+    Raises:
+        InvalidArgumentError: An argument is wrong.
+        UnsupportedError: No engine serves the request.
+    """
+    if not isinstance(constants, (Mapping, type(None))):
+        raise InvalidArgumentError(f"constants is {constants!r}, but must be a mapping or None")
+    values = _constants(activation, GATED + _UNGATED, constants or {})
+    if interleaved is not False and (interleaved is not True or activation not in GATED):
+        raise InvalidArgumentError(
+            f"interleaved is {interleaved!r}, but must be False, or True with a gated activation"
+        )
+    names = "x, w1 and bias1"
+    try:
+        hidden = _matmul((x, w1, bias1), (activation, values, interleaved, None), None, stream)
+        names = "the activation, w2 and bias2"
+        return _matmul((hidden, w2, bias2), (None, NO_CONSTANTS, False, None), None, stream)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{error} (a, b and bias are {names})") from None

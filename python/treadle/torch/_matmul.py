@@ -1,0 +1,169 @@
+"""The operators treadle::matmul and treadle::activation_backward, and the former's derivative."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle import _core
+from treadle._errors import InvalidArgumentError, UnsupportedError
+from treadle._matmul import GATED, NO_CONSTANTS
+from treadle._torch_state import is_differentiated
+from treadle.torch._operators import autocast
+
+# The results are contiguous whatever the inputs' strides.
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+
+_library = torch.library.Library("treadle", "FRAGMENT")
+# It returns the result and, with `keeps`, each argument of the activation.
+_library.define(
+    "matmul(Tensor a, Tensor b, Tensor? bias, str? activation, float[] constants, "
+    "bool interleaved, str? dtype, bool keeps) -> Tensor[]",
+    tags=_TAGS,
+)
+# It returns the gradient of a @ b + bias.
+_library.define(
+    "activation_backward(Tensor grad_out, Tensor[] kept, str activation, float[] constants, "
+    "bool interleaved) -> Tensor",
+    tags=_TAGS,
+)
+_forward = torch.ops.treadle.matmul.default
+_activation_backward = torch.ops.treadle.activation_backward.default
+
+
+def matmul(arrays: tuple[Any, Any, Any], options: tuple[Any, ...], out: Any) -> Any:
+    """Serve `treadle.matmul` where PyTorch has to see the call."""
+    a, b, bias = arrays
+    for name, array in (("b", b), ("bias", bias), ("out", out)):
+        if not isinstance(array, Tensor) and (array is not None or name == "b"):
+            raise InvalidArgumentError(
+                f"{name} is a {type(array).__name__}, but must be a tensor, as PyTorch follows a"
+            )
+    keeps = is_differentiated(torch, (*arrays, out))
+    if out is None:
+        return _forward(autocast(a), autocast(b), bias, *options, keeps)[0]
+    if keeps:
+        raise InvalidArgumentError("out is given, but must be None when a gradient is recorded")
+    dtype = options[-1] or _name_of(out.dtype)
+    result = _forward(autocast(a), autocast(b), bias, *options[:-1], dtype, False)[0]
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        raise InvalidArgumentError(
+            f"out has shape {tuple(out.shape)} and type {out.dtype} on {out.device}, but must have "
+            f"{tuple(result.shape)} and {result.dtype} on {result.device}"
+        )
+    return out.copy_(result)
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _wide_type(a: Tensor, b: Tensor) -> torch.dtype:
+    return next((x.dtype for x in (a, b) if x.dtype.itemsize > 1), torch.float32)
+
+
+def _run_forward(*arguments: Any) -> list[Tensor]:
+    return _core.matmul(*arguments, None, None)
+
+
+def _fake_forward(a: Tensor, b: Tensor, bias: Tensor | None, *options: Any) -> list[Tensor]:
+    activation, _constants, _interleaved, dtype, keeps = options
+    shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1]]
+    if b.ndim > 1:
+        shape.append(b.shape[-1] // 2 if activation in GATED else b.shape[-1])
+    is_real = activation or any(x is not None and x.is_floating_point() for x in (a, b, bias))
+    own = _wide_type(a, b) if is_real else torch.int32
+    kept = 0 if activation is None or not keeps else 2 if activation in GATED else 1
+    types = [own if dtype is None else getattr(torch, dtype)] + [own] * kept
+    return [a.new_empty(shape, dtype=x) for x in types]
+
+
+def _empty_gradient(grad_out: Tensor, kept: Sequence[Tensor], *_: Any) -> Tensor:
+    if len(kept) == 1:
+        return kept[0].new_empty(grad_out.shape)
+    return kept[0].new_empty(*grad_out.shape[:-1], 2 * grad_out.shape[-1])
+
+
+def _run_activation_backward(grad_out: Tensor, kept: Sequence[Tensor], *options: Any) -> Tensor:
+    activation, constants, interleaved = options
+    whole = _empty_gradient(grad_out, kept)
+    parts: Sequence[Tensor] = [whole]
+    if len(kept) == 2:
+        parts = [whole[..., ::2], whole[..., 1::2]] if interleaved else whole.tensor_split(2, -1)
+    _core.activation_backward(grad_out, kept, activation, constants, parts)
+    return whole
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    a, b, bias, *ctx.activation, _dtype, _keeps = inputs
+    ctx.set_materialize_grads(False)
+    ctx.layouts = [None if x is None else (x.shape, x.dtype) for x in (a, b, bias)]
+    ctx.wide_type = _wide_type(a, b)
+    # The kept sums stay differentiable, so that a second derivative reaches its refusal.
+    ctx.save_for_backward(
+        a if b.requires_grad else None, b if a.requires_grad else None, *output[1:]
+    )
+
+
+def _summed(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Sum over the dims along which `shape` is broadcast, and round once."""
+    padded = [1] * (x.ndim - len(shape)) + list(shape)
+    if axes := [axis for axis, size in enumerate(padded) if size == 1]:
+        x = x.sum(axes, dtype=dtype if dtype.itemsize > x.dtype.itemsize else None)
+    return x.reshape(shape).to(dtype)
+
+
+def _summed_product(left: Tensor, right: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Return left @ right as the gradient of an operand, which has this shape as a matrix."""
+    if len(shape) == 2 and left.ndim > 2:
+        # The batch joins the depth, which spares a product for each of its entries.
+        left, right = left.mT.flatten(0, -2).mT, right.flatten(0, -2)
+    is_summed = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]) != shape[:-2]
+    own = _name_of(torch.float32 if is_summed and dtype != torch.float64 else dtype)
+    product = _forward(left, right, None, None, NO_CONSTANTS, False, own, False)[0]
+    return _summed(product, shape, dtype) if is_summed else product
+
+
+def _differentiate(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+    a, b, *kept = ctx.saved_tensors
+    (a_shape, a_type), (b_shape, b_type), bias_layout = ctx.layouts
+    grad = gradients[0]
+    found: list[Tensor | None] = [None] * 8
+    if grad is None:
+        return tuple(found)
+    if ctx.activation[0] is not None:
+        if not kept:
+            raise UnsupportedError("this matmul was traced without gradients; trace it with them")
+        grad = _activation_backward(grad, kept, *ctx.activation)
+    if ctx.needs_input_grad[2]:
+        found[2] = _summed(grad, *bias_layout)
+
+    # Vectors become matrices.
+    grad, left, right = grad.to(ctx.wide_type), a_shape, b_shape
+    if len(b_shape) == 1:
+        grad, right = grad.unsqueeze(-1), (*b_shape, 1)
+    if len(a_shape) == 1:
+        grad, left = grad.unsqueeze(-2), (1, *a_shape)
+    if ctx.needs_input_grad[0]:
+        found[0] = _summed_product(grad, b.view(right).mT, left, a_type).view(a_shape)
+    if ctx.needs_input_grad[1]:
+        found[1] = _summed_product(a.view(left).mT, grad, right, b_type).view(b_shape)
+    return tuple(found)
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
+    raise UnsupportedError(
+        "Treadle's fused activations have no second derivative; for double backward apply "
+        "PyTorch's to the result of treadle.matmul"
+    )
+
+
+for _operator, _kernel, _fake in (
+    (_forward, _run_forward, _fake_forward),
+    (_activation_backward, _run_activation_backward, _empty_gradient),
+):
+    torch.library.register_kernel(_operator, None, _kernel, lib=_library)
+    torch.library.register_fake(_operator, _fake, lib=_library)
+torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd(_activation_backward, _refuse_second_derivative, lib=_library)
