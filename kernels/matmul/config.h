@@ -9,7 +9,7 @@
 
 namespace treadle::matmul {
 
-/// Of a stage.
+/// Of a stage. Depths and strides count 16 bits, so FP8 goes in pairs.
 inline constexpr int kDepth = 64;
 /// A warp's buffers for results on their way to TMA, of 16 rows by one panel. Where the result is
 /// transposed, a warpgroup joins its four.
@@ -40,8 +40,11 @@ struct Side {
   [[nodiscard]] constexpr int span() const { return is_paired ? lines : slabs * lines; }
 };
 
+enum class Format : int { kFloat16, kBFloat16, kE4M3, kE5M2 };
+
 struct Config {
-  bool is_bfloat16;
+  /// They differ only in FP8.
+  Format left_format, right_format;
   bool swapped;
   bool left_along_depth, right_along_depth;
   /// Views of B.
@@ -71,6 +74,11 @@ struct Config {
     return {slabs, columns / slabs, right_along_depth, share == Share::kRight, slabs > 1};
   }
   [[nodiscard]] constexpr int cluster() const { return share == Share::kNothing ? 1 : 2; }
+  [[nodiscard]] constexpr bool is_float8() const { return left_format >= Format::kE4M3; }
+  /// FP8 is multiplied so many columns at a time, into registers of its own.
+  [[nodiscard]] constexpr int float8_columns() const {
+    return columns > 128 ? columns / 2 : columns;
+  }
   /// A consumer's, beside its sums.
   [[nodiscard]] constexpr int spare_registers() const {
     return (consumers == 3 ? 160 : 232) - row_blocks * columns / 2;

@@ -2,21 +2,13 @@
 // shared memory and TMA, a panel at a time; any others are stored directly.
 #pragma once
 
+#include "matmul/products.cuh"
 #include "matmul/tiles.cuh"
 #include "pointwise/unit.cuh"
 #include "tile/row_window.cuh"
 #include "tile/tile.cuh"
 
 namespace treadle::matmul {
-
-template <bool kIsBFloat16>
-struct Half {
-  using Type = tile::Float16;
-};
-template <>
-struct Half<true> {
-  using Type = tile::BFloat16;
-};
 
 template <Config kConfig, class Program>
 class Epilogue {

@@ -1,7 +1,8 @@
 // Matmul on Hopper: one persistent block for each SM.
 //
 //   one thread   loads the stages of both operands, running on into the next tile   loader.cuh
-//   warpgroups   multiply one or two blocks of 64 rows each, then write them        epilogue.cuh
+//   warpgroups   multiply one or two blocks of 64 rows each                         products.cuh
+//                and write them                                                     epilogue.cuh
 //
 // A stage is filled by the TMA of both blocks of a cluster, and emptied by each consumer warp of
 // both. Registers: 2 x 255, 40 + 2 x 232, or 32 + 3 x 160. Shared memory: config.h.
@@ -9,29 +10,9 @@
 
 #include "matmul/epilogue.cuh"
 #include "matmul/loader.cuh"
-#include "tile/pipeline.cuh"
+#include "matmul/products.cuh"
 
 namespace treadle::matmul {
-
-template <Config kConfig>
-struct Stages {
-  using Ring = tile::Ring<kConfig.stages>;
-  using Position = typename Ring::Position;
-
-  static __forceinline__ u32 base() { return tile::shared_address(tile::shared_memory()); }
-  static __forceinline__ Ring ring() { return {base() + kConfig.ring_at()}; }
-  static __forceinline__ u32 left(Position at) { return base() + at.stage * kConfig.stage_bytes(); }
-  static __forceinline__ u32 right(Position at) { return left(at) + kConfig.left().bytes(); }
-
-  static __forceinline__ void release(Position at) {
-    const int lane = tile::thread_index() % 32;
-    if constexpr (kConfig.cluster() == 1) {
-      if (lane == 0) tile::mbarrier_arrive(ring().empty(at));
-    } else {
-      if (lane < 2) tile::mbarrier_arrive_at(ring().empty(at), lane);
-    }
-  }
-};
 
 template <Config kConfig, int kBatchDims>
 __forceinline__ void produce(const Parameters& p) {
@@ -54,35 +35,6 @@ __forceinline__ void produce(const Parameters& p) {
   if constexpr (kConfig.cluster() > 1) Shared::ring().drain(at);
 }
 
-/// The operand of one of a stage's four steps, for `kLines` rows or columns of the tile.
-template <bool kAlongDepth, int kLines>
-__forceinline__ tile::u64 descriptor_of(u32 address, int step) {
-  if constexpr (kAlongDepth) {
-    return tile::SharedTile<tile::Float16, kLines, kDepth>{address}.descriptor_along_columns(step);
-  } else {
-    return tile::SharedTile<tile::Float16, kDepth, kLines>{address}.descriptor_along_rows(step);
-  }
-}
-
-template <Config kConfig, class Sums>
-__forceinline__ void multiply_stage(Sums& sums, u32 left, u32 right, bool accumulate) {
-  using Element = typename Half<kConfig.is_bfloat16>::Type;
-  tile::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-#pragma unroll
-    for (int block = 0; block < kConfig.row_blocks; ++block) {
-      const u32 rows = left + block * kConfig.left().slab_bytes();
-      tile::Wgmma<kConfig.columns>::template from_shared<Element, !kConfig.left_along_depth,
-                                                         !kConfig.right_along_depth>(
-          sums[block].values, descriptor_of<kConfig.left_along_depth, 64>(rows, step),
-          descriptor_of<kConfig.right_along_depth, kConfig.columns>(right, step),
-          accumulate || step > 0);
-    }
-  }
-  tile::wgmma_commit();
-}
-
 template <Config kConfig, class Program>
 __forceinline__ void consume(const Parameters& p, const pointwise::Operand* operands, int warp) {
   using Shared = Stages<kConfig>;
@@ -91,26 +43,13 @@ __forceinline__ void consume(const Parameters& p, const pointwise::Operand* oper
   const u32 own_rows = warp / 4 * tile::tile_bytes(64, kDepth);
   typename Shared::Position at;
   for_each_tile<kConfig, Writer::kBatchDims>(p, [&](const auto& own) {
-    // The sums come from nowhere and the loop always runs. Else the compiler may copy them at its
-    // end, while they are in flight, and ptxas then gives wrong results.
     typename Writer::Sums sums;
-    typename Shared::Position previous;
-    i32 depth = own.depth_begin;
-#pragma unroll 1
-    do {
-      Shared::ring().wait_full(at);
-      multiply_stage<kConfig>(sums, Shared::left(at) + own_rows, Shared::right(at),
-                              depth > own.depth_begin);
-      tile::wgmma_wait<1>();
-      if (depth > own.depth_begin) Shared::release(previous);
-      previous = at;
-      at.advance();
-      depth += kDepth;
-    } while (depth < own.depth_end);
-    tile::wgmma_wait<0>();
-#pragma unroll
-    for (auto& block : sums) tile::pin(block);
-    Shared::release(previous);
+    const int stages = tile::ceil_div<u32>(own.depth_end - own.depth_begin, kDepth);
+    if constexpr (kConfig.is_float8()) {
+      sum_float8<kConfig>(sums, own_rows, stages, at);
+    } else {
+      sum_halves<kConfig>(sums, own_rows, stages, at);
+    }
     epilogue.write(own, sums);
   });
   epilogue.finish();

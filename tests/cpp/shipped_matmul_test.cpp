@@ -21,12 +21,13 @@ enum class Epilogue { kNone, kBiasGeluResidual, kSwiGlu };
 struct MatmulVariant {
   std::string_view name;
   Epilogue epilogue;
+  DataType type = kBFloat16;
 };
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 void PrintTo(const MatmulVariant& variant, std::ostream* out) { *out << variant.name; }
 
-graph::MatmulProblem problem_of(Epilogue epilogue) {
+graph::MatmulProblem problem_of(Epilogue epilogue, DataType type) {
   constexpr std::int64_t kSize = 8192;
   Graph::State state;
   const auto input = [&](graph::Dims dims) {
@@ -40,8 +41,9 @@ graph::MatmulProblem problem_of(Epilogue epilogue) {
   const auto call = [&](Pointwise operation, std::vector<Tensor> arguments) {
     return add(graph::PointwiseCall{operation, {}}, std::move(arguments));
   };
-  const auto node =
-      graph::add_matmul(state.tensors, input({kSize, kSize}), input({kSize, kSize}), {});
+  const Tensor a = state.tensors.add({.spec = {type, {kSize, kSize}}});
+  const Tensor b = state.tensors.add({.spec = {type, {kSize, kSize}, {1, kSize}}});
+  const auto node = graph::add_matmul(state.tensors, a, b, {});
   Tensor y = state.add(node);
   state.problems.emplace_back(validate(node, state.tensors));
   if (epilogue == Epilogue::kBiasGeluResidual) {
@@ -67,11 +69,12 @@ graph::MatmulProblem problem_of(Epilogue epilogue) {
 class ShippedMatmulKernels : public testing::TestWithParam<MatmulVariant> {};
 
 TEST_P(ShippedMatmulKernels, CompileWithoutFaults) {
-  const graph::MatmulProblem problem = problem_of(GetParam().epilogue);
+  const graph::MatmulProblem problem = problem_of(GetParam().epilogue, GetParam().type);
   std::set<std::string> seen;
   for (const Tiling& tiling : rank_tilings(problem, 132)) {
     const matmul::Config& config = tiling.config;
-    const bool is_tight = config.spare_registers() <= 64 || config.columns == 256;
+    const bool is_tight =
+        config.spare_registers() <= (config.is_float8() ? 104 : 64) || config.columns == 256;
     if (!seen.empty() && !is_tight && !shipped::wants_all_kernels()) continue;
     const std::string label =
         support::concat(config.consumers, 'x', config.row_blocks, 'x', config.columns,
@@ -87,7 +90,8 @@ TEST_P(ShippedMatmulKernels, CompileWithoutFaults) {
 
 constexpr MatmulVariant kVariants[] = {{"Plain", Epilogue::kNone},
                                        {"BiasGeluResidual", Epilogue::kBiasGeluResidual},
-                                       {"SwiGlu", Epilogue::kSwiGlu}};
+                                       {"SwiGlu", Epilogue::kSwiGlu},
+                                       {"Float8", Epilogue::kBiasGeluResidual, kFloat8E4M3}};
 INSTANTIATE_TEST_SUITE_P(Sm90, ShippedMatmulKernels, testing::ValuesIn(kVariants),
                          testing::PrintToStringParamName());
 

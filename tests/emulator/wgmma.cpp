@@ -77,16 +77,19 @@ std::vector<u32> hold_operand(SharedMemory& shared, u64 bits, int extent, bool i
   return chunks;
 }
 
+/// FP8 lies like 16-bit elements, of which `byte` is read.
 void read_operand(SharedMemory& shared, const std::vector<u32>& chunks, Format format,
-                  bool is_mn_major, Operand& operand) {
+                  bool is_mn_major, bool is_e5m2, int byte, Operand& operand) {
   std::array<u16, std::size_t{kDepth} * kMaxWidth> bits;
   std::array<float, bits.size()> values;
   const int count = static_cast<int>(chunks.size()) * kChunkElements;
   for (std::size_t i = 0; i < chunks.size(); ++i) {
     std::memcpy(&bits[i * kChunkElements], shared.at(chunks[i]), kChunkBytes);
-    shared.release(chunks[i], Holder::kWgmma);
+    if (byte == 0) shared.release(chunks[i], Holder::kWgmma);
   }
-  if (format == Format::kBFloat16) {
+  if (format == Format::kFloat8) {
+    for (int i = 0; i < count; ++i) values[i] = widen_float8(is_e5m2, bits[i] >> 8 * byte & 0xff);
+  } else if (format == Format::kBFloat16) {
     for (int i = 0; i < count; ++i) values[i] = widen_bfloat16(bits[i]);
   } else {
     for (int i = 0; i < count; ++i) values[i] = widen_float16(bits[i]);
@@ -123,16 +126,16 @@ void multiply_row(const Operand& a, const Operand& b, int row, int width,
   }
 }
 
-void execute(SharedMemory& shared, const Wgmma& wgmma) {
+void execute(SharedMemory& shared, const Wgmma& wgmma, int byte) {
   const WgmmaShape& shape = wgmma.shape;
   Operand a;
   Operand b;
   if (wgmma.a_chunks.empty()) {
     read_registers(wgmma, a);
   } else {
-    read_operand(shared, wgmma.a_chunks, shape.format, shape.transpose_a, a);
+    read_operand(shared, wgmma.a_chunks, shape.format, shape.transpose_a, shape.a_is_e5m2, byte, a);
   }
-  read_operand(shared, wgmma.b_chunks, shape.format, shape.transpose_b, b);
+  read_operand(shared, wgmma.b_chunks, shape.format, shape.transpose_b, shape.b_is_e5m2, byte, b);
 
   // The four threads of a quad share two rows.
   std::array<std::array<float, kMaxWidth>, 2> products;
@@ -142,7 +145,7 @@ void execute(SharedMemory& shared, const Wgmma& wgmma) {
     multiply_row(a, b, row + 8, shape.width, products[1].data());
     for (int lane = 0; lane < 4; ++lane) {
       float* d = wgmma.d[quad + lane];
-      if (!shape.accumulate) std::fill_n(d, shape.width / 2, 0.0F);
+      if (!shape.accumulate && byte == 0) std::fill_n(d, shape.width / 2, 0.0F);
       for (int column = 2 * lane; column < shape.width; column += 8, d += 4) {
         for (int i = 0; i < 4; ++i) d[i] += products[i / 2][column + i % 2];
       }
@@ -163,7 +166,9 @@ void start(Wgmma& wgmma) {
   wgmma.b_chunks = hold_operand(shared, shape.b_descriptor, shape.width, shape.transpose_b);
   ++counters.wgmmas;
   grid().defer([&shared, &warpgroup = this_warpgroup()] {
-    execute(shared, warpgroup.in_flight.front());
+    const Wgmma& first = warpgroup.in_flight.front();
+    execute(shared, first, 0);
+    if (first.shape.format == Format::kFloat8) execute(shared, first, 1);
     warpgroup.in_flight.pop_front();
     ++warpgroup.landed;
     if (warpgroup.landed >= warpgroup.first_awaited) {

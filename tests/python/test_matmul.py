@@ -133,6 +133,36 @@ def test_sums_are_as_close_as_float32_allows(dtype: torch.dtype) -> None:
     assert ((result.cpu() - c.wanted).abs() <= bound).all()
 
 
+FLOAT8_TILES = [tiles(2, 1, 256, share=2), tiles(2, 2, 48, swapped=1, parts=2), tiles(3, 1, 144)]
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    ("knobs", "types"),
+    sample(
+        [*zip([{}, *FLOAT8_TILES], itertools.product(fusion.FLOAT8, repeat=2), strict=True)],
+        emulator=[(FLOAT8_TILES[0], fusion.FLOAT8)],
+    ),
+    ids=str,
+)
+def test_float8_along_the_depth_is_read_where_it_lies(knobs: dict, types: tuple) -> None:
+    f = Fusion()
+    a, b = small(f, (2, 150, 304), types[0]), small(f, (304, 280), types[1], by_columns=True)
+    f.output(f.call("mul", f.matmul(a, b), small(f, (150, 1), torch.float32), dtype=BF16))
+    plan = f.check(exact=True, **knobs)
+    assert plan.workspace_bytes() == 0 or knobs.get("parts", 2) > 1
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_a_long_float8_sum_keeps_its_small_terms() -> None:
+    f, depth = Fusion(), 16384
+    a = torch.full((64, depth), 0.25)
+    a[:, :128] = 256
+    b = f.input(torch.ones(depth, 64).to(fusion.FLOAT8[0]), order=[1, 0])
+    f.output(f.matmul(f.input(a.to(fusion.FLOAT8[0])), b))
+    check_one_step(f, **({} if device.NAME == "cpu" else {"parts": 1}))
+
+
 def test_fusion_keeps_to_the_strides() -> None:
     f = Fusion()
     a = f.slice(small(f, (33, 48)), slice(None), slice(40))

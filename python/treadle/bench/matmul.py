@@ -18,10 +18,13 @@ from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
 
 PLAIN, SWIGLU, GELU = "matmul", "matmul+SwiGLU", "matmul+bias+GELU"
+FP8 = torch.float8_e4m3fn
 ORDERS = ("rc", "rr", "cr", "cc")
 
 
 def _with_pytorch(kind: str, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+    if a.dtype == FP8:
+        return a.bfloat16() @ b.bfloat16()
     if kind == GELU:
         return functional.gelu(torch.addmm(*bias, a, b), approximate="tanh")
     return pointwise.KINDS["swiglu"].with_pytorch(a @ b) if kind == SWIGLU else a @ b
@@ -43,24 +46,28 @@ class Work:
         return f"{self.kind} {self.m}x{self.n}x{self.k} {self.orders}{suffix}"
 
     @property
+    def result_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.dtype == FP8 else self.dtype
+
+    @property
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
     def inputs(self, device: str, seed: int) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(seed)
-        draw = partial(torch.randn, dtype=self.dtype, device=device, generator=generator)
+        draw = partial(torch.randn, dtype=self.result_dtype, device=device, generator=generator)
         a, b = (
             draw(shape) if order == "r" else draw(shape[::-1]).t()
             for shape, order in zip([(self.m, self.k), (self.k, self.n)], self.orders, strict=True)
         )
         if self.kind == PLAIN:
-            return [a, b]
+            return [a.to(self.dtype), b.to(self.dtype)]
         # Keeps the sums where the activation bends.
         b *= self.k**-0.5
         return [a, b, draw(self.n)] if self.kind == GELU else [a, b]
 
     def _describe(self, graph: _core.Graph, inputs: Sequence[Handle]) -> list[Handle]:
-        dtype = name_of(self.dtype)
+        dtype = name_of(self.result_dtype)
         product = graph.matmul(inputs[0], inputs[1], dtype if self.kind == PLAIN else None)
         if self.kind == SWIGLU:
             return [pointwise.KINDS["swiglu"].describe(graph, [product], dtype)]
@@ -89,6 +96,9 @@ class Work:
     def with_cublas(self, inputs: Sequence[Tensor]) -> Call:
         """cuBLASLt fuses GELU. SwiGLU is one more pass, by Treadle's pointwise kernel."""
         a, b = inputs[:2]
+        if self.dtype == FP8:
+            one = torch.ones((), device=a.device)
+            return partial(torch._scaled_mm, a, b, one, one, out_dtype=self.result_dtype)
         if self.kind == GELU:
             return partial(torch._addmm_activation, inputs[2], a, b, use_gelu=True)
         multiply = partial(torch.mm, a, b, out=a.new_empty(self.m, self.n))
@@ -103,6 +113,7 @@ LISTED = (
     Work(PLAIN, 4096, 4096, 4096),
     Work(PLAIN, 16, 14336, 4096),
     Work(PLAIN, 128, 4096, 14336),
+    Work(PLAIN, 8192, 8192, 8192, dtype=FP8),
     Work(SWIGLU, 8192, 28672, 4096),
     Work(GELU, 8192, 16384, 4096),
     Work(GELU, 16384, 3072, 768),

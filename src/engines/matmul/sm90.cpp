@@ -24,7 +24,8 @@ constexpr std::size_t kOffered = 12;
 
 std::string text_of(const Config& config) {
   return FieldList()
-      .add("is_bfloat16", config.is_bfloat16)
+      .add("left_format", concat("Format{", static_cast<int>(config.left_format), "}"))
+      .add("right_format", concat("Format{", static_cast<int>(config.right_format), "}"))
       .add("swapped", config.swapped)
       .add("left_along_depth", config.left_along_depth)
       .add("right_along_depth", config.right_along_depth)
@@ -86,7 +87,7 @@ class Sm90Matmul final : public Executable {
     }
     p.rows = static_cast<int>(config.swapped ? problem.columns() : problem.rows());
     p.columns = static_cast<int>(config.swapped ? problem.rows() : problem.columns());
-    p.depth = static_cast<int>(problem.depth());
+    p.depth = static_cast<int>(sm90::depth_in_halves(problem));
     p.part_depth = tile::round_up(tile::ceil_div(p.depth, tiling.parts), matmul::kDepth);
     p.order = order_of(problem, tiling);
     program_.describe(p.operands);

@@ -15,8 +15,8 @@ bool is_half(DataType type) { return type == DataType::kFloat16 || type == DataT
 
 // TMA's limits: lines are contiguous, and start on 16 bytes.
 bool has_lines_along(const Operand& operand, const Offsets& offsets, std::size_t axis) {
-  const auto is_aligned = [](int64_t step) {
-    return step >= 0 && step % 8 == 0 && step >> 38 == 0;
+  const auto is_aligned = [&operand](int64_t step) {
+    return step >= 0 && step % (16 / size_of(operand.type)) == 0 && step >> 38 == 0;
   };
   for (std::size_t other = 0; other < operand.dims.size(); ++other) {
     if (other != axis && !is_aligned(operand.strides[other])) return false;
@@ -65,13 +65,35 @@ void copy_if_needed(Operand& operand, Offsets& offsets, DataType type, MatmulSta
   operand = {id, type, operand.dims, strides};
 }
 
-MatrixView view_of(const Operand& operand, const Offsets& offsets, bool depth_is_last) {
-  const bool row_major = is_row_major(operand, offsets);
+// wgmma cannot transpose FP8.
+bool stays_float8(const MatmulProblem& problem) {
+  const std::size_t last = problem.a.dims.size() - 1;
+  return graph::is_float8(problem.a.type) && graph::is_float8(problem.b.type) &&
+         problem.depth() % 2 == 0 && has_lines_along(problem.a, {0}, last) &&
+         has_lines_along(problem.b, problem.b_offsets, last - 1);
+}
+
+matmul::Format format_of(DataType type) {
+  using enum matmul::Format;
+  if (graph::is_float8(type)) return type == DataType::kFloat8E5M2 ? kE5M2 : kE4M3;
+  return type == DataType::kBFloat16 ? kBFloat16 : kFloat16;
+}
+
+MatrixView view_of(Operand operand, Offsets offsets, bool depth_is_last) {
+  const matmul::Format format = format_of(operand.type);
+  const bool in_pairs = graph::is_float8(operand.type);
+  const bool row_major = in_pairs ? depth_is_last : is_row_major(operand, offsets);
+  if (in_pairs) {
+    operand.type = DataType::kFloat16;
+    operand.dims.end()[depth_is_last ? -1 : -2] /= 2;
+    for (int64_t& stride : operand.strides) stride /= 2;
+    for (int64_t& offset : offsets) offset /= 2;
+  }
   bool is_broadcast = false;
   for (std::size_t axis = 0; axis + 2 < operand.dims.size(); ++axis) {
     is_broadcast = is_broadcast || (operand.dims[axis] > 1 && operand.strides[axis] == 0);
   }
-  return {operand, offsets, row_major, row_major == depth_is_last, is_broadcast};
+  return {operand, offsets, row_major, row_major == depth_is_last, is_broadcast, format};
 }
 
 }  // namespace
@@ -87,6 +109,7 @@ std::optional<DataType> element_type(const MatmulProblem& problem) {
 }
 
 std::vector<codegen::Region> make_readable(MatmulProblem& problem, MatmulStages& stages) {
+  if (stays_float8(problem)) return {};
   const DataType type = element_type(problem).value_or(DataType::kBFloat16);
   std::vector<codegen::Region> copies;
   Offsets whole = {0};

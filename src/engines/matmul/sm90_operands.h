@@ -12,9 +12,14 @@ namespace treadle::engines::sm90 {
 /// The type that both operands are multiplied in, if the tensor cores have one that holds both.
 std::optional<DataType> element_type(const graph::MatmulProblem& problem);
 
-/// Makes both operands readable by TMA, in that type. Returns the regions that copy those that were
-/// not to temporaries of `stages`.
+/// Makes both operands readable by TMA, in that type unless both are FP8 along the depth. Returns
+/// the regions that copy those that were not to temporaries of `stages`.
 std::vector<codegen::Region> make_readable(graph::MatmulProblem& problem, MatmulStages& stages);
+
+/// Of readable operands.
+inline std::int64_t depth_in_halves(const graph::MatmulProblem& problem) {
+  return problem.depth() * size_of(problem.a.type) / 2;
+}
 
 /// One of the kernel's two operands, or its staged output.
 struct MatrixView {
@@ -25,6 +30,7 @@ struct MatrixView {
   bool along_depth;
   /// Along a batch dim.
   bool is_broadcast;
+  matmul::Format format = {};
 
   /// Whether the rows of a box are lines of L2, given an aligned address.
   [[nodiscard]] bool has_whole_lines() const {

@@ -55,6 +55,8 @@ bool is_possible(const MatmulProblem& problem, const Config& config) {
   if (right.is_paired && right.lines % (right.along_depth ? 16 : tile::kPanelColumns) != 0) {
     return false;
   }
+  if (config.is_float8() && config.spare_registers() - config.float8_columns() / 2 < 32)
+    return false;
   // The widest tiles leave no registers for an epilogue's inputs.
   return config.spare_registers() >= 64 || std::ssize(problem.epilogue.inputs) == config.products;
 }
@@ -72,7 +74,7 @@ double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& 
   const Config& c = tiling.config;
   const auto m = static_cast<double>(problem.rows());
   const auto n = static_cast<double>(problem.columns() * c.products);
-  const auto k = static_cast<double>(problem.depth());
+  const auto k = static_cast<double>(depth_in_halves(problem));
   const auto batch = static_cast<double>(problem.batch());
   const TileCounts counts = count_tiles(problem, c);
   const double blocks =
@@ -89,8 +91,10 @@ double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& 
   };
   const double from_l2 = fetched(c.left(), sides.left, c.swapped ? n : m) +
                          fetched(c.right(), sides.right, c.swapped ? m : n);
+  // A lone consumer adds FP8's sums while the tensor cores wait.
+  const double busy = c.is_float8() && c.consumers == 1 ? 0.5 : 1;
   const double step =
-      slowest({1.25 * row_blocks * c.columns,
+      slowest({1.25 * row_blocks * c.columns / busy,
                0.38 * (row_blocks * (64 + c.columns) + c.stage_bytes() / 128.0),
                4.6e-05 * from_l2 * blocks / waves, 0.0089 * c.stage_bytes(), 120.0});
   const double memory = 0.00022 * 2 * batch * (m * k + n * k + m * n);
@@ -102,7 +106,8 @@ double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& 
 
 void complete(Tiling& tiling, const MatmulProblem& problem, const Sides& sides, int stageable) {
   Config& config = tiling.config;
-  config.is_bfloat16 = problem.a.type == DataType::kBFloat16;
+  config.left_format = sides.left.format;
+  config.right_format = sides.right.format;
   config.left_along_depth = sides.left.along_depth;
   config.right_along_depth = sides.right.along_depth;
   config.products = problem.products();
@@ -139,7 +144,7 @@ TileCounts count_tiles(const MatmulProblem& problem, const Config& config) {
 }
 
 std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count) {
-  const int64_t steps = ceil_div<int64_t>(problem.depth(), kDepth);
+  const int64_t steps = ceil_div<int64_t>(depth_in_halves(problem), kDepth);
   const Sides both[] = {sides_of(problem, false), sides_of(problem, true)};
   const int stageable = stageable_output(problem);
   std::vector<std::pair<double, Tiling>> found;
