@@ -135,6 +135,21 @@ def test_a_pack_may_hold_addresses_and_entries_that_the_graph_lacks() -> None:
     assert torch.equal(pack[9], first)
 
 
+@on_cpu
+def test_keywords_have_their_old_and_their_new_names() -> None:
+    graph, values = new_graph(), random(8)
+    x, y = graph.tensor_like(input=values), graph.tensor_like(template=values, name="y")
+    total = graph.add(x, y).set_output(True)
+    graph.build(modes=[cudnn.heur_mode.A])
+    graph.build(heuristics=[cudnn.heur_mode.A])
+    assert (total.dim, total.data_type, y.name) == ([8], cudnn.data_type.HALF, "y")
+    workspace = poisoned([graph.get_workspace_size()], torch.uint8)
+    for keyword in ("tensor_to_device_buffer", "tensor_dict"):
+        out = poisoned([8], torch.float16)
+        graph.execute(workspace=workspace, **{keyword: {x: values, y: values, total: out}})
+        assert torch.equal(out, 2 * values)
+
+
 def test_a_wrong_execution_is_refused() -> None:
     graph, pack = built(), fixture_pack()
     workspace = poisoned([graph.get_workspace_size()], torch.uint8)

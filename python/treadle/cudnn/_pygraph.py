@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from treadle import _core
-from treadle._errors import Error
+from treadle._errors import Error, UnsupportedError
 from treadle.cudnn import _enums, _tensor
 from treadle.cudnn._attention import Attention
 from treadle.cudnn._declined import Declined
@@ -41,6 +41,21 @@ def _noting_errors(method: Method) -> Method:
             raise
 
     return cast(Method, call)
+
+
+def _also_spelled(**newer: str) -> Callable[[Method], Method]:
+    """Take keywords by the names that they had before cuDNN Frontend renamed them."""
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(*positional: Any, **keywords: Any) -> Any:
+            for old in newer.keys() & keywords.keys() if keywords else ():
+                keywords[newer[old]] = keywords.pop(old)
+            return method(*positional, **keywords)
+
+        return cast(Method, call)
+
+    return decorate
 
 
 @dataclass(frozen=True)
@@ -104,25 +119,34 @@ class pygraph(Attention, Pointwise, Norm, Matmul, Declined):
         name: str = "",
         uid: int = -1,
         ragged_offset_multiplier: int = 1,
+        alignment_value: int = 1,
     ) -> _tensor.tensor:
         result = _tensor.tensor().set_dim(dim).set_stride(stride).set_data_type(data_type)
         result.set_is_virtual(is_virtual).set_is_pass_by_value(is_pass_by_value)
         result.set_ragged_offset(ragged_offset).set_reordering_type(reordering_type)
         result.set_ragged_offset_multiplier(ragged_offset_multiplier).set_name(name)
+        result.set_alignment_value(alignment_value)
         return self._declare(result if int(uid) == -1 else result.set_uid(uid))
 
-    def tensor_like(self, input: Any, name: str = "") -> _tensor.tensor:
+    @_also_spelled(input="template")
+    def tensor_like(
+        self, template: Any, name: str = "", is_virtual: bool = False
+    ) -> _tensor.tensor:
         """Copy dims, strides and type. A tensor in host memory becomes pass-by-value."""
-        return self._declare(_tensor.tensor_like(input).set_name(name))
+        return self._declare(
+            _tensor.tensor_like(template).set_name(name).set_is_virtual(is_virtual)
+        )
 
-    def tensor_scalar(self, value: float, scalar_type: Any) -> _tensor.tensor:
+    def tensor_scalar(
+        self, value: float, scalar_type: Any = _enums.scalar_type.RUNTIME_PARAM, name: str = ""
+    ) -> _tensor.tensor:
         """Return a constant that the graph carries. Both kinds give the same results."""
         _enums.scalar_type(scalar_type)
         if isinstance(value, int):
             value, element = int(value), "INT32" if -(2**31) <= value < 2**31 else "INT64"
         else:
             value, element = ctypes.c_float(value).value, "FLOAT"
-        result = self.tensor([1], [1], _enums.data_type[element], is_pass_by_value=True)
+        result = self.tensor([1], [1], _enums.data_type[element], is_pass_by_value=True, name=name)
         return result._with("_value", value)
 
     def _declare(self, tensor: _tensor.tensor) -> _tensor.tensor:
@@ -143,7 +167,8 @@ class pygraph(Attention, Pointwise, Norm, Matmul, Declined):
         self.validate()
 
     @_noting_errors
-    def create_execution_plans(self, modes: Iterable[Any]) -> None:
+    @_also_spelled(modes="heuristics")
+    def create_execution_plans(self, heuristics: Iterable[Any] | None = None) -> None:
         """List the plans, best first. Every mode gives the same ones."""
         self._graph.create_plans()
 
@@ -165,9 +190,10 @@ class pygraph(Attention, Pointwise, Norm, Matmul, Declined):
         """Build a plan, and make it the one that `execute` runs."""
         self._graph.build_plan(index)
 
-    def build(self, modes: Iterable[Any] = (_enums.heur_mode.A,)) -> None:
+    @_also_spelled(modes="heuristics")
+    def build(self, heuristics: Iterable[Any] | None = None) -> None:
         self.validate()
-        self.create_execution_plans(modes)
+        self.create_execution_plans(heuristics)
         self.build_plans()
 
     def _rule_out(self, field: str, items: Iterable[Any]) -> "pygraph":
@@ -187,12 +213,12 @@ class pygraph(Attention, Pointwise, Norm, Matmul, Declined):
     def deselect_behavior_notes(self, notes: Iterable[Any]) -> "pygraph":
         return self._rule_out("without_behavior_notes", map(int, notes))
 
-    def deselect_engines(self, names: Iterable[str]) -> "pygraph":
+    def deselect_engines(self, engine_names: Iterable[str]) -> "pygraph":
         """Rule out the plans whose names contain one of these."""
-        return self._rule_out("without_names", names)
+        return self._rule_out("without_names", engine_names)
 
-    def deselect_workspace_greater_than(self, workspace: int) -> "pygraph":
-        self._graph.filter.most_workspace_bytes = workspace
+    def deselect_workspace_greater_than(self, workspace_limit: int) -> "pygraph":
+        self._graph.filter.most_workspace_bytes = workspace_limit
         return self
 
     def get_execution_plan_count(self) -> int:
@@ -243,9 +269,10 @@ class pygraph(Attention, Pointwise, Norm, Matmul, Declined):
         overrides = _overrides(override_uids, override_shapes, override_strides)
         return int(self._graph.workspace_bytes(index, overrides))
 
+    @_also_spelled(tensor_to_device_buffer="tensor_dict")
     def execute(
         self,
-        tensor_to_device_buffer: Pack,
+        tensor_dict: Pack,
         workspace: Any,
         handle: Handle | None = None,
         override_uids: Sequence[int] | None = None,
@@ -257,27 +284,32 @@ class pygraph(Attention, Pointwise, Norm, Matmul, Declined):
         The keys are graph tensors or uids. The values and the workspace are PyTorch tensors,
         DLPack arrays or addresses.
         """
-        self.execute_plan_at_index(
-            tensor_to_device_buffer, workspace, None, handle,
-            override_uids, override_shapes, override_strides,
-        )  # fmt: skip
+        self._run(
+            tensor_dict, workspace, None, handle, override_uids, override_shapes, override_strides
+        )
 
+    @_also_spelled(tensor_to_device_buffer="tensor_dict")
     def execute_plan_at_index(
         self,
-        tensor_to_device_buffer: Pack,
+        tensor_dict: Pack,
         workspace: Any,
-        index: int | None,
+        index: int,
         handle: Handle | None = None,
         override_uids: Sequence[int] | None = None,
         override_shapes: Shapes | None = None,
         override_strides: Shapes | None = None,
     ) -> None:
+        self._run(
+            tensor_dict, workspace, index, handle, override_uids, override_shapes, override_strides
+        )
+
+    def _run(
+        self, pack: Pack, workspace: Any, index: int | None, handle: Handle | None, *lists: Any
+    ) -> None:
         handle = handle or self._handle
         stream = 0 if handle is None else get_stream(handle)
-        overrides = None
-        if override_uids or override_shapes or override_strides:
-            overrides = _overrides(override_uids, override_shapes, override_strides)
-        self._graph.execute(tensor_to_device_buffer, workspace, stream, index, overrides)
+        overrides = _overrides(*lists) if any(lists) else None
+        self._graph.execute(pack, workspace, stream, index, overrides)
 
     def populate_cuda_graph(
         self, handle: Handle, variant_pack: Pack, workspace: Any, cuda_graph: int
@@ -299,8 +331,12 @@ class pygraph(Attention, Pointwise, Norm, Matmul, Declined):
         return bytes(self._graph.serialize())
 
     @_noting_errors
-    def deserialize(self, handle_: Any = None, pyobj: Any = None) -> None:
+    def deserialize(
+        self, handle_: Any = None, pyobj: Any = None, enforce_precompiled: bool = False
+    ) -> None:
         """Replace the graph by a serialised one, given after a handle or alone."""
+        if enforce_precompiled:
+            raise UnsupportedError("enforce_precompiled is set, but the bytes hold no machine code")
         if pyobj is None:
             handle_, pyobj = None, handle_
         self._graph.deserialize(

@@ -61,6 +61,10 @@ class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
     def set_alignment(self, alignment: int) -> "tensor":
         return self._with("_alignment", alignment)
 
+    def set_alignment_value(self, value: int) -> "tensor":
+        """A promise that every element is a multiple of `value`, which no kernel relies on."""
+        return self
+
     def set_vector_count_and_dimension(self, count: int, dimension: int) -> "tensor":
         return self._with("_vector_count", count)._with("_vector_dimension", dimension)
 
@@ -103,6 +107,14 @@ class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
 
     def get_vector_dimension(self) -> int:
         return int(self._vector_dimension)
+
+    name = property(get_name)
+    uid = property(get_uid)
+    dim = property(get_dim)
+    stride = property(get_stride)
+    data_type = property(get_data_type)
+    is_virtual = property(get_is_virtual)
+    is_pass_by_value = property(get_is_pass_by_value)
 
     def __repr__(self) -> str:
         return (

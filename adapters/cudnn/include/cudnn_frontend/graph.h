@@ -272,15 +272,20 @@ class Graph : public detail::Operations<Graph> {
                [&](Call& call) { graph_->write_cuda_graph(call, cuda_graph, true); });
   }
 
-  error_t serialize(std::vector<std::uint8_t>& bytes) const {
+  /// The structure is always written, since the plan is made from it.
+  error_t serialize(std::vector<std::uint8_t>& bytes, bool /*with_structure*/ = true) const {
     return detail::attempt([&] { bytes = graph_->serialize(); });
   }
-  error_t deserialize(const std::vector<std::uint8_t>& bytes) {
+  error_t deserialize(const std::vector<std::uint8_t>& bytes, bool enforce_precompiled = false) {
+    if (enforce_precompiled)
+      return {error_code_t::GRAPH_NOT_SUPPORTED,
+              "enforce_precompiled is set, but the bytes hold no machine code"};
     return detail::attempt([&] { graph_->deserialize(bytes); },
                            error_code_t::UNSUPPORTED_GRAPH_FORMAT);
   }
-  error_t deserialize(cudnnHandle_t /*handle*/, const std::vector<std::uint8_t>& bytes) {
-    return deserialize(bytes);
+  error_t deserialize(cudnnHandle_t /*handle*/, const std::vector<std::uint8_t>& bytes,
+                      bool enforce_precompiled = false, bool /*warm_up*/ = true) {
+    return deserialize(bytes, enforce_precompiled);
   }
   error_t query_tensor_attributes_of_uid(uid_t uid, Tensor_attributes& attributes) const {
     return detail::attempt([&] {
