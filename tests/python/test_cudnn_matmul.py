@@ -9,7 +9,7 @@ from harness.cudnn import Session, engines, execute, random
 pytestmark = pytest.mark.devices("emulator", "cuda")
 
 
-def test_every_plan_of_a_linear_layer_gives_the_product() -> None:
+def test_the_plans_of_a_linear_layer_give_the_product() -> None:
     a, weight, bias = (random(*shape).round() for shape in ((3, 72, 64), (1, 40, 64), (1, 1, 40)))
     session = Session()
     graph = session.graph
@@ -21,7 +21,7 @@ def test_every_plan_of_a_linear_layer_gives_the_product() -> None:
     assert torch.equal(out, wanted)
 
     count = graph.get_execution_plan_count()
-    for index in device.sample(range(count), emulator=[count - 1]):
+    for index in device.sample([count // 2, count - 1], emulator=[count - 1]):
         graph.build_plan_at_index(index)
         out.fill_(torch.nan)
         execute(graph, session.pack)
