@@ -1,12 +1,9 @@
 """cuDNN's matmul. Small integers make every sum exact."""
 
-import pytest
 import torch
 
 from harness import device
 from harness.cudnn import Session, engines, execute, random
-
-pytestmark = pytest.mark.devices("emulator", "cuda")
 
 
 def test_the_plans_of_a_linear_layer_give_the_product() -> None:
