@@ -16,6 +16,8 @@ from harness import device
 from harness.autograd import check_autograd
 from harness.case import Case
 from treadle import _score_function
+from treadle.bench.attention.score_functions import as_function
+from treadle.bench.attention.work import Work
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
 on_cpu = pytest.mark.devices("cpu")
@@ -117,6 +119,15 @@ def test_whatever_a_function_reaches_may_change(monkeypatch: pytest.MonkeyPatch)
             assert_means_the_same(function)
 
 
+@on_cpu
+@pytest.mark.parametrize("option", [{"softcap": 2.0}, {"alibi": True}])
+def test_the_benchmark_writes_the_built_in_options_faithfully(option: dict[str, Any]) -> None:
+    inputs = Work(1, 20, 4, 2, 8, dtype=torch.float32, **option).inputs("cpu", seed=0)
+    written = as_function(inputs)
+    assert written.keys() == {"q", "k", "v", "causal", "score_mod"}
+    torch.testing.assert_close(treadle.attention(**written), treadle.attention(**inputs))
+
+
 def chain(s: Any, *_: Any) -> Any:
     for _step in range(300):
         s = s.sin()
@@ -177,7 +188,19 @@ def test_torch_compile(name: str) -> None:
     def call(given: dict[str, Any]) -> Tensor:
         return treadle.attention(**given)  # type: ignore[no-any-return]
 
-    check_autograd(Case(score_function=name).arguments(), torch.compile(call, backend="aot_eager"))
+    compiled = torch.compile(call, backend="aot_eager")
+    check_autograd(Case(score_function=name).arguments(), compiled)
+    torch.compiler.reset()
+
+
+@on_cpu
+def test_a_compiled_call_follows_the_numbers_that_change() -> None:
+    def call(cap: float, shift: int) -> Any:
+        return attend(lambda s, b, h, i, j: cap * torch.tanh(s) * (j < i + shift))
+
+    compiled = torch.compile(call, backend="eager")
+    for numbers in ((3.0, 2), (4.5, 3), (5.5, 4)):
+        assert torch.equal(compiled(*numbers), call(*numbers))
     torch.compiler.reset()
 
 
