@@ -106,7 +106,7 @@ class Work:
 
     def with_treadle(self, inputs: Sequence[Tensor], **knobs: int) -> Call:
         describe, dtype = KINDS[self.kind].describe, name_of(self.dtype)
-        run, (result,) = planned(lambda *graph: [describe(*graph, dtype)], inputs, knobs)
+        run, (result,) = planned(lambda graph, x: [describe(graph, x, dtype)], inputs, knobs)
 
         def call() -> Tensor:
             run()
