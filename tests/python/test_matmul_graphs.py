@@ -123,6 +123,6 @@ class Drawer:
         return self.f
 
 
-@pytest.mark.parametrize("seed", sample(range(40), emulator=[3], cpu=range(400)))
+@pytest.mark.parametrize("seed", sample(range(40), emulator=[3, 7], cpu=range(400)))
 def test_random_graphs(seed: int) -> None:
     assert device.ENGINE in Drawer(seed).graph().check(exact=True).engines()

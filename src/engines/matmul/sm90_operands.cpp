@@ -11,6 +11,9 @@ using graph::Operand;
 using std::int64_t;
 using Offsets = std::vector<int64_t>;
 
+// A copy of longer lines starts each on a line of L2.
+constexpr int kShortLine = 256;
+
 bool is_half(DataType type) { return type == DataType::kFloat16 || type == DataType::kBFloat16; }
 
 // TMA's limits: lines are contiguous, and start on 16 bytes.
@@ -25,6 +28,15 @@ bool has_lines_along(const Operand& operand, const Offsets& offsets, std::size_t
          std::ranges::all_of(offsets, is_aligned);
 }
 
+// Filling a box touches 16 bytes at the base.
+bool is_too_small(const Operand& operand) {
+  int64_t span = 1;
+  for (std::size_t axis = 0; axis < operand.dims.size(); ++axis) {
+    span += (operand.dims[axis] - 1) * operand.strides[axis];
+  }
+  return span * size_of(operand.type) < 16;
+}
+
 bool is_row_major(const Operand& operand, const Offsets& offsets) {
   return has_lines_along(operand, offsets, operand.dims.size() - 1);
 }
@@ -33,7 +45,7 @@ bool is_row_major(const Operand& operand, const Offsets& offsets) {
 void copy_if_needed(Operand& operand, Offsets& offsets, DataType type, MatmulStages& stages,
                     std::vector<codegen::Region>& copies) {
   const std::size_t last = operand.dims.size() - 1;
-  if (operand.type == type &&
+  if (operand.type == type && !is_too_small(operand) &&
       (is_row_major(operand, offsets) || has_lines_along(operand, offsets, last - 1))) {
     return;
   }
@@ -44,7 +56,8 @@ void copy_if_needed(Operand& operand, Offsets& offsets, DataType type, MatmulSta
   const std::size_t inner = by_rows ? last : last - 1;
   const std::size_t outer = by_rows ? last - 1 : last;
   strides[inner] = 1;
-  strides[outer] = tile::round_up<int64_t>(dims[inner], tile::kPanelColumns);
+  strides[outer] =
+      tile::round_up<int64_t>(dims[inner], dims[inner] < kShortLine ? 8 : tile::kPanelColumns);
   int64_t elements = strides[outer] * dims[outer];
   for (std::size_t axis = last - 1; axis-- > 0;) {
     if (operand.strides[axis] == 0) dims[axis] = 1;
@@ -69,7 +82,8 @@ void copy_if_needed(Operand& operand, Offsets& offsets, DataType type, MatmulSta
 bool stays_float8(const MatmulProblem& problem) {
   const std::size_t last = problem.a.dims.size() - 1;
   return graph::is_float8(problem.a.type) && graph::is_float8(problem.b.type) &&
-         problem.depth() % 2 == 0 && has_lines_along(problem.a, {0}, last) &&
+         problem.depth() % 2 == 0 && !is_too_small(problem.a) && !is_too_small(problem.b) &&
+         has_lines_along(problem.a, {0}, last) &&
          has_lines_along(problem.b, problem.b_offsets, last - 1);
 }
 
