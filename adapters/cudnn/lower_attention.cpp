@@ -27,9 +27,23 @@ Tensor read_sequences(Lowering& lowering, Index index) {
 }
 
 void read_scale(Lowering& lowering, AttentionOptions& options) {
-  const auto tensor = lowering.optional_input("attn_scale");
-  options.scale =
-      tensor ? lowering.read_number(*tensor) : lowering.number("attn_scale").value_or(1);
+  const auto index = lowering.optional_input("attn_scale");
+  if (!index) {
+    options.scale = lowering.number("attn_scale").value_or(1);
+    return;
+  }
+  const TensorEntry& entry = lowering.entry(*index);
+  if (entry.is_pass_by_value || entry.value) {
+    options.scale = lowering.read_number(*index);
+    return;
+  }
+  if (lowering.optional_input("score") || lowering.optional_input("score_gradient")) {
+    decline("attn_scale is in device memory beside a score_mod; pass it by value");
+  }
+  Graph& graph = lowering.graph();
+  options.scale = 1;
+  options.score_function = {
+      graph.pointwise(Pointwise::kMul, {graph.score(), lowering.read(*index)})};
 }
 
 void read_band(Lowering& lowering, AttentionOptions& options) {
@@ -198,7 +212,7 @@ void lower_forward(Lowering& lowering) {
   options.v_page_table = read_page_table(lowering, "v_table");
   const auto most_keys = lowering.integer("max_seq_len_kv");
   if (options.k_page_table || options.v_page_table) {
-    if (!options.kv_lengths && !options.score_function)
+    if (!options.kv_lengths && !lowering.optional_input("score"))
       missing("page tables need the padding mask");
     options.max_kv_length = most_keys;
   }

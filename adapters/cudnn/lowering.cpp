@@ -287,8 +287,7 @@ double Lowering::read_number(Index index) {
     return static_cast<double>(*whole);
   }
   const DataType type = declared_type(index);
-  const bool is_on_host = tensor.is_pass_by_value || options_.device.kind == Device::Kind::kCpu;
-  if (tensor.is_virtual || !is_on_host ||
+  if (tensor.is_virtual || !tensor.is_pass_by_value ||
       (type != DataType::kFloat32 && type != DataType::kFloat64)) {
     decline(label_of(tensor), " must be a FLOAT or a DOUBLE that is passed by value");
   }
@@ -313,6 +312,7 @@ TensorSpec Lowering::infer(const std::vector<Index>& arguments, const Builder& b
 
 Result Lowering::apply(const std::vector<Index>& arguments, const Builder& build) {
   std::vector<Tensor> inputs;
+  inputs.reserve(arguments.size());
   for (const Index index : arguments) inputs.push_back(read(index));
   TensorSpec spec = infer(arguments, build);
   return {build(graph(), inputs), spec.type, std::move(spec.dims), std::move(spec.strides)};

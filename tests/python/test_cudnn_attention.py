@@ -84,6 +84,13 @@ def test_alibi_has_the_papers_slopes_for_heads_that_are_no_power_of_two() -> Non
     check(Session(), operands(heads=6), theirs, {"alibi_slopes": slopes, "causal": True})
 
 
+@not_emulated
+def test_a_scale_may_lie_on_the_device() -> None:
+    session = Session()
+    scale = session.input(torch.full((1, 1, 1, 1), 0.5, device=device.MEMORY))
+    check(session, operands(), {"attn_scale": scale}, {"scale": 0.5})
+
+
 def test_a_scale_and_a_seed_in_host_memory_are_read_at_each_execution() -> None:
     session, tensors = Session(), operands()
     scale, seed, offset = session.by_value(0.5), *(session.by_value(0, torch.int64) for _ in "so")
