@@ -2,7 +2,6 @@
 
 import math
 import random
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -10,19 +9,9 @@ from torch import bfloat16, float16, float32, float64
 
 import treadle
 from harness import device
-from harness.norm import Norms
+from harness.norm import Kind, Norms, assert_one_kernel, backward, forward
 
 CHANNELS_LAST = (0, 2, 3, 1)
-
-
-class Kind(NamedTuple):
-    dims: tuple[int, ...]
-    axes: tuple[int, ...]
-    parameters: tuple[int, ...]
-    subtract_mean: bool = True
-    order: tuple[int, ...] | None = None
-    # Whether a GPU holds each row in one block, so that a pass is one step.
-    is_held: bool = True
 
 
 KINDS = {
@@ -40,34 +29,6 @@ TYPES = device.sample(
     emulator=[(bfloat16, bfloat16)],
 )
 SOME_KINDS = device.sample(list(KINDS), emulator=["layer", "rms", "adaptive", "instance"])
-
-
-def assert_one_kernel(plan, is_held=True):
-    if device.NAME != "cpu":
-        assert (plan.explain().startswith("step 0: norm") and len(plan.engines()) == 1) == is_held
-
-
-def forward(kind, dtype, parameter_dtype, seed=0, **layout):
-    norms = Norms(seed)
-    x = norms.random(kind.dims, dtype, mean=1.5, order=kind.order, **layout)
-    scale, bias = (norms.random(kind.parameters, parameter_dtype) for _ in range(2))
-    result = norms.norm(x, kind.axes, subtract_mean=kind.subtract_mean, scale=scale, bias=bias)
-    norms.output(result.output, order=kind.order, **layout)
-    norms.outputs(result.mean, result.inv_std)
-    return norms
-
-
-def backward(kind, dtype, parameter_dtype, seed=0, **layout):
-    norms = Norms(seed)
-    x = norms.random(kind.dims, dtype, mean=1.5, order=kind.order, **layout)
-    grad = norms.random(kind.dims, dtype, order=kind.order)
-    scale = norms.random(kind.parameters, parameter_dtype)
-    grad_x, *others = norms.norm_backward(
-        grad, x, kind.axes, subtract_mean=kind.subtract_mean, scale=scale
-    )
-    norms.output(grad_x, order=kind.order, **layout)
-    norms.outputs(*others)
-    return norms
 
 
 @pytest.mark.parametrize("types", TYPES, ids=str)

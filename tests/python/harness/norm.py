@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from harness import device
 from harness.fusion import Fusion, Value, name_of, rounded, widened
 from treadle import _core
 
@@ -142,6 +143,9 @@ class Norms(Fusion):
     def outputs(self, *values: Value | None, **layout: object) -> list[Tensor]:
         return [self.output(x, **layout) for x in values if x is not None]
 
+    def results(self) -> list[Tensor]:
+        return [tensor for _, tensor in self._outputs]
+
     def check_norms(self, bits: float = 8, **knobs: int) -> _core.Plan:
         plan = self.run(**knobs)
         for number, (x, tensor) in enumerate(self._outputs):
@@ -150,3 +154,41 @@ class Norms(Fusion):
             message = f"output {number} of\n{plan.explain()}"
             assert_close(tensor, x.wanted.clamp(-most, most), bits, message)
         return plan
+
+
+class Kind(NamedTuple):
+    dims: tuple[int, ...]
+    axes: tuple[int, ...]
+    parameters: tuple[int, ...]
+    subtract_mean: bool = True
+    order: tuple[int, ...] | None = None
+    # Whether a GPU holds each row in one block, so that a pass is one step.
+    is_held: bool = True
+
+
+def assert_one_kernel(plan, is_held=True):
+    if device.NAME != "cpu":
+        assert (plan.explain().startswith("step 0: norm") and len(plan.engines()) == 1) == is_held
+
+
+def forward(kind, dtype, parameter_dtype, seed=0, **layout):
+    norms = Norms(seed)
+    x = norms.random(kind.dims, dtype, mean=1.5, order=kind.order, **layout)
+    scale, bias = (norms.random(kind.parameters, parameter_dtype) for _ in range(2))
+    result = norms.norm(x, kind.axes, subtract_mean=kind.subtract_mean, scale=scale, bias=bias)
+    norms.output(result.output, order=kind.order, **layout)
+    norms.outputs(result.mean, result.inv_std)
+    return norms
+
+
+def backward(kind, dtype, parameter_dtype, seed=0, **layout):
+    norms = Norms(seed)
+    x = norms.random(kind.dims, dtype, mean=1.5, order=kind.order, **layout)
+    grad = norms.random(kind.dims, dtype, order=kind.order)
+    scale = norms.random(kind.parameters, parameter_dtype)
+    grad_x, *others = norms.norm_backward(
+        grad, x, kind.axes, subtract_mean=kind.subtract_mean, scale=scale
+    )
+    norms.output(grad_x, order=kind.order, **layout)
+    norms.outputs(*others)
+    return norms

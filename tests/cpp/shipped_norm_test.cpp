@@ -1,0 +1,115 @@
+// The kernel of a norm at the widths where its configuration changes, and with work fused to it.
+#include <gtest/gtest.h>
+
+#include "engines/norm/cuda_config.h"
+#include "planner/chains.h"
+#include "planner/norms.h"
+#include "shipped.h"
+#include "support/text.h"
+
+namespace treadle::engines {
+namespace {
+
+using enum DataType;
+
+constexpr std::int64_t kNormRows = 4096;
+constexpr int kHopperSharedBytes = 227 * 1024;
+
+/// A graph whose chain can be had without a GPU.
+class NormSketch {
+ public:
+  NormSketch(bool subtract_mean, std::int64_t width, DataType type = kBFloat16,
+             DataType weight_type = kBFloat16)
+      : subtract_mean_(subtract_mean), width_(width), type_(type), weight_type_(weight_type) {}
+
+  NormSketch& forward(bool is_fused = false) {
+    Tensor x = matrix();
+    if (is_fused) output(x = add(graph::PointwiseCall{Pointwise::kAdd, {type_}}, {x, matrix()}));
+    NormOptions options = {.subtract_mean = subtract_mean_, .scale = weight()};
+    if (subtract_mean_) options.bias = weight();
+    const NormResult result = described(graph::add_norm(state_.tensors, x, options));
+    Tensor y = result.output;
+    if (is_fused) {
+      output(add(graph::Reduce{Reduction::kAbsMax, {0, 1}, {}}, {y}));
+      y = add(graph::PointwiseCall{Pointwise::kMul, {kFloat8E4M3}}, {y, input(kFloat32, {1})});
+    }
+    output(y);
+    output(result.statistics->inv_std);
+    return *this;
+  }
+
+  NormSketch& backward() {
+    NormStatistics statistics = {{}, input(kFloat32, {kNormRows, 1})};
+    if (subtract_mean_) statistics.mean = input(kFloat32, {kNormRows, 1});
+    const NormGradients gradients = described(
+        graph::add_norm_backward(state_.tensors, {matrix(), matrix(), statistics, weight()}, {}));
+    output(gradients.x);
+    output(*gradients.scale);
+    if (subtract_mean_) output(*gradients.bias);
+    return *this;
+  }
+
+  void expect_no_faults(int capability = 90) {
+    const auto kernel_for = [](const codegen::RowChain& chain) {
+      Knobs none;
+      return ChainKernel(chain, kHopperSharedBytes, none);
+    };
+    state_.problems.resize(state_.nodes.size());
+    std::vector steps = planner::split_with_norms(state_, Device::cuda()).steps;
+    planner::chain_regions(state_, steps,
+                           [&](const auto& chain) { return !kernel_for(chain).obstacle; });
+    const std::string label =
+        support::concat(subtract_mean_ ? "LayerNorm" : "RMSNorm", " of width ", width_, " in ",
+                        name_of(type_), " and ", name_of(weight_type_));
+    ASSERT_EQ(steps.size(), 1) << label;
+    const auto& chain = std::get<codegen::RowChain>(steps[0].problem);
+    shipped::expect_no_faults(label, kernel_for(chain).request(chain, capability).source);
+  }
+
+ private:
+  Tensor input(DataType type, graph::Dims dims) {
+    return state_.tensors.add({.spec = {type, std::move(dims)}});
+  }
+  Tensor matrix() { return input(type_, {kNormRows, width_}); }
+  Tensor weight() { return input(weight_type_, {width_}); }
+  void output(Tensor result) { state_.tensors[result.id].storage = graph::Storage::kOutput; }
+
+  template <class Node>
+  decltype(Node::result) described(const Node& node) {
+    graph::describe(node, state_.tensors);
+    return state_.add(node);
+  }
+  Tensor add(graph::FusibleNode::Kind kind, std::vector<Tensor> arguments) {
+    return described(graph::add_fusible(state_.tensors, std::move(kind), std::move(arguments)));
+  }
+
+  Graph::State state_;
+  bool subtract_mean_;
+  std::int64_t width_;
+  DataType type_, weight_type_;
+};
+
+TEST(ShippedNorm, Sample) {
+  NormSketch(true, 4096).forward().expect_no_faults();
+  NormSketch(true, 16384).backward().expect_no_faults();
+  NormSketch(false, 768).forward(true).expect_no_faults(80);
+  if (!shipped::wants_more_kernels()) return;
+
+  std::vector<std::pair<DataType, DataType>> types = {{kBFloat16, kBFloat16}};
+  if (shipped::wants_all_kernels()) {
+    types.insert(types.end(), {{kFloat16, kFloat16}, {kBFloat16, kFloat32}, {kFloat32, kFloat32}});
+  }
+  for (const auto& [type, weight_type] : types) {
+    for (const std::int64_t width : {128, 768, 1001, 4096, 5120, 8192, 12288, 16384, 32768}) {
+      for (const bool subtract_mean : {false, true}) {
+        NormSketch(subtract_mean, width, type, weight_type).forward().expect_no_faults();
+        if (width > 16384) continue;
+        NormSketch(subtract_mean, width, type, weight_type).forward(true).expect_no_faults();
+        NormSketch(subtract_mean, width, type, weight_type).backward().expect_no_faults();
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace treadle::engines
