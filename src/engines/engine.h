@@ -63,6 +63,7 @@ using AppendEngine = Engine<graph::AppendProblem>;
 using MergeEngine = Engine<graph::MergeProblem>;
 using MatmulEngine = Engine<graph::MatmulProblem>;
 using RegionEngine = Engine<codegen::Region>;
+using ChainEngine = Engine<codegen::RowChain>;
 
 /// Each list has the best first.
 std::span<const AttentionEngine* const> attention_engines();
@@ -77,6 +78,6 @@ std::span<const AppendEngine* const> engines_for(const graph::AppendProblem& pro
 std::span<const MergeEngine* const> engines_for(const graph::MergeProblem& problem);
 std::span<const MatmulEngine* const> engines_for(const graph::MatmulProblem& problem);
 std::span<const RegionEngine* const> engines_for(const codegen::Region& region);
-std::span<const Engine<codegen::RowChain>* const> engines_for(const codegen::RowChain& chain);
+std::span<const ChainEngine* const> engines_for(const codegen::RowChain& chain);
 
 }  // namespace treadle::engines

@@ -15,8 +15,8 @@ using graph::NormNode;
 using std::int64_t;
 using enum Pointwise;
 
-// About the longest row that one block of a GPU can hold.
-constexpr int64_t kLongestHeldRow = 1 << 15;
+// About the longest row that a chain holds, in a block of a GPU or in the CPU's cache.
+constexpr int64_t kLongestHeldRow = 1 << 16;
 
 struct Moments {
   std::optional<Tensor> mean;
@@ -36,11 +36,11 @@ class Rewriter {
     }
   }
 
-  void add(const NormNode& node, Device device) {
+  void add(const NormNode& node) {
     const auto& [x, options, result] = node;
     const NormStatistics statistics = options.statistics ? *options.statistics : *result.statistics;
     if (!options.statistics) {
-      const Moments moments = add_moments(x, statistics.mean, device);
+      const Moments moments = add_moments(x, statistics.mean);
       store(call(kRsqrt, {call(kAdd, {moments.variance, scalar(options.epsilon)})}),
             statistics.inv_std);
       if (options.running) add_running(node, moments);
@@ -51,7 +51,7 @@ class Rewriter {
     assign(y, result.output);
   }
 
-  void add(const NormBackwardNode& node, Device /*device*/) {
+  void add(const NormBackwardNode& node) {
     const auto& [inputs, options, result] = node;
     const Tensor unit = normalised(inputs.x, inputs.statistics);
     if (is_needed(result.x)) {
@@ -130,10 +130,9 @@ class Rewriter {
   }
 
   /// Also gives the result `mean` its value.
-  Moments add_moments(Tensor x, std::optional<Tensor> mean, Device device) {
+  Moments add_moments(Tensor x, std::optional<Tensor> mean) {
     constexpr DataType kWide = DataType::kFloat64;
-    const bool is_held =
-        device.kind == Device::Kind::kCuda && span_ == count_ && count_ <= kLongestHeldRow;
+    const bool is_held = span_ == count_ && count_ <= kLongestHeldRow;
     if (!mean || is_held || type_ == kWide) {
       if (mean) graph_.add(FusibleNode{graph::Reduce{Reduction::kMean, axes_, {}}, {x}, *mean});
       const Tensor centred = mean ? call(kSub, {x, *mean}) : x;
@@ -179,7 +178,7 @@ bool is_norm(const graph::Operations::Node& node) {
   return std::holds_alternative<NormNode>(node) || std::holds_alternative<NormBackwardNode>(node);
 }
 
-Schedule split_with_norms(const Graph::State& graph, Device device) {
+Schedule split_with_norms(const Graph::State& graph) {
   if (std::ranges::none_of(graph.nodes, is_norm)) return split(graph);
 
   Graph::State plain = {graph.tensors, {}, {}};
@@ -187,9 +186,9 @@ Schedule split_with_norms(const Graph::State& graph, Device device) {
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
     const graph::Operations::Node& node = graph.nodes[index];
     if (const auto* norm = std::get_if<NormNode>(&node)) {
-      Rewriter(plain, norm->x, norm->options.axes).add(*norm, device);
+      Rewriter(plain, norm->x, norm->options.axes).add(*norm);
     } else if (const auto* backward = std::get_if<NormBackwardNode>(&node)) {
-      Rewriter(plain, backward->inputs.x, backward->options.axes).add(*backward, device);
+      Rewriter(plain, backward->inputs.x, backward->options.axes).add(*backward);
     } else {
       plain.nodes.push_back(node);
     }

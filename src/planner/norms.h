@@ -9,6 +9,6 @@ namespace treadle::planner {
 bool is_norm(const graph::Operations::Node& node);
 
 /// `split` for a validated graph that may hold norms.
-Schedule split_with_norms(const Graph::State& graph, Device device);
+Schedule split_with_norms(const Graph::State& graph);
 
 }  // namespace treadle::planner

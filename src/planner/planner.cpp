@@ -31,7 +31,7 @@ Schedule schedule_of(const Graph::State& graph, Device device) {
       refuse("no result of operation ", i, " is used; pass one to Graph::output");
     }
   }
-  Schedule schedule = split_with_norms(graph, device);
+  Schedule schedule = split_with_norms(graph);
   chain_regions(graph, schedule.steps, [device](const codegen::RowChain& chain) {
     const auto accepts = [&](const auto* engine) { return !engine->decline(chain, device); };
     return std::ranges::any_of(engines::engines_for(chain), accepts);

@@ -55,7 +55,7 @@ class NormSketch {
       return ChainKernel(chain, kHopperSharedBytes, none);
     };
     state_.problems.resize(state_.nodes.size());
-    std::vector steps = planner::split_with_norms(state_, Device::cuda()).steps;
+    std::vector steps = planner::split_with_norms(state_).steps;
     planner::chain_regions(state_, steps,
                            [&](const auto& chain) { return !kernel_for(chain).obstacle; });
     const std::string label =

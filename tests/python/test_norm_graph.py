@@ -184,3 +184,61 @@ def test_bad_input(options, message):
     norms = Norms()
     with pytest.raises(treadle.InvalidArgumentError, match=message):
         norms.norm(norms.random((4, 8), float32), **options(norms))
+
+
+def random_graph(seed):
+    """Norms among views, reductions and concatenations, which a chain must take or leave alone."""
+    draw, norms = random.Random(seed), Norms(seed)
+    size = draw.choice([6, 8, 12])
+    values = [norms.random((draw.choice([1, 2, 3]), size, size), float64) for _ in range(2)]
+    used = set()
+
+    def pick():
+        index = draw.choice([len(values) - 1, draw.randrange(len(values))])
+        used.add(index)
+        return values[index]
+
+    def weight(x):
+        return norms.random([draw.choice([1, n]) for n in x.wanted.shape], float64)
+
+    def grow(x):
+        dims = x.wanted.shape
+        match draw.randrange(10):
+            case 0 | 1 | 2:
+                axes = draw.choice([(2,), (2,), (1, 2), (1,)])
+                result = norms.norm(x, axes, subtract_mean=draw.random() < 0.5, epsilon=1.0)
+                return [result.inv_std, norms.call("mul", result.output, weight(x))]
+            case 3:
+                grad = norms.random(dims, float64)
+                shifted = norms.call("add", x, norms.random(dims, float64))
+                return norms.norm_backward(grad, shifted, scale=weight(x))[::-1]
+            case 4:
+                axes = draw.choice([(2,), (0, 1), (1,), (0, 1, 2)])
+                return [norms.reduce(draw.choice(["sum", "max", "mean", "norm2"]), x, axes)]
+            case 5:
+                return [norms.transpose(x, (0, 2, 1))]
+            case 6:
+                others = [(1, dims[0] * dims[1], dims[2]), (dims[1], dims[0], dims[2])]
+                return [norms.reshape(x, draw.choice(others))]
+            case 7:
+                return [norms.concatenate([x, norms.slice(x, slice(None, None, -1))], 0)]
+            case 8:
+                return [norms.call("add", x, norms.index(x, draw.randrange(3)))]
+        alike = [
+            y for y in values if all(n in (1, m) for n, m in zip(y.wanted.shape, dims, strict=True))
+        ]
+        return [norms.call("add", norms.call("tanh", x), draw.choice(alike))]
+
+    for _ in range(draw.randint(2, 7)):
+        values += grow(pick())
+    for index, x in enumerate(values[2:], 2):
+        if index not in used or draw.random() < 0.2:
+            norms.output(x)
+    return norms
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("seed", range(24 if device.NAME == "cuda" else 200))
+def test_random_graphs(seed):
+    # In a row of one element everything cancels, and inv_std is about 300.
+    random_graph(seed).check_norms(bits=2**16, size=300)

@@ -14,6 +14,22 @@ const BatchKernels& batch_kernels([[maybe_unused]] int vector_bytes) {
   return kBaselineBatches;
 }
 
+void read_access(const codegen::Access& access, BatchReader reader,
+                 std::span<void* const> addresses, std::int64_t offset, std::int64_t stride,
+                 int count, std::byte* to) {
+  if (access.source != codegen::Access::Source::kPosition) {
+    reader(static_cast<std::byte*>(addresses[access.id]) + offset * size_of(access.type), stride,
+           count, to);
+    return;
+  }
+  with_held_type(access.type, [&]<class T>(T) {
+    for (int k = 0; k < count; ++k) {
+      const std::int64_t position = offset + k * stride;
+      reinterpret_cast<T*>(to)[k] = static_cast<T>(position);
+    }
+  });
+}
+
 Evaluator::Evaluator(const codegen::Expression& expression, const BatchKernels& kernels,
                      int elements)
     : batch_bytes_(elements * sizeof(double)) {

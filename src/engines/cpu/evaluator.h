@@ -4,9 +4,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
-#include "codegen/expression.h"
+#include "codegen/region.h"
 
 namespace treadle::engines::cpu {
 
@@ -33,6 +34,11 @@ struct BatchKernels {
 extern const BatchKernels kBaselineBatches, kAvx2Batches;
 
 const BatchKernels& batch_kernels(int vector_bytes);
+
+/// Reads evenly spaced elements of an input, or makes up its positions. `reader` is for its type.
+void read_access(const codegen::Access& access, BatchReader reader,
+                 std::span<void* const> addresses, std::int64_t offset, std::int64_t stride,
+                 int count, std::byte* to);
 
 /// Immutable. Each thread brings scratch memory of its own, aligned to 8 bytes.
 class Evaluator {

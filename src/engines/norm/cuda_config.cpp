@@ -12,7 +12,6 @@ namespace {
 
 using codegen::Access;
 using codegen::Fold;
-using codegen::Region;
 using pointwise::Pattern;
 using std::int64_t;
 using support::concat;
@@ -64,47 +63,31 @@ std::string text_of(const norm::Config& config) {
 }  // namespace
 
 ChainKernel::ChainKernel(const codegen::RowChain& chain, int shared_limit, Knobs& knobs)
-    : inputs_(static_cast<int>(chain.region.inputs.size())) {
-  const Region& region = chain.region;
-  const Loops loops(region);
-  if (!loops.columns.is_reduced || iterations(loops.reduced) > 1) {
-    obstacle = "the normalised axes are not one run, innermost in memory";
-    return;
-  }
+    : rows(chain), obstacle(rows.obstacle), inputs_(static_cast<int>(chain.region.inputs.size())) {
+  if (obstacle) return;
   config.totals = static_cast<int>(chain.stages.size());
   std::ranges::copy(chain.stages, config.stage_of);
-  for (int i = config.totals; i < std::ssize(region.outputs); ++i) {
-    if (region.outputs[i].fold == Fold::kNone) continue;
-    if (region.outputs[i].fold == Fold::kMean) obstacle = "it cannot carry a mean from row to row";
-    carried.push_back(inputs_ + i);
-    const codegen::Term& term = region.expression.terms()[region.expression.results()[i]];
-    carried_registers_ += words_in(size_of(term.type));
+  config.group_loops = rows.group_loops;
+  config.carries_scalars = rows.carries_scalars;
+  for (const int access : rows.carried) {
+    carried_registers_ += words_in(size_of(held_type_of(chain.region, access)));
   }
-  order_loops(region, loops);
-  choose_width();
-  if (columns().size / program.config.width > kMostUnits * kMostLanes ||
-      loops.kept_elements() > graph::kDimLimit) {
-    obstacle = concat("it cannot hold ", loops.kept_elements(), " rows of ", columns().size);
-  }
-  if (obstacle) return;
-  share_rows(knobs);
-  place_inputs(shared_limit, knobs);
-}
-
-void ChainKernel::order_loops(const Region& region, const Loops& loops) {
-  std::vector<Loop> nest(loops.kept.rbegin(), loops.kept.rend());
-  const auto is_summed = [this](const Loop& loop) {
-    return carried.empty() || loop.strides[carried[0]] == 0;
-  };
-  config.group_loops =
-      static_cast<int>(std::stable_partition(nest.begin(), nest.end(), is_summed) - nest.begin());
-  config.carries_scalars = is_summed(loops.columns);
-  nest.push_back(loops.columns);
-  program = DeviceProgram(region, std::move(nest));
-  program.config.kept_loops = static_cast<int>(loops.kept.size());
+  std::vector<Loop> loops = rows.loops;
+  loops.push_back(rows.columns);
+  program = DeviceProgram(chain.region, std::move(loops));
+  program.config.kept_loops = static_cast<int>(rows.loops.size());
   program.config.reduced_loops = 1;
   program.config.columns_are_reduced = true;
   program.config.is_large = program.is_large();
+
+  choose_width();
+  if (rows.columns.size / program.config.width > int64_t{kMostUnits} * kMostLanes ||
+      iterations(rows.loops) > graph::kDimLimit) {
+    obstacle = concat("it cannot hold ", iterations(rows.loops), " rows of ", rows.columns.size);
+    return;
+  }
+  share_rows(knobs);
+  place_inputs(shared_limit, knobs);
 }
 
 bool ChainKernel::is_streamed(int access) const {
@@ -123,7 +106,7 @@ void ChainKernel::choose_width() {
     width = std::min(width, 16 / size_of(program.accesses[i].type));
     while (width > 1 && !takes_vectors(program, i, width)) width /= 2;
   }
-  while (columns().size % width != 0) width /= 2;
+  while (rows.columns.size % width != 0) width /= 2;
   program.config.width = width;
 
   for (int i = 0; i < accesses; ++i) {
@@ -131,7 +114,7 @@ void ChainKernel::choose_width() {
     if (pattern != Pattern::kScattered) continue;
     if (program.accesses[i].id < 0 || program.accesses[i].fold != Fold::kNone) {
       pattern = Pattern::kRegister;
-    } else if (columns().strides[i] == 0) {
+    } else if (rows.columns.strides[i] == 0) {
       pattern = Pattern::kUniform;
     } else if (takes_vectors(program, i, width)) {
       pattern = Pattern::kVector;
@@ -145,11 +128,11 @@ int ChainKernel::pack_bytes(int access) const {
 }
 
 void ChainKernel::share_rows(Knobs& knobs) {
-  const auto in_row = static_cast<int>(columns().size / program.config.width);
+  const auto in_row = static_cast<int>(rows.columns.size / program.config.width);
   int streamed_bytes = 0;
   for (int i = 0; i < inputs_; ++i) streamed_bytes += is_streamed(i) ? pack_bytes(i) : 0;
   int units = std::clamp(kBytesInThread / std::max(streamed_bytes, 1), 1, 8);
-  config.is_persistent = !carried.empty() || in_row > units * kMostLanesForOneRow;
+  config.is_persistent = !rows.carried.empty() || in_row > units * kMostLanesForOneRow;
   take_knob(knobs, "persistent", config.is_persistent, 0, 1);
 
   // Fewer than 4 lanes would leave parts of their sectors to later loads.
@@ -201,7 +184,7 @@ int ChainKernel::registers() const {
 }
 
 int ChainKernel::shared_bytes() const {
-  const int scratch = carried.empty() ? 0 : 8 * config.threads * program.config.width;
+  const int scratch = rows.carried.empty() ? 0 : 8 * config.threads * program.config.width;
   return norm::kExchangeBytes + std::max(config.slots * config.slot_bytes, scratch);
 }
 
@@ -240,7 +223,7 @@ void ChainKernel::place_inputs(int shared_limit, Knobs& knobs) {
     config.slots = slots > 0 ? slots : std::clamp(ring_limit / bytes, 1, wanted);
   }
   if (registers() > most_registers || shared_bytes() > shared_limit) {
-    obstacle = concat("a block cannot hold a row of ", columns().size, ", for which it needs ",
+    obstacle = concat("a block cannot hold a row of ", rows.columns.size, ", for which it needs ",
                       registers(), " registers and ", shared_bytes(), " bytes of shared memory");
   }
 }

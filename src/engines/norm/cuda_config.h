@@ -5,6 +5,7 @@
 #include <string>
 
 #include "codegen/row_chain.h"
+#include "engines/norm/rows.h"
 #include "engines/pointwise/cuda_program.h"
 #include "norm/parameters.h"
 #include "runtime/kernel.h"
@@ -20,24 +21,21 @@ class ChainKernel {
   [[nodiscard]] runtime::KernelRequest request(const codegen::RowChain& chain,
                                                int capability) const;
 
-  /// Why the kernel cannot run the chain. If it is set, nothing else is.
+  ChainRows rows;
+  /// Why the kernel cannot run the chain. If it is set, what follows means nothing.
   std::optional<std::string> obstacle;
   DeviceProgram program;
   norm::Config config = {};
-  /// The numbers of the carried outputs, among all accesses.
-  std::vector<int> carried;
   /// That must fit an SM.
   int resident_blocks = 1;
 
  private:
-  void order_loops(const codegen::Region& region, const Loops& loops);
   void choose_width();
   void share_rows(Knobs& knobs);
   void place_inputs(int shared_limit, Knobs& knobs);
   /// Sets the offsets and the size of a slot.
   void stage_inputs();
 
-  [[nodiscard]] const Loop& columns() const { return program.loops.back(); }
   [[nodiscard]] bool is_streamed(int access) const;
   /// What a unit loads of an input.
   [[nodiscard]] int pack_bytes(int access) const;

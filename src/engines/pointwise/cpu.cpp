@@ -5,10 +5,10 @@
 // depend on the shape alone, so the thread count changes no result.
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "engines/attention/cpu_host.h"
 #include "engines/cpu/evaluator.h"
+#include "engines/cpu/folds.h"
 #include "engines/cpu/target.h"
 #include "engines/cpu/thread_pool.h"
 #include "engines/knobs.h"
@@ -19,7 +19,6 @@ namespace treadle::engines::cpu {
 namespace {
 
 using codegen::Access;
-using codegen::Fold;
 using codegen::Region;
 using std::int64_t;
 using tile::ceil_div;
@@ -31,53 +30,6 @@ constexpr int kTransposedRun = 32;
 constexpr int kMostAccesses = codegen::kMostInputs + codegen::kMostOutputs;
 
 using Offsets = std::array<int64_t, kMostAccesses>;
-
-/// A running total is a double or an int64, by the type of the values.
-union Total {
-  double real;
-  tile::i64 integer;
-};
-
-template <class T>
-auto& value_in(Total& total) {
-  if constexpr (std::is_floating_point_v<T>) {
-    return total.real;
-  } else {
-    return total.integer;
-  }
-}
-
-template <class T>
-using Wide = std::conditional_t<std::is_floating_point_v<T>, double, tile::i64>;
-
-/// Calls `body` with a constant that combines as `fold` does, so that its loops do not ask.
-template <class Body>
-void with_combiner(Fold fold, const Body& body) {
-  using enum Fold;
-  if (fold == kProduct) return body(std::integral_constant<Fold, kProduct>());
-  if (fold == kMin) return body(std::integral_constant<Fold, kMin>());
-  if (fold == kMax || fold == kMaxFromZero) return body(std::integral_constant<Fold, kMax>());
-  body(std::integral_constant<Fold, kSum>());
-}
-
-template <Fold kFold, class T>
-void fold_across(Total* totals, const T* values, int count) {
-  for (int k = 0; k < count; ++k) {
-    value_in<T>(totals[k]) = pointwise::combine<Wide<T>>(kFold, value_in<T>(totals[k]), values[k]);
-  }
-}
-
-template <Fold kFold, class T>
-void fold_along(Total& total, const T* values, int count) {
-  // One running total would wait for each addition in turn.
-  constexpr int kTotals = 8;
-  std::array<Total, kTotals> totals;
-  for (Total& part : totals) value_in<T>(part) = pointwise::empty_total<Wide<T>>(kFold);
-  int k = 0;
-  for (; k + kTotals <= count; k += kTotals) fold_across<kFold>(totals.data(), values + k, kTotals);
-  fold_across<kFold>(totals.data(), values + k, count - k);
-  for (Total& part : totals) fold_across<kFold>(&total, &value_in<T>(part), 1);
-}
 
 struct Run {
   Offsets offsets;
@@ -231,16 +183,8 @@ class CpuRegion final : public Executable {
       const int64_t stride = loops_.columns.strides[i];
       std::byte* to =
           evaluator_.input(scratch, i) + place * size_of(graph::held_as(accesses_[i].type));
-      if (accesses_[i].source != Access::Source::kPosition) {
-        readers_[i](address(execution, i, run.offsets[i]), stride, run.count, to);
-        continue;
-      }
-      with_held_type(accesses_[i].type, [&]<class T>(T) {
-        for (int k = 0; k < run.count; ++k) {
-          const int64_t position = run.offsets[i] + k * stride;
-          reinterpret_cast<T*>(to)[k] = static_cast<T>(position);
-        }
-      });
+      read_access(accesses_[i], readers_[i], execution.addresses, run.offsets[i], stride, run.count,
+                  to);
     }
   }
 
@@ -274,9 +218,7 @@ class CpuRegion final : public Executable {
     for (int i = 0; i < std::ssize(outputs_); ++i) {
       if (outputs_[i].fold == Fold::kNone) continue;
       Total* const own = totals + i * totals_per_output();
-      if (outputs_[i].held == DataType::kFloat32) body(float{}, i, outputs_[i].fold, own);
-      if (outputs_[i].held == DataType::kFloat64) body(double{}, i, outputs_[i].fold, own);
-      if (outputs_[i].held == DataType::kInt64) body(tile::i64{}, i, outputs_[i].fold, own);
+      with_total_type(outputs_[i].held, [&](auto type) { body(type, i, outputs_[i].fold, own); });
     }
   }
 
@@ -295,10 +237,7 @@ class CpuRegion final : public Executable {
       with_held_type(graph::held_as(accesses_[access].type), [&]<class Held>(Held) {
         std::array<Held, kBatchElements> values;
         for (int k = 0; k < count; ++k) {
-          Wide<T> total = value_in<T>(own[k]);
-          if (fold == Fold::kMean) total /= reduced_elements_;
-          if (fold == Fold::kRootOfSum) total = std::sqrt(total);
-          values[k] = pointwise::cast<Held>(static_cast<T>(total));
+          values[k] = pointwise::cast<Held>(finished<T>(fold, own[k], reduced_elements_));
         }
         outputs_[i].writer(values.data(), count, address(execution, access, run.offsets[access]),
                            loops_.columns.strides[access]);

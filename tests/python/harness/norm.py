@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from harness import device
 from harness.fusion import Fusion, Value, name_of, rounded, widened
 from treadle import _core
 
@@ -39,10 +38,15 @@ def moments(x: Tensor, axes: Sequence[int], subtract_mean: bool) -> tuple[Tensor
     return mean, (x - mean).square().mean(axes, keepdim=True)
 
 
-def assert_close(found: Tensor, wanted: Tensor, bits: float, message: str = "") -> None:
-    """Allows half a last bit for storing, and `bits` of the arithmetic's on the largest element."""
+def assert_close(
+    found: Tensor, wanted: Tensor, bits: float, message: str = "", size: float = 0
+) -> None:
+    """Allows half a last bit for storing, and `bits` of the arithmetic's on the largest element.
+
+    `size` stands in for that element where a whole result may cancel to 0.
+    """
     arithmetic = torch.float64 if found.dtype == torch.float64 else torch.float32
-    largest = float(wanted.nan_to_num(0).abs().max()) if wanted.numel() else 0.0
+    largest = max(float(wanted.nan_to_num(0).abs().max()) if wanted.numel() else 0, size)
     stored = torch.finfo(found.dtype)
     torch.testing.assert_close(
         widened(found.detach().cpu()),
@@ -146,13 +150,13 @@ class Norms(Fusion):
     def results(self) -> list[Tensor]:
         return [tensor for _, tensor in self._outputs]
 
-    def check_norms(self, bits: float = 8, **knobs: int) -> _core.Plan:
+    def check_norms(self, bits: float = 8, size: float = 0, **knobs: int) -> _core.Plan:
         plan = self.run(**knobs)
         for number, (x, tensor) in enumerate(self._outputs):
             # FP8 saturates.
             most = rounded(torch.tensor(math.inf), tensor.dtype)
             message = f"output {number} of\n{plan.explain()}"
-            assert_close(tensor, x.wanted.clamp(-most, most), bits, message)
+            assert_close(tensor, x.wanted.clamp(-most, most), bits, message, size)
         return plan
 
 
@@ -162,13 +166,12 @@ class Kind(NamedTuple):
     parameters: tuple[int, ...]
     subtract_mean: bool = True
     order: tuple[int, ...] | None = None
-    # Whether a GPU holds each row in one block, so that a pass is one step.
+    # Whether rows are innermost in memory, so that a pass is one step.
     is_held: bool = True
 
 
 def assert_one_kernel(plan, is_held=True):
-    if device.NAME != "cpu":
-        assert (plan.explain().startswith("step 0: norm") and len(plan.engines()) == 1) == is_held
+    assert (plan.explain().startswith("step 0: norm") and len(plan.engines()) == 1) == is_held
 
 
 def forward(kind, dtype, parameter_dtype, seed=0, **layout):
