@@ -16,6 +16,7 @@ from harness import device
 from harness.reference import expected
 from treadle import bench
 from treadle.bench import command, matmul, pointwise, report, timing
+from treadle.bench import command, norm, pointwise, report, timing
 from treadle.bench.attention import activations, cache, decode, peers, speed, training
 from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work
@@ -272,6 +273,19 @@ def test_matmul_work_agrees_with_its_peers(kind: str) -> None:
     time_contenders(result, entries, BRIEF, device.NAME)
     assert (result.error, list(result.differences)) == (None, ["cublas", "torch"])
     assert matmul.random_work(3) == matmul.random_work(3) != matmul.random_work(4)
+
+
+@on_cpu
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("kind", [norm.LAYER, norm.RMS, norm.ADAPTIVE, norm.INSTANCE, norm.BATCH])
+def test_norm_work_agrees_with_pytorch(kind: str, backward: bool) -> None:
+    shape = (3, 4, 24) if kind == norm.ADAPTIVE else (3, 4, 5, 8)
+    work = norm.Work(kind, shape, backward, kind == norm.RMS, kind == norm.BATCH, torch.float32)
+    result, inputs = Result("row"), work.inputs("cpu", 0)
+    time_contenders(result, norm.entries(work, ["torch", "cudnn"], inputs), BRIEF, "cpu")
+    assert (result.error, list(result.refused)) == (None, ["cudnn"])
+    assert len(work.with_treadle(inputs)()) == 1 + work.residual + backward * (len(inputs) - 1)
+    assert norm.random_work(3) == norm.random_work(3) != norm.random_work(4)
 
 
 @on_cpu
