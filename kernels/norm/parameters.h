@@ -32,7 +32,7 @@ struct Config {
   // A bit for each input. Those in none of the three are loaded at the start of each row.
   /// Loaded once for all rows.
   int fixed_inputs;
-  /// Loaded where they are used, since registers cannot hold them.
+  /// Loaded where they are used, which saves registers.
   int late_inputs;
   /// Copied ahead into a ring in shared memory, at their `shared_offset` within a slot.
   int staged_inputs;

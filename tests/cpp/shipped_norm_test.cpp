@@ -12,7 +12,6 @@ namespace {
 
 using enum DataType;
 
-constexpr std::int64_t kNormRows = 4096;
 constexpr int kHopperSharedBytes = 227 * 1024;
 
 /// A graph whose chain can be had without a GPU.
@@ -21,6 +20,11 @@ class NormSketch {
   NormSketch(bool subtract_mean, std::int64_t width, DataType type = kBFloat16,
              DataType weight_type = kBFloat16)
       : subtract_mean_(subtract_mean), width_(width), type_(type), weight_type_(weight_type) {}
+
+  NormSketch& with_few_rows() {
+    rows_ = 8;
+    return *this;
+  }
 
   NormSketch& forward(bool is_fused = false) {
     Tensor x = matrix();
@@ -39,8 +43,8 @@ class NormSketch {
   }
 
   NormSketch& backward() {
-    NormStatistics statistics = {{}, input(kFloat32, {kNormRows, 1})};
-    if (subtract_mean_) statistics.mean = input(kFloat32, {kNormRows, 1});
+    NormStatistics statistics = {{}, input(kFloat32, {rows_, 1})};
+    if (subtract_mean_) statistics.mean = input(kFloat32, {rows_, 1});
     const NormGradients gradients = described(
         graph::add_norm_backward(state_.tensors, {matrix(), matrix(), statistics, weight()}, {}));
     output(gradients.x);
@@ -70,7 +74,7 @@ class NormSketch {
   Tensor input(DataType type, graph::Dims dims) {
     return state_.tensors.add({.spec = {type, std::move(dims)}});
   }
-  Tensor matrix() { return input(type_, {kNormRows, width_}); }
+  Tensor matrix() { return input(type_, {rows_, width_}); }
   Tensor weight() { return input(weight_type_, {width_}); }
   void output(Tensor result) { state_.tensors[result.id].storage = graph::Storage::kOutput; }
 
@@ -85,7 +89,7 @@ class NormSketch {
 
   Graph::State state_;
   bool subtract_mean_;
-  std::int64_t width_;
+  std::int64_t rows_ = 40000, width_;
   DataType type_, weight_type_;
 };
 
@@ -100,10 +104,14 @@ TEST(ShippedNorm, Sample) {
     types.insert(types.end(), {{kFloat16, kFloat16}, {kBFloat16, kFloat32}, {kFloat32, kFloat32}});
   }
   for (const auto& [type, weight_type] : types) {
-    for (const std::int64_t width : {128, 768, 1001, 4096, 5120, 8192, 12288, 16384, 32768}) {
+    for (const std::int64_t width : {128, 768, 1001, 4095, 4096, 5120, 8192, 12288, 16384, 32768}) {
       for (const bool subtract_mean : {false, true}) {
         NormSketch(subtract_mean, width, type, weight_type).forward().expect_no_faults();
         if (width > 16384) continue;
+        NormSketch(subtract_mean, width, type, weight_type)
+            .with_few_rows()
+            .forward()
+            .expect_no_faults();
         NormSketch(subtract_mean, width, type, weight_type).forward(true).expect_no_faults();
         NormSketch(subtract_mean, width, type, weight_type).backward().expect_no_faults();
       }

@@ -19,6 +19,7 @@ using tile::ceil_div;
 
 static_assert(norm::kMostTotals == codegen::kMostTotals);
 
+// The choices here come from counting registers, bytes and instructions. None is tuned by timing.
 constexpr int kMostUnits = 32;
 constexpr int kMostSlots = 8;
 // These leave a thread 128 registers.
@@ -28,6 +29,9 @@ constexpr int kPersistentThreads = 512;
 constexpr int kMostLanesForOneRow = 256;
 constexpr int kThreadsForOneRow = 128;
 constexpr int kBytesInThread = 64;
+constexpr int kMostCarriedRegisters = 64;
+// About what a large GPU runs at once.
+constexpr int64_t kThreadsInWave = 1 << 17;
 // Of an SM, beside the rows that it works on.
 constexpr int kBytesInFlight = 64 * 1024;
 // What an SM of every served GPU has room for.
@@ -131,8 +135,15 @@ void ChainKernel::share_rows(Knobs& knobs) {
   const auto in_row = static_cast<int>(rows.columns.size / program.config.width);
   int streamed_bytes = 0;
   for (int i = 0; i < inputs_; ++i) streamed_bytes += is_streamed(i) ? pack_bytes(i) : 0;
-  int units = std::clamp(kBytesInThread / std::max(streamed_bytes, 1), 1, 8);
-  config.is_persistent = !rows.carried.empty() || in_row > units * kMostLanesForOneRow;
+  int units = std::clamp(kBytesInThread / std::max(streamed_bytes, 1), 1, kMostUnits / 2);
+  // Copies into the ring move 4 bytes at least.
+  const bool is_wide = in_row > units * kMostLanesForOneRow && streamed_bytes >= 4;
+  config.is_persistent = !rows.carried.empty() || is_wide;
+  if (!rows.carries_scalars) {
+    // Registers keep such a block alone on its SM, so it is the instructions of a row that count.
+    const int room = kMostCarriedRegisters / (carried_registers_ * program.config.width);
+    units = std::clamp(room, 1, std::min(2 * units, kMostUnits / 2));
+  }
   take_knob(knobs, "persistent", config.is_persistent, 0, 1);
 
   // Fewer than 4 lanes would leave parts of their sectors to later loads.
@@ -203,7 +214,10 @@ void ChainKernel::place_inputs(int shared_limit, Knobs& knobs) {
 
   const int most_registers =
       std::min(kRegistersInSm / tile::round_up(config.threads, 128) / 8 * 8, 248);
-  bool is_late = registers() > most_registers;
+  // After the first wave a weight waits in L1, and its registers are better spent on more rows.
+  const bool has_waves =
+      !config.is_persistent && iterations(rows.loops) * config.lanes > kThreadsInWave;
+  bool is_late = has_waves || registers() > most_registers;
   take_knob(knobs, "late", is_late, 0, 1);
   config.late_inputs = is_late ? reusable : 0;
   config.fixed_inputs &= ~config.late_inputs;
