@@ -15,8 +15,7 @@ import torch
 from harness import device
 from harness.reference import expected
 from treadle import bench
-from treadle.bench import command, matmul, pointwise, report, timing
-from treadle.bench import command, norm, pointwise, report, timing
+from treadle.bench import command, matmul, norm, pointwise, report, timing
 from treadle.bench.attention import activations, cache, decode, peers, speed, training
 from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work

@@ -29,7 +29,7 @@ constexpr int kPersistentThreads = 512;
 constexpr int kMostLanesForOneRow = 256;
 constexpr int kThreadsForOneRow = 128;
 constexpr int kBytesInThread = 64;
-constexpr int kMostCarriedRegisters = 64;
+constexpr int kMostCarriedRegisters = 32;
 // About what a large GPU runs at once.
 constexpr int64_t kThreadsInWave = 1 << 17;
 // Of an SM, beside the rows that it works on.
