@@ -22,7 +22,6 @@ class OutputWriter {
   /// Finishes the softmax and writes LSE.
   template <class RunningSoftmax>
   __forceinline__ void finish(const RunningSoftmax& softmax) {
-    if constexpr (kConfig.softmax_terms) write_terms(softmax);
     const ThreadRows rows(parameters_.pack_shift, first_token_);
     RowResult results[2] = {softmax.finish(0), softmax.finish(1)};
 #pragma unroll
@@ -47,6 +46,8 @@ class OutputWriter {
       const i64 at = parameters_.lse.offset(lane == 0 ? rows.head[0] : rows.head[1], token);
       parameters_.lse_data[work_.lse_start + at] = lane == 0 ? results[0].lse : results[1].lse;
     }
+    // One of them may stand in for LSE, so they come after it.
+    if constexpr (kConfig.softmax_terms) write_terms(softmax);
     wait_for_stores();
   }
 

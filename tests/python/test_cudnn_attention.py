@@ -136,7 +136,7 @@ def test_pages_are_followed() -> None:
     ("sq", "skv", "wanted"),
     device.sample(
         [(150, 200, "stats max sum"), (150, 200, "max"), (3, 900, "max sum"), (3, 40, "stats sum")],
-        emulator=[(70, 90, "stats max sum"), (3, 900, "max sum")],
+        emulator=[(70, 90, "max sum"), (3, 900, "stats max sum")],
     ),
 )
 @pytest.mark.parametrize("has_sink", device.sample([False, True], emulator=[True]))
