@@ -71,58 +71,75 @@ class DecodeLoader {
   [[nodiscard]] __forceinline__ int boxes_shift() const {
     return 31 - tile::count_leading_zeros(kBlock) - parameters_.box_shift;
   }
-  /// Where this lane's box starts in its block.
-  [[nodiscard]] __forceinline__ int own_box_row() const {
-    if constexpr (kConfig.loader == Loader::kBlocks) return 0;
-    return (tile::lane_index() << parameters_.box_shift) & (kBlock - 1);
+  /// The key that this lane looks up. With pages, the lanes hold the next 32 boxes, so one read of
+  /// the table starts every stage.
+  [[nodiscard]] __forceinline__ int own_key() const {
+    const int lane = tile::lane_index();
+    if (kConfig.loader == Loader::kRows) return key_ + member_ * kCopiedRows + lane % kCopiedRows;
+    return key_ + (lane >> boxes_shift()) * stride() +
+           ((lane << parameters_.box_shift) & (kBlock - 1));
   }
 
-  /// With pages, the lanes hold the next 32 boxes, so one read of the table starts every stage.
   /// Keys past the end stand for the last one, so that the table is read only where it is in use.
   __forceinline__ void look_up() {
-    int key = key_;
-    if constexpr (kConfig.loader == Loader::kRows) {
-      key += member_ * kCopiedRows + tile::lane_index() % kCopiedRows;
-    } else if constexpr (kConfig.loader == Loader::kPages) {
-      key += (tile::lane_index() >> boxes_shift()) * stride() + own_box_row();
-    }
-    const int row = first_row_ + tile::lesser(key, end_ - 1);
+    if (kConfig.loader == Loader::kBlocks) return;
+    const int row = first_row_ + tile::lesser(own_key(), end_ - 1);
     k_.look_up(row);
     v_.look_up(row);
   }
 
-  __forceinline__ void send_boxes(const Stage& stage) const {
-    const auto send_both = [&] {
-      send_box(stage.keys, parameters_.k_map, parameters_.k, k_, stage.full);
-      send_box(stage.values, parameters_.v_map, parameters_.v, v_, stage.full);
-    };
-    if (tile::elect_one()) {
-      tile::mbarrier_arrive_expecting(stage.full, kConfig.stage_bytes());
-      if constexpr (kConfig.loader == Loader::kBlocks) send_both();
-    }
-    if constexpr (kConfig.loader == Loader::kPages) {
-      tile::sync_warp();
-      if ((tile::lane_index() ^ turn_) >> boxes_shift() == 0) send_both();
-    }
-  }
-
-  template <class Tile>
-  __forceinline__ void send_box(Tile to, const tile::TensorMap& map, const CacheRows& rows,
-                                const Finder& row, u32 full) const {
+  [[nodiscard]] __forceinline__ tile::RowBox box_of(const CacheRows& rows, const Finder& row,
+                                                    int key) const {
     constexpr int kShift = kConfig.per_column() / 2;
     constexpr bool kWhole = kConfig.loader == Loader::kBlocks;
     // The stride fits 31 bits, which makes the product one instruction.
     const tile::RowWindow window = {static_cast<i32>(rows.row_stride) >> kShift,
                                     kWhole ? kBlock : 1 << parameters_.box_shift};
-    const tile::RowBox box =
-        kWhole ? tile::row_box(window, row.start() >> kShift, first_row_ + key_, first_row_ + end_)
-               : tile::row_box(window, row.found() >> kShift, 0, end_ - key_ - own_box_row());
+    return kWhole
+               ? tile::row_box(window, row.start() >> kShift, first_row_ + key, first_row_ + end_)
+               : tile::row_box(window, row.found() >> kShift, 0, end_ - key);
+  }
+
+  __forceinline__ void send_boxes(const Stage& stage) {
+    const auto send_both = [&](const tile::RowBox& keys, const tile::RowBox& values, int row) {
+      send_box(stage.keys, parameters_.k_map, keys, row, stage.full);
+      send_box(stage.values, parameters_.v_map, values, row, stage.full);
+    };
+    if (tile::elect_one()) {
+      tile::mbarrier_arrive_expecting(stage.full, kConfig.stage_bytes());
+      if constexpr (kConfig.loader == Loader::kBlocks) {
+        send_both(box_of(parameters_.k, k_, key_), box_of(parameters_.v, v_, key_), 0);
+      }
+    }
+    if constexpr (kConfig.loader == Loader::kPages) {
+      if (turn_ == 0) {
+        k_box_ = box_of(parameters_.k, k_, own_key());
+        v_box_ = box_of(parameters_.v, v_, own_key());
+      }
+      // One lane sends them all, since TMA takes its operands from the warp's uniform registers.
+#pragma unroll 1
+      for (int row = 0, lane = turn_; row < kBlock; row += 1 << parameters_.box_shift, ++lane) {
+        const int missing = tile::shuffle(k_box_.row, lane);
+        const auto of_lane = [&](const tile::RowBox& own) {
+          return tile::RowBox{missing, tile::shuffle(own.fine, lane),
+                              tile::shuffle(own.coarse, lane)};
+        };
+        const tile::RowBox keys = of_lane(k_box_);
+        const tile::RowBox values = of_lane(v_box_);
+        if (tile::elect_one()) send_both(keys, values, row);
+      }
+    }
+  }
+
+  template <class Tile>
+  static __forceinline__ void send_box(Tile to, const tile::TensorMap& map, const tile::RowBox& box,
+                                       int row, u32 full) {
     tile::for_each_panel(box, to, [&](const auto& coordinates, u32 panel) {
-      const u32 address = panel + own_box_row() * tile::kPanelRowBytes;
-      if constexpr (!kConfig.reads_once) {
-        tile::tma_load(address, map, coordinates, full);
-      } else {
+      const u32 address = panel + row * tile::kPanelRowBytes;
+      if constexpr (kConfig.reads_once) {
         tile::tma_load_once(address, map, coordinates, full);
+      } else {
+        tile::tma_load(address, map, coordinates, full);
       }
     });
   }
@@ -144,6 +161,7 @@ class DecodeLoader {
   int key_;
   /// With pages: the first of the lanes that hold the next block.
   int turn_ = 0;
+  tile::RowBox k_box_ = {}, v_box_ = {};
 };
 
 }  // namespace treadle::attention

@@ -80,6 +80,11 @@ void choose_teams(DecodeLayout& layout, const AttentionProblem& problem, int sm_
     layout.blocks_per_sm = std::min(2 * layout.blocks_per_sm, teams_per_sm);
   }
   layout.teams = teams_per_sm / layout.blocks_per_sm;
+
+  // Scattered pages take longer to arrive.
+  if (config.loader == attention::Loader::kPages && config.reads_once && config.team_warps == 1) {
+    changer_of(layout, fits)([](DecodeLayout& deeper) { deeper.config.stages = 3; });
+  }
 }
 
 // The most blocks that divide the units evenly and leave few of `blocks` unused.
