@@ -19,7 +19,7 @@ using tile::ceil_div;
 
 static_assert(norm::kMostTotals == codegen::kMostTotals);
 
-// The choices here come from counting registers, bytes and instructions. None is tuned by timing.
+// The choices here come from counting registers, bytes and instructions.
 constexpr int kMostUnits = 32;
 constexpr int kMostSlots = 8;
 // These leave a thread 128 registers.
@@ -154,7 +154,9 @@ void ChainKernel::share_rows(Knobs& knobs) {
                             : static_cast<int>(std::bit_ceil(static_cast<unsigned>(lanes)));
   config.units = ceil_div(in_row, config.lanes);
 
-  int threads = config.is_persistent ? kPersistentThreads : kThreadsForOneRow;
+  // Teams of several warps take all 16 of a block's barriers, and an SM then holds few blocks.
+  const int few_threads = config.lanes > 32 ? config.lanes : kThreadsForOneRow;
+  int threads = config.is_persistent ? kPersistentThreads : few_threads;
   take_knob(knobs, "threads", threads, 32, 1024, 32);
   // There are 15 named barriers.
   const int teams = std::clamp(threads / config.lanes, 1, config.lanes > 32 ? 15 : threads);
