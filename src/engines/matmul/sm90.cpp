@@ -151,7 +151,7 @@ std::optional<std::string> decline(const MatmulProblem& problem, Device device) 
                   "; they must be float16 or bfloat16 alike, or 8-bit and not both integers");
   }
   // Tiles are counted in 31 bits, with up to 8 parts each.
-  const auto tiles = [](std::int64_t lines) { return static_cast<double>(lines / 16 + 1); };
+  const auto tiles = [](std::int64_t lines) { return static_cast<double>(lines) / 16 + 1; };
   if (tiles(problem.rows()) * tiles(problem.columns()) * static_cast<double>(problem.batch()) >=
       0x1p28) {
     return "the product has too many tiles; split the batch so there are under 2^28 of 16 by 16";

@@ -91,8 +91,9 @@ double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& 
   };
   const double from_l2 = fetched(c.left(), sides.left, c.swapped ? n : m) +
                          fetched(c.right(), sides.right, c.swapped ? m : n);
-  // A lone consumer adds FP8's sums while the tensor cores wait.
-  const double busy = c.is_float8() && c.consumers == 1 ? 0.5 : 1;
+  // The tensor cores wait while FP8's sums are added, unless other consumers have work for them.
+  const double waiting = c.consumers == 1 ? 1 : 16.0 / c.float8_columns() / (c.consumers - 1);
+  const double busy = c.is_float8() ? 1 / (1 + waiting + (c.cluster() == 1 ? 0.05 : 0)) : 1;
   const double step =
       slowest({1.25 * row_blocks * c.columns / busy,
                0.38 * (row_blocks * (64 + c.columns) + c.stage_bytes() / 128.0),
