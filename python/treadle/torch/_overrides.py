@@ -5,17 +5,23 @@ masks arrive converted and padded, and some calls, such as grouped heads with a 
 no fused operator at all.
 """
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from treadle import _core
 from treadle.torch import _stock_calls
 
-# Compiled graphs name the operators that they were traced with, so the caches must keep them apart.
-_CACHE_TAG = "+treadle"
-
 Serve = Callable[..., Any]
+
+
+def _cache_tag() -> str:
+    """Compiled graphs hold calls of the operators, so the caches must keep releases apart too."""
+    operators = torch.ops.treadle.attention, torch.ops.treadle.attention_backward
+    schemas = " ".join(str(operator.default._schema) for operator in operators)
+    return f"+treadle-{_core.version()}-{zlib.crc32(schemas.encode()):08x}"
 
 
 def _by_name(operator: Any, serve: Serve) -> Serve:
@@ -49,7 +55,7 @@ class Overrides:
         self._override(sdpa, _stock_calls.scaled_dot_product_attention, keys)
         self._override(forward, _by_name(forward, _stock_calls.varlen_attn), keys)
         self._override(backward, _by_name(backward, _stock_calls.varlen_attn_backward), [backend])
-        torch.compiler.config.cache_key_tag += _CACHE_TAG
+        torch.compiler.config.cache_key_tag += _cache_tag()
         self._forget_traces()
 
     def remove(self) -> None:
@@ -57,7 +63,7 @@ class Overrides:
         for library in self._libraries.values():
             library._destroy()
         config = torch.compiler.config
-        config.cache_key_tag = config.cache_key_tag.replace(_CACHE_TAG, "")
+        config.cache_key_tag = config.cache_key_tag.replace(_cache_tag(), "")
         self._forget_traces()
 
     def _override(self, operator: Any, serve: Serve, keys: Any) -> None:
