@@ -81,11 +81,12 @@ Inferred infer(const Index& index, const Arguments& arguments) {
 Inferred infer(const Reduce& reduce, const Arguments& arguments) {
   const auto& [label, id, spec] = arguments[0];
   Dims dims = spec.dims;
+  const char* const mode = name_of(reduce.mode);
   std::array<bool, kMaxRank> seen = {};
   for (const int given : reduce.axes) {
     const int axis = checked_axis(given, label, spec.dims);
     if (std::exchange(seen[axis], true)) {
-      refuse(name_of(reduce.mode), " is over axis ", axis, " twice; name each axis once");
+      refuse(mode, " is over axis ", axis, " twice; name each axis once");
     }
     dims[axis] = 1;
   }
