@@ -1,4 +1,4 @@
-"""Attention kernels for NVIDIA GPUs and the CPU, compiled on demand."""
+"""Attention, matmul and norm kernels for NVIDIA GPUs and the CPU, compiled on demand."""
 
 import importlib
 from types import ModuleType
