@@ -6,7 +6,7 @@
 
 #include "attention/band.h"
 #include "engines/attention/sm90_score_function.h"
-#include "runtime/device.h"
+#include "engines/hopper.h"
 
 namespace treadle::engines::sm90 {
 namespace {
@@ -50,12 +50,7 @@ std::optional<std::string> decline_tile_count(const char* name,
 }  // namespace
 
 std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device) {
-  if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
-  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
-  if (facts.capability != 90) {
-    return facts.name + " has compute capability " + to_string(facts.capability / 10) + "." +
-           to_string(facts.capability % 10) + "; it needs 9.0 (H100, H200)";
-  }
+  if (auto reason = decline_device(device)) return reason;
   if (problem.q.type != DataType::kFloat16 && problem.q.type != DataType::kBFloat16) {
     return std::string("q has type ") + name_of(problem.q.type) +
            "; it must be float16 or bfloat16";

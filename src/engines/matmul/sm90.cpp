@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "engines/hopper.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
 #include "engines/matmul/engines.h"
@@ -135,17 +136,8 @@ class Sm90Matmul final : public Executable {
   runtime::LaunchShape shape_;
 };
 
-bool has_sums(const MatmulProblem& problem) {
-  return problem.batch() > 0 && problem.rows() > 0 && problem.columns() > 0 && problem.depth() > 0;
-}
-
 std::optional<std::string> decline(const MatmulProblem& problem, Device device) {
-  if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
-  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
-  if (facts.capability != 90) {
-    return concat(facts.name, " has compute capability ", facts.capability / 10, ".",
-                  facts.capability % 10, "; it needs 9.0 (H100, H200)");
-  }
+  if (auto reason = sm90::decline_device(device)) return reason;
   if (!sm90::element_type(problem)) {
     return concat("a has type ", name_of(problem.a.type), " and b has ", name_of(problem.b.type),
                   "; they must be float16 or bfloat16 alike, or 8-bit and not both integers");
@@ -165,7 +157,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   const auto add_region = [&](const codegen::Region& region) {
     stages->add(kCudaRegion.build(region, device, {}));
   };
-  if (!has_sums(problem)) {
+  if (!problem.has_sums()) {
     add_region(stages->defer_epilogue(problem, 0));
     return stages;
   }
@@ -183,7 +175,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
 
 std::vector<Knobs> offer(const MatmulProblem& given, Device device) {
   std::vector<Knobs> offers = {{}};
-  if (!has_sums(given)) return offers;
+  if (!given.has_sums()) return offers;
   MatmulProblem problem = given;
   MatmulStages stages(problem);
   sm90::make_readable(problem, stages);
