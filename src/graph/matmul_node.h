@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -21,6 +22,47 @@ struct MatmulNode {
 /// The id of an epilogue's inputs that are sums of the product, and not in memory.
 inline constexpr int kSums = -2;
 
+/// The multipliers of an operand's blocks. A line is a row of A or a column of B.
+struct BlockScales {
+  /// (..., blocks of lines, blocks of depth), for B too, with the operand's batch dims. Those of a
+  /// gathered operand follow its rows in memory.
+  Operand scales;
+  std::int64_t block_lines = 1, block_depth = 1;
+  /// The last two dims lie in tiles of 128 by 4, and their strides mean nothing.
+  bool is_swizzled = false;
+  /// Line i of view v has the scale of line `first_lines[v] + i * line_step`.
+  std::vector<std::int64_t> first_lines = {0};
+  std::int64_t line_step = 1;
+};
+
+/// Row r stands for row `indices[r]` of a tensor that has `rows`. An index outside those reads
+/// zeros, or writes nothing.
+struct RowIndices {
+  /// Of rank 1, int32 or int64.
+  Operand indices;
+  std::int64_t rows = 0;
+};
+
+/// Runs of R rows whose bounds are on the device. The problem has one batch dim.
+///
+/// Along the rows, A is (E, R, K) with a batch stride of 0, and B is (E, K, N). Group g has batch
+/// coordinate g % E. The epilogue is (E, R, N), where only what belongs to an expert has a batch
+/// stride, and it runs on the groups' rows alone.
+///
+/// Along the depth, A is (G, M, R) and B is (G, R, N), both with a batch stride of 0. Group g sums
+/// over its own rows, which may be none.
+struct Groups {
+  /// Of rank 1, int32 or int64: `count` starts, then perhaps the last end, which is otherwise R.
+  /// Each is clamped to lie between the one before and R.
+  Operand offsets;
+  std::int64_t count = 0;
+  bool along_depth = false;
+  /// B is gathered only along the depth.
+  std::optional<RowIndices> gather_a = {}, gather_b = {};
+  /// Only along the rows. It gives the epilogue's row, and the epilogue has that many.
+  std::optional<RowIndices> scatter = {};
+};
+
 /// A validated matmul, with the pointwise work that follows it.
 struct MatmulProblem {
   static constexpr std::string_view kName = "matmul";
@@ -31,6 +73,10 @@ struct MatmulProblem {
   std::vector<std::int64_t> b_offsets = {0};
   /// Has dims (..., M, N) and no fold. Its first inputs are the sums, one for each view of B.
   codegen::Region epilogue;
+  std::optional<BlockScales> a_scales = {}, b_scales = {};
+  std::optional<Groups> groups = {};
+  /// float32 operands may lose all but 10 bits of their mantissas.
+  bool allows_tf32 = false;
 
   [[nodiscard]] int batch_rank() const { return static_cast<int>(a.dims.size()) - 2; }
   [[nodiscard]] std::int64_t rows() const { return a.dims.end()[-2]; }
