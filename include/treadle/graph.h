@@ -12,6 +12,7 @@
 #include "treadle/norm.h"
 #include "treadle/plan.h"
 #include "treadle/pointwise.h"
+#include "treadle/quantization.h"
 #include "treadle/tensor.h"
 
 namespace treadle {
@@ -50,6 +51,11 @@ class Graph {
 
   /// Pointwise work on the result runs in the same kernel.
   Tensor matmul(Tensor a, Tensor b, const MatmulOptions& options = {});
+
+  /// Values of few bits, and a scale for each block of them.
+  QuantizeResult quantize(Tensor x, const QuantizeOptions& options = {});
+  /// Each value times its block's scale. The scales' leading dims broadcast.
+  Tensor dequantize(Tensor values, Tensor scales, const DequantizeOptions& options = {});
 
   /// A tensor of rank 0 that is compiled into the kernels that use it.
   Tensor constant(double value, DataType type = DataType::kFloat32);

@@ -20,10 +20,17 @@ enum class DataType {
   kFloat8E5M2,
   kInt8,
   kUInt8,
+  /// Only quantisation and views take the last two. Dims and strides of float4 count elements. They
+  /// lie two to a byte along the axis of stride 1, the even one in the low half, so that axis's dim
+  /// and all other strides are even.
+  kFloat4E2M1,
+  /// PyTorch's float8_e8m0fnu: 2^(byte - 127), or NaN for 255.
+  kFloat8E8M0,
 };
 
-/// Bytes in one element.
+/// Bytes in one element, rounded up.
 int size_of(DataType type);
+int bits_in(DataType type);
 /// "float32", "bfloat16" and so on.
 const char* name_of(DataType type);
 

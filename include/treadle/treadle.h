@@ -8,5 +8,6 @@
 #include "treadle/norm.h"
 #include "treadle/plan.h"
 #include "treadle/pointwise.h"
+#include "treadle/quantization.h"
 #include "treadle/system.h"
 #include "treadle/tensor.h"

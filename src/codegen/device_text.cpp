@@ -62,6 +62,8 @@ std::string device_type(DataType type) {
     case DataType::kInt8:
       return "signed char";
     case DataType::kUInt8:
+    case DataType::kFloat4E2M1:
+    case DataType::kFloat8E8M0:
       return "unsigned char";
     case DataType::kBool:
       break;

@@ -34,14 +34,9 @@ cu::MapType map_type(DataType type) {
       return cu::MapType::kInt32;
     case DataType::kInt64:
       return cu::MapType::kInt64;
-    case DataType::kBool:
-    case DataType::kFloat8E4M3:
-    case DataType::kFloat8E5M2:
-    case DataType::kInt8:
-    case DataType::kUInt8:
-      break;
+    default:
+      return cu::MapType::kUInt8;
   }
-  return cu::MapType::kUInt8;
 }
 
 cu::MapSwizzle map_swizzle(int bytes) {
