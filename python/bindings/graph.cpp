@@ -128,10 +128,10 @@ void bind_graph(nb::module_& module) {
       .def("reduce", &reduce, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def(
           "matmul",
-          [](Graph& graph, Tensor a, Tensor b, OptionalName type) {
-            return graph.matmul(a, b, {optional_type(type)});
+          [](Graph& graph, Tensor a, Tensor b, OptionalName type, bool allow_tf32) {
+            return graph.matmul(a, b, {optional_type(type), allow_tf32});
           },
-          any, any, any)
+          any, any, any, nb::arg("allow_tf32") = false)
       .def("reshape", &Graph::reshape)
       .def("slice", &slice)
       .def("transpose", &Graph::transpose)

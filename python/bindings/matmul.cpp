@@ -135,10 +135,12 @@ DataType arithmetic_type(const Array& array) {
 /// Returns a list: the result and, with `keeps`, each argument of the activation.
 nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object,
                 nb::handle activation_name, nb::handle constants, nb::handle interleaved_object,
-                nb::handle dtype, bool keeps, nb::handle out_object, nb::handle stream) {
+                nb::handle allow_tf32_object, nb::handle dtype, bool keeps, nb::handle out_object,
+                nb::handle stream) {
   const Activation activation = Activation::from(activation_name, constants);
   const bool is_activated = activation.kind != Activation::Kind::kNone;
   const bool interleaved = to_bool(interleaved_object, "interleaved");
+  const bool allow_tf32 = to_bool(allow_tf32_object, "allow_tf32");
   Call call(a_object, "a", stream);
   const Array a = readable(call, call.first());
   const Array b = readable(call, call.read(b_object, "b"));
@@ -174,7 +176,7 @@ nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object
   }
 
   PlanKey key = key_of("matmul", arrays, activation);
-  key.add(interleaved);
+  key.add(interleaved, allow_tf32);
   call.run("matmul", std::move(key), arrays, nb::none(), [&](Graph& graph) {
     const auto like_result = [&](const Array& array) {
       return with_axes(array, a.rank() == 1, b.rank() == 1);
@@ -182,7 +184,7 @@ nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object
     std::vector<Tensor> tensors(arrays.size());
     tensors[0] = graph.input(with_axes(a, a.rank() == 1, false));
     tensors[1] = graph.input(with_axes(b, false, b.rank() == 1));
-    std::vector<Tensor> x = {graph.matmul(tensors[0], tensors[1])};
+    std::vector<Tensor> x = {graph.matmul(tensors[0], tensors[1], {.allow_tf32 = allow_tf32})};
     if (bias) {
       tensors[2] = graph.input(like_result(*bias));
       x[0] = graph.pointwise(Pointwise::kAdd, {x[0], tensors[2]});
@@ -233,7 +235,7 @@ void activation_backward(nb::handle grad_object, const nb::sequence& kept,
 
 void bind_matmul(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("matmul", &matmul, any, any, any, any, any, any, any, any, any, any);
+  module.def("matmul", &matmul, any, any, any, any, any, any, any, any, any, any, any);
   module.def("activation_backward", &activation_backward, any, any, any, any, any);
 }
 

@@ -53,7 +53,7 @@ def _name_of(dtype: Any) -> str | None:
 def _matmul(
     arrays: tuple[Any, Any, Any], options: tuple[Any, ...], out: Any, stream: int | None
 ) -> Any:
-    """`options` is (activation, constants, interleaved, the name of a type)."""
+    """`options` is (activation, constants, interleaved, allow_tf32, the name of a type)."""
     torch = sys.modules.get("torch")
     with contextlib.nullcontext() if stream is None else use_stream(arrays[0], stream):
         if (
@@ -78,6 +78,7 @@ def matmul(
     *,
     activation: str | None = None,
     dtype: Any = None,
+    allow_tf32: bool = False,
     out: Array | None = None,
     stream: int | None = None,
 ) -> Any:
@@ -92,6 +93,8 @@ def matmul(
         activation: "relu", "gelu", "gelu_tanh", "silu" or "squared_relu".
         dtype: The result's type or its name. By default it is that of `out`, or else of the wider
             operand. Two 8-bit operands give float32, or int32 if all the work is on integers.
+        allow_tf32: Lets a GPU round float32 operands to 10 bits of mantissa, which is several
+            times as fast. It holds for the gradients too.
         out: Receives the result. It may share no memory with the others, and takes no gradient.
         stream: As for `attention`.
 
@@ -103,7 +106,10 @@ def matmul(
         UnsupportedError: No engine serves the request.
     """
     constants = _constants(activation, (None, *_UNGATED), {})
-    return _matmul((a, b, bias), (activation, constants, False, _name_of(dtype)), out, stream)
+    if not isinstance(allow_tf32, bool):
+        raise InvalidArgumentError(f"allow_tf32 is {allow_tf32!r}, but must be a bool")
+    options = (activation, constants, False, allow_tf32, _name_of(dtype))
+    return _matmul((a, b, bias), options, out, stream)
 
 
 def gated_mlp(
@@ -147,8 +153,9 @@ def gated_mlp(
         )
     names = "x, w1 and bias1"
     try:
-        hidden = _matmul((x, w1, bias1), (activation, values, interleaved, None), None, stream)
+        options = (activation, values, interleaved, False, None)
+        hidden = _matmul((x, w1, bias1), options, None, stream)
         names = "the activation, w2 and bias2"
-        return _matmul((hidden, w2, bias2), (None, NO_CONSTANTS, False, None), None, stream)
+        return _matmul((hidden, w2, bias2), (None, NO_CONSTANTS, False, False, None), None, stream)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{error} (a, b and bias are {names})") from None

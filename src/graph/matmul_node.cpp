@@ -54,6 +54,7 @@ MatmulProblem validate(const MatmulNode& node, TensorTable& tensors) {
   const Argument a = argument_of(tensors, node.a, "a");
   const Argument b = argument_of(tensors, node.b, "b");
   MatmulProblem problem = {.a = matrix_operand(a), .b = matrix_operand(b), .epilogue = {}};
+  problem.allows_tf32 = node.options.allow_tf32;
   const auto refuse_dims = [&](const char* reason) {
     refuse(a.label, " has dims ", a.spec.dims, " and ", b.label, " has ", b.spec.dims, reason);
   };

@@ -162,7 +162,7 @@ def test_a_gate_with_its_bias_and_kept_sums_is_one_kernel():
     before = emulator.counter("launches")
     with emulator.on_device(arrays) as on:
         *inputs, out = on.values()
-        assert len(_core.matmul(*inputs, "situ_glu", [4, 25], False, None, True, out, None)) == 3
+        assert len(_core.matmul(*inputs, "situ_glu", [4, 25], False, False, None, True, out, None)) == 3
     assert emulator.counter("launches") == before + 1
     a, b, bias, out = (x.double() for x in arrays.values())
     assert_close(out, situ_glu(*(a @ b + bias).chunk(2, -1)), bfloat16)
@@ -227,7 +227,7 @@ def test_compiles_whole_with_dynamic_shapes():
 def test_the_operator_passes_pytorchs_checks():
     a, b = (x.requires_grad_() for x in draw(float64, a=(2, 3, 4), b=(4, 6)).values())
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    arguments = (a, b, None, "swiglu", [0.0], True, None, True)
+    arguments = (a, b, None, "swiglu", [0.0], True, False, None, True)
     torch.library.opcheck(torch.ops.treadle.matmul.default, arguments, test_utils=checks)
     assert torch.autograd.gradgradcheck(treadle.matmul, (a, b), fast_mode=True)
     out = treadle.matmul(a, b, activation="gelu")

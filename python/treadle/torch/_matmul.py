@@ -19,7 +19,7 @@ _library = torch.library.Library("treadle", "FRAGMENT")
 # It returns the result and, with `keeps`, each argument of the activation.
 _library.define(
     "matmul(Tensor a, Tensor b, Tensor? bias, str? activation, float[] constants, "
-    "bool interleaved, str? dtype, bool keeps) -> Tensor[]",
+    "bool interleaved, bool allow_tf32, str? dtype, bool keeps) -> Tensor[]",
     tags=_TAGS,
 )
 # It returns the gradient of a @ b + bias.
@@ -68,7 +68,7 @@ def _run_forward(*arguments: Any) -> list[Tensor]:
 
 
 def _fake_forward(a: Tensor, b: Tensor, bias: Tensor | None, *options: Any) -> list[Tensor]:
-    activation, _constants, _interleaved, dtype, keeps = options
+    activation, _constants, _interleaved, _allow_tf32, dtype, keeps = options
     shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1]]
     if b.ndim > 1:
         shape.append(b.shape[-1] // 2 if activation in GATED else b.shape[-1])
@@ -96,7 +96,7 @@ def _run_activation_backward(grad_out: Tensor, kept: Sequence[Tensor], *options:
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    a, b, bias, *ctx.activation, _dtype, _keeps = inputs
+    a, b, bias, *ctx.activation, ctx.allow_tf32, _dtype, _keeps = inputs
     ctx.set_materialize_grads(False)
     ctx.layouts = [None if x is None else (x.shape, x.dtype) for x in (a, b, bias)]
     ctx.wide_type = _wide_type(a, b)
@@ -114,14 +114,16 @@ def _summed(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return x.reshape(shape).to(dtype)
 
 
-def _summed_product(left: Tensor, right: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def _summed_product(
+    left: Tensor, right: Tensor, shape: torch.Size, dtype: torch.dtype, allow_tf32: bool
+) -> Tensor:
     """Return left @ right as the gradient of an operand, which has this shape as a matrix."""
     if len(shape) == 2 and left.ndim > 2:
         # The batch joins the depth, which spares a product for each of its entries.
         left, right = left.mT.flatten(0, -2).mT, right.flatten(0, -2)
     is_summed = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]) != shape[:-2]
     own = _name_of(torch.float32 if is_summed and dtype != torch.float64 else dtype)
-    product = _forward(left, right, None, None, NO_CONSTANTS, False, own, False)[0]
+    product = _forward(left, right, None, None, NO_CONSTANTS, False, allow_tf32, own, False)[0]
     return _summed(product, shape, dtype) if is_summed else product
 
 
@@ -129,7 +131,7 @@ def _differentiate(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
     a, b, *kept = ctx.saved_tensors
     (a_shape, a_type), (b_shape, b_type), bias_layout = ctx.layouts
     grad = gradients[0]
-    found: list[Tensor | None] = [None] * 8
+    found: list[Tensor | None] = [None] * 9
     if grad is None:
         return tuple(found)
     if ctx.activation[0] is not None:
@@ -146,9 +148,13 @@ def _differentiate(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
     if len(a_shape) == 1:
         grad, left = grad.unsqueeze(-2), (1, *a_shape)
     if ctx.needs_input_grad[0]:
-        found[0] = _summed_product(grad, b.view(right).mT, left, a_type).view(a_shape)
+        found[0] = _summed_product(grad, b.view(right).mT, left, a_type, ctx.allow_tf32).view(
+            a_shape
+        )
     if ctx.needs_input_grad[1]:
-        found[1] = _summed_product(a.view(left).mT, grad, right, b_type).view(b_shape)
+        found[1] = _summed_product(a.view(left).mT, grad, right, b_type, ctx.allow_tf32).view(
+            b_shape
+        )
     return tuple(found)
 
 

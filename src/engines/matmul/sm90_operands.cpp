@@ -11,73 +11,6 @@ using graph::Operand;
 using std::int64_t;
 using Offsets = std::vector<int64_t>;
 
-// A copy of longer lines starts each on a line of L2.
-constexpr int kShortLine = 256;
-
-bool is_half(DataType type) { return type == DataType::kFloat16 || type == DataType::kBFloat16; }
-
-// TMA's limits: lines are contiguous, and start on 16 bytes.
-bool has_lines_along(const Operand& operand, const Offsets& offsets, std::size_t axis) {
-  const auto is_aligned = [&operand](int64_t step) {
-    return step >= 0 && step % (16 / size_of(operand.type)) == 0 && step >> 38 == 0;
-  };
-  for (std::size_t other = 0; other < operand.dims.size(); ++other) {
-    if (other != axis && !is_aligned(operand.strides[other])) return false;
-  }
-  return (operand.strides[axis] == 1 || operand.dims[axis] == 1) &&
-         std::ranges::all_of(offsets, is_aligned);
-}
-
-// Filling a box touches 16 bytes at the base.
-bool is_too_small(const Operand& operand) {
-  int64_t span = 1;
-  for (std::size_t axis = 0; axis < operand.dims.size(); ++axis) {
-    span += (operand.dims[axis] - 1) * operand.strides[axis];
-  }
-  return span * size_of(operand.type) < 16;
-}
-
-bool is_row_major(const Operand& operand, const Offsets& offsets) {
-  return has_lines_along(operand, offsets, operand.dims.size() - 1);
-}
-
-/// The copy keeps the order of the last two dims, so that it need not transpose.
-void copy_if_needed(Operand& operand, Offsets& offsets, DataType type, MatmulStages& stages,
-                    std::vector<codegen::Region>& copies) {
-  const std::size_t last = operand.dims.size() - 1;
-  if (operand.type == type && !is_too_small(operand) &&
-      (is_row_major(operand, offsets) || has_lines_along(operand, offsets, last - 1))) {
-    return;
-  }
-  std::vector<int64_t> dims = operand.dims;
-  std::vector<int64_t> strides(dims.size());
-  const bool by_rows =
-      dims[last - 1] == 1 || (dims[last] > 1 && operand.strides[last] <= operand.strides[last - 1]);
-  const std::size_t inner = by_rows ? last : last - 1;
-  const std::size_t outer = by_rows ? last - 1 : last;
-  strides[inner] = 1;
-  strides[outer] =
-      tile::round_up<int64_t>(dims[inner], dims[inner] < kShortLine ? 8 : tile::kPanelColumns);
-  int64_t elements = strides[outer] * dims[outer];
-  for (std::size_t axis = last - 1; axis-- > 0;) {
-    if (operand.strides[axis] == 0) dims[axis] = 1;
-    strides[axis] = dims[axis] == 1 ? 0 : elements;
-    elements *= dims[axis];
-  }
-
-  const int id = stages.temporary(type, {std::ssize(offsets)}, {elements}).id;
-  codegen::Region& copy = copies.emplace_back(codegen::Region{dims, {}, {}, {}, {}});
-  for (int view = 0; view < std::ssize(offsets); ++view) {
-    copy.inputs.push_back({{operand.id, operand.type, dims, operand.strides},
-                           Access::Source::kMemory,
-                           offsets[view]});
-    offsets[view] = view * elements;
-    copy.outputs.push_back({{id, type, dims, strides}, Access::Source::kMemory, offsets[view]});
-    copy.expression.add_result(convert(copy.expression.input(view, operand.type), type));
-  }
-  operand = {id, type, operand.dims, strides};
-}
-
 // wgmma cannot transpose FP8.
 bool stays_float8(const MatmulProblem& problem) {
   const std::size_t last = problem.a.dims.size() - 1;
@@ -112,23 +45,13 @@ MatrixView view_of(Operand operand, Offsets offsets, bool depth_is_last) {
 
 }  // namespace
 
-std::optional<DataType> element_type(const MatmulProblem& problem) {
-  const DataType a = problem.a.type;
-  const DataType b = problem.b.type;
-  if (problem.sum_type() != DataType::kFloat32) return std::nullopt;
-  // Either 16-bit type holds every 8-bit value.
-  const DataType type = is_half(a) ? a : is_half(b) ? b : DataType::kBFloat16;
-  const auto fits = [type](DataType own) { return own == type || size_of(own) == 1; };
-  return fits(a) && fits(b) ? std::optional(type) : std::nullopt;
-}
-
 std::vector<codegen::Region> make_readable(MatmulProblem& problem, MatmulStages& stages) {
   if (stays_float8(problem)) return {};
-  const DataType type = element_type(problem).value_or(DataType::kBFloat16);
+  const DataType type = half_type(problem).value_or(DataType::kBFloat16);
   std::vector<codegen::Region> copies;
   Offsets whole = {0};
-  copy_if_needed(problem.a, whole, type, stages, copies);
-  copy_if_needed(problem.b, problem.b_offsets, type, stages, copies);
+  copy_if_needed(problem.a, whole, type, {}, stages, copies);
+  copy_if_needed(problem.b, problem.b_offsets, type, {}, stages, copies);
   return copies;
 }
 

@@ -1,19 +1,14 @@
 // A matmul's operands as TMA sees them.
 #pragma once
 
-#include <optional>
-
-#include "engines/matmul/stages.h"
+#include "engines/matmul/operand_copies.h"
 #include "engines/row_window_map.h"
 #include "matmul/parameters.h"
 
 namespace treadle::engines::sm90 {
 
-/// The type that both operands are multiplied in, if the tensor cores have one that holds both.
-std::optional<DataType> element_type(const graph::MatmulProblem& problem);
-
-/// Makes both operands readable by TMA, in that type unless both are FP8 along the depth. Returns
-/// the regions that copy those that were not to temporaries of `stages`.
+/// Makes both operands readable by TMA, in their `half_type` unless both are FP8 along the depth.
+/// Returns the regions that copy those that were not to temporaries of `stages`.
 std::vector<codegen::Region> make_readable(graph::MatmulProblem& problem, MatmulStages& stages);
 
 /// Of readable operands.
