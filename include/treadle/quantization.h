@@ -29,7 +29,7 @@ struct DequantizeOptions {
   ScaleLayout scale_layout = ScaleLayout::kStrided;
   /// float32. It multiplies every scale, and has one element, or one for each matrix.
   std::optional<Tensor> global_scale = {};
-  /// float32, float16 or bfloat16. A matmul that alone reads the result does not round to it.
+  /// float32, float16 or bfloat16. A matmul that alone reads the result may round otherwise.
   DataType type = DataType::kFloat32;
 };
 

@@ -20,10 +20,11 @@ enum class DataType {
   kFloat8E5M2,
   kInt8,
   kUInt8,
-  /// Only quantisation and views take the last two. Dims and strides of float4 count elements. They
-  /// lie two to a byte along the axis of stride 1, the even one in the low half, so that axis's dim
-  /// and all other strides are even.
+  /// Only quantisation and views take the last three. Dims and strides of 4-bit types count
+  /// elements. They lie two to a byte along the axis of stride 1, the even one in the low half, so
+  /// that axis's dim and all other strides are even.
   kFloat4E2M1,
+  kInt4,
   /// PyTorch's float8_e8m0fnu: 2^(byte - 127), or NaN for 255.
   kFloat8E8M0,
 };

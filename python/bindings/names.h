@@ -18,7 +18,7 @@ Enum named(const std::string& name, Enum last, const NameOf& name_of) {
 }
 
 inline DataType type_named(const std::string& name) {
-  return named(name, DataType::kUInt8, name_of);
+  return named(name, DataType::kFloat8E8M0, name_of);
 }
 
 inline Pointwise pointwise_named(const std::string& name) {

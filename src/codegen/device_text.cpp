@@ -63,6 +63,7 @@ std::string device_type(DataType type) {
       return "signed char";
     case DataType::kUInt8:
     case DataType::kFloat4E2M1:
+    case DataType::kInt4:
     case DataType::kFloat8E8M0:
       return "unsigned char";
     case DataType::kBool:

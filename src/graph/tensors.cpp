@@ -26,13 +26,16 @@ int size_of(DataType type) {
     case DataType::kInt8:
     case DataType::kUInt8:
     case DataType::kFloat4E2M1:
+    case DataType::kInt4:
     case DataType::kFloat8E8M0:
       return 1;
   }
   support::refuse("type is ", static_cast<int>(type), ", which is not a DataType");
 }
 
-int bits_in(DataType type) { return type == DataType::kFloat4E2M1 ? 4 : 8 * size_of(type); }
+int bits_in(DataType type) {
+  return type == DataType::kFloat4E2M1 || type == DataType::kInt4 ? 4 : 8 * size_of(type);
+}
 
 const char* name_of(DataType type) {
   switch (type) {
@@ -60,6 +63,8 @@ const char* name_of(DataType type) {
       return "uint8";
     case DataType::kFloat4E2M1:
       return "float4_e2m1fn";
+    case DataType::kInt4:
+      return "int4";
     case DataType::kFloat8E8M0:
       return "float8_e8m0fnu";
   }
