@@ -9,22 +9,6 @@
 
 namespace treadle::attention {
 
-/// The sum of `value` over this thread and those before it. `total` gets the whole block's.
-__forceinline__ u32 block_running_sum(u32 value, u32* warp_sums, u32& total) {
-  const int lane = tile::thread_index() % 32;
-  const int warp = tile::thread_index() / 32;
-  value = tile::warp_running_sum(value);
-  if (lane == 31) warp_sums[warp] = value;
-  tile::sync_block();
-  total = 0;
-  for (int other = 0; other < kTableThreads / 32; ++other) {
-    if (other < warp) value += warp_sums[other];
-    total += warp_sums[other];
-  }
-  tile::sync_block();
-  return value;
-}
-
 /// Eight buckets to an octave of visible keys, the most first.
 __forceinline__ int cost_bucket(const Band& band, const TileExtent& extent) {
   const u32 window = static_cast<u32>(band.left) + band.right;
@@ -50,9 +34,9 @@ __forceinline__ void write_sequence_table(const TileOrder<Description>& order, D
   }
   tile::sync_block();
 
-  u32 total = 0;
   const u32 size = buckets[thread];
-  buckets[thread] = static_cast<int>(block_running_sum(size, warp_sums, total) - size);
+  buckets[thread] =
+      static_cast<int>(tile::block_running_sum<kTableThreads>(size, warp_sums).own - size);
   tile::sync_block();
   for (int i = thread; i < table.count; i += kTableThreads) {
     TableEntry<Description> entry = {.sequence = describe(i)};
@@ -66,9 +50,9 @@ __forceinline__ void write_sequence_table(const TileOrder<Description>& order, D
   for (int i = thread; i - thread < table.count; i += kTableThreads) {
     const bool real = i < table.count;
     const u32 tiles = real ? order.shape.units * table.entries[i].tiles_per_unit : 0;
-    const u32 end = tiles_before + block_running_sum(tiles, warp_sums, total);
-    if (real) table.entries[i].tile_end = end;
-    tiles_before += total;
+    const tile::Scanned counted = tile::block_running_sum<kTableThreads>(tiles, warp_sums);
+    if (real) table.entries[i].tile_end = tiles_before + counted.own;
+    tiles_before += counted.total;
   }
 }
 

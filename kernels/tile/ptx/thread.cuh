@@ -94,6 +94,10 @@ __forceinline__ void wait_for_previous_grid() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
-__forceinline__ void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+__forceinline__ void allow_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 }  // namespace treadle::tile
