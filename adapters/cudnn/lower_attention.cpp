@@ -3,6 +3,7 @@
 #include <bit>
 #include <numbers>
 
+#include "dropout_factors.h"
 #include "lowering.h"
 
 namespace treadle::cudnn {
@@ -143,6 +144,19 @@ void read_score_mod(Lowering& lowering, AttentionOptions& options) {
                             gradient ? *gradient : graph.score_gradient()};
 }
 
+/// cuDNN declines these too, and its callers count on that: their references give NaN there.
+void decline_rows_without_keys(Lowering& lowering, const Attention& attention) {
+  const AttentionOptions& options = attention.options;
+  if (options.kv_lengths || lowering.optional_input("k_table")) return;
+  const bool is_shifted = options.diagonal == Diagonal::kBottomRight && options.window_right;
+  const std::int64_t queries = lowering.entry(attention.q).dims[2];
+  const std::int64_t keys = lowering.entry(attention.k).dims[2];
+  if (queries > keys && (is_shifted || options.window_left)) {
+    decline("there are ", queries, " queries and ", keys,
+            " keys; a left bound or a bottom-right mask then needs the padding mask");
+  }
+}
+
 Attention read_attention(Lowering& lowering, bool has_stats) {
   const fe::DataType_t compute = lowering.compute_type();
   const Index q = lowering.input("q");
@@ -170,17 +184,10 @@ Attention read_attention(Lowering& lowering, bool has_stats) {
     options.bias = lowering.read(bias);
   }
   options.sinks = lowering.read(lowering.optional_input("sink_token"));
+  decline_rows_without_keys(lowering, attention);
   read_alibi(lowering, attention, has_stats);
   read_dropout(lowering, options);
   return attention;
-}
-
-std::optional<Tensor> read_page_table(Lowering& lowering, const std::string& role) {
-  const auto table = lowering.optional_input(role);
-  if (table && lowering.entry(*table).ragged_offset) {
-    decline(label_of(lowering.entry(*table)), " is a ragged page table; give a dense one");
-  }
-  return lowering.read(table);
 }
 
 /// Stats and its siblings have a last dim of 1, which Treadle's have only as outputs.
@@ -208,8 +215,8 @@ void lower_forward(Lowering& lowering) {
   const auto max = lowering.optional_output("score_max");
   const auto sum = lowering.optional_output("score_sum_exp");
   auto [q, k, v, q_tensor, k_tensor, v_tensor, options] = read_attention(lowering, stats || max);
-  options.k_page_table = read_page_table(lowering, "k_table");
-  options.v_page_table = read_page_table(lowering, "v_table");
+  options.k_page_table = lowering.read(lowering.optional_input("k_table"));
+  options.v_page_table = lowering.read(lowering.optional_input("v_table"));
   const auto most_keys = lowering.integer("max_seq_len_kv");
   if (options.k_page_table || options.v_page_table) {
     if (!options.kv_lengths && !lowering.optional_input("score"))
@@ -217,13 +224,17 @@ void lower_forward(Lowering& lowering) {
     options.max_kv_length = most_keys;
   }
 
-  const AttentionResult result = lowering.graph().attention(q_tensor, k_tensor, v_tensor, options);
+  Graph& graph = lowering.graph();
+  AttentionResult result = graph.attention(q_tensor, k_tensor, v_tensor, options);
+  if (const auto factors = read_dropout_factors(lowering)) {
+    result.output = output_with_factors(lowering, options, *factors, result.lse);
+  }
   Dims dims = lowering.entry(q).dims;
   dims[3] = lowering.entry(v).dims[3];
   lowering.define("O", {result.output, lowering.held_type(q), dims, row_major(dims)});
   if (stats) define_row_values(lowering, *stats, result.lse, q);
-  if (max) define_row_values(lowering, *max, lowering.graph().softmax_terms(result).max, q);
-  if (sum) define_row_values(lowering, *sum, lowering.graph().softmax_terms(result).sum, q);
+  if (max) define_row_values(lowering, *max, graph.softmax_terms(result).max, q);
+  if (sum) define_row_values(lowering, *sum, graph.softmax_terms(result).sum, q);
   define_dropout_mask(lowering, q, options, lowering.entry(k).dims[2]);
 }
 
@@ -275,7 +286,10 @@ void lower_backward(Lowering& lowering) {
       .lse = lowering.read(lowering.input("stats")),
       .output_gradient = lowering.read(lowering.input("dO")),
       .deterministic = lowering.flag("deterministic") || lowering.options().deterministic};
-  const AttentionGradients gradients = lowering.graph().attention_backward(inputs, options);
+  const auto factors = read_dropout_factors(lowering);
+  const AttentionGradients gradients =
+      factors ? gradients_with_factors(lowering, inputs, options, *factors)
+              : lowering.graph().attention_backward(inputs, options);
   const auto queries = lowering.integer("max_total_q");
   const auto keys = lowering.integer("max_total_kv");
   define_gradient(lowering, "dQ", gradients.q, q, queries);

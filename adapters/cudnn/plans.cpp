@@ -8,7 +8,8 @@ namespace {
 
 /// By id. Callers store the ids, so new engines go at the end. The empty name lets each step
 /// choose.
-constexpr std::array<std::string_view, 5> kEngineNames = {"", "cpu", "sm90", "sm90_decode", "cuda"};
+constexpr auto kEngineNames =
+    std::to_array<std::string_view>({"", "cpu", "sm90", "sm90_decode", "cuda", "sm80"});
 
 template <class Note>
 bool has_note(const std::vector<Note>& notes, Note note) {

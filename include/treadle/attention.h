@@ -65,7 +65,7 @@ struct AttentionOptions {
   /// int32 or int64 (B, pages), read on the device. With a table, K or V is a pool of pages
   /// (pages, H, page size, D), and row j of sequence b is slot j % page size of the page
   /// table[b, j / page size]. Entries past a length are not followed; others are clamped to the
-  /// pool.
+  /// pool. A table of dims (B, 1, pages, 1) may be ragged, which costs a small kernel.
   std::optional<Tensor> k_page_table = {};
   std::optional<Tensor> v_page_table = {};
   /// With a page table: Skv, where that is less than the tables hold.

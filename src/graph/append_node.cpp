@@ -99,6 +99,9 @@ void resolve_transfers(const AppendNode& node, TensorTable& tensors, AppendProbl
                  .k_descale = options.k_descale,
                  .v_descale = options.v_descale},
                 reader);
+  if (reader.k.table_offsets || reader.v.table_offsets) {
+    refuse("a page table is ragged; appending needs a dense one");
+  }
   problem.k = {reader.q, reader.k, reader.k_descale};
   problem.v = {sequence_operand(tensors, v, "v's offsets"), reader.v, reader.v_descale};
   problem.capacity = reader.kv_extent();

@@ -33,6 +33,8 @@ struct SequenceOperand : Operand {
   /// Rank 2, (B, pages). Only K and V of a forward pass have one, and are then not ragged: their
   /// dims are (pages, head, slot, column).
   std::optional<Operand> page_table = {};
+  /// Where each sequence's entries start, if the table is ragged.
+  std::optional<RaggedOperand> table_offsets = {};
 };
 
 struct DropoutOperands {

@@ -11,26 +11,35 @@ using support::refuse;
 
 constexpr std::string_view kKTable = "k_page_table";
 constexpr std::string_view kVTable = "v_page_table";
+constexpr std::string_view kTableOffsets = "a page table's offsets";
 constexpr std::string_view kStarts = "kv_starts";
 constexpr std::string_view kKDescale = "k_descale";
 constexpr std::string_view kVDescale = "v_descale";
 
-Operand table_operand(const Argument& table, const Argument& pool, std::int64_t batch) {
+void resolve_table(TensorTable& tensors, const Argument& table, const Argument& pool,
+                   std::int64_t batch, SequenceOperand& cache) {
   if (pool.spec.ragged) {
     refuse(pool.label, " is ragged and has ", table.label,
            "; a pool of pages must be a dense tensor, with its lengths in kv_lengths");
   }
-  Operand operand = index_operand(table);
+  TensorSpec dense = table.spec;
+  dense.ragged.reset();
+  Operand operand = index_operand({table.label, table.id, dense});
   const auto& dims = table.spec.dims;
-  if (dims.size() == 4 && dims[1] == 1 && dims[3] == 1) {
+  const bool is_padded = dims.size() == 4 && dims[1] == 1 && dims[3] == 1;
+  if (is_padded) {
     operand.dims = {dims[0], dims[2]};
     operand.strides = {operand.strides[0], operand.strides[2]};
   }
-  if (operand.dims.size() != 2 || operand.dims[0] != batch) {
+  if (operand.dims.size() != 2 || operand.dims[0] != batch || (table.spec.ragged && !is_padded)) {
     refuse(table.label, " has dims ", dims, "; it needs a row of pages for each sequence, as (",
-           batch, ", pages) or (", batch, ", 1, pages, 1)");
+           batch, ", 1, pages, 1) or, unless it is ragged, (", batch, ", pages)");
   }
-  return operand;
+  if (table.spec.ragged) {
+    cache.table_offsets = sequence_operand(tensors, table, kTableOffsets).ragged;
+    operand.strides = {0, table.spec.strides[2]};
+  }
+  cache.page_table = std::move(operand);
 }
 
 /// The most rows that one sequence can have.
@@ -91,10 +100,10 @@ void resolve_cache(TensorTable& tensors, const Argument& k, const Argument& v,
                    const AttentionOptions& options, AttentionProblem& problem) {
   const std::int64_t batch = problem.batch();
   if (const auto tensor = options.k_page_table) {
-    problem.k.page_table = table_operand(argument_of(tensors, *tensor, kKTable), k, batch);
+    resolve_table(tensors, argument_of(tensors, *tensor, kKTable), k, batch, problem.k);
   }
   if (const auto tensor = options.v_page_table) {
-    problem.v.page_table = table_operand(argument_of(tensors, *tensor, kVTable), v, batch);
+    resolve_table(tensors, argument_of(tensors, *tensor, kVTable), v, batch, problem.v);
   }
   resolve_extent(options.max_kv_length, problem);
   if (const auto tensor = options.kv_starts) {
@@ -111,6 +120,9 @@ void resolve_cache(TensorTable& tensors, const Argument& k, const Argument& v,
 void add_cache_uses(std::vector<OperandUse>& uses, const AttentionProblem& problem) {
   if (problem.k.page_table) uses.push_back({kKTable, &*problem.k.page_table});
   if (problem.v.page_table) uses.push_back({kVTable, &*problem.v.page_table});
+  for (const SequenceOperand* cache : {&problem.k, &problem.v}) {
+    if (cache->table_offsets) uses.push_back({kTableOffsets, &cache->table_offsets->offsets});
+  }
   if (problem.kv_starts) uses.push_back({kStarts, &*problem.kv_starts});
   if (problem.k_descale) uses.push_back({kKDescale, &*problem.k_descale});
   if (problem.v_descale) uses.push_back({kVDescale, &*problem.v_descale});

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engines/attention/ragged_tables.h"
 #include "engines/attention/sm90_config.h"
 #include "engines/attention/sm90_decode_config.h"
 #include "shipped.h"
@@ -105,6 +106,10 @@ TEST_P(ShippedCacheKernels, HaveALayoutAtEveryShape) {
       }
     }
   }
+}
+
+TEST(ShippedPageTableKernel, CompilesWithoutFaults) {
+  shipped::expect_no_faults("ragged page table", unpack_source(90));
 }
 
 INSTANTIATE_TEST_SUITE_P(Sm90, ShippedCacheKernels, testing::ValuesIn(kVariants),

@@ -33,10 +33,16 @@ def declare(session: Session, tensors: dict[str, Tensor]) -> dict[str, Any]:
     return {name: session.input(values) for name, values in tensors.items()}
 
 
-def check(session: Session, tensors: dict[str, Tensor], theirs: Any, ours: Any) -> list[Tensor]:
+def check(
+    session: Session,
+    tensors: dict[str, Tensor],
+    theirs: Any,
+    ours: Any,
+    last_engine: str = device.ENGINE,
+) -> list[Tensor]:
     results = session.graph.sdpa(**declare(session, tensors), generate_stats=True, **theirs)
     out, stats = session.run(*results)
-    assert engines(session.graph)[-1] == device.ENGINE
+    assert engines(session.graph)[-1] == last_engine
     assert_matches(CUDNN_DEFAULTS | tensors | ours, out, stats.squeeze(-1))
     assert guards_are_intact(out)
     return [out, stats]
@@ -111,8 +117,8 @@ def test_a_scale_and_a_seed_in_host_memory_are_read_at_each_execution() -> None:
     assert set(engines(session.graph)) == {device.ENGINE, POINTWISE_ENGINE}
 
 
-@not_emulated
-def test_pages_are_followed() -> None:
+@pytest.mark.parametrize("is_ragged", device.sample([False, True], emulator=[True]))
+def test_pages_are_followed(is_ragged: bool) -> None:
     session = Session()
     table = integers(4, 0, 2, 5, 1, 3).view(2, 3)
     tensors = {
@@ -121,6 +127,11 @@ def test_pages_are_followed() -> None:
         "v": random(6, 2, 16, 64, seed=1),
     }
     declared = session.input(table.view(2, 1, 3, 1))
+    if is_ragged:
+        # The second sequence has one page, and the buffer ends with it.
+        packed = placed(integers(-1, -1, 4, -1, 0, -1, 2, -1, 5))
+        declared = session.input(packed, [2, 1, 3, 1], [99, 1, 2, 1])
+        declared.set_ragged_offset(session.input(integers(2, 8, 10)))
     theirs = {
         "use_padding_mask": True,
         "seq_len_q": session.input(integers(24, 24)),
@@ -222,6 +233,34 @@ def test_the_backward_pass_gives_every_gradient() -> None:
     assert_gradients_match(
         arguments, dict(zip(("q", "k", "v", "bias", "sinks"), gradients, strict=True))
     )
+
+
+@not_emulated
+def test_dropout_may_come_from_a_mask() -> None:
+    tensors, sinks = operands(), random(1, 4, 1, 1, dtype=torch.float32)
+    rng_state = torch.tensor([5, 6], device=device.MEMORY)
+    mask = dropout.kept(0.25, rng_state, (2, 4, 40, 56)).half()
+    lengths = {"seq_len_q": integers(40, 9), "seq_len_kv": integers(0, 31)}
+
+    def keywords(session: Session) -> dict[str, Any]:
+        return declare(session, lengths | {"sink_token": sinks}) | {
+            "dropout": (session.input(mask), session.by_value(4 / 3), session.by_value(3 / 4)),
+            "use_padding_mask": True,
+        }
+
+    ours = {"dropout": 0.25, "rng_state": rng_state, "sinks": sinks.flatten()}
+    ours |= {"q_lengths": integers(40, 9).flatten(), "kv_lengths": integers(0, 31).flatten()}
+    forward = Session()
+    out, stats = check(forward, tensors, keywords(forward), ours, last_engine=POINTWISE_ENGINE)
+
+    session, grad_out = Session(), random(*out.shape, seed=3)
+    saved = declare(session, tensors | {"o": out, "stats": stats, "dO": grad_out})
+    grad_sinks = session.input(poisoned(sinks.shape, torch.float32))
+    results = session.graph.sdpa_backward(**saved, **keywords(session), dSink_token=grad_sinks)
+    gradients = session.run(*results, grad_sinks)
+    arguments = CUDNN_DEFAULTS | tensors | ours
+    arguments |= {"out": out, "lse": stats.squeeze(-1), "grad_out": grad_out}
+    assert_gradients_match(arguments, dict(zip(("q", "k", "v", "sinks"), gradients, strict=True)))
 
 
 @not_emulated
@@ -368,3 +407,12 @@ def test_what_cannot_be_honoured_is_refused(keywords: Any, error: type, message:
         session.run(
             *session.graph.sdpa(**declare(session, operands()), generate_stats=True, **keywords)
         )
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize(
+    "keywords", [{"use_causal_mask_bottom_right": True}, {"diagonal_band_left_bound": 4}]
+)
+def test_a_band_over_more_queries_than_keys_is_declined_as_in_cudnn(keywords: Any) -> None:
+    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="40 queries and 8 keys"):
+        check(Session(), operands(skv=8), keywords, {})

@@ -162,7 +162,10 @@ def test_a_gate_with_its_bias_and_kept_sums_is_one_kernel():
     before = emulator.counter("launches")
     with emulator.on_device(arrays) as on:
         *inputs, out = on.values()
-        assert len(_core.matmul(*inputs, "situ_glu", [4, 25], False, False, None, True, out, None)) == 3
+        assert (
+            len(_core.matmul(*inputs, "situ_glu", [4, 25], False, False, None, True, out, None))
+            == 3
+        )
     assert emulator.counter("launches") == before + 1
     a, b, bias, out = (x.double() for x in arrays.values())
     assert_close(out, situ_glu(*(a @ b + bias).chunk(2, -1)), bfloat16)

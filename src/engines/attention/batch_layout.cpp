@@ -14,18 +14,24 @@ attention::IndexArray index_array(const graph::Operand& operand, const Execution
 
 attention::RowLayout row_layout(const graph::SequenceOperand& operand, const Execution& execution) {
   attention::RowLayout layout = {};
+  if (operand.ragged) layout = ragged_rows(*operand.ragged, operand.strides[2], execution);
   layout.batch_stride = operand.page_table ? 0 : operand.strides[0];
   layout.head_stride = operand.strides[1];
   layout.row_stride = operand.strides[2];
-  if (const auto& ragged = operand.ragged) {
-    layout.offsets = index_array(ragged->offsets, execution);
-    layout.multiplier = ragged->multiplier;
-    layout.limit = ragged->total_rows ? *ragged->total_rows * layout.row_stride : kUnknownLimit;
-  }
   return layout;
 }
 
 }  // namespace
+
+attention::RowLayout ragged_rows(const graph::RaggedOperand& ragged, std::int64_t row_stride,
+                                 const Execution& execution) {
+  attention::RowLayout layout = {};
+  layout.row_stride = row_stride;
+  layout.offsets = index_array(ragged.offsets, execution);
+  layout.multiplier = ragged.multiplier;
+  layout.limit = ragged.total_rows ? *ragged.total_rows * row_stride : kUnknownLimit;
+  return layout;
+}
 
 attention::BatchLayout batch_layout(const graph::AttentionProblem& problem,
                                     const Execution& execution) {

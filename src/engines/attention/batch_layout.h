@@ -9,6 +9,9 @@
 
 namespace treadle::engines {
 
+attention::RowLayout ragged_rows(const graph::RaggedOperand& ragged, std::int64_t row_stride,
+                                 const Execution& execution);
+
 /// The problem's layout with this execution's addresses filled in.
 attention::BatchLayout batch_layout(const graph::AttentionProblem& problem,
                                     const Execution& execution);

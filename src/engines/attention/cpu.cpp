@@ -10,6 +10,7 @@
 #include "engines/attention/batch_layout.h"
 #include "engines/attention/cpu_host.h"
 #include "engines/attention/cpu_task.h"
+#include "engines/attention/ragged_tables.h"
 
 namespace treadle::engines {
 namespace {
@@ -163,6 +164,7 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device /*devi
 
 }  // namespace
 
-const AttentionEngine kCpuAttention = {.name = "cpu", .decline = cpu::decline, .build = build};
+const AttentionEngine kCpuAttention = {
+    .name = "cpu", .decline = cpu::decline, .build = with_ragged_tables<build>};
 
 }  // namespace treadle::engines

@@ -6,6 +6,7 @@
 
 #include "attention/forward_parameters.h"
 #include "engines/attention/batch_layout.h"
+#include "engines/attention/ragged_tables.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/attention/sm90_config.h"
 #include "engines/attention/sm90_decode.h"
@@ -217,6 +218,6 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
 
 }  // namespace
 
-const AttentionEngine kSm90Attention = {"sm90", decline, build};
+const AttentionEngine kSm90Attention = {"sm90", decline, with_ragged_tables<build>};
 
 }  // namespace treadle::engines

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engines/attention/batch_layout.h"
+#include "engines/attention/ragged_tables.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/attention/sm90_decode_config.h"
 #include "engines/attention/sm90_support.h"
@@ -147,6 +148,6 @@ std::unique_ptr<Executable> sm90::build_decode(const AttentionProblem& problem, 
       problem, layout, choose_decode_shares(problem, layout, sm_count, knobs), device);
 }
 
-const AttentionEngine kSm90Decode = {"sm90_decode", decline, build};
+const AttentionEngine kSm90Decode = {"sm90_decode", decline, with_ragged_tables<build>};
 
 }  // namespace treadle::engines

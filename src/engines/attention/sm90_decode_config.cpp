@@ -189,7 +189,9 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
       2 * problem.kv_extent() + attention::kMostFixedParts * overhead_keys;
   shares.granule_shift = std::countr_zero(static_cast<unsigned>(layout.config.key_block));
   // A short cache is one granule, so no tile is cut and nothing is merged.
-  const int short_keys = least_keys * (slices * lanes >= sm_count ? 4 : 1);
+  int short_keys = least_keys * (slices * lanes >= sm_count ? 4 : 1);
+  // Beside prefills, cutting it would save microseconds and take megabytes of workspace.
+  if (problem.q_extent() > kMostTokens && !problem.batch_invariant) short_keys = 8 * least_keys;
   if (problem.kv_extent() <= short_keys) {
     shares.granule_shift = std::bit_width(static_cast<unsigned>(short_keys - 1));
   }
