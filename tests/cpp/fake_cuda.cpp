@@ -60,17 +60,18 @@ int cuDriverGetVersion(int* version) {
 }
 
 int cuDeviceGetCount(int* count) {
-  *count = 1;
+  *count = setting("FAKE_SECOND_CAPABILITY", 0) == 0 ? 1 : 2;
   return 0;
 }
 
-int cuDeviceGetAttribute(int* value, cu::DeviceAttribute which, int /*device*/) {
+int cuDeviceGetAttribute(int* value, cu::DeviceAttribute which, int device) {
   using enum cu::DeviceAttribute;
-  if (which == kCapabilityMajor) *value = setting("FAKE_CAPABILITY", 90) / 10;
-  if (which == kCapabilityMinor) *value = setting("FAKE_CAPABILITY", 90) % 10;
+  const int capability = setting(device == 0 ? "FAKE_CAPABILITY" : "FAKE_SECOND_CAPABILITY", 90);
+  if (which == kCapabilityMajor) *value = capability / 10;
+  if (which == kCapabilityMinor) *value = capability % 10;
   if (which == kSmCount) *value = 132;
   if (which == kL2Bytes) *value = 50 << 20;
-  if (which == kSharedBytesPerBlockOptIn) *value = 227 << 10;
+  if (which == kSharedBytesPerBlockOptIn) *value = (capability == 80 ? 163 : 227) << 10;
   return 0;
 }
 

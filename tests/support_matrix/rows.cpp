@@ -1,0 +1,133 @@
+#include "rows.h"
+
+namespace treadle::support_matrix {
+namespace {
+
+using enum DataType;
+using Options = AttentionOptions;
+
+const std::vector kFloats = {kFloat16, kBFloat16, kFloat32, kFloat64};
+const std::vector kHalves = {kFloat16, kBFloat16};
+const std::vector kFloat8s = {kFloat8E4M3, kFloat8E5M2};
+const std::vector kNumbers = {kFloat16,    kBFloat16, kFloat32, kFloat64, kFloat8E4M3,
+                              kFloat8E5M2, kInt8,     kUInt8,   kInt32,   kInt64};
+
+struct Shape {
+  std::int64_t queries = 256, k_heads = 4, v_heads = 4, qk_size = 64, v_size = 64;
+};
+
+/// Both passes, unless `backward` is false.
+Tensor attention(Probe& p, const Options& options = {}, Shape s = {}, bool backward = true) {
+  const Tensor q = p.input({2, 4, s.queries, s.qk_size});
+  const Tensor k = p.input({2, s.k_heads, 256, s.qk_size});
+  const Tensor v = p.input({2, s.v_heads, 256, s.v_size});
+  const auto [output, lse] = p.graph.attention(q, k, v, options);
+  if (!backward) return output;
+  const AttentionGradients gradients = p.graph.attention_backward(
+      {q, k, v, output, lse, p.input({2, 4, s.queries, s.v_size})}, options);
+  for (const auto& gradient : {gradients.bias, gradients.sinks}) {
+    if (gradient) p.graph.output(*gradient);
+  }
+  return gradients.q;
+}
+
+Tensor cached(Probe& p, const Options& options, std::int64_t queries = 256) {
+  return attention(p, options, {.queries = queries}, false);
+}
+
+Tensor paged(Probe& p) {
+  const Tensor table = p.indices({2, 1});
+  return cached(p, {.kv_lengths = p.indices({2}), .k_page_table = table, .v_page_table = table});
+}
+
+Tensor float8_cache(Probe& p) {
+  const Tensor cache = p.input({2, 4, 256, 64});
+  return p.graph.attention(p.input({2, 4, 1, 64}, kBFloat16), cache, cache).output;
+}
+
+Tensor packed(Probe& p) {
+  const Ragged rows = {p.indices({3}), 256, 512};
+  const Tensor x = p.graph.input({p.type, {2, 4, 256, 64}, {0, 64, 256, 1}, rows});
+  return p.graph.attention(x, x, x).output;
+}
+
+Tensor append(Probe& p) {
+  const Dims rows = {2, 4, 1, 64};
+  const Dims cache = {2, 4, 256, 64};
+  const Rotary rotary = {p.input({256, 32}), p.input({256, 32})};
+  const AppendInputs inputs = {p.input(rows), p.input(rows), p.input(cache), p.input(cache),
+                               p.indices({2})};
+  return p.graph.append_kv(inputs, {.rotary = rotary}).kv_lengths;
+}
+
+Tensor merge(Probe& p) {
+  const auto part = [&p] {
+    return AttentionResult{p.input({2, 4, 8, 64}),
+                           p.input({2, 4, 8}, p.type == kFloat64 ? kFloat64 : kFloat32)};
+  };
+  return p.graph.merge_attention({part(), part()}).output;
+}
+
+/// Both passes.
+Tensor norm(Probe& p, const std::vector<int>& axes, const Dims& scale_dims, bool centred = true) {
+  const Dims dims = {4, 8, 16, 64};
+  const Tensor x = p.input(dims);
+  const Tensor scale = p.input(scale_dims);
+  const NormResult forward = p.graph.norm(x, {axes, centred, scale});
+  p.graph.output(forward.output);
+  return p.graph.norm_backward({p.input(dims), x, forward.statistics.value(), scale}, {axes}).x;
+}
+
+Tensor matrix(Probe& p) { return p.input({256, 256}); }
+
+Tensor product(Probe& p, Tensor a, Tensor b, const MatmulOptions& options = {}) {
+  return p.graph.matmul(a, p.graph.transpose(b, {1, 0}), options);
+}
+
+}  // namespace
+
+std::vector<Row> rows() {
+  using enum Pointwise;
+  // One line a row.
+  // clang-format off
+  return {
+    {"[Attention](attention.md), forward and backward", kFloats, [](Probe& p) { return attention(p); }},
+    {"Grouped heads, in different ratios for K and V", kHalves, [](Probe& p) { return attention(p, {}, {.k_heads = 2, .v_heads = 1}); }},
+    {"Head sizes of 256 for Q and 40 for V", kHalves, [](Probe& p) { return attention(p, {}, {.qk_size = 256, .v_size = 40}); }},
+    {"Head size 512", kHalves, [](Probe& p) { return attention(p, {}, {.qk_size = 512, .v_size = 512}); }},
+    {"Causal masks and windows", kHalves, [](Probe& p) { return attention(p, {.causal = true, .window_left = 9}); }},
+    {"Lengths read on the device", kHalves, [](Probe& p) { return attention(p, {.q_lengths = p.indices({2}), .kv_lengths = p.indices({2})}); }},
+    {"Packed batches", kHalves, packed},
+    {"An additive bias, and its gradient", kHalves, [](Probe& p) { return attention(p, {.bias = p.input({1, 4, 256, 256})}); }},
+    {"A boolean mask", kHalves, [](Probe& p) { return attention(p, {.bias = p.input({2, 1, 256, 256}, kBool)}); }},
+    {"ALiBi and a soft cap", kHalves, [](Probe& p) { return attention(p, {.softcap = 30, .alibi_slopes = p.input({4})}); }},
+    {"Sinks, and their gradient", kHalves, [](Probe& p) { return attention(p, {.sinks = p.input({4})}); }},
+    {"[Score functions](score-functions.md)", kHalves, [](Probe& p) { return attention(p, {.score_function = {{p.graph.pointwise(kTanh, {p.graph.score()})}}}); }},
+    {"Dropout", kHalves, [](Probe& p) { return attention(p, {.dropout = {{0.1, p.indices({1}), p.indices({1})}}}); }},
+    {"[Decoding](kv-cache.md)", kFloats, [](Probe& p) { return cached(p, {}, 1); }},
+    {"Paged caches", kHalves, paged},
+    {"FP8 caches", kFloat8s, float8_cache},
+    {"Batch invariance", kHalves, [](Probe& p) { return cached(p, {.batch_invariant = true}); }},
+    {"[Appending to a cache](kv-cache.md#appending), with rotary embedding", kFloats, append},
+    {"[Merging attention](kv-cache.md#merging)", kFloats, merge},
+
+    {"[Pointwise operations](fusion.md)", kNumbers, [](Probe& p) { return p.graph.pointwise(kAdd, {matrix(p), p.input({256})}, {p.type}); }},
+    {"Reductions", kNumbers, [](Probe& p) { return p.graph.reduce(Reduction::kSum, matrix(p), {0}); }},
+    {"Views and concatenation", kNumbers, [](Probe& p) { return p.graph.concatenate({matrix(p), p.graph.transpose(matrix(p), {1, 0})}, 0); }},
+
+    {"[LayerNorm](norms.md), forward and backward", kFloats, [](Probe& p) { return norm(p, {3}, {64}); }},
+    {"RMSNorm", kFloats, [](Probe& p) { return norm(p, {3}, {64}, false); }},
+    {"Adaptive LayerNorm", kFloats, [](Probe& p) { return norm(p, {3}, {4, 1, 1, 64}); }},
+    {"Instance norm", kFloats, [](Probe& p) { return norm(p, {2, 3}, {8, 1, 1}); }},
+    {"Batch norm", kFloats, [](Probe& p) { return norm(p, {0, 2, 3}, {8, 1, 1}); }},
+
+    {"[Matmul](matmul.md)", kFloats, [](Probe& p) { return product(p, matrix(p), matrix(p)); }},
+    {"Matmul of 8-bit operands", {kFloat8E4M3, kFloat8E5M2, kInt8}, [](Probe& p) { return product(p, matrix(p), matrix(p)); }},
+    {"Matmul of bfloat16 by 8-bit weights", {kFloat8E4M3, kFloat8E5M2, kInt8}, [](Probe& p) { return product(p, p.input({256, 256}, kBFloat16), matrix(p)); }},
+    {"Matmul in TF32", {kFloat32}, [](Probe& p) { return product(p, matrix(p), matrix(p), {.allow_tf32 = true}); }},
+    {"Matmul with an epilogue", kHalves, [](Probe& p) { return p.graph.pointwise(kGelu, {product(p, matrix(p), matrix(p))}); }},
+  };
+  // clang-format on
+}
+
+}  // namespace treadle::support_matrix
