@@ -31,7 +31,9 @@ constexpr std::array kTypeNames = {"NOT_SET",
                                    "FP8_E8M0",
                                    "FP8_E5M3",
                                    "FP4_E2M1",
-                                   "INT4"};
+                                   "INT4",
+                                   "COMPLEX_FP32",
+                                   "COMPLEX_FP64"};
 
 void check_limit(std::size_t count, std::size_t most, const char* what) {
   if (count > most) refuse("the graph has ", count, ' ', what, "; the most is ", most);

@@ -42,13 +42,14 @@ Tensor output_with_factors(Lowering& lowering, AttentionOptions options, Tensor 
   options.bias = add_to_bias(graph, options, log_factors);
   const AttentionResult kept = graph.attention(lowering.read(q), lowering.read(lowering.input("k")),
                                                lowering.read(lowering.input("v")), options);
-  const Tensor has_keys =
-      graph.pointwise(kGreater, {lse, graph.constant(-std::numeric_limits<double>::infinity())});
-  const Tensor ratio = graph.pointwise(kExp, {graph.pointwise(kSub, {kept.lse, lse})});
   Dims rows = lowering.entry(q).dims;
   rows[3] = 1;
-  const Tensor share =
-      graph.reshape(graph.pointwise(kSelect, {ratio, graph.constant(0), has_keys}), rows);
+  lse = graph.reshape(lse, rows);
+  const Tensor has_keys =
+      graph.pointwise(kGreater, {lse, graph.constant(-std::numeric_limits<double>::infinity())});
+  const Tensor ratio =
+      graph.pointwise(kExp, {graph.pointwise(kSub, {graph.reshape(kept.lse, rows), lse})});
+  const Tensor share = graph.pointwise(kSelect, {ratio, graph.constant(0), has_keys});
   return graph.pointwise(kMul, {kept.output, share}, {.type = lowering.held_type(q)});
 }
 

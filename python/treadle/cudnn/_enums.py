@@ -27,7 +27,8 @@ def _numbered(name: str, members: str) -> Any:
 data_type = _numbered(
     "data_type",
     "NOT_SET FLOAT DOUBLE HALF INT8 INT32 INT8x4 UINT8 UINT8x4 INT8x32 BFLOAT16 INT64 BOOLEAN "
-    "BYTE_BOOLEAN FP8_E4M3 FP8_E5M2 FAST_FLOAT_FOR_FP8 FP8_E8M0 FP8_E5M3 FP4_E2M1 INT4",
+    "BYTE_BOOLEAN FP8_E4M3 FP8_E5M2 FAST_FLOAT_FOR_FP8 FP8_E8M0 FP8_E5M3 FP4_E2M1 INT4 "
+    "COMPLEX_FP32 COMPLEX_FP64",
 )
 tensor_reordering = _numbered("tensor_reordering", "NONE INT8x32 F16x16 F8_128x4")
 scalar_type = _numbered("scalar_type", "RUNTIME_PARAM COMPILE_TIME_CONST")

@@ -1,6 +1,7 @@
 // The options of every operation but attention. Each setter names an entry of a generic node.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <string>
 #include <type_traits>
@@ -210,12 +211,6 @@ class Matmul_attributes : public detail::Attributes<Matmul_attributes> {
   auto& set_k_override(const detail::Tensor& depth) { return input("k_override", depth); }
 };
 
-// The operations from here on are recorded, and declined.
-
-class Conv_fprop_attributes : public detail::ConvolutionAttributes<Conv_fprop_attributes> {};
-class Conv_dgrad_attributes : public detail::ConvolutionAttributes<Conv_dgrad_attributes> {};
-class Conv_wgrad_attributes : public detail::ConvolutionAttributes<Conv_wgrad_attributes> {};
-
 class Block_scale_quantize_attributes : public detail::Attributes<Block_scale_quantize_attributes> {
  public:
   auto& set_block_size(std::int32_t size) { return integer("block_size", size); }
@@ -228,7 +223,22 @@ class Block_scale_dequantize_attributes
   auto& set_block_size(const std::vector<std::int32_t>& sizes) {
     return with("block_size", treadle::cudnn::Dims(sizes.begin(), sizes.end()));
   }
-  auto& set_block_size(std::int32_t size) { return with("block_size", treadle::cudnn::Dims{size}); }
+  auto& set_block_size(const std::int32_t* sizes, std::int32_t count = 1) {
+    for (std::int32_t place = 0; place < count; ++place) set_block_size(sizes[place], place);
+    return *this;
+  }
+  /// Earlier places that are not set hold 1.
+  Block_scale_dequantize_attributes& set_block_size(std::int32_t size, std::int32_t place = 0) {
+    if (place < 0) return *this;
+    using treadle::cudnn::Dims;
+    auto& sizes = std::get<Dims>(node.attributes.try_emplace("block_size", Dims()).first->second);
+    sizes.resize(std::max(sizes.size(), static_cast<std::size_t>(place) + 1), 1);
+    sizes[place] = size;
+    return *this;
+  }
+  [[nodiscard]] bool get_is_negative_scale() const {
+    return node.attributes.count("is_negative_scale") > 0;
+  }
   auto& set_is_negative_scale(bool on) { return flag("is_negative_scale", on); }
 };
 class Moe_grouped_matmul_attributes : public detail::Attributes<Moe_grouped_matmul_attributes> {
@@ -236,5 +246,13 @@ class Moe_grouped_matmul_attributes : public detail::Attributes<Moe_grouped_matm
   auto& set_mode(MoeGroupedMatmulMode_t mode) { return flag("mode", mode); }
   auto& set_top_k(std::int32_t count) { return integer("top_k", count); }
 };
+class Moe_grouped_matmul_bwd_attributes
+    : public detail::Attributes<Moe_grouped_matmul_bwd_attributes> {};
+
+// The operations from here on are recorded, and declined.
+
+class Conv_fprop_attributes : public detail::ConvolutionAttributes<Conv_fprop_attributes> {};
+class Conv_dgrad_attributes : public detail::ConvolutionAttributes<Conv_dgrad_attributes> {};
+class Conv_wgrad_attributes : public detail::ConvolutionAttributes<Conv_wgrad_attributes> {};
 
 }  // namespace cudnn_frontend::graph

@@ -2,12 +2,15 @@
 // pin plans, so new members go at the end.
 #pragma once
 
+#include <cstddef>
+
 namespace cudnn_frontend {
 
 // clang-format off
 enum class DataType_t {
   NOT_SET, FLOAT, DOUBLE, HALF, INT8, INT32, INT8x4, UINT8, UINT8x4, INT8x32, BFLOAT16, INT64,
   BOOLEAN, BYTE_BOOLEAN, FP8_E4M3, FP8_E5M2, FAST_FLOAT_FOR_FP8, FP8_E8M0, FP8_E5M3, FP4_E2M1, INT4,
+  COMPLEX_FP32, COMPLEX_FP64,
 };
 enum class TensorReordering_t { NONE, INT8x32, F16x16, F8_128x4 };
 
@@ -62,6 +65,26 @@ enum class error_code_t {
   HEURISTIC_QUERY_FAILED, UNSUPPORTED_GRAPH_FORMAT, CUDA_API_FAILED, CUDNN_BACKEND_API_FAILED,
   INVALID_CUDA_DEVICE, HANDLE_ERROR, INVALID_VALUE, NVRTC_COMPILATION_FAILED,
 };
+
+namespace detail {
+
+/// 0 for NOT_SET.
+constexpr std::size_t get_element_size_in_bits(DataType_t type) {
+  using T = DataType_t;
+  switch (type) {
+    case T::NOT_SET: return 0;
+    case T::BOOLEAN: return 1;
+    case T::FP4_E2M1: case T::INT4: return 4;
+    case T::HALF: case T::BFLOAT16: return 16;
+    case T::FLOAT: case T::INT32: case T::INT8x4: case T::UINT8x4: return 32;
+    case T::DOUBLE: case T::INT64: case T::COMPLEX_FP32: return 64;
+    case T::COMPLEX_FP64: return 128;
+    case T::INT8x32: return 256;
+    default: return 8;
+  }
+}
+
+}  // namespace detail
 // clang-format on
 
 }  // namespace cudnn_frontend

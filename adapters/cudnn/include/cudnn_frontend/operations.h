@@ -154,6 +154,24 @@ class Operations {
   Tensor matmul(T a, T b, const graph::Matmul_attributes& options) {
     return add_one("matmul", numbered(options.node, {a, b}), {}, "C");
   }
+  Tensor moe_grouped_matmul(T token, T weight, T starts, T token_index, T token_ks,
+                            const graph::Moe_grouped_matmul_attributes& options) {
+    return add_one("moe_grouped_matmul",
+                   numbered(options.node, {token, weight, starts, token_index, token_ks}), {},
+                   "Output");
+  }
+  Tensor moe_grouped_matmul_bwd(T output_gradient, T token, T starts,
+                                const graph::Moe_grouped_matmul_bwd_attributes& options) {
+    return add_one("moe_grouped_matmul_bwd",
+                   numbered(options.node, {output_gradient, token, starts}), {}, "DWeight");
+  }
+  Results<2> block_scale_quantize(T x, const graph::Block_scale_quantize_attributes& options) {
+    return add<2>("block_scale_quantize", numbered(options.node, {x}), {}, {"Y", "scale"});
+  }
+  Tensor block_scale_dequantize(T x, T scale,
+                                const graph::Block_scale_dequantize_attributes& options) {
+    return add_one("block_scale_dequantize", numbered(options.node, {x, scale}), {}, "Y");
+  }
 
   // These have no kernel yet, so a graph that holds one is declined.
 
@@ -165,19 +183,6 @@ class Operations {
   }
   Tensor conv_wgrad(T loss, T image, const graph::Conv_wgrad_attributes& options) {
     return add_one("conv_wgrad", numbered(options.node, {loss, image}), {}, "DW");
-  }
-  Tensor moe_grouped_matmul(T token, T weight, T starts, T token_index, T token_ks,
-                            const graph::Moe_grouped_matmul_attributes& options) {
-    return add_one("moe_grouped_matmul",
-                   numbered(options.node, {token, weight, starts, token_index, token_ks}), {},
-                   "Output");
-  }
-  Results<2> block_scale_quantize(T x, const graph::Block_scale_quantize_attributes& options) {
-    return add<2>("block_scale_quantize", numbered(options.node, {x}), {}, {"Y", "scale"});
-  }
-  Tensor block_scale_dequantize(T x, T scale,
-                                const graph::Block_scale_dequantize_attributes& options) {
-    return add_one("block_scale_dequantize", numbered(options.node, {x, scale}), {}, "Y");
   }
   Results<4> sdpa_fp8(T q, T k, T v, T descale_q, T descale_k, T descale_v, T descale_s, T scale_s,
                       T scale_o, const graph::SDPA_fp8_attributes& options) {
