@@ -64,6 +64,11 @@ int cuDeviceGetCount(int* count) {
   return 0;
 }
 
+int cuDeviceGet(int* device, int index) {
+  *device = index;
+  return 0;
+}
+
 int cuDeviceGetAttribute(int* value, cu::DeviceAttribute which, int device) {
   using enum cu::DeviceAttribute;
   const int capability = setting(device == 0 ? "FAKE_CAPABILITY" : "FAKE_SECOND_CAPABILITY", 90);
