@@ -51,6 +51,12 @@ class Graph {
 
   /// Pointwise work on the result runs in the same kernel.
   Tensor matmul(Tensor a, Tensor b, const MatmulOptions& options = {});
+  /// Multiplies each group of A's rows by its expert's matrix in B. It fuses as `matmul` does.
+  Tensor grouped_matmul(Tensor a, Tensor b, Tensor offsets,
+                        const GroupedMatmulOptions& options = {});
+  /// The gradient at B of `grouped_matmul` for each group, when `b` is the gradient at its result.
+  Tensor grouped_weight_gradient(Tensor a, Tensor b, Tensor offsets,
+                                 const WeightGradientOptions& options = {});
 
   /// Values of few bits, and a scale for each block of them.
   QuantizeResult quantize(Tensor x, const QuantizeOptions& options = {});

@@ -54,6 +54,25 @@ Tensor slice(Graph& graph, Tensor tensor, const nb::list& slices) {
 
 using OptionalTensor = std::optional<Tensor>;
 
+GroupOffsets offsets_form(bool are_starts) {
+  return are_starts ? GroupOffsets::kStarts : GroupOffsets::kBounds;
+}
+
+Tensor grouped_matmul(Graph& graph, Tensor a, Tensor b, Tensor offsets, bool are_starts,
+                      OptionalTensor gather, OptionalTensor scatter,
+                      std::optional<std::int64_t> result_rows, OptionalTensor scale,
+                      OptionalTensor bias, OptionalName type) {
+  return graph.grouped_matmul(
+      a, b, offsets,
+      {offsets_form(are_starts), gather, scatter, result_rows, scale, bias, optional_type(type)});
+}
+
+Tensor weight_gradient(Graph& graph, Tensor a, Tensor b, Tensor offsets, bool are_starts,
+                       OptionalTensor gather_a, OptionalTensor gather_b, OptionalName type) {
+  return graph.grouped_weight_gradient(
+      a, b, offsets, {offsets_form(are_starts), gather_a, gather_b, optional_type(type)});
+}
+
 nb::tuple norm(Graph& graph, Tensor x, std::vector<int> axes, bool subtract_mean,
                OptionalTensor scale, OptionalTensor bias, Scalar epsilon, OptionalName type,
                const std::optional<std::tuple<Tensor, Tensor, Scalar>>& running,
@@ -132,6 +151,8 @@ void bind_graph(nb::module_& module) {
             return graph.matmul(a, b, {optional_type(type), allow_tf32});
           },
           any, any, any, nb::arg("allow_tf32") = false)
+      .def("grouped_matmul", &grouped_matmul, any, any, any, any, any, any, any, any, any, any)
+      .def("grouped_weight_gradient", &weight_gradient, any, any, any, any, any, any, any)
       .def("reshape", &Graph::reshape)
       .def("slice", &slice)
       .def("transpose", &Graph::transpose)

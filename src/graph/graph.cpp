@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "graph/grouped_matmul.h"
 #include "graph/results.h"
 #include "graph/score_function.h"
 #include "graph/state.h"
@@ -109,6 +110,16 @@ AttentionResult Graph::merge_attention(const std::vector<AttentionResult>& parts
 
 Tensor Graph::matmul(Tensor a, Tensor b, const MatmulOptions& options) {
   return state().add(graph::add_matmul(state().tensors, a, b, options));
+}
+
+Tensor Graph::grouped_matmul(Tensor a, Tensor b, Tensor offsets,
+                             const GroupedMatmulOptions& options) {
+  return state().add(graph::add_grouped_matmul(state().tensors, a, b, offsets, options));
+}
+
+Tensor Graph::grouped_weight_gradient(Tensor a, Tensor b, Tensor offsets,
+                                      const WeightGradientOptions& options) {
+  return state().add(graph::add_weight_gradient(state().tensors, a, b, offsets, options));
 }
 
 NormResult Graph::norm(Tensor x, const NormOptions& options) {

@@ -4,6 +4,8 @@
 #include <functional>
 #include <numeric>
 
+#include "graph/grouped_matmul.h"
+#include "graph/groups.h"
 #include "graph/results.h"
 #include "support/text.h"
 
@@ -32,12 +34,12 @@ Operand matrix_operand(const Argument& argument) {
   return dense_operand(argument);
 }
 
-DataType sum_type(DataType a, DataType b) {
+}  // namespace
+
+DataType sum_type_of(DataType a, DataType b) {
   if (a == DataType::kFloat64 || b == DataType::kFloat64) return DataType::kFloat64;
   return is_integer(a) && is_integer(b) ? DataType::kInt32 : DataType::kFloat32;
 }
-
-}  // namespace
 
 std::int64_t MatmulProblem::batch() const {
   return std::reduce(a.dims.begin(), a.dims.end() - 2, std::int64_t{1}, std::multiplies());
@@ -55,6 +57,10 @@ MatmulProblem validate(const MatmulNode& node, TensorTable& tensors) {
   const Argument b = argument_of(tensors, node.b, "b");
   MatmulProblem problem = {.a = matrix_operand(a), .b = matrix_operand(b), .epilogue = {}};
   problem.allows_tf32 = node.options.allow_tf32;
+  if (node.grouping) {
+    validate_groups(node, tensors, problem);
+    return problem;
+  }
   const auto refuse_dims = [&](const char* reason) {
     refuse(a.label, " has dims ", a.spec.dims, " and ", b.label, " has ", b.spec.dims, reason);
   };
@@ -76,7 +82,7 @@ MatmulProblem validate(const MatmulNode& node, TensorTable& tensors) {
   dims.back() = problem.columns();
   std::vector<int> row_major(dims.size());
   std::iota(row_major.begin(), row_major.end(), 0);
-  const DataType sums = sum_type(problem.a.type, problem.b.type);
+  const DataType sums = sum_type_of(problem.a.type, problem.b.type);
   const Operand result = dense_operand(describe_result(tensors, node.result, "the product",
                                                        node.options.type.value_or(sums), dims,
                                                        tensors[node.result.id].layout, row_major));
@@ -91,6 +97,7 @@ MatmulProblem validate(const MatmulNode& node, TensorTable& tensors) {
 
 std::vector<OperandUse> operands_of(const MatmulProblem& problem) {
   std::vector<OperandUse> uses = {{"a", &problem.a}, {"b", &problem.b}};
+  if (problem.groups) add_uses(uses, *problem.groups);
   for (const OperandUse& use : operands_of(problem.epilogue)) {
     if (use.operand->id != kSums) uses.push_back(use);
   }

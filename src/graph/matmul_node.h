@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "codegen/region.h"
@@ -12,11 +13,18 @@
 
 namespace treadle::graph {
 
+/// What the caller gave a grouped matmul or a weight gradient, besides the operands.
+struct Grouping {
+  Tensor offsets;
+  std::variant<GroupedMatmulOptions, WeightGradientOptions> options;
+};
+
 /// A matmul as the caller described it.
 struct MatmulNode {
   Tensor a, b;
   MatmulOptions options;
   Tensor result;
+  std::optional<Grouping> grouping = {};
 };
 
 /// The id of an epilogue's inputs that are sums of the product, and not in memory.
@@ -89,6 +97,8 @@ struct MatmulProblem {
     return batch() > 0 && rows() > 0 && columns() > 0 && depth() > 0;
   }
 };
+
+DataType sum_type_of(DataType a, DataType b);
 
 /// Adds the result of a new node to `tensors`. Checks the handles and nothing else.
 MatmulNode add_matmul(TensorTable& tensors, Tensor a, Tensor b, const MatmulOptions& options);

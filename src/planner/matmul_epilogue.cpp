@@ -45,14 +45,43 @@ std::vector<Columns> views_in(const Region& region, const Access& product) {
   return views.size() <= 2 ? views : std::vector<Columns>();
 }
 
+/// Gives a region over the rows of all groups the axis of the experts, along which nothing moves.
+void add_expert_axis(Region& region, std::int64_t experts) {
+  region.dims.insert(region.dims.begin(), experts);
+  if (!region.reduced.empty()) region.reduced.insert(region.reduced.begin(), false);
+  for (std::vector<Access>* accesses : {&region.inputs, &region.outputs}) {
+    for (Access& access : *accesses) {
+      access.dims = region.dims;
+      access.strides.insert(access.strides.begin(), 0);
+    }
+  }
+}
+
+bool every_result_reads(const Region& region, int id) {
+  const codegen::Expression& expression = region.expression;
+  const auto is_read = [&](int index) {
+    const codegen::Term& term = expression.terms()[index];
+    return term.op == codegen::Op::kInput && region.inputs[term.detail].id == id;
+  };
+  return std::ranges::all_of(expression.results(), [&](int result) {
+    return std::ranges::any_of(expression.reach({&result, 1}), is_read);
+  });
+}
+
 void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
   const Access product = problem.epilogue.outputs[0];
   const Region* reader = neighbours.reader_of(product.id);
   if (reader == nullptr) return;
-  const std::vector<Columns> views = views_in(*reader, product);
+  Region region = *reader;
+  if (problem.groups && !problem.groups->along_depth) {
+    // A result that owes nothing to the product is needed on the rows of no group too.
+    if (!every_result_reads(region, product.id)) return;
+    add_expert_axis(region, problem.batch());
+  }
+  const std::vector<Columns> views = views_in(region, product);
   const bool is_kept = neighbours.is_used_beyond(product.id, reader);
   // A product that is kept must be computed whole, so the views must share out its columns.
-  const std::int64_t width = reader->dims.empty() ? 0 : reader->dims.back();
+  const std::int64_t width = region.dims.empty() ? 0 : region.dims.back();
   const auto products = static_cast<std::int64_t>(views.size());
   const bool are_apart = products < 2 || (std::abs(views[0].first - views[1].first) ==
                                           (views[0].step == 1 ? width : 1));
@@ -60,8 +89,11 @@ void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
                           (views.empty() || views[0].step <= products);
   const bool has_room = std::ssize(reader->outputs) + products <= codegen::kMostOutputs;
   if (views.empty() || (is_kept && !(is_covered && has_room))) return;
+  // Each view has its own columns of the scale and the bias.
+  const std::span<const Access> own_inputs = std::span(problem.epilogue.inputs).subspan(1);
+  if (region.inputs.size() + views.size() * own_inputs.size() > codegen::kMostInputs) return;
 
-  const Region region = neighbours.take(reader);
+  neighbours.take(reader);
   Region epilogue = {.dims = region.dims,
                      .reduced = {},
                      .inputs = {},
@@ -75,7 +107,17 @@ void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
   sums.dims = region.dims;
   std::vector<Value> rounded;
   rounded.reserve(views.size());
-  while (rounded.size() < views.size()) rounded.push_back(convert(add_input(sums), product.type));
+  while (rounded.size() < views.size()) rounded.push_back(add_input(sums));
+  for (std::size_t view = 0; view < views.size(); ++view) {
+    std::vector<Value> values = {rounded[view]};
+    for (Access input : own_inputs) {
+      input.dims = region.dims;
+      input.offset += views[view].first * input.strides.back();
+      input.strides.back() *= views[view].step;
+      values.push_back(add_input(input));
+    }
+    rounded[view] = epilogue.expression.apply(problem.epilogue.expression, values)[0];
+  }
   std::vector<Value> arguments;
   arguments.reserve(region.inputs.size());
   for (auto next = rounded.begin(); const Access& input : region.inputs) {
@@ -102,7 +144,7 @@ void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
 /// of a few rows each then share their tiles, and B is read once.
 bool fold_batch_into_rows(graph::MatmulProblem& problem) {
   const int axis = problem.batch_rank() - 1;
-  if (axis < 0 || !problem.has_sums()) return false;
+  if (axis < 0 || problem.groups || !problem.has_sums()) return false;
   const std::int64_t count = problem.a.dims[axis];
   const std::int64_t rows = problem.rows();
   std::vector<graph::Operand*> with_rows = {&problem.a};

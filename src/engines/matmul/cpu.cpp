@@ -7,6 +7,7 @@
 #include "engines/cpu/thread_pool.h"
 #include "engines/knobs.h"
 #include "engines/matmul/cpu_block.h"
+#include "engines/matmul/cpu_grouped.h"
 #include "engines/matmul/engines.h"
 #include "engines/matmul/stages.h"
 #include "engines/pointwise/engines.h"
@@ -130,6 +131,10 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
 
   MatmulProblem problem = given;
   auto stages = std::make_unique<MatmulStages>(problem);
+  if (problem.groups) {
+    stages->add(grouped_matmul(problem, threads, kernel_of(vector_bytes), vector_bytes));
+    return stages;
+  }
   const bool has_sums = problem.has_sums();
   std::optional<codegen::Region> rest;
   if (!has_sums || !only_stores(problem)) rest = stages->defer_epilogue(problem, has_sums ? 1 : 0);

@@ -138,6 +138,7 @@ class Sm90Matmul final : public Executable {
 
 std::optional<std::string> decline(const MatmulProblem& problem, Device device) {
   if (auto reason = sm90::decline_device(device)) return reason;
+  if (problem.groups) return "it does not serve groups of rows";
   if (!half_type(problem)) {
     return concat("a has type ", name_of(problem.a.type), " and b has ", name_of(problem.b.type),
                   "; they must be float16 or bfloat16 alike, or 8-bit and not both integers");

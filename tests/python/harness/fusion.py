@@ -122,6 +122,8 @@ class Fusion:
         self._outputs: list[tuple[Value, Tensor]] = []
         # Those that a plan may use.
         self._engines = {ENGINE}
+        # How often `run` executes the plan, with nothing cleaned in between.
+        self.launches = 1
 
     def input(self, values: Tensor, *, shift: int = 0, name: str = "", **layout: object) -> Value:
         """`shift` moves the tensor off its alignment by so many elements."""
@@ -207,7 +209,8 @@ class Fusion:
             for tensor in [workspace, *(x for _, x in bound)] if device.NAME == "emulator" else []:
                 registry.add(tensor.untyped_storage())
             addresses = [(handle, tensor.data_ptr()) for handle, tensor in bound]
-            plan.execute(addresses, workspace.data_ptr(), 0)
+            for _ in range(self.launches):
+                plan.execute(addresses, workspace.data_ptr(), 0)
         assert all(map(memory.guards_are_intact, [workspace, *(x for _, x in self._outputs)]))
         return plan
 

@@ -1,0 +1,38 @@
+#include "graph/groups.h"
+
+#include "support/text.h"
+
+namespace treadle::graph {
+
+using support::refuse;
+
+Operand index_list(const Argument& argument) {
+  Operand operand = index_operand(argument);
+  if (operand.dims.size() != 1 || operand.dims[0] >= kDimLimit) {
+    refuse(argument.label, " has dims ", operand.dims, "; it needs one dim, of less than 2^30");
+  }
+  return operand;
+}
+
+Groups groups_of(TensorTable& tensors, Tensor offsets, GroupOffsets form) {
+  const Argument argument = argument_of(tensors, offsets, "offsets");
+  Groups groups = {.offsets = index_list(argument)};
+  groups.count = groups.offsets.dims[0] - (form == GroupOffsets::kStarts ? 0 : 1);
+  if (groups.count < 0) refuse(argument.label, " is empty; G groups have G + 1 bounds");
+  return groups;
+}
+
+std::optional<RowIndices> row_indices_of(TensorTable& tensors, std::optional<Tensor> indices,
+                                         std::string_view role, std::int64_t rows) {
+  if (!indices) return std::nullopt;
+  return RowIndices{index_list(argument_of(tensors, *indices, role)), rows};
+}
+
+void add_uses(std::vector<OperandUse>& uses, const Groups& groups) {
+  uses.push_back({"offsets", &groups.offsets});
+  if (groups.gather_a) uses.push_back({"gather", &groups.gather_a->indices});
+  if (groups.gather_b) uses.push_back({"gather_b", &groups.gather_b->indices});
+  if (groups.scatter) uses.push_back({"scatter", &groups.scatter->indices});
+}
+
+}  // namespace treadle::graph
