@@ -16,6 +16,14 @@ inline constexpr int kDepth = 64;
 inline constexpr int kOutputBuffers = 2;
 inline constexpr int kOutputBufferBytes = 16 * tile::kPanelRowBytes;
 
+/// Outputs of the epilogue that may leave through those buffers.
+inline constexpr int kMostStaged = 3;
+/// The threads that bring gathered rows and scales.
+inline constexpr int kCopiers = 64;
+
+/// What the groups divide: the rows of A, or the depth.
+enum class Grouping : int { kNone, kRows, kDepth };
+
 /// The operand that the two blocks of a cluster share.
 enum class Share : int { kNothing, kLeft, kRight };
 
@@ -27,11 +35,18 @@ struct Side {
   bool is_shared;
   /// Each slab is from its own view of the operand.
   bool is_paired;
+  /// Its rows in memory are found by an index, so the copiers bring it and not TMA.
+  bool is_gathered;
+  /// Neighbouring lines that share one of a stage's scales; 0 if it has none.
+  int scale_run;
 
   [[nodiscard]] constexpr int slab_bytes() const {
     return along_depth ? tile::tile_bytes(lines, kDepth) : tile::tile_bytes(kDepth, lines);
   }
   [[nodiscard]] constexpr int bytes() const { return slabs * slab_bytes(); }
+  [[nodiscard]] constexpr int scales() const {
+    return scale_run == 0 ? 0 : slabs * lines / scale_run;
+  }
   /// Each block of a cluster fetches half the box for both.
   [[nodiscard]] constexpr int box_rows() const {
     return (along_depth ? lines : kDepth) / (is_shared ? 2 : 1);
@@ -51,29 +66,50 @@ struct Config {
   int products;
   /// The outermost batch dim counts parts of the depth.
   bool is_split;
+  Grouping grouping;
+  bool left_is_gathered, right_is_gathered, scatters;
+  /// See `Side::scale_run`. The left one is 0 or 1.
+  int left_scale_run, right_scale_run;
 
   /// Warpgroups, the blocks of 64 rows that each has, and the columns of those.
   int consumers, row_blocks, columns;
+  /// Two consumers have a tile each, so one multiplies while the other writes.
+  bool takes_turns;
   int stages;
   Share share;
   /// No other tile reads the same part of that operand, so L2 need not keep it.
   bool left_reads_once, right_reads_once;
 
-  /// The epilogue's output that leaves by TMA, or -1.
-  int staged_slot;
-  bool staged_is_bfloat16;
+  /// How many of the epilogue's outputs leave through the buffers, and which.
+  int staged;
+  int staged_slots[kMostStaged];
+  /// Of the tile, by the outputs that are reductions.
+  bool folds_rows, folds_columns;
   /// Columns for which the epilogue's inputs are loaded together.
   int load_run;
 
+  [[nodiscard]] constexpr int consumers_of_tile() const { return takes_turns ? 1 : consumers; }
   [[nodiscard]] constexpr Side left() const {
-    return {row_blocks, 64 * consumers, left_along_depth, share == Share::kLeft,
-            swapped && products > 1};
+    return {row_blocks,
+            64 * consumers_of_tile(),
+            left_along_depth,
+            share == Share::kLeft,
+            swapped && products > 1,
+            left_is_gathered,
+            left_scale_run};
   }
   [[nodiscard]] constexpr Side right() const {
     const int slabs = swapped ? 1 : products;
-    return {slabs, columns / slabs, right_along_depth, share == Share::kRight, slabs > 1};
+    return {slabs,     columns / slabs,   right_along_depth, share == Share::kRight,
+            slabs > 1, right_is_gathered, right_scale_run};
   }
   [[nodiscard]] constexpr int cluster() const { return share == Share::kNothing ? 1 : 2; }
+  [[nodiscard]] constexpr int cluster_rows() const {
+    return left().span() * (share == Share::kRight ? 2 : 1);
+  }
+  [[nodiscard]] constexpr int cluster_columns() const {
+    return right().span() * (share == Share::kLeft ? 2 : 1);
+  }
   [[nodiscard]] constexpr bool is_float8() const { return left_format >= Format::kE4M3; }
   /// FP8 is multiplied so many columns at a time, into registers of its own.
   [[nodiscard]] constexpr int float8_columns() const {
@@ -85,13 +121,30 @@ struct Config {
   }
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
 
-  [[nodiscard]] constexpr int stage_bytes() const { return left().bytes() + right().bytes(); }
-  [[nodiscard]] constexpr int output_at() const { return stages * stage_bytes(); }
-  [[nodiscard]] constexpr int ring_at() const {
-    const int buffers = staged_slot < 0 ? 0 : 4 * consumers * kOutputBuffers;
-    return output_at() + buffers * kOutputBufferBytes;
+  /// Among the staged outputs, or -1.
+  [[nodiscard]] constexpr int staged_place(int slot) const {
+    for (int i = 0; i < staged; ++i) {
+      if (staged_slots[i] == slot) return i;
+    }
+    return -1;
   }
-  [[nodiscard]] constexpr int shared_bytes() const { return ring_at() + 16 * stages; }
+  [[nodiscard]] constexpr bool has_copiers() const {
+    return left_is_gathered || right_is_gathered || scale_bytes() > 0;
+  }
+  /// Tiles that the scheduler may have handed out and the block not finished.
+  [[nodiscard]] constexpr int tickets() const { return takes_turns ? 3 : 2; }
+
+  [[nodiscard]] constexpr int stage_bytes() const { return left().bytes() + right().bytes(); }
+  [[nodiscard]] constexpr int scale_bytes() const {
+    return tile::round_up(4 * (left().scales() + right().scales()), 16);
+  }
+  [[nodiscard]] constexpr int output_at() const { return stages * stage_bytes(); }
+  [[nodiscard]] constexpr int scales_at() const {
+    return output_at() + (staged == 0 ? 0 : 4 * consumers * kOutputBuffers * kOutputBufferBytes);
+  }
+  [[nodiscard]] constexpr int ring_at() const { return scales_at() + stages * scale_bytes(); }
+  [[nodiscard]] constexpr int tickets_at() const { return ring_at() + 16 * stages; }
+  [[nodiscard]] constexpr int shared_bytes() const { return tickets_at() + 32 * tickets(); }
 };
 
 }  // namespace treadle::matmul

@@ -1,80 +1,106 @@
-// Runs the epilogue on a warp's sums where they lie, in registers. One 16-bit result leaves through
-// shared memory and TMA, a panel at a time; any others are stored directly.
+// Runs the epilogue on a warp's sums where they lie, in registers. Up to three 16-bit results leave
+// through the output buffers; any others are stored directly.
 #pragma once
 
-#include "matmul/products.cuh"
-#include "matmul/tiles.cuh"
+#include "matmul/folds.cuh"
+#include "matmul/output_buffers.cuh"
 #include "pointwise/unit.cuh"
-#include "tile/row_window.cuh"
-#include "tile/tile.cuh"
+#include "tile/ptx/copy.cuh"
 
 namespace treadle::matmul {
 
 template <Config kConfig, class Program>
 class Epilogue {
   using Place = pointwise::Position<Program::kConfig>;
-  using Staged = typename Half<kConfig.staged_is_bfloat16>::Type;
-  static constexpr int kBufferWarps = kConfig.swapped ? 4 : 1;
-  using Buffer = tile::SharedTile<Staged, 16 * kBufferWarps, tile::kPanelColumns>;
+  using Buffers = OutputBuffers<kConfig>;
+  using Totals = StripTotals<kConfig, Program>;
   static constexpr int kWidth = Program::kConfig.width;
   using Unit = pointwise::Unit<Program, kWidth>;
-  static constexpr bool kIsStaged = kConfig.staged_slot >= 0;
   static constexpr int kSpan = kConfig.right().span();
-  static constexpr int kChunk = kIsStaged ? tile::kPanelColumns : kSpan;
+  static constexpr int kChunk = kConfig.staged > 0 ? tile::kPanelColumns : kSpan;
+  static constexpr int kBlocks = kConfig.left().is_paired ? 1 : kConfig.row_blocks;
 
  public:
   static constexpr int kBatchDims = Place::kLoops - 2;
   using Sums = tile::Accumulator<kConfig.columns>[kConfig.row_blocks];
+  using Own = Tile<kBatchDims>;
 
   /// `warp` counts through the consumers' warps.
   __forceinline__ Epilogue(const Parameters& parameters, const pointwise::Operand* operands,
                            int warp)
-      : parameters_(parameters), operands_(operands), warp_(warp) {}
+      : parameters_(parameters),
+        operands_(operands),
+        buffers_(warp),
+        warp_(warp % (4 * kConfig.consumers_of_tile())) {}
 
-  __forceinline__ void write(const Tile<kBatchDims>& at, const Sums& sums) {
+  /// Brings the inputs that have a value for each sum into L2, while the sums are made.
+  __forceinline__ void prefetch(const Own& at) const {
+    Program::Inputs::for_each([&]<class A>(A /*input*/) {
+      constexpr pointwise::AccessConfig kInput = A::kConfig;
+      constexpr int kLine = tile::kPanelRowBytes / sizeof(typename A::Stored);
+      if constexpr (kWidth == 2 && !kConfig.scatters &&
+                    kInput.pattern == pointwise::Pattern::kVector && (kInput.loop_mask & 2) != 0) {
+        const pointwise::Operand& operand = operands_[kInput.operand];
+        const int lane = tile::lane_index();
 #pragma unroll
-    for (int block = 0; block < (kConfig.left().is_paired ? 1 : kConfig.row_blocks); ++block) {
-      const i32 row = at.row + block * kConfig.left().lines + 16 * warp_;
-      if (row - 16 * (warp_ % kBufferWarps) >= parameters_.rows) return;
+        for (int block = 0; block < kBlocks; ++block) {
+#pragma unroll
+          for (int first = 0; first < kSpan; first += 2 * kLine) {
+            const Place place =
+                nearest_place(at, first_row(at, block) + lane % 16,
+                              at.column + tile::lesser(first + lane / 16 * kLine, kSpan - 1));
+            tile::prefetch(static_cast<typename A::Stored*>(operand.address) +
+                           place.template offset<kInput>(operand));
+          }
+        }
+      }
+    });
+  }
+
+  __forceinline__ void write(const Own& at, const Sums& sums) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const i32 row = first_row(at, block);
+      if (row - 16 * (warp_ % Buffers::kWarps) >= at.row_end || at.column >= at.column_end) return;
+      Totals totals(operands_);
 #pragma unroll
       for (int next = 0; next < kSpan; next += kChunk) {
         // TMA can cut a box's rows short but not its columns, where the last overlaps instead.
         const int chunk = kConfig.swapped ? next : tile::lesser(next, kSpan - kChunk);
         const int width = tile::lesser(kChunk, kSpan - chunk);
-        if (at.column + next >= parameters_.columns) break;
+        if (at.column + next >= at.column_end) break;
+        Panel panels[kMostStaged];
 #pragma unroll
         for (int run = 0; run < width; run += kConfig.load_run) {
-          write_run(at, sums, block, row, chunk, run);
+          write_run(at, sums, {block, row, chunk + run, next, run}, panels, totals);
         }
-        if constexpr (kIsStaged) send_buffer(at, row, at.column + chunk, width);
+        send(at, panels, row, at.column + chunk, width);
+      }
+      if constexpr (kConfig.folds_columns) {
+#pragma unroll
+        for (int half = 0; half < (kConfig.folds_rows ? 1 : 2); ++half) {
+          const i32 own = row + (kConfig.folds_rows ? 0 : tile::fragment_row(half));
+          store_total(totals, at, half, 0, own, at.column);
+        }
       }
     }
   }
 
-  /// Shared memory must outlive the stores that read it.
-  __forceinline__ void finish() const {
-    if (kIsStaged && is_sender()) tile::tma_store_wait_read<0>();
-  }
+  __forceinline__ void finish() const { buffers_.finish(); }
 
  private:
-  [[nodiscard]] __forceinline__ Buffer buffer() const {
-    const u32 first = tile::shared_address(tile::shared_memory()) + kConfig.output_at();
-    return Buffer{first}[warp_ / kBufferWarps * kOutputBuffers + turn_];
+  /// Columns of a warp's strip. Those before `first_new` were in the chunk before too.
+  struct Run {
+    int block;
+    i32 row;
+    int first, first_new, in_chunk;
+  };
+
+  [[nodiscard]] __forceinline__ i32 first_row(const Own& at, int block) const {
+    return at.row + block * kConfig.left().lines + 16 * warp_;
   }
 
-  [[nodiscard]] __forceinline__ bool is_sender() const {
-    return warp_ % kBufferWarps == 0 && tile::elect_one();
-  }
-
-  __forceinline__ void sync_buffer() const {
-    if constexpr (kBufferWarps == 1) {
-      tile::sync_warp();
-    } else {
-      tile::named_barrier_sync(1 + warp_ / 4, 128);
-    }
-  }
-
-  static __forceinline__ Place place_of(const Tile<kBatchDims>& at, i32 row, i32 column) {
+  static __forceinline__ Place place_of(const Own& at, i32 row, i32 column) {
     Place place = {};
     place.at[kConfig.swapped ? 0 : 1] = row;
     place.at[kConfig.swapped ? 1 : 0] = column;
@@ -83,89 +109,105 @@ class Epilogue {
     return place;
   }
 
-  __forceinline__ void write_run(const Tile<kBatchDims>& at, const Sums& sums, int block,
-                                 i32 first_row, int chunk, int run) {
+  /// A unit past the edge reads the inputs of the last one inside.
+  static __forceinline__ Place nearest_place(const Own& at, i32 row, i32 column) {
+    return place_of(at, tile::lesser(row, at.row_end - 1),
+                    tile::lesser(column, at.column_end - kWidth));
+  }
+
+  /// Moves a place to the row that it is scattered to. False if there is none.
+  __forceinline__ bool follow_scatter(Place& place) const {
+    if constexpr (!kConfig.scatters) return true;
+    const i32 target = parameters_.scatter[static_cast<i32>(place.at[1])];
+    place.at[1] = tile::greater(target, 0);
+    return target >= 0;
+  }
+
+  __forceinline__ void store_total(Totals& totals, const Own& at, int half, int k, i32 row,
+                                   i32 column) const {
+    Place place = place_of(at, kConfig.folds_rows ? row / 16 : row,
+                           kConfig.folds_columns ? column / kSpan : column);
+    totals.store(half, k, place,
+                 row < at.row_end && column < at.column_end && follow_scatter(place));
+  }
+
+  /// Calls `body(i, access)` for the staged outputs.
+  template <class Body>
+  static __forceinline__ void for_each_staged(const Body& body) {
+    Program::Outputs::for_each([&]<class A>(A access) {
+      constexpr int kPlace = kConfig.staged_place(A::kConfig.slot);
+      if constexpr (kPlace >= 0) body(kPlace, access);
+    });
+  }
+
+  __forceinline__ void write_run(const Own& at, const Sums& sums, const Run& run, Panel* panels,
+                                 Totals& totals) {
     using Values = tile::Accumulator<kConfig.load_run>;
-    const i32 own_row = first_row + tile::fragment_row(0);
-    const i32 own_column = at.column + chunk + run + tile::fragment_column();
+    const i32 own_row = run.row + tile::fragment_row(0);
+    const i32 own_column = at.column + run.first + tile::fragment_column();
     const auto row_of = [&](int i) { return own_row + 8 * Values::half(i); };
     const auto column_of = [&](int i) { return own_column + Values::column(i); };
 
     Unit units[Values::kCount / kWidth];
 #pragma unroll
     for (int i = 0; i < Values::kCount; i += kWidth) {
-      // A unit past the edge reads the inputs of the last one inside.
-      units[i / kWidth].load({}, operands_,
-                             place_of(at, tile::lesser(row_of(i), parameters_.rows - 1),
-                                      tile::lesser(column_of(i), parameters_.columns - kWidth)));
+      Place place = nearest_place(at, row_of(i), column_of(i));
+      follow_scatter(place);
+      units[i / kWidth].load({}, operands_, place);
     }
-    Values staged;
+    float pairs[kMostStaged][2];
 #pragma unroll
     for (int i = 0; i < Values::kCount; i += kWidth) {
-      const auto results =
+      auto results =
           units[i / kWidth].apply([&]<int kSlot>(pointwise::Slot<kSlot> /*slot*/, int k) {
             const int product = kSlot < kConfig.products ? kSlot : 0;
-            const int index = (chunk + run) / 2 + i + k;
-            return kConfig.swapped ? sums[block + product].values[index]
-                                   : sums[block].values[index + product * kSpan / 2];
+            const int index = run.first / 2 + i + k;
+            return kConfig.swapped ? sums[run.block + product].values[index]
+                                   : sums[run.block].values[index + product * kSpan / 2];
           });
-      if (row_of(i) < parameters_.rows && column_of(i) < parameters_.columns) {
-        results.store({}, operands_, place_of(at, row_of(i), column_of(i)));
-      }
-      if constexpr (kIsStaged) {
+      const bool is_new = run.first + Values::column(i) >= run.first_new;
+      const bool exists = is_new && row_of(i) < at.row_end && column_of(i) < at.column_end;
+      Place place = place_of(at, row_of(i), column_of(i));
+      if (exists && follow_scatter(place)) results.store({}, operands_, place);
+
+      for_each_staged([&]<class A>(int staged, A access) {
 #pragma unroll
-        for (int k = 0; k < kWidth; ++k) {
-          staged.values[i + k] = results.value(pointwise::Slot<kConfig.staged_slot>{}, k);
+        for (int k = 0; k < kWidth; ++k) pairs[staged][i % 2 + k] = results.of(access)[k];
+        if ((i + kWidth) % 2 == 0) {
+          panels[staged].values[run.in_chunk / 4 + i / 2] =
+              tile::pack<typename A::Stored>(pairs[staged][0], pairs[staged][1]);
         }
-      }
-    }
-    if constexpr (kIsStaged) stage(staged, run);
-  }
-
-  template <int kColumns>
-  __forceinline__ void stage(const tile::Accumulator<kColumns>& values, int first) const {
-    if (first == 0) {
-      if (is_sender()) tile::tma_store_wait_read<kOutputBuffers - 1>();
-      sync_buffer();
-    }
-    tile::RegisterTile<Staged, kColumns> packed;
-    tile::convert<kColumns>(packed, values);
-    const int lane = tile::lane_index();
-    const u32 own = kConfig.swapped
-                        ? buffer().chunk(lane % 8 + lane / 16 * 8, warp_ % 4 * 16 + (lane & 8))
-                        : buffer().matrix_row(0);
+      });
+      totals.add(results, exists, Values::half(i), i % 2);
+      if (kConfig.folds_rows && !kConfig.folds_columns && is_new && (i + kWidth) % 4 == 0) {
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      const u32* const four = &packed.values[column / 4];
-      if constexpr (kConfig.swapped) {
-        tile::store_matrices_transposed(own + (first + column) * tile::kPanelRowBytes, four);
-      } else {
-        tile::store_matrices(Buffer::right_of(own, first + column), four);
+        for (int k = 0; k < 2; ++k)
+          store_total(totals, at, 0, k, run.row, column_of(i / 4 * 4 + k));
       }
     }
   }
 
-  __forceinline__ void send_buffer(const Tile<kBatchDims>& at, i32 row, i32 column, int width) {
-    tile::fence_async_shared();
-    sync_buffer();
-    if (is_sender()) {
-      const Matrix& output = parameters_.output;
-      const tile::RowBox box = tile::row_box(
-          {output.row_stride, 16 * kBufferWarps}, at.start_in(output) + output.view_offsets[0],
-          kConfig.swapped ? column : row,
-          kConfig.swapped ? tile::lesser(column + width, parameters_.columns) : parameters_.rows);
-      tile::tma_store(parameters_.output_map,
-                      {kConfig.swapped ? row : column, 0, box.row, box.fine, box.coarse},
-                      buffer().address);
-      tile::tma_store_commit();
-    }
-    turn_ = (turn_ + 1) % kOutputBuffers;
+  __forceinline__ void send(const Own& at, const Panel* panels, i32 row, i32 column, int width) {
+    const i32 first = kConfig.swapped ? column : row;
+    const i32 end = kConfig.swapped ? tile::lesser(column + width, at.column_end) : at.row_end;
+    const i32 across = kConfig.swapped ? row - warp_ % 4 * 16 : column;
+    for_each_staged([&](int staged, auto /*access*/) {
+      const Matrix& output = parameters_.outputs[staged];
+      buffers_.fill(panels[staged], width);
+      if constexpr (kConfig.scatters) {
+        buffers_.scatter(parameters_, parameters_.output_data[staged], output, first, end, across);
+      } else {
+        buffers_.send(parameters_.output_maps[staged], output, at.start_in(output.batch_strides),
+                      first, end, across);
+      }
+    });
   }
 
   const Parameters& parameters_;
   const pointwise::Operand* operands_;
+  Buffers buffers_;
+  /// Among those that share the tile.
   int warp_;
-  u32 turn_ = 0;
 };
 
 }  // namespace treadle::matmul

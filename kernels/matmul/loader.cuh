@@ -9,12 +9,19 @@ namespace treadle::matmul {
 template <Side kSide, bool kReadsOnce>
 class SideLoader {
  public:
-  /// The tile's part begins at line `first` of the `lines` that begin at element `start`.
-  __forceinline__ SideLoader(const tile::TensorMap& map, const Matrix& matrix, i64 start, i32 first,
-                             i32 lines)
-      : map_(map), matrix_(matrix), start_(start), first_(first), lines_(lines) {}
+  static constexpr int kBytes = kSide.is_gathered ? 0 : kSide.bytes();
+
+  /// The tile's part begins at line `first` of the `lines`.
+  template <class Tile>
+  __forceinline__ SideLoader(const Source& source, const Tile& at, i32 first, i32 lines)
+      : map_(source.map),
+        matrix_(source.matrix),
+        start_(at.start_in(matrix_.batch_strides)),
+        first_(first),
+        lines_(lines) {}
 
   __forceinline__ void load(u32 to, i32 depth, i32 depth_end, u32 full) const {
+    if constexpr (kSide.is_gathered) return;
     const int own = kSide.is_shared ? tile::block_index() % 2 * kSide.box_rows() : 0;
     const tile::RowWindow window = {matrix_.row_stride, kSide.box_rows()};
 #pragma unroll

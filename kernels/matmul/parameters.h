@@ -2,14 +2,11 @@
 #pragma once
 
 #include "matmul/config.h"
+#include "matmul/group_table.h"
 #include "pointwise/parameters.h"
 #include "tile/tensor_map.h"
 
 namespace treadle::matmul {
-
-using tile::i32;
-using tile::i64;
-using tile::u32;
 
 inline constexpr int kMostBatchDims = pointwise::kMostLoops - 2;
 
@@ -19,6 +16,25 @@ struct Matrix {
   i64 view_offsets[2];
   /// From the innermost.
   i64 batch_strides[kMostBatchDims];
+};
+
+/// An operand's float32 multipliers, one for each block of lines and of stages.
+struct Scales {
+  const float* data;
+  i32 line_stride, depth_stride;
+  tile::Divisor block_lines, block_depth;
+  /// Line i of view v has the scale of line `first_lines[v] + i * line_step`.
+  i32 first_lines[2], line_step;
+  i64 batch_strides[kMostBatchDims];
+};
+
+struct Source {
+  tile::TensorMap map;
+  Matrix matrix;
+  /// Of a gathered operand.
+  const void* data;
+  RowIndices rows;
+  Scales scales;
 };
 
 /// The tiles of a cluster count as one. They are taken in bands of rows, column by column, so that
@@ -31,11 +47,17 @@ struct TileOrder {
 };
 
 struct Parameters {
-  tile::TensorMap left_map, right_map, output_map;
-  Matrix left, right, output;
+  Source left, right;
+  tile::TensorMap output_maps[kMostStaged];
+  Matrix outputs[kMostStaged];
+  void* output_data[kMostStaged];
   i32 rows, columns, depth;
   i32 part_depth;
+  /// Groups of rows have as many rows of tiles as their table has runs. To their order, each
+  /// run is a matrix, and a band is of runs.
   TileOrder order;
+  GroupTable* groups;
+  RowIndices scatter;
 };
 
 /// The epilogue's operands come last, so the host's longest list serves a kernel that has fewer.

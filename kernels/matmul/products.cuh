@@ -46,26 +46,68 @@ __forceinline__ void multiply_stage(Sums& sums, u32 left, u32 right, bool accumu
 }
 
 /// The sums come in undefined, and the loop always runs. Else the compiler may copy them at its
-/// end, while they are in flight.
-template <Config kConfig, class Sums, class Position>
-__forceinline__ void sum_halves(Sums& sums, u32 own_rows, int stages, Position& at) {
+/// end, while they are in flight. `issued` is called once the last product is under way.
+template <Config kConfig, class Sums, class Position, class Issued>
+__forceinline__ void sum_halves(Sums& sums, u32 own_rows, int stages, Position& at, Issued issued) {
   using Shared = Stages<kConfig>;
   Position previous;
   int done = 0;
 #pragma unroll 1
   do {
-    Shared::ring().wait_full(at);
+    Shared::acquire(at);
     multiply_stage<kConfig>(sums, Shared::left(at) + own_rows, Shared::right(at), done > 0);
     tile::wgmma_wait<1>();
     if (done > 0) Shared::release(previous);
     previous = at;
     at.advance();
   } while (++done < stages);
+  issued();
   tile::wgmma_wait<0>();
 #pragma unroll
   for (auto& block : sums) tile::pin(block);
   Shared::release(previous);
 }
+
+/// The multipliers that a thread needs for `kColumns` of a stage's products, from `first` on.
+template <Config kConfig, int kColumns>
+class PartScales {
+  static constexpr int kRun = kConfig.right_scale_run;
+  /// Runs are read ahead of the product. A scale for each column would take too many registers.
+  static constexpr int kRuns = kRun > 1 ? tile::ceil_div(kColumns, kRun) : 1;
+  using Part = tile::Accumulator<kColumns>;
+
+ public:
+  static constexpr bool kReadsLate = kRun == 1;
+
+  template <class Position>
+  __forceinline__ PartScales(Position at, int row, int first)
+      : right_(Stages<kConfig>::right_scales(at) + 4 * (first / tile::greater(kRun, 1))) {
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      scales_[i] = kRun > 1 ? tile::shared_object<float>(right_ + i / 2 * 4) : 1;
+      if constexpr (kConfig.left_scale_run > 0) {
+        scales_[i] *=
+            tile::shared_object<float>(Stages<kConfig>::left_scales(at) + 4 * (row + i % 2 * 8));
+      }
+    }
+  }
+
+  __forceinline__ void add(float* sums, const Part& part) const {
+#pragma unroll
+    for (int i = 0; i < Part::kCount; ++i) {
+      float scale = scales_[(kRun > 1 ? Part::column(i) / kRun * 2 : 0) + Part::half(i)];
+      if constexpr (kReadsLate) {
+        const u32 pair = right_ + tile::thread_index() % 4 * 8 + i / 4 * 32;
+        scale *= tile::shared_object<tile::Floats<2>>(pair).values[i % 2];
+      }
+      sums[i] = tile::multiply_add(part.values[i], scale, sums[i]);
+    }
+  }
+
+ private:
+  u32 right_;
+  float scales_[2 * kRuns];
+};
 
 /// The tensor cores would lose what is small beside a long sum, so each stage's is added in fp32.
 /// One consumer adds while another multiplies.
@@ -73,11 +115,13 @@ template <Config kConfig, class Sums, class Position>
 __forceinline__ void sum_float8(Sums& sums, u32 own_rows, int stages, Position& at) {
   using Shared = Stages<kConfig>;
   constexpr int kColumns = kConfig.float8_columns();
+  using Multipliers = PartScales<kConfig, kColumns>;
+  const int own_row = tile::thread_index() / 32 * 16 - 64 + tile::fragment_row(0);
 #pragma unroll
   for (auto& block : sums) block = {};
 #pragma unroll 1
   for (int done = 0; done < stages; ++done, at.advance()) {
-    Shared::ring().wait_full(at);
+    Shared::acquire(at);
 #pragma unroll
     for (int block = 0; block < kConfig.row_blocks; ++block) {
 #pragma unroll
@@ -97,12 +141,16 @@ __forceinline__ void sum_float8(Sums& sums, u32 own_rows, int stages, Position& 
             kConfig.left_format == Format::kE5M2, kConfig.right_format == Format::kE5M2>(
             part.values, left, right);
         tile::wgmma_commit();
+        const Multipliers scales(at, block * kConfig.left().lines + own_row, first);
         tile::wgmma_wait<0>();
         tile::pin(part);
-        if (block == kConfig.row_blocks - 1 && first + kColumns == kConfig.columns)
+        const bool is_last = block == kConfig.row_blocks - 1 && first + kColumns == kConfig.columns;
+        if (is_last && !Multipliers::kReadsLate) Shared::release(at);
+        scales.add(&sums[block].values[first / 2], part);
+        if (is_last && Multipliers::kReadsLate) {
+          tile::sync_warp();
           Shared::release(at);
-#pragma unroll
-        for (int i = 0; i < part.kCount; ++i) sums[block].values[first / 2 + i] += part.values[i];
+        }
       }
     }
   }

@@ -1,6 +1,8 @@
 // Matmul on Hopper: one persistent block for each SM.
 //
 //   one thread   loads the stages of both operands, running on into the next tile   loader.cuh
+//   one thread   hands out the tiles of groups                                      schedule.cuh
+//   two warps    copy gathered rows and scales to the stages                        copier.cuh
 //   warpgroups   multiply one or two blocks of 64 rows each                         products.cuh
 //                and write them                                                     epilogue.cuh
 //
@@ -8,31 +10,62 @@
 // both. Registers: 2 x 255, 40 + 2 x 232, or 32 + 3 x 160. Shared memory: config.h.
 #pragma once
 
+#include "matmul/copier.cuh"
 #include "matmul/epilogue.cuh"
 #include "matmul/loader.cuh"
 #include "matmul/products.cuh"
+#include "matmul/schedule.cuh"
 
 namespace treadle::matmul {
 
+/// Calls `fill(depth)` for each stage of a tile, once it is empty.
+template <Config kConfig, class Tile, class Position, class Fill>
+__forceinline__ void for_each_stage(const Tile& own, Position& at, Fill fill) {
+  i32 depth = own.depth_begin;
+#pragma unroll 1
+  do {
+    Stages<kConfig>::ring().wait_empty(at);
+    fill(depth);
+    at.advance();
+  } while ((depth += kDepth) < own.depth_end);
+}
+
 template <Config kConfig, int kBatchDims>
-__forceinline__ void produce(const Parameters& p) {
+__forceinline__ void load(const Parameters& p) {
+  using Shared = Stages<kConfig>;
+  typename Shared::Position at;
+  for_each_tile<kConfig, kBatchDims, false>(p, [&](const Tile<kBatchDims>& own) {
+    const SideLoader<kConfig.left(), kConfig.left_reads_once> left(p.left, own, own.row,
+                                                                   own.row_end);
+    const SideLoader<kConfig.right(), kConfig.right_reads_once> right(p.right, own, own.column,
+                                                                      own.column_end);
+    for_each_stage<kConfig>(own, at, [&](i32 depth) {
+      const u32 full = Shared::ring().full(at);
+      tile::mbarrier_arrive_expecting(full, left.kBytes + right.kBytes);
+      left.load(Shared::left(at), depth, own.depth_end, full);
+      right.load(Shared::right(at), depth, own.depth_end, full);
+    });
+  });
+  if constexpr (kConfig.cluster() > 1) Shared::ring().drain(at);
+}
+
+template <Config kConfig, int kBatchDims>
+__forceinline__ void copy(const Parameters& p) {
   using Shared = Stages<kConfig>;
   typename Shared::Position at;
   for_each_tile<kConfig, kBatchDims>(p, [&](const Tile<kBatchDims>& own) {
-    const SideLoader<kConfig.left(), kConfig.left_reads_once> left(
-        p.left_map, p.left, own.start_in(p.left), own.row, p.rows);
-    const SideLoader<kConfig.right(), kConfig.right_reads_once> right(
-        p.right_map, p.right, own.start_in(p.right), own.column, p.columns);
-#pragma unroll 1
-    for (i32 depth = own.depth_begin; depth < own.depth_end; depth += kDepth, at.advance()) {
-      const u32 full = Shared::ring().full(at);
-      Shared::ring().wait_empty(at);
-      tile::mbarrier_arrive_expecting(full, kConfig.stage_bytes());
-      left.load(Shared::left(at), depth, own.depth_end, full);
-      right.load(Shared::right(at), depth, own.depth_end, full);
-    }
+    SideCopier<kConfig.left()> left(p.left, own, own.row, own.row_end);
+    SideCopier<kConfig.right()> right(p.right, own, own.column, own.column_end);
+    for_each_stage<kConfig>(own, at, [&](i32 depth) {
+      left.copy_rows(Shared::left(at), depth, own.depth_end);
+      right.copy_rows(Shared::right(at), depth, own.depth_end);
+      left.copy_scales(Shared::left_scales(at), depth);
+      right.copy_scales(Shared::right_scales(at), depth);
+      tile::mbarrier_arrive_after_copies(Shared::ring().full(at));
+    });
   });
-  if constexpr (kConfig.cluster() > 1) Shared::ring().drain(at);
+  tile::copy_commit();
+  tile::copy_wait<0>();
 }
 
 template <Config kConfig, class Program>
@@ -40,30 +73,52 @@ __forceinline__ void consume(const Parameters& p, const pointwise::Operand* oper
   using Shared = Stages<kConfig>;
   using Writer = Epilogue<kConfig, Program>;
   Writer epilogue(p, operands, warp);
-  const u32 own_rows = warp / 4 * tile::tile_bytes(64, kDepth);
+  const int group = warp / 4;
+  const int first_row = kConfig.takes_turns ? 0 : 64 * group;
+  const tile::Turns<2> turns = {group};
+  if constexpr (kConfig.takes_turns) turns.open();
+  bool has_turn = group == 0;
   typename Shared::Position at;
   for_each_tile<kConfig, Writer::kBatchDims>(p, [&](const auto& own) {
+    if constexpr (kConfig.takes_turns) {
+      has_turn = !has_turn;
+      if (has_turn) return at.advance(own.stages());
+    } else if constexpr (kConfig.grouping == Grouping::kRows) {
+      // A group's last tile is half empty on average. The other consumers go faster without this.
+      if (own.row + first_row >= own.row_end) return Shared::pass_over(at, own.stages());
+    }
+    epilogue.prefetch(own);
+    if constexpr (kConfig.takes_turns) turns.wait();
     typename Writer::Sums sums;
-    const int stages = tile::ceil_div<u32>(own.depth_end - own.depth_begin, kDepth);
+    const u32 own_rows = first_row * tile::kPanelRowBytes;
     if constexpr (kConfig.is_float8()) {
-      sum_float8<kConfig>(sums, own_rows, stages, at);
+      sum_float8<kConfig>(sums, own_rows, own.stages(), at);
     } else {
-      sum_halves<kConfig>(sums, own_rows, stages, at);
+      sum_halves<kConfig>(sums, own_rows, own.stages(), at, [&] {
+        if constexpr (kConfig.takes_turns) turns.pass();
+      });
     }
     epilogue.write(own, sums);
   });
+  if (kConfig.takes_turns && has_turn) turns.wait();
   epilogue.finish();
 }
 
 template <Config kConfig, class Program, int kOperands>
 __forceinline__ void multiply_tiles(const Launch<kOperands>& parameters) {
   constexpr int kRegisters = kConfig.consumers == 3 ? 160 : 232;
+  constexpr int kBatchDims = Epilogue<kConfig, Program>::kBatchDims;
+  constexpr bool kIsGrouped = kConfig.grouping != Grouping::kNone;
   const int warp = tile::warp_index();
   if (warp == 0 && tile::elect_one()) {
-    tile::prefetch_tensor_map(parameters.left_map);
-    tile::prefetch_tensor_map(parameters.right_map);
-    if constexpr (kConfig.staged_slot >= 0) tile::prefetch_tensor_map(parameters.output_map);
-    Stages<kConfig>::ring().initialise(4 * kConfig.consumers * kConfig.cluster());
+    if constexpr (!kConfig.left_is_gathered) tile::prefetch_tensor_map(parameters.left.map);
+    if constexpr (!kConfig.right_is_gathered) tile::prefetch_tensor_map(parameters.right.map);
+#pragma unroll
+    for (int i = 0; i < (kConfig.scatters ? 0 : kConfig.staged); ++i) {
+      tile::prefetch_tensor_map(parameters.output_maps[i]);
+    }
+    Stages<kConfig>::initialise();
+    if constexpr (kIsGrouped) Tickets<kConfig>::initialise();
     tile::fence_mbarrier_init();
   }
   if constexpr (kConfig.cluster() > 1) {
@@ -77,8 +132,14 @@ __forceinline__ void multiply_tiles(const Launch<kOperands>& parameters) {
   if (warp < 4) {
     if constexpr (kConfig.consumers > 1)
       tile::shrink_registers<tile::spare_registers(kConfig.consumers, kRegisters)>();
-    if (warp == 0 && tile::elect_one()) {
-      produce<kConfig, Epilogue<kConfig, Program>::kBatchDims>(parameters);
+    if (warp == 0 && tile::elect_one()) load<kConfig, kBatchDims>(parameters);
+    if constexpr (kIsGrouped) {
+      if (warp == 1 && cluster_rank<kConfig>() == 0 && tile::elect_one()) {
+        Tickets<kConfig>().hand_out(parameters);
+      }
+    }
+    if constexpr (kConfig.has_copiers()) {
+      if (warp >= 2) copy<kConfig, kBatchDims>(parameters);
     }
   } else {
     if constexpr (kConfig.consumers > 1) tile::grow_registers<kRegisters>();

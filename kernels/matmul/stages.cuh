@@ -3,6 +3,7 @@
 
 #include "matmul/parameters.h"
 #include "tile/pipeline.cuh"
+#include "tile/ptx/tma.cuh"
 
 namespace treadle::matmul {
 
@@ -15,6 +16,23 @@ struct Stages {
   static __forceinline__ Ring ring() { return {base() + kConfig.ring_at()}; }
   static __forceinline__ u32 left(Position at) { return base() + at.stage * kConfig.stage_bytes(); }
   static __forceinline__ u32 right(Position at) { return left(at) + kConfig.left().bytes(); }
+  static __forceinline__ u32 left_scales(Position at) {
+    return base() + kConfig.scales_at() + at.stage * kConfig.scale_bytes();
+  }
+  static __forceinline__ u32 right_scales(Position at) {
+    return left_scales(at) + 4 * kConfig.left().scales();
+  }
+
+  static __forceinline__ void initialise() {
+    ring().initialise(4 * kConfig.consumers_of_tile() * kConfig.cluster(),
+                      kConfig.has_copiers() ? 1 + kCopiers : 1);
+  }
+
+  static __forceinline__ void acquire(Position at) {
+    ring().wait_full(at);
+    // The copiers' writes are not of the proxy that wgmma reads by.
+    if (kConfig.left_is_gathered || kConfig.right_is_gathered) tile::fence_async_shared();
+  }
 
   static __forceinline__ void release(Position at) {
     const int lane = tile::thread_index() % 32;
@@ -22,6 +40,15 @@ struct Stages {
       if (lane == 0) tile::mbarrier_arrive(ring().empty(at));
     } else {
       if (lane < 2) tile::mbarrier_arrive_at(ring().empty(at), lane);
+    }
+  }
+
+  static __forceinline__ void pass_over(Position& at, int stages) {
+#pragma unroll 1
+    for (; stages > 0; --stages, at.advance()) {
+      ring().wait_full(at);
+      tile::sync_warp();
+      release(at);
     }
   }
 };

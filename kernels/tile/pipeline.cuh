@@ -19,6 +19,11 @@ struct RingPosition {
       parity ^= 1;
     }
   }
+  __forceinline__ void advance(u32 uses) {
+    uses += stage;
+    stage = static_cast<int>(uses % kStages);
+    parity ^= uses / kStages % 2;
+  }
 };
 
 /// The `full` and `empty` barrier of each stage.

@@ -4,7 +4,7 @@
 #include <set>
 #include <string_view>
 
-#include "engines/matmul/sm90.h"
+#include "engines/matmul/sm90_kernel.h"
 #include "engines/matmul/stages.h"
 #include "graph/state.h"
 #include "planner/neighbours.h"

@@ -1,5 +1,6 @@
 // Barriers in shared memory. Their state is kept beside it, and a mark in their eight bytes shows
 // whether something else has been written there.
+#include <array>
 #include <cstring>
 
 #include "fault.h"
@@ -83,6 +84,20 @@ void mbarrier_arrive_at(u32 barrier, int rank) {
   const Block& block = this_block();
   if (block.cluster->signals_late && rank != block.rank) grid().stall();
   arrive(block.peer(rank, "a remote arrival"), own_offset(barrier), 0);
+}
+
+void send_to(int rank, u32 address, const int* words, u32 barrier) {
+  std::array<int, 4> copy;
+  std::memcpy(copy.data(), words, sizeof copy);
+  Block& peer = this_block().peer(rank, "st.async");
+  const u32 to = this_block().offset_of(address, sizeof copy, "st.async");
+  const u32 full = own_offset(barrier);
+  peer.shared.check(to, sizeof copy, Access::kWrite, "st.async");
+  arrive(peer, full, sizeof copy);
+  grid().defer([&peer, to, full, copy] {
+    std::memcpy(peer.shared.at(to), copy.data(), sizeof copy);
+    count_landed_bytes(peer, full, sizeof copy);
+  });
 }
 
 void mbarrier_wait(u32 barrier, u32 parity) {

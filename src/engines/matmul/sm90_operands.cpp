@@ -10,13 +10,18 @@ using graph::MatmulProblem;
 using graph::Operand;
 using std::int64_t;
 using Offsets = std::vector<int64_t>;
+using Gather = std::optional<graph::RowIndices>;
+
+bool groups_depth(const MatmulProblem& problem) {
+  return problem.groups && problem.groups->along_depth;
+}
 
 // wgmma cannot transpose FP8.
 bool stays_float8(const MatmulProblem& problem) {
   const std::size_t last = problem.a.dims.size() - 1;
   return graph::is_float8(problem.a.type) && graph::is_float8(problem.b.type) &&
-         problem.depth() % 2 == 0 && !is_too_small(problem.a) && !is_too_small(problem.b) &&
-         has_lines_along(problem.a, {0}, last) &&
+         !groups_depth(problem) && problem.depth() % 2 == 0 && !is_too_small(problem.a) &&
+         !is_too_small(problem.b) && has_lines_along(problem.a, {0}, last) &&
          has_lines_along(problem.b, problem.b_offsets, last - 1);
 }
 
@@ -26,10 +31,12 @@ matmul::Format format_of(DataType type) {
   return type == DataType::kBFloat16 ? kBFloat16 : kFloat16;
 }
 
-MatrixView view_of(Operand operand, Offsets offsets, bool depth_is_last) {
+MatrixView view_of(Operand operand, Offsets offsets, bool depth_is_last, bool groups_depth) {
   const matmul::Format format = format_of(operand.type);
   const bool in_pairs = graph::is_float8(operand.type);
-  const bool row_major = in_pairs ? depth_is_last : is_row_major(operand, offsets);
+  const bool row_major = groups_depth ? !depth_is_last
+                         : in_pairs   ? depth_is_last
+                                      : is_row_major(operand, offsets);
   if (in_pairs) {
     operand.type = DataType::kFloat16;
     operand.dims.end()[depth_is_last ? -1 : -2] /= 2;
@@ -49,9 +56,22 @@ std::vector<codegen::Region> make_readable(MatmulProblem& problem, MatmulStages&
   if (stays_float8(problem)) return {};
   const DataType type = half_type(problem).value_or(DataType::kBFloat16);
   std::vector<codegen::Region> copies;
+  const std::size_t last = problem.a.dims.size() - 1;
+  // Only whole lines can be gathered, or cut off where a group ends.
+  const auto prepare = [&](Operand& operand, Offsets& offsets, const Gather& gather,
+                           std::size_t grouped) {
+    std::optional<std::size_t> axis;
+    if (gather || groups_depth(problem)) axis = 2 * last - 1 - grouped;
+    const int64_t rows = operand.dims[grouped];
+    if (gather) operand.dims[grouped] = gather->rows;
+    copy_if_needed(operand, offsets, type, axis, stages, copies);
+    operand.dims[grouped] = rows;
+  };
   Offsets whole = {0};
-  copy_if_needed(problem.a, whole, type, {}, stages, copies);
-  copy_if_needed(problem.b, problem.b_offsets, type, {}, stages, copies);
+  prepare(problem.a, whole, problem.groups ? problem.groups->gather_a : Gather(),
+          groups_depth(problem) ? last : last - 1);
+  prepare(problem.b, problem.b_offsets, problem.groups ? problem.groups->gather_b : Gather(),
+          last - 1);
   return copies;
 }
 
@@ -74,22 +94,30 @@ RowWindowMap MatrixView::map(int box_rows) const {
 }
 
 Sides sides_of(const MatmulProblem& problem, bool swapped) {
-  const MatrixView a = view_of(problem.a, {0}, true);
-  const MatrixView b = view_of(problem.b, problem.b_offsets, false);
+  MatrixView a = view_of(problem.a, {0}, true, groups_depth(problem));
+  MatrixView b = view_of(problem.b, problem.b_offsets, false, groups_depth(problem));
+  a.scales = problem.a_scales;
+  b.scales = problem.b_scales;
+  if (problem.groups) {
+    a.gather = problem.groups->gather_a;
+    b.gather = problem.groups->gather_b;
+  }
   return swapped ? Sides{b, a} : Sides{a, b};
 }
 
-int stageable_output(const MatmulProblem& problem) {
+std::vector<int> stageable_outputs(const MatmulProblem& problem) {
   const codegen::Region& epilogue = problem.epilogue;
+  std::vector<int> slots;
   for (int slot = 0; slot < std::ssize(epilogue.outputs); ++slot) {
     const Access& output = epilogue.outputs[slot];
     const DataType value = epilogue.expression.terms()[epilogue.expression.results()[slot]].type;
     if (is_half(output.type) && graph::held_as(value) == DataType::kFloat32 &&
-        is_row_major(output, {output.offset}) && problem.columns() % 8 == 0) {
-      return slot;
+        output.fold == codegen::Fold::kNone && is_row_major(output, {output.offset}) &&
+        problem.columns() % 8 == 0 && std::ssize(slots) < matmul::kMostStaged) {
+      slots.push_back(slot);
     }
   }
-  return -1;
+  return slots;
 }
 
 }  // namespace treadle::engines::sm90

@@ -26,6 +26,8 @@ struct MatrixView {
   /// Along a batch dim.
   bool is_broadcast;
   matmul::Format format = {};
+  std::optional<graph::RowIndices> gather = {};
+  std::optional<graph::BlockScales> scales = {};
 
   /// Whether the rows of a box are lines of L2, given an aligned address.
   [[nodiscard]] bool has_whole_lines() const {
@@ -40,7 +42,7 @@ struct Sides {
 };
 Sides sides_of(const graph::MatmulProblem& problem, bool swapped);
 
-/// The first of the epilogue's outputs that TMA can write, or -1.
-int stageable_output(const graph::MatmulProblem& problem);
+/// The epilogue's outputs that TMA can write, as many as the kernel takes.
+std::vector<int> stageable_outputs(const graph::MatmulProblem& problem);
 
 }  // namespace treadle::engines::sm90

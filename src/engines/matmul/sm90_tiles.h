@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "graph/matmul_node.h"
+#include "engines/matmul/folds.h"
 #include "matmul/config.h"
 #include "treadle/plan.h"
 
@@ -13,7 +13,7 @@ struct Tiling {
   /// Complete but for what the epilogue decides.
   matmul::Config config;
   int parts;
-  /// In tiles of a cluster.
+  /// In tiles of a cluster. Of groups of rows, it counts runs.
   int band_rows;
 
   [[nodiscard]] Knobs knobs() const;
@@ -24,6 +24,11 @@ struct TileCounts {
   std::int64_t rows, columns;
 };
 TileCounts count_tiles(const graph::MatmulProblem& problem, const matmul::Config& config);
+
+/// What one warp has of a tile.
+inline Strip strip_of(const matmul::Config& config) {
+  return config.swapped ? Strip{config.right().span(), 16} : Strip{16, config.right().span()};
+}
 
 /// The best guess first. Both operands must be readable by TMA, and nothing may be empty.
 std::vector<Tiling> rank_tilings(const graph::MatmulProblem& problem, int sm_count);

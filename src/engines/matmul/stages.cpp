@@ -43,7 +43,7 @@ Region MatmulStages::defer_epilogue(graph::MatmulProblem& problem, int parts) {
   }
 
   Region& sums = problem.epilogue = {dims, {}, {}, {}, {}};
-  Region rest = {old.dims, {}, {}, old.outputs, {}};
+  Region rest = {old.dims, old.reduced, {}, old.outputs, {}};
   const auto add_input = [](Region& region, const Access& access) {
     region.inputs.push_back(access);
     return region.expression.input(static_cast<int>(region.inputs.size()) - 1, access.type);

@@ -55,6 +55,7 @@ void named_barrier(int barrier, int threads, bool wait);
 void mbarrier_init(u32 barrier, int arrivals);
 void mbarrier_arrive(u32 barrier, int expected_bytes);
 void mbarrier_arrive_at(u32 barrier, int rank);
+void send_to(int rank, u32 address, const int* words, u32 barrier);
 void mbarrier_wait(u32 barrier, u32 parity);
 
 // loads_and_stores.cpp

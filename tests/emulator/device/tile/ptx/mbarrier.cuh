@@ -9,6 +9,7 @@ namespace treadle::tile {
 using emulator::mbarrier_arrive_at;
 using emulator::mbarrier_init;
 using emulator::mbarrier_wait;
+using emulator::send_to;
 
 inline void fence_mbarrier_init() {}
 inline void mbarrier_arrive(u32 barrier) { emulator::mbarrier_arrive(barrier, 0); }

@@ -1,0 +1,104 @@
+// What TMA cannot bring to a stage: gathered rows, and scales. Two warps copy them, half each.
+#pragma once
+
+#include "matmul/tiles.cuh"
+#include "tile/ptx/copy.cuh"
+#include "tile/tile.cuh"
+
+namespace treadle::matmul {
+
+template <Side kSide>
+class SideCopier {
+  static constexpr int kLines = kSide.slabs * kSide.lines;
+  /// A warp's rows in shared memory. Each lane holds the index of every 32nd.
+  static constexpr int kRows = (kSide.along_depth ? kLines : kDepth) / 2;
+  static constexpr int kHeld = tile::ceil_div(kRows, 32);
+
+ public:
+  /// The tile's part begins at line `first` of the `lines`.
+  template <class Tile>
+  __forceinline__ SideCopier(const Source& source, const Tile& at, i32 first, i32 lines)
+      : source_(source), first_(first), lines_(lines) {
+    if constexpr (kSide.scale_run > 0) {
+      scales_ = source.scales.data + at.start_in(source.scales.batch_strides);
+    }
+    if constexpr (kSide.is_gathered && kSide.along_depth) find_rows(first, lines);
+    if constexpr (kSide.is_gathered && !kSide.along_depth) find_rows(at.depth_begin, at.depth_end);
+  }
+
+  __forceinline__ void copy_rows(u32 to, i32 depth, i32 depth_end) {
+    if constexpr (!kSide.is_gathered) return;
+    const int lane = tile::lane_index();
+    const i32 column = (kSide.along_depth ? depth : first_) + lane % 8 * 8;
+    const i32 bytes_left = 2 * ((kSide.along_depth ? depth_end : lines_) - column);
+    const auto* const from = static_cast<const tile::u16*>(source_.data) + column;
+    const u32 stride = static_cast<u32>(source_.matrix.row_stride);
+    const u32 own =
+        tile::SharedTile<tile::Float16, 8, kDepth>{to + first_row() * tile::kPanelRowBytes}.chunk(
+            lane / 8, lane % 8 * 8);
+#pragma unroll
+    for (int row = 0; row < kRows; row += 4) {
+      const i32 index = tile::shuffle(held_[row / 32], row % 32 + lane / 8);
+      const tile::u16* const line =
+          from + tile::u64{stride} * static_cast<u32>(tile::greater(index, 0));
+      const u32 address = (own ^ row % 8 * 16) + row * tile::kPanelRowBytes;
+#pragma unroll
+      for (int slab = 0; slab < (kSide.along_depth ? 1 : kSide.slabs); ++slab) {
+#pragma unroll
+        for (int panel = 0; panel < (kSide.along_depth ? 1 : tile::panel_count(kSide.lines));
+             ++panel) {
+          const int skipped = slab * kSide.lines + panel * tile::kPanelColumns;
+          tile::copy_async<16>(
+              address + slab * kSide.slab_bytes() + panel * kDepth * tile::kPanelRowBytes,
+              line + skipped, index < 0 ? 0 : tile::clamp(bytes_left - 2 * skipped, 0, 16));
+        }
+      }
+    }
+    if constexpr (!kSide.along_depth) find_rows(depth + kDepth, depth_end);
+  }
+
+  /// A line that does not exist gets 0.
+  __forceinline__ void copy_scales(u32 to, i32 depth) const {
+    if constexpr (kSide.scale_run > 0) {
+      const Scales& scales = source_.scales;
+      const float* const of_stage =
+          scales_ + scales.block_depth.divide(depth) * scales.depth_stride;
+      constexpr int kOwn = tile::ceil_div(kSide.scales(), 2);
+#pragma unroll
+      for (int first = 0; first < kOwn; first += 32) {
+        const int own = first + tile::lane_index();
+        const int place = warp() * kOwn + own;
+        const int in_tile = place * kSide.scale_run;
+        const int view = kSide.is_paired && in_tile >= kSide.lines ? 1 : 0;
+        i32 line = first_ + in_tile - view * kSide.lines;
+        if (line >= lines_) line = -1;
+        if constexpr (kSide.is_gathered) line = held_[first / 32];
+        const i32 block = scales.block_lines.divide(scales.first_lines[view] +
+                                                    tile::greater(line, 0) * scales.line_step);
+        if (own < kOwn && place < kSide.scales()) {
+          tile::copy_async<4>(to + 4 * place, of_stage + block * scales.line_stride,
+                              line < 0 ? 0 : 4);
+        }
+      }
+    }
+  }
+
+ private:
+  static __forceinline__ int warp() { return tile::thread_index() / 32 % 2; }
+  static __forceinline__ int first_row() { return warp() * kRows; }
+
+  __forceinline__ void find_rows(i32 first, i32 end) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const i32 row = first + first_row() + 32 * i + tile::lane_index();
+      held_[i] = row < end ? source_.rows[row] : -1;
+    }
+  }
+
+  const Source& source_;
+  const float* scales_ = nullptr;
+  i32 first_, lines_;
+  i32 held_[kHeld] = {};
+};
+
+}  // namespace treadle::matmul

@@ -1,0 +1,82 @@
+#include "engines/matmul/sm90_estimate.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace treadle::engines::sm90 {
+namespace {
+
+using graph::MatmulProblem;
+using matmul::Config;
+using matmul::kDepth;
+
+/// Like the greatest, but more where several are close, as they then hold each other up.
+double slowest(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time * time * time;
+  return std::cbrt(std::sqrt(sum));
+}
+
+}  // namespace
+
+ExpectedTiles expect_tiles(const MatmulProblem& problem, const Config& config) {
+  const TileCounts counts = count_tiles(problem, config);
+  ExpectedTiles tiles = {static_cast<double>(problem.batch()), static_cast<double>(problem.rows()),
+                         static_cast<double>(depth_in_halves(problem)),
+                         static_cast<double>(counts.rows), static_cast<double>(counts.columns)};
+  if (!problem.groups) return tiles;
+  const auto groups = static_cast<double>(problem.groups->count);
+  if (problem.groups->along_depth) {
+    tiles.depth = tiles.depth / groups + kDepth / 2.0;
+    return tiles;
+  }
+  tiles.matrices = groups * -std::expm1(-tiles.m / groups);
+  tiles.m /= tiles.matrices;
+  const int span = config.swapped ? config.cluster_columns() : config.cluster_rows();
+  constexpr int kSamples = 8;
+  double runs = 0;
+  for (int i = 0; i < kSamples; ++i)
+    runs += std::ceil(tiles.m * (0.5 + (i + 0.5) / kSamples) / span);
+  (config.swapped ? tiles.columns : tiles.rows) = runs / kSamples;
+  return tiles;
+}
+
+// The factors are fitted to timings on an H200.
+double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& tiling,
+                int sm_count) {
+  const Config& c = tiling.config;
+  const auto [batch, m, k, rows, columns] = expect_tiles(problem, c);
+  const auto n = static_cast<double>(problem.columns() * c.products);
+  const double blocks = batch * rows * columns * tiling.parts * c.cluster();
+  // Groups are claimed as blocks come free, so their last wave is half empty on average.
+  const double waves =
+      problem.groups ? std::max(blocks / sm_count + 0.5, 1.0) : std::ceil(blocks / sm_count);
+  const double steps = std::ceil(k / kDepth / tiling.parts);
+  const double row_blocks = c.consumers_of_tile() * c.row_blocks;
+
+  // Bytes from L2 in a step. A line that starts within one of L2's costs two.
+  const auto fetched = [](const matmul::Side& side, const MatrixView& view, double lines) {
+    const double real = lines / std::ceil(lines / (side.slabs * side.lines));
+    return real * tile::kPanelRowBytes / (side.is_shared ? 2 : 1) *
+           (view.has_whole_lines() ? 1 : 2.7);
+  };
+  const double from_l2 = fetched(c.left(), sides.left, c.swapped ? n : m) +
+                         fetched(c.right(), sides.right, c.swapped ? m : n);
+  // The tensor cores wait while FP8's sums are added, unless other consumers have work for them.
+  const double waiting = c.consumers == 1 ? 1 : 16.0 / c.float8_columns() / (c.consumers - 1);
+  const double busy = c.is_float8() ? 1 / (1 + waiting + (c.cluster() == 1 ? 0.05 : 0)) : 1;
+  const double step =
+      slowest({1.25 * row_blocks * c.columns / busy,
+               0.38 * (row_blocks * (64 + c.columns) + c.stage_bytes() / 128.0),
+               4.6e-05 * from_l2 * blocks / waves, 0.0089 * c.stage_bytes(), 120.0});
+  const double memory = 0.00022 * 2 * batch * (m * k + n * k + m * n);
+  const double epilogue = row_blocks * c.columns * (c.staged == 0 ? 6.0 : 1.8);
+  const double start = 0.0084 * c.stage_bytes() + (c.cluster() > 1 ? 460 : 0);
+  const double join = c.is_split ? 1200 + 0.00018 * 4 * batch * m * n * tiling.parts : 0;
+  if (c.takes_turns) {
+    return start + slowest({waves * steps * step, memory, waves * epilogue}) + 2 * epilogue + join;
+  }
+  return start + slowest({waves * steps * step, memory}) + waves * epilogue + join;
+}
+
+}  // namespace treadle::engines::sm90
