@@ -9,7 +9,7 @@
 
 namespace treadle::matmul {
 
-/// Of a stage. Depths and strides count 16 bits, so FP8 goes in pairs.
+/// Of a stage. Depths and strides count 16 bits, whatever the type.
 inline constexpr int kDepth = 64;
 /// A warp's buffers for results on their way to TMA, of 16 rows by one panel. Where the result is
 /// transposed, a warpgroup joins its four.
@@ -55,10 +55,10 @@ struct Side {
   [[nodiscard]] constexpr int span() const { return is_paired ? lines : slabs * lines; }
 };
 
-enum class Format : int { kFloat16, kBFloat16, kE4M3, kE5M2 };
+enum class Format : int { kFloat16, kBFloat16, kE4M3, kE5M2, kInt8, kUInt8, kTf32 };
 
 struct Config {
-  /// They differ only in FP8.
+  /// They differ only if they have 8 bits.
   Format left_format, right_format;
   bool swapped;
   bool left_along_depth, right_along_depth;
@@ -110,7 +110,12 @@ struct Config {
   [[nodiscard]] constexpr int cluster_columns() const {
     return right().span() * (share == Share::kLeft ? 2 : 1);
   }
-  [[nodiscard]] constexpr bool is_float8() const { return left_format >= Format::kE4M3; }
+  [[nodiscard]] constexpr bool is_float8() const {
+    return left_format == Format::kE4M3 || left_format == Format::kE5M2;
+  }
+  [[nodiscard]] constexpr bool is_integer() const {
+    return left_format == Format::kInt8 || left_format == Format::kUInt8;
+  }
   /// FP8 is multiplied so many columns at a time, into registers of its own.
   [[nodiscard]] constexpr int float8_columns() const {
     return columns > 128 ? columns / 2 : columns;

@@ -4,6 +4,7 @@
 
 #include "matmul/folds.cuh"
 #include "matmul/output_buffers.cuh"
+#include "matmul/sums.h"
 #include "pointwise/unit.cuh"
 #include "tile/ptx/copy.cuh"
 
@@ -22,7 +23,6 @@ class Epilogue {
 
  public:
   static constexpr int kBatchDims = Place::kLoops - 2;
-  using Sums = tile::Accumulator<kConfig.columns>[kConfig.row_blocks];
   using Own = Tile<kBatchDims>;
 
   /// `warp` counts through the consumers' warps.
@@ -57,7 +57,7 @@ class Epilogue {
     });
   }
 
-  __forceinline__ void write(const Own& at, const Sums& sums) {
+  __forceinline__ void write(const Own& at, const Sums<kConfig>& sums) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const i32 row = first_row(at, block);
@@ -140,8 +140,8 @@ class Epilogue {
     });
   }
 
-  __forceinline__ void write_run(const Own& at, const Sums& sums, const Run& run, Panel* panels,
-                                 Totals& totals) {
+  __forceinline__ void write_run(const Own& at, const Sums<kConfig>& sums, const Run& run,
+                                 Panel* panels, Totals& totals) {
     using Values = tile::Accumulator<kConfig.load_run>;
     const i32 own_row = run.row + tile::fragment_row(0);
     const i32 own_column = at.column + run.first + tile::fragment_column();
@@ -162,8 +162,8 @@ class Epilogue {
           units[i / kWidth].apply([&]<int kSlot>(pointwise::Slot<kSlot> /*slot*/, int k) {
             const int product = kSlot < kConfig.products ? kSlot : 0;
             const int index = run.first / 2 + i + k;
-            return kConfig.swapped ? sums[run.block + product].values[index]
-                                   : sums[run.block].values[index + product * kSpan / 2];
+            return kConfig.swapped ? sums[run.block + product][index]
+                                   : sums[run.block][index + product * kSpan / 2];
           });
       const bool is_new = run.first + Values::column(i) >= run.first_new;
       const bool exists = is_new && row_of(i) < at.row_end && column_of(i) < at.column_end;

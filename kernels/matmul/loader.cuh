@@ -6,7 +6,7 @@
 
 namespace treadle::matmul {
 
-template <Side kSide, bool kReadsOnce>
+template <Side kSide, Format kFormat, bool kReadsOnce>
 class SideLoader {
  public:
   static constexpr int kBytes = kSide.is_gathered ? 0 : kSide.bytes();
@@ -35,7 +35,8 @@ class SideLoader {
 #pragma unroll
       for (int panel = 0; panel < (kSide.along_depth ? 1 : tile::panel_count(kSide.lines));
            ++panel) {
-        const i32 column = kSide.along_depth ? depth : line + panel * tile::kPanelColumns;
+        const i32 column = kSide.along_depth ? depth >> (kFormat == Format::kTf32 ? 1 : 0)
+                                             : line + panel * tile::kPanelColumns;
         send(address + panel * kDepth * tile::kPanelRowBytes,
              {column, 0, box.row, box.fine, box.coarse}, full);
       }

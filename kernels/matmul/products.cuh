@@ -2,19 +2,12 @@
 #pragma once
 
 #include "matmul/stages.cuh"
+#include "matmul/sums.h"
 #include "tile/ptx/wgmma_float8.cuh"
+#include "tile/ptx/wgmma_int8_tf32.cuh"
 #include "tile/tile.cuh"
 
 namespace treadle::matmul {
-
-template <bool kIsBFloat16>
-struct Half {
-  using Type = tile::Float16;
-};
-template <>
-struct Half<true> {
-  using Type = tile::BFloat16;
-};
 
 /// The operand of one of a stage's four steps, for `kLines` rows or columns of the tile.
 template <bool kAlongDepth, int kLines>
@@ -26,20 +19,33 @@ __forceinline__ tile::u64 descriptor_of(u32 address, int step) {
   }
 }
 
-template <Config kConfig, class Sums>
-__forceinline__ void multiply_stage(Sums& sums, u32 left, u32 right, bool accumulate) {
-  using Element = typename Half<kConfig.left_format == Format::kBFloat16>::Type;
+template <Config kConfig, class Sum>
+__forceinline__ void multiply_step(Sum* sums, tile::u64 left, tile::u64 right, bool accumulate) {
+  if constexpr (kConfig.is_integer()) {
+    tile::WgmmaKMajor<kConfig.columns>::template of_integers<kConfig.left_format == Format::kInt8,
+                                                             kConfig.right_format == Format::kInt8>(
+        sums, left, right, accumulate);
+  } else if constexpr (kConfig.left_format == Format::kTf32) {
+    tile::WgmmaKMajor<kConfig.columns>::of_tf32(sums, left, right, accumulate);
+  } else {
+    using Element = Either<kConfig.left_format == Format::kBFloat16, tile::BFloat16, tile::Float16>;
+    tile::Wgmma<kConfig.columns>::template from_shared<Element, !kConfig.left_along_depth,
+                                                       !kConfig.right_along_depth>(
+        sums, left, right, accumulate);
+  }
+}
+
+template <Config kConfig>
+__forceinline__ void multiply_stage(Sums<kConfig>& sums, u32 left, u32 right, bool accumulate) {
   tile::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
 #pragma unroll
     for (int block = 0; block < kConfig.row_blocks; ++block) {
       const u32 rows = left + block * kConfig.left().slab_bytes();
-      tile::Wgmma<kConfig.columns>::template from_shared<Element, !kConfig.left_along_depth,
-                                                         !kConfig.right_along_depth>(
-          sums[block].values, descriptor_of<kConfig.left_along_depth, 64>(rows, step),
-          descriptor_of<kConfig.right_along_depth, kConfig.columns>(right, step),
-          accumulate || step > 0);
+      multiply_step<kConfig>(sums[block], descriptor_of<kConfig.left_along_depth, 64>(rows, step),
+                             descriptor_of<kConfig.right_along_depth, kConfig.columns>(right, step),
+                             accumulate || step > 0);
     }
   }
   tile::wgmma_commit();
@@ -47,8 +53,9 @@ __forceinline__ void multiply_stage(Sums& sums, u32 left, u32 right, bool accumu
 
 /// The sums come in undefined, and the loop always runs. Else the compiler may copy them at its
 /// end, while they are in flight. `issued` is called once the last product is under way.
-template <Config kConfig, class Sums, class Position, class Issued>
-__forceinline__ void sum_halves(Sums& sums, u32 own_rows, int stages, Position& at, Issued issued) {
+template <Config kConfig, class Position, class Issued>
+__forceinline__ void sum_in_place(Sums<kConfig>& sums, u32 own_rows, int stages, Position& at,
+                                  Issued issued) {
   using Shared = Stages<kConfig>;
   Position previous;
   int done = 0;
@@ -64,7 +71,10 @@ __forceinline__ void sum_halves(Sums& sums, u32 own_rows, int stages, Position& 
   issued();
   tile::wgmma_wait<0>();
 #pragma unroll
-  for (auto& block : sums) tile::pin(block);
+  for (auto& block : sums) {
+#pragma unroll
+    for (auto& sum : block) tile::pin(sum);
+  }
   Shared::release(previous);
 }
 
@@ -111,14 +121,17 @@ class PartScales {
 
 /// The tensor cores would lose what is small beside a long sum, so each stage's is added in fp32.
 /// One consumer adds while another multiplies.
-template <Config kConfig, class Sums, class Position>
-__forceinline__ void sum_float8(Sums& sums, u32 own_rows, int stages, Position& at) {
+template <Config kConfig, class Position>
+__forceinline__ void sum_float8(Sums<kConfig>& sums, u32 own_rows, int stages, Position& at) {
   using Shared = Stages<kConfig>;
   constexpr int kColumns = kConfig.float8_columns();
   using Multipliers = PartScales<kConfig, kColumns>;
   const int own_row = tile::thread_index() / 32 * 16 - 64 + tile::fragment_row(0);
 #pragma unroll
-  for (auto& block : sums) block = {};
+  for (auto& block : sums) {
+#pragma unroll
+    for (float& sum : block) sum = 0;
+  }
 #pragma unroll 1
   for (int done = 0; done < stages; ++done, at.advance()) {
     Shared::acquire(at);
@@ -146,7 +159,7 @@ __forceinline__ void sum_float8(Sums& sums, u32 own_rows, int stages, Position& 
         tile::pin(part);
         const bool is_last = block == kConfig.row_blocks - 1 && first + kColumns == kConfig.columns;
         if (is_last && !Multipliers::kReadsLate) Shared::release(at);
-        scales.add(&sums[block].values[first / 2], part);
+        scales.add(&sums[block][first / 2], part);
         if (is_last && Multipliers::kReadsLate) {
           tile::sync_warp();
           Shared::release(at);

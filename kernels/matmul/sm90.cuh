@@ -35,10 +35,10 @@ __forceinline__ void load(const Parameters& p) {
   using Shared = Stages<kConfig>;
   typename Shared::Position at;
   for_each_tile<kConfig, kBatchDims, false>(p, [&](const Tile<kBatchDims>& own) {
-    const SideLoader<kConfig.left(), kConfig.left_reads_once> left(p.left, own, own.row,
-                                                                   own.row_end);
-    const SideLoader<kConfig.right(), kConfig.right_reads_once> right(p.right, own, own.column,
-                                                                      own.column_end);
+    const SideLoader<kConfig.left(), kConfig.left_format, kConfig.left_reads_once> left(
+        p.left, own, own.row, own.row_end);
+    const SideLoader<kConfig.right(), kConfig.right_format, kConfig.right_reads_once> right(
+        p.right, own, own.column, own.column_end);
     for_each_stage<kConfig>(own, at, [&](i32 depth) {
       const u32 full = Shared::ring().full(at);
       tile::mbarrier_arrive_expecting(full, left.kBytes + right.kBytes);
@@ -89,12 +89,12 @@ __forceinline__ void consume(const Parameters& p, const pointwise::Operand* oper
     }
     epilogue.prefetch(own);
     if constexpr (kConfig.takes_turns) turns.wait();
-    typename Writer::Sums sums;
+    Sums<kConfig> sums;
     const u32 own_rows = first_row * tile::kPanelRowBytes;
     if constexpr (kConfig.is_float8()) {
       sum_float8<kConfig>(sums, own_rows, own.stages(), at);
     } else {
-      sum_halves<kConfig>(sums, own_rows, own.stages(), at, [&] {
+      sum_in_place<kConfig>(sums, own_rows, own.stages(), at, [&] {
         if constexpr (kConfig.takes_turns) turns.pass();
       });
     }

@@ -30,15 +30,17 @@ runtime::TensorMapSpec spec_of(const graph::SequenceOperand& tensor, tile::RowWi
   const auto bytes = [](std::int64_t stride) { return stride / 8 * 8 * kElementBytes; };
   const auto heads = static_cast<std::uint32_t>(packed_heads);
   const auto rows = static_cast<std::uint32_t>(window.box_rows);
+  const std::uint32_t halves = tensor.type == DataType::kFloat32 ? 2 : 1;
   return {.type = tensor.type,
           .rank = 5,
-          .extents = {static_cast<std::uint64_t>(tensor.dims[3]), heads, rows, tile::kOffsetSteps,
-                      tile::kOffsetSteps},
+          .extents = {static_cast<std::uint64_t>(tensor.dims[3]) / halves, heads, rows,
+                      tile::kOffsetSteps, tile::kOffsetSteps},
           .strides = {bytes(tensor.strides[1]), bytes(window.row_stride), tile::kFineStepBytes,
                       tile::kOffsetSteps * tile::kFineStepBytes},
-          .box = {tile::kPanelColumns, heads, rows, 1, 1},
+          .box = {tile::kPanelColumns / halves, heads, rows, 1, 1},
           .swizzle_bytes = tile::kPanelRowBytes,
-          .footprint = footprint(tensor)};
+          .footprint = footprint(tensor),
+          .rounds_to_tf32 = halves == 2};
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 namespace treadle::engines {
 
 /// The host's side of tile/row_window.h, for a 16-bit (batch, head, row, column) tensor.
+/// One of float32 is counted in 16 bits too, and is loaded as TF32, with columns of 32 bits.
 class RowWindowMap {
  public:
   RowWindowMap(const graph::SequenceOperand& tensor, tile::RowWindow window, int packed_heads);

@@ -59,6 +59,7 @@ enum class MapType : int {
   kFloat32 = 7,
   kFloat64 = 8,
   kBFloat16 = 9,
+  kTf32 = 11,
 };
 enum class MapInterleave : int { kNone = 0 };
 enum class MapSwizzle : int { kNone = 0, k32Bytes = 1, k64Bytes = 2, k128Bytes = 3 };

@@ -72,9 +72,10 @@ void encode_tensor_map(const TensorMapSpec& spec, const void* base, tile::Tensor
   static constexpr std::array<std::uint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
   const Driver& api = driver();
   const cu::Result result = api.encode_tiled_map(
-      &map, map_type(spec.type), spec.rank, base, spec.extents.data(), spec.strides.data(),
-      spec.box.data(), kEveryElement.data(), cu::MapInterleave::kNone,
-      map_swizzle(spec.swizzle_bytes), cu::MapL2Promotion::k128Bytes, cu::MapFill::kZero);
+      &map, spec.rounds_to_tf32 ? cu::MapType::kTf32 : map_type(spec.type), spec.rank, base,
+      spec.extents.data(), spec.strides.data(), spec.box.data(), kEveryElement.data(),
+      cu::MapInterleave::kNone, map_swizzle(spec.swizzle_bytes), cu::MapL2Promotion::k128Bytes,
+      cu::MapFill::kZero);
   if (result != cu::kSuccess) throw_refused(spec, base, result);
   repair(api, spec.footprint, map);
 }

@@ -20,6 +20,8 @@ struct TensorMapSpec {
   int swizzle_bytes = 0;
   /// Bytes of real memory behind the view, whose extents may overstate it.
   std::uint64_t footprint = 0;
+  /// Loads round float32 to the nearest TF32.
+  bool rounds_to_tf32 = false;
 };
 
 /// A context must be current.

@@ -36,6 +36,11 @@ u16 narrow(Format format, float value) {
   return static_cast<u16>((std::signbit(value) ? 0x8000U : 0) | float16_magnitude(std::abs(value)));
 }
 
+float nearest_tf32(float value) {
+  if (std::isnan(value)) return std::nanf("");
+  return std::bit_cast<float>(round_off(std::bit_cast<u32>(value), 13) << 13);
+}
+
 float widen_float8(bool five_exponent_bits, u8 bits) {
   return (five_exponent_bits ? support::kE5M2 : support::kE4M3).widen(bits);
 }

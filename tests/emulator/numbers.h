@@ -18,9 +18,13 @@ inline float widen_float16(u16 bits) {
   return std::bit_cast<float>(sign | (exponent == 0 ? subnormal : normal));
 }
 
+float nearest_tf32(float value);
+
 /// Element 0 or 1 of a register that packs two.
 inline u16 half_of(u32 pair, int which) { return static_cast<u16>(pair >> (16 * which)); }
 
-constexpr u32 bytes_of(Format format) { return format == Format::kFloat32 ? 4 : 2; }
+constexpr u32 bytes_of(Format format) {
+  return format == Format::kFloat32 || format == Format::kTf32 ? 4 : 2;
+}
 
 }  // namespace treadle::emulator

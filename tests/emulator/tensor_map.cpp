@@ -26,6 +26,8 @@ Format format_of(int type) {
   constexpr int kFloat16 = 6;
   constexpr int kFloat32 = 7;
   constexpr int kBFloat16 = 9;
+  constexpr int kTf32 = 11;
+  if (type == kTf32) return Format::kTf32;
   if (type == kFloat16) return Format::kFloat16;
   if (type == kBFloat16) return Format::kBFloat16;
   require_modelled(type == kFloat32, "data type ", type);

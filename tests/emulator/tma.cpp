@@ -87,6 +87,12 @@ void land_load(const Box& box, Block& block, u32 offset, u32 barrier) {
   for (const Row& row : box.rows) {
     std::memcpy(&dense[row.offset], pointer_to(row.address), row.bytes);
   }
+  for (u32 i = 0; box.format == Format::kTf32 && i < box.bytes; i += sizeof(float)) {
+    float value = 0;
+    std::memcpy(&value, &dense[i], sizeof value);
+    value = nearest_tf32(value);
+    std::memcpy(&dense[i], &value, sizeof value);
+  }
   for (u32 i = 0; i < box.bytes; i += kChunkBytes) {
     const u32 chunk = swizzled(offset + i, box.swizzle);
     std::memcpy(block.shared.at(chunk), &dense[i], kChunkBytes);

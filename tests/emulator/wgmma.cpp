@@ -77,9 +77,9 @@ std::vector<u32> hold_operand(SharedMemory& shared, u64 bits, int extent, bool i
   return chunks;
 }
 
-/// FP8 lies like 16-bit elements, of which `byte` is read.
+/// 8-bit elements lie like 16-bit ones, of which `byte` is read. TF32 takes two, and leaves a 0.
 void read_operand(SharedMemory& shared, const std::vector<u32>& chunks, Format format,
-                  bool is_mn_major, bool is_e5m2, int byte, Operand& operand) {
+                  bool is_mn_major, bool is_second_kind, int byte, Operand& operand) {
   std::array<u16, std::size_t{kDepth} * kMaxWidth> bits;
   std::array<float, bits.size()> values;
   const int count = static_cast<int>(chunks.size()) * kChunkElements;
@@ -88,7 +88,18 @@ void read_operand(SharedMemory& shared, const std::vector<u32>& chunks, Format f
     if (byte == 0) shared.release(chunks[i], Holder::kWgmma);
   }
   if (format == Format::kFloat8) {
-    for (int i = 0; i < count; ++i) values[i] = widen_float8(is_e5m2, bits[i] >> 8 * byte & 0xff);
+    for (int i = 0; i < count; ++i)
+      values[i] = widen_float8(is_second_kind, bits[i] >> 8 * byte & 0xff);
+  } else if (format == Format::kInteger8) {
+    for (int i = 0; i < count; ++i) {
+      const int code = bits[i] >> 8 * byte & 0xff;
+      values[i] = static_cast<float>(is_second_kind && code > 127 ? code - 256 : code);
+    }
+  } else if (format == Format::kTf32) {
+    for (int i = 0; i < count; ++i) {
+      values[i] =
+          i % 2 == 0 ? 0 : std::bit_cast<float>(u32{bits[i]} << 16 | (bits[i - 1] & 0xe000U));
+    }
   } else if (format == Format::kBFloat16) {
     for (int i = 0; i < count; ++i) values[i] = widen_bfloat16(bits[i]);
   } else {
@@ -126,6 +137,15 @@ void multiply_row(const Operand& a, const Operand& b, int row, int width,
   }
 }
 
+/// Sixteen products of bytes are exact in a float.
+void add(Format format, float& sum, float term) {
+  if (format == Format::kInteger8) {
+    sum = std::bit_cast<float>(std::bit_cast<u32>(sum) + static_cast<u32>(static_cast<int>(term)));
+  } else {
+    sum += term;
+  }
+}
+
 void execute(SharedMemory& shared, const Wgmma& wgmma, int byte) {
   const WgmmaShape& shape = wgmma.shape;
   Operand a;
@@ -133,9 +153,11 @@ void execute(SharedMemory& shared, const Wgmma& wgmma, int byte) {
   if (wgmma.a_chunks.empty()) {
     read_registers(wgmma, a);
   } else {
-    read_operand(shared, wgmma.a_chunks, shape.format, shape.transpose_a, shape.a_is_e5m2, byte, a);
+    read_operand(shared, wgmma.a_chunks, shape.format, shape.transpose_a, shape.a_is_second_kind,
+                 byte, a);
   }
-  read_operand(shared, wgmma.b_chunks, shape.format, shape.transpose_b, shape.b_is_e5m2, byte, b);
+  read_operand(shared, wgmma.b_chunks, shape.format, shape.transpose_b, shape.b_is_second_kind,
+               byte, b);
 
   // The four threads of a quad share two rows.
   std::array<std::array<float, kMaxWidth>, 2> products;
@@ -147,7 +169,7 @@ void execute(SharedMemory& shared, const Wgmma& wgmma, int byte) {
       float* d = wgmma.d[quad + lane];
       if (!shape.accumulate && byte == 0) std::fill_n(d, shape.width / 2, 0.0F);
       for (int column = 2 * lane; column < shape.width; column += 8, d += 4) {
-        for (int i = 0; i < 4; ++i) d[i] += products[i / 2][column + i % 2];
+        for (int i = 0; i < 4; ++i) add(shape.format, d[i], products[i / 2][column + i % 2]);
       }
     }
   }
@@ -168,7 +190,8 @@ void start(Wgmma& wgmma) {
   grid().defer([&shared, &warpgroup = this_warpgroup()] {
     const Wgmma& first = warpgroup.in_flight.front();
     execute(shared, first, 0);
-    if (first.shape.format == Format::kFloat8) execute(shared, first, 1);
+    if (first.shape.format == Format::kFloat8 || first.shape.format == Format::kInteger8)
+      execute(shared, first, 1);
     warpgroup.in_flight.pop_front();
     ++warpgroup.landed;
     if (warpgroup.landed >= warpgroup.first_awaited) {

@@ -16,32 +16,45 @@ bool groups_depth(const MatmulProblem& problem) {
   return problem.groups && problem.groups->along_depth;
 }
 
-// wgmma cannot transpose FP8.
-bool stays_float8(const MatmulProblem& problem) {
-  const std::size_t last = problem.a.dims.size() - 1;
-  return graph::is_float8(problem.a.type) && graph::is_float8(problem.b.type) &&
-         !groups_depth(problem) && problem.depth() % 2 == 0 && !is_too_small(problem.a) &&
-         !is_too_small(problem.b) && has_lines_along(problem.a, {0}, last) &&
-         has_lines_along(problem.b, problem.b_offsets, last - 1);
+/// From so many lines of the other operand on, transposing one costs less than it gains.
+constexpr int64_t kLinesWorthACopy = 1024;
+
+bool lies_along_depth(const Operand& operand, const Offsets& offsets, std::size_t from_last) {
+  return !is_too_small(operand) &&
+         has_lines_along(operand, offsets, operand.dims.size() - 1 - from_last);
 }
 
 matmul::Format format_of(DataType type) {
-  using enum matmul::Format;
-  if (graph::is_float8(type)) return type == DataType::kFloat8E5M2 ? kE5M2 : kE4M3;
-  return type == DataType::kBFloat16 ? kBFloat16 : kFloat16;
+  switch (type) {
+    case DataType::kBFloat16:
+      return matmul::Format::kBFloat16;
+    case DataType::kFloat8E4M3:
+      return matmul::Format::kE4M3;
+    case DataType::kFloat8E5M2:
+      return matmul::Format::kE5M2;
+    case DataType::kInt8:
+      return matmul::Format::kInt8;
+    case DataType::kUInt8:
+      return matmul::Format::kUInt8;
+    case DataType::kFloat32:
+      return matmul::Format::kTf32;
+    default:
+      return matmul::Format::kFloat16;
+  }
 }
 
 MatrixView view_of(Operand operand, Offsets offsets, bool depth_is_last, bool groups_depth) {
   const matmul::Format format = format_of(operand.type);
-  const bool in_pairs = graph::is_float8(operand.type);
-  const bool row_major = groups_depth ? !depth_is_last
-                         : in_pairs   ? depth_is_last
-                                      : is_row_major(operand, offsets);
-  if (in_pairs) {
-    operand.type = DataType::kFloat16;
-    operand.dims.end()[depth_is_last ? -1 : -2] /= 2;
-    for (int64_t& stride : operand.strides) stride /= 2;
-    for (int64_t& offset : offsets) offset /= 2;
+  bool row_major = groups_depth ? !depth_is_last : is_row_major(operand, offsets);
+  if (!is_half(operand.type)) {
+    row_major = depth_is_last;
+    const auto to_halves = [bytes = size_of(operand.type)](int64_t& count) {
+      count = count * bytes / 2;
+    };
+    if (operand.type != DataType::kFloat32) operand.type = DataType::kFloat16;
+    to_halves(operand.dims.end()[depth_is_last ? -1 : -2]);
+    std::ranges::for_each(operand.strides, to_halves);
+    std::ranges::for_each(offsets, to_halves);
   }
   bool is_broadcast = false;
   for (std::size_t axis = 0; axis + 2 < operand.dims.size(); ++axis) {
@@ -52,26 +65,41 @@ MatrixView view_of(Operand operand, Offsets offsets, bool depth_is_last, bool gr
 
 }  // namespace
 
+bool keeps_its_types(const MatmulProblem& problem) {
+  const DataType a = problem.a.type;
+  const DataType b = problem.b.type;
+  // A gathered row does not pass through TMA, which is what rounds.
+  const bool is_tf32 = problem.allows_tf32 && a == DataType::kFloat32 && b == a &&
+                       !(problem.groups && problem.groups->gather_a);
+  const bool has_bytes =
+      (graph::is_float8(a) && graph::is_float8(b)) || problem.sum_type() == DataType::kInt32;
+  return (is_tf32 || (has_bytes && problem.depth() % 2 == 0)) && !groups_depth(problem) &&
+         (lies_along_depth(problem.a, {0}, 0) || problem.columns() >= kLinesWorthACopy) &&
+         (lies_along_depth(problem.b, problem.b_offsets, 1) ||
+          problem.rows() / (problem.groups ? problem.batch() : 1) >= kLinesWorthACopy);
+}
+
 std::vector<codegen::Region> make_readable(MatmulProblem& problem, MatmulStages& stages) {
-  if (stays_float8(problem)) return {};
+  const bool keeps_types = keeps_its_types(problem);
   const DataType type = half_type(problem).value_or(DataType::kBFloat16);
   std::vector<codegen::Region> copies;
   const std::size_t last = problem.a.dims.size() - 1;
   // Only whole lines can be gathered, or cut off where a group ends.
   const auto prepare = [&](Operand& operand, Offsets& offsets, const Gather& gather,
-                           std::size_t grouped) {
+                           std::size_t grouped, std::size_t depth) {
     std::optional<std::size_t> axis;
     if (gather || groups_depth(problem)) axis = 2 * last - 1 - grouped;
+    if (keeps_types) axis = depth;
     const int64_t rows = operand.dims[grouped];
     if (gather) operand.dims[grouped] = gather->rows;
-    copy_if_needed(operand, offsets, type, axis, stages, copies);
+    copy_if_needed(operand, offsets, keeps_types ? operand.type : type, axis, stages, copies);
     operand.dims[grouped] = rows;
   };
   Offsets whole = {0};
   prepare(problem.a, whole, problem.groups ? problem.groups->gather_a : Gather(),
-          groups_depth(problem) ? last : last - 1);
+          groups_depth(problem) ? last : last - 1, last);
   prepare(problem.b, problem.b_offsets, problem.groups ? problem.groups->gather_b : Gather(),
-          last - 1);
+          last - 1, last - 1);
   return copies;
 }
 

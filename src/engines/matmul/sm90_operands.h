@@ -7,7 +7,11 @@
 
 namespace treadle::engines::sm90 {
 
-/// Makes both operands readable by TMA, in their `half_type` unless both are FP8 along the depth.
+/// Whether both are multiplied as FP8, as integers or as TF32. wgmma cannot transpose those, so
+/// they must lie along the depth, or be worth a copy that does.
+bool keeps_its_types(const graph::MatmulProblem& problem);
+
+/// Makes both operands readable by TMA, in their `half_type` unless they keep their own.
 /// Returns the regions that copy those that were not to temporaries of `stages`.
 std::vector<codegen::Region> make_readable(graph::MatmulProblem& problem, MatmulStages& stages);
 

@@ -19,7 +19,7 @@ struct EntryPoint {
 };
 
 enum class Access { kRead, kWrite };
-enum class Format { kFloat16, kBFloat16, kFloat32, kFloat8 };
+enum class Format { kFloat16, kBFloat16, kFloat32, kFloat8, kInteger8, kTf32 };
 
 struct WgmmaShape {
   int width;
@@ -29,8 +29,9 @@ struct WgmmaShape {
   bool accumulate;
   u64 a_descriptor;
   u64 b_descriptor;
-  bool a_is_e5m2 = false;
-  bool b_is_e5m2 = false;
+  /// E5M2 among FP8, and signed among integers.
+  bool a_is_second_kind = false;
+  bool b_is_second_kind = false;
 
   bool operator==(const WgmmaShape&) const = default;
 };
