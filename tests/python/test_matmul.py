@@ -37,9 +37,10 @@ def check_one_step(f: Fusion, *, exact: bool = True, **knobs: int) -> None:
 
 def tiles(consumers: int, row_blocks: int, columns: int, **others: int) -> dict[str, int]:
     shape = {"consumers": consumers, "row_blocks": row_blocks, "columns": columns}
-    return shape | {"swapped": 0, "share": 0, "parts": 1} | others
+    return shape | {"swapped": 0, "share": 0, "parts": 1, "turns": 0} | others
 
 
+TURNS = [tiles(2, 2, 192, share=2, turns=1), tiles(2, 1, 48, swapped=1, turns=1, parts=2)]
 TILES = [
     tiles(2, 1, 256, share=2),
     tiles(2, 2, 144, share=1, swapped=1),
@@ -54,6 +55,7 @@ TILES = [
     tiles(2, 2, 64, swapped=1, parts=2),
     tiles(3, 1, 176, share=1),
     tiles(3, 1, 80, swapped=1, share=2),
+    *TURNS,
 ]
 
 
@@ -62,7 +64,7 @@ TILES = [
     ("knobs", "orders"),
     sample(
         list(itertools.product(TILES, ["rr", "rc", "cr", "cc"])),
-        emulator=list(zip(TILES, ["rr", "cc", "rc"], strict=False)),
+        emulator=list(zip([*TILES[:3], TURNS[0]], ["rr", "cc", "rc", "cr"], strict=True)),
     ),
     ids=str,
 )

@@ -21,10 +21,18 @@ constexpr std::size_t kOffered = 12;
 
 std::optional<std::string> decline(const MatmulProblem& problem, Device device) {
   if (auto reason = sm90::decline_device(device)) return reason;
-  if (problem.groups) return "it does not serve groups of rows";
-  if (!half_type(problem)) {
-    return concat("a has type ", name_of(problem.a.type), " and b has ", name_of(problem.b.type),
-                  "; they must be float16 or bfloat16 alike, or 8-bit and not both integers");
+  if (!half_type(problem) && !sm90::keeps_its_types(problem)) {
+    return concat(
+        "a has type ", name_of(problem.a.type), " and b has ", name_of(problem.b.type),
+        "; they must be float16 or bfloat16 alike, or 8-bit. Two integers, or two float32 "
+        "with allow_tf32, must also lie along the depth unless the product is large");
+  }
+  if (problem.groups && !problem.groups->along_depth && problem.depth() == 0) {
+    return "the depth is 0, but groups of rows need one";
+  }
+  if (problem.groups &&
+      std::max(std::ranges::max(problem.a.strides), problem.b.strides.end()[-2]) >> 32 != 0) {
+    return "the strides of grouped rows must be below 2^32";
   }
   // Tiles are counted in 31 bits, with up to 8 parts each.
   const auto tiles = [](std::int64_t lines) { return static_cast<double>(lines) / 16 + 1; };
@@ -42,7 +50,8 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
     stages->add(kCudaRegion.build(region, device, {}));
   };
   if (!problem.has_sums()) {
-    add_region(stages->defer_epilogue(problem, 0));
+    if (!problem.groups || problem.groups->along_depth)
+      add_region(stages->defer_epilogue(problem, 0));
     return stages;
   }
   std::ranges::for_each(sm90::make_readable(problem, *stages), add_region);
