@@ -34,7 +34,7 @@ std::optional<Columns> columns_read_by(const Access& input, const Access& produc
 
 /// What the region reads of the product, in the order of its inputs. Empty if it does not suit.
 std::vector<Columns> views_in(const Region& region, const Access& product) {
-  if (!region.reduced.empty() || region.dims.size() != product.dims.size()) return {};
+  if (region.dims.size() != product.dims.size()) return {};
   std::vector<Columns> views;
   for (const Access& input : region.inputs) {
     if (input.id != product.id) continue;
@@ -68,6 +68,19 @@ bool every_result_reads(const Region& region, int id) {
   });
 }
 
+/// A kernel folds float32 within a tile. The rows of groups share no tile's totals.
+bool can_fold(const Region& region, const graph::MatmulProblem& problem) {
+  if (region.reduced.empty()) return true;
+  for (std::size_t i = 0; i < region.outputs.size(); ++i) {
+    const DataType type = region.expression.terms()[region.expression.results()[i]].type;
+    if (region.outputs[i].fold != codegen::Fold::kNone &&
+        graph::held_as(type) != DataType::kFloat32)
+      return false;
+  }
+  const bool groups_rows = problem.groups && !problem.groups->along_depth;
+  return problem.has_sums() && (region.reduced.end()[-2] ? !groups_rows : region.reduced.back());
+}
+
 void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
   const Access product = problem.epilogue.outputs[0];
   const Region* reader = neighbours.reader_of(product.id);
@@ -88,14 +101,14 @@ void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
   const bool is_covered = are_apart && products * width == problem.columns() &&
                           (views.empty() || views[0].step <= products);
   const bool has_room = std::ssize(reader->outputs) + products <= codegen::kMostOutputs;
-  if (views.empty() || (is_kept && !(is_covered && has_room))) return;
+  if (views.empty() || (is_kept && !(is_covered && has_room)) || !can_fold(region, problem)) return;
   // Each view has its own columns of the scale and the bias.
   const std::span<const Access> own_inputs = std::span(problem.epilogue.inputs).subspan(1);
   if (region.inputs.size() + views.size() * own_inputs.size() > codegen::kMostInputs) return;
 
   neighbours.take(reader);
   Region epilogue = {.dims = region.dims,
-                     .reduced = {},
+                     .reduced = region.reduced,
                      .inputs = {},
                      .outputs = region.outputs,
                      .expression = {}};
@@ -158,7 +171,11 @@ bool fold_batch_into_rows(graph::MatmulProblem& problem) {
     return false;
   }
 
-  const auto drop = [axis](std::vector<std::int64_t>& all) { all.erase(all.begin() + axis); };
+  std::vector<bool>& reduced = problem.epilogue.reduced;
+  if (count > 1 && !reduced.empty() && reduced[axis] != reduced[axis + 1]) return false;
+
+  const auto drop = [axis](auto& all) { all.erase(all.begin() + axis); };
+  if (!reduced.empty()) drop(reduced);
   problem.epilogue.dims[axis + 1] *= count;
   drop(problem.epilogue.dims);
   for (graph::Operand* one : with_rows) {

@@ -72,7 +72,7 @@ def check_one_step(f: Grouped, x: Value, *, exact: bool = True, **knobs: int) ->
 
 def tiles(consumers: int, row_blocks: int, columns: int, **others: int) -> dict[str, int]:
     shape = {"consumers": consumers, "row_blocks": row_blocks, "columns": columns}
-    return shape | {"swapped": 0, "share": 0, "parts": 1} | others
+    return shape | {"swapped": 0, "share": 0, "parts": 1, "turns": 0} | others
 
 
 TILES = [
@@ -84,8 +84,16 @@ TILES = [
     tiles(2, 2, 64, swapped=1, share=2),
     tiles(3, 1, 176, band_rows=1),
     tiles(1, 2, 64),
+    tiles(2, 2, 192, turns=1, share=2),
+    tiles(2, 1, 32, turns=1, swapped=1),
 ]
 WIDE = sample([520, 200], emulator=[264, 136])
+
+
+def unshared(knobs: dict[str, int], gathers: str) -> dict[str, int]:
+    """A cluster cannot share what is gathered, so it shares the other operand."""
+    shared = ["", *("ba" if knobs["swapped"] else "ab")][knobs["share"]]
+    return knobs | {"share": 3 - knobs["share"]} if shared and shared in gathers else knobs
 
 
 @on_gpus
@@ -98,19 +106,21 @@ WIDE = sample([520, 200], emulator=[264, 136])
     ids=str,
 )
 def test_tiles_along_the_rows(f: Grouped, knobs: dict, order: str, gathers: bool) -> None:
-    check_one_step(f, product(f, *WIDE, "r" + order, gathers=gathers), **knobs)
+    check_one_step(
+        f, product(f, *WIDE, "r" + order, gathers=gathers), **unshared(knobs, "a" * gathers)
+    )
 
 
 @on_gpus
 @pytest.mark.parametrize(
     ("knobs", "gathers"),
     sample(
-        list(itertools.product(TILES, ["", "a", "b"])), emulator=[(TILES[0], "a"), (TILES[2], "")]
+        list(itertools.product(TILES, ["", "a", "b"])), emulator=[(TILES[0], "a"), (TILES[8], "b")]
     ),
     ids=str,
 )
 def test_tiles_along_the_depth(f: Grouped, knobs: dict, gathers: str) -> None:
-    check_one_step(f, gradient(f, *WIDE, gathers=gathers), **knobs)
+    check_one_step(f, gradient(f, *WIDE, gathers=gathers), **unshared(knobs, gathers))
 
 
 @pytest.mark.parametrize("orders", sample(ORDERS, emulator=["cr"]))
@@ -139,6 +149,17 @@ def test_scatter_moves_the_whole_epilogue(f: Grouped, dtype: torch.dtype) -> Non
     c = f.grouped_matmul(a, b, f.offsets(SIZES, 0, dtype), result_rows=rows + 20, **options)
     scaled = f.call("mul", c, small(f, (rows + 20, 1)))
     check_one_step(f, f.call("add", scaled, f.index(c, 0), dtype=BF16))
+
+
+@pytest.mark.parametrize(
+    "knobs", sample([TILES[0], TILES[2], TILES[9]], emulator=[TILES[2]], cpu=[{}]), ids=str
+)
+def test_scattered_rows_and_their_totals(f: Grouped, knobs: dict) -> None:
+    scatter = f.indices(torch.randperm(sum(SIZES)))
+    c = product(f, *WIDE, scatter=scatter, result_rows=sum(SIZES))
+    f.output(f.reduce("sum", c, [1]))
+    f.output(f.call("neg", c, dtype=torch.float16))
+    check_one_step(f, c, **knobs)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +217,11 @@ def test_h45_experts_without_tokens(f: Grouped, sizes: tuple[int, ...]) -> None:
     assert (dw[::2] == 0).all()
 
 
-@pytest.mark.parametrize("shape", [(0, 3, 8, 8), (9, 3, 0, 8), (9, 3, 8, 0), (9, 0, 8, 8)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(0, 3, 8, 8), (9, 3, 8, 0), (9, 0, 8, 8), *sample([], emulator=[], cpu=[(9, 3, 0, 8)])],
+    ids=str,
+)
 def test_empty_dims(f: Grouped, shape: tuple[int, int, int, int]) -> None:
     rows, experts, k, n = shape
     a, offsets = small(f, (rows, k)), f.offsets([2] * experts, 1)

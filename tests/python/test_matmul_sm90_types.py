@@ -10,7 +10,12 @@ from harness.fusion import Fusion, Value
 from test_matmul import check_one_step, tiles
 
 pytestmark = pytest.mark.devices("emulator", "cuda")
-TILES = [{}, tiles(2, 1, 256, share=2), tiles(2, 2, 48, swapped=1, parts=2), tiles(2, 2, 144, turns=1)]
+TILES = [
+    {},
+    tiles(2, 1, 256, share=2),
+    tiles(2, 2, 48, swapped=1, parts=2),
+    tiles(2, 2, 144, turns=1),
+]
 BYTES = list(itertools.product([torch.int8, torch.uint8], repeat=2))
 
 

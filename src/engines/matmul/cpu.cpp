@@ -9,7 +9,7 @@
 #include "engines/matmul/cpu_block.h"
 #include "engines/matmul/cpu_grouped.h"
 #include "engines/matmul/engines.h"
-#include "engines/matmul/stages.h"
+#include "engines/matmul/folds.h"
 #include "engines/pointwise/engines.h"
 #include "support/text.h"
 
@@ -99,7 +99,8 @@ class CpuMatmul final : public Executable {
 /// Whether the epilogue does nothing that the kernel's own store cannot.
 bool only_stores(const MatmulProblem& problem) {
   const codegen::Region& epilogue = problem.epilogue;
-  if (epilogue.inputs.size() > 1 || epilogue.outputs.size() > 1) return false;
+  if (epilogue.inputs.size() > 1 || epilogue.outputs.size() > 1 || !epilogue.reduced.empty())
+    return false;
   const DataType type = epilogue.outputs[0].type;
   const auto& terms = epilogue.expression.terms();
   const codegen::Term& last = terms[epilogue.expression.results()[0]];
@@ -132,7 +133,9 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   MatmulProblem problem = given;
   auto stages = std::make_unique<MatmulStages>(problem);
   if (problem.groups) {
+    const auto totals = peel_folds(problem, *stages);
     stages->add(grouped_matmul(problem, threads, kernel_of(vector_bytes), vector_bytes));
+    if (totals) stages->add(kCpuRegion.build(*totals, device, {{"threads", threads}}));
     return stages;
   }
   const bool has_sums = problem.has_sums();
