@@ -1,9 +1,10 @@
-// The Hopper matmul kernel. See shipped.h.
+// The matmul kernels. See shipped.h.
 #include <gtest/gtest.h>
 
 #include <set>
 #include <string_view>
 
+#include "engines/matmul/sm80.h"
 #include "engines/matmul/sm90_kernel.h"
 #include "engines/matmul/stages.h"
 #include "graph/state.h"
@@ -22,6 +23,9 @@ struct MatmulVariant {
   std::string_view name;
   Epilogue epilogue;
   DataType type = kBFloat16;
+  /// For the portable kernel.
+  int capability = 90;
+  bool allows_tf32 = false;
 };
 
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -93,6 +97,36 @@ constexpr MatmulVariant kVariants[] = {{"Plain", Epilogue::kNone},
                                        {"SwiGlu", Epilogue::kSwiGlu},
                                        {"Float8", Epilogue::kBiasGeluResidual, kFloat8E4M3}};
 INSTANTIATE_TEST_SUITE_P(Sm90, ShippedMatmulKernels, testing::ValuesIn(kVariants),
+                         testing::PrintToStringParamName());
+
+class ShippedPortableMatmulKernels : public testing::TestWithParam<MatmulVariant> {};
+
+TEST_P(ShippedPortableMatmulKernels, CompileWithoutFaults) {
+  const MatmulVariant& variant = GetParam();
+  graph::MatmulProblem problem = problem_of(variant.epilogue, variant.type);
+  problem.allows_tf32 = variant.allows_tf32;
+  const int kibibytes = variant.capability == 80 ? 163 : variant.capability == 90 ? 227 : 99;
+  const runtime::DeviceFacts device = {"", variant.capability, 108, kibibytes * 1024};
+  int compiled = 0;
+  for (const sm80::Tiling& tiling : sm80::rank_tilings(problem, device)) {
+    if (tiling.parts > 1 || (tiling.swapped && !shipped::wants_all_kernels())) continue;
+    if (compiled == (shipped::wants_more_kernels() ? 4 : 1) && !shipped::wants_all_kernels()) break;
+    const runtime::KernelRequest request =
+        sm80::MatmulKernel(problem, tiling, variant.capability).request;
+    EXPECT_LE(request.shared_bytes, device.shared_bytes_per_block);
+    shipped::expect_no_faults(testing::PrintToString(tiling.knobs()), request.source);
+    ++compiled;
+  }
+  EXPECT_GT(compiled, 0);
+}
+
+constexpr MatmulVariant kPortableVariants[] = {
+    {"SwiGluForAmpere", Epilogue::kSwiGlu, kBFloat16, 80},
+    {"Int8ForAda", Epilogue::kBiasGeluResidual, kInt8, 89},
+    {"Float32ForAda", Epilogue::kNone, kFloat32, 89},
+    {"Tf32ForAmpere", Epilogue::kNone, kFloat32, 80, true},
+    {"Float64ForHopper", Epilogue::kNone, kFloat64}};
+INSTANTIATE_TEST_SUITE_P(Sm80, ShippedPortableMatmulKernels, testing::ValuesIn(kPortableVariants),
                          testing::PrintToStringParamName());
 
 }  // namespace

@@ -17,6 +17,20 @@ u8* matrix_row(u32 address, Access access, const char* what) {
   return block.shared.at(offset);
 }
 
+/// Calls `add(i, word of A, word of B)` for the eight words along the depth of each of a lane's
+/// sums.
+template <class Add>
+void for_each_pair_of_words(const u32* a, const u32* b, const Add& add) {
+  const WarpOperands& lanes = exchange("mma.sync", {a[0], a[1], a[2], a[3], b[0], b[1]});
+  for (int i = 0; i < 4; ++i) {
+    const auto [row, column] = fragment_cell(this_thread().lane(), i);
+    for (int word = 0; word < 8; ++word) {
+      add(i, lanes[row % 8 * 4 + word % 4][word / 4 * 2 + row / 8],
+          lanes[column * 4 + word % 4][4 + word / 4]);
+    }
+  }
+}
+
 }  // namespace
 
 void load_matrices(u32* fragment, u32 row_address, bool transpose) {
@@ -51,15 +65,28 @@ void store_matrices(u32 row_address, const u32* fragment, bool transposed) {
 }
 
 void mma(Format format, float* d, const u32* a, const u32* b) {
-  const WarpOperands& lanes = exchange("mma.sync", {a[0], a[1], a[2], a[3], b[0], b[1]});
-  for (int i = 0; i < 4; ++i) {
-    const auto [row, column] = fragment_cell(this_thread().lane(), i);
-    for (int k = 0; k < 16; ++k) {
-      const u32 a_pair = lanes[row % 8 * 4 + k % 8 / 2][k / 8 * 2 + row / 8];
-      const u32 b_pair = lanes[column * 4 + k % 8 / 2][4 + k / 8];
-      d[i] += widen(format, half_of(a_pair, k % 2)) * widen(format, half_of(b_pair, k % 2));
+  for_each_pair_of_words(a, b, [&](int i, u32 of_a, u32 of_b) {
+    for (const int k : {0, 1}) {
+      d[i] += widen(format, half_of(of_a, k)) * widen(format, half_of(of_b, k));
     }
-  }
+  });
+}
+
+void mma_tf32(float* d, const u32* a, const u32* b) {
+  const auto cut = [](u32 bits) { return std::bit_cast<float>(bits & ~0x1fffU); };
+  for_each_pair_of_words(a, b, [&](int i, u32 of_a, u32 of_b) { d[i] += cut(of_a) * cut(of_b); });
+}
+
+void mma_bytes(bool signed_a, bool signed_b, int* d, const u32* a, const u32* b) {
+  const auto byte = [](u32 word, int k, bool is_signed) {
+    const u32 bits = word >> 8 * k & 0xff;
+    return is_signed ? (bits ^ 0x80) - 0x80 : bits;
+  };
+  for_each_pair_of_words(a, b, [&](int i, u32 of_a, u32 of_b) {
+    u32 sum = d[i];
+    for (int k = 0; k < 4; ++k) sum += byte(of_a, k, signed_a) * byte(of_b, k, signed_b);
+    d[i] = static_cast<int>(sum);
+  });
 }
 
 }  // namespace treadle::emulator

@@ -262,7 +262,7 @@ def test_random_problems(seed: int) -> None:
     if draw.random() < 0.5:
         c = f.call("add", c, small(f, (draw.choice([1, m]), n)), dtype=BF16)
     f.output(c, gaps=draw.random() < 0.3)
-    _, knobs = draw.choice(f.graph.candidates(fusion.GPU))
+    knobs = draw.choice([x for name, x in f.graph.candidates(fusion.GPU) if name == device.ENGINE])
     check_one_step(f, **knobs)
 
 

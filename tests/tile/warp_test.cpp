@@ -273,6 +273,64 @@ TEST(Warp, MmaAddsAProduct) {
   }
 }
 
+/// Each lane's six registers of an mma.sync whose depth has 8 words.
+template <class Element>
+std::vector<Element> registers_of(const Matrix& a, const Matrix& b) {
+  const int per_word = a.columns / 8;
+  std::vector<Element> elements;
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int word = 0; word < 6; ++word) {
+      const int first = (lane % 4 + 4 * (word < 4 ? word / 2 : word - 4)) * per_word;
+      for (int k = first; k < first + per_word; ++k) {
+        elements.push_back(
+            static_cast<Element>(word < 4 ? a(lane / 4 + word % 2 * 8, k) : b(k, lane / 4)));
+      }
+    }
+  }
+  return elements;
+}
+
+TEST(Warp, MmaTakesTf32) {
+  const Matrix a = Matrix::random(16, 8, 2047, 1);
+  const Matrix b = Matrix::random(8, 8, 7, 2);
+  std::vector<float> registers = registers_of<float>(a, b);
+  for (float& x : registers) x *= 1 + 0x1p-12F;
+  const auto results =
+      run_action(doing(Action::kMmaTf32), {.threads = 32}, registers, std::vector<float>(128));
+  EXPECT_TRUE(same(results.first, fragments_of(a * b).values));
+}
+
+TEST(Warp, MmaTakesBytesAndWraps) {
+  const Matrix a = Matrix::random(16, 32, 127, 1);
+  const Matrix b = Matrix::random(32, 8, 127, 2);
+  const auto read = [](Matrix bytes, bool is_signed) {
+    for (float& x : bytes.values) x += x < 0 && !is_signed ? 256 : 0;
+    return bytes;
+  };
+  std::vector<u32> expected(32 * 16, 0x7fffff00);
+  const std::vector<u32> before = expected;
+  for (int kind = 0; kind < 4; ++kind) {
+    const Matrix sums = fragments_of(read(a, kind / 2 == 1) * read(b, kind % 2 == 1));
+    for (int i = 0; i < 128; ++i) {
+      expected[i / 4 * 16 + 4 * kind + i % 4] += static_cast<int>(sums.values[i]);
+    }
+  }
+  const auto results = run_action(doing(Action::kMmaBytes), {.threads = 32},
+                                  registers_of<std::int8_t>(a, b), before);
+  EXPECT_TRUE(same(results.first, expected));
+}
+
+TEST(Thread, RoundsToTf32) {
+  const std::vector<u32> bits = {0x3f800fff, 0x3f801000, 0xbf801000, 0x3fffffff,
+                                 0x00001001, 0xff800000, 0x7fffffff};
+  std::vector<u32> rounded =
+      run_action(doing(Action::kRoundToTf32), {.threads = 7}, bits, bits).first;
+  // The tensor cores do not read the rest.
+  for (u32& x : rounded) x &= ~0x1fffU;
+  EXPECT_TRUE(same(rounded, {0x3f800000, 0x3f802000, 0xbf802000, 0x40000000, 0x00002000, 0xff800000,
+                             0x7fffe000}));
+}
+
 void expect_copy(Action action) {
   const std::vector<u32> words = counting<u32>(64 * 8, 1);
   std::vector<u32> expected = words;

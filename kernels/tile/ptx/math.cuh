@@ -15,6 +15,7 @@ __forceinline__ u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 __forceinline__ float maximum(float a, float b) { return fmaxf(a, b); }
 __forceinline__ float absolute(float x) { return fabsf(x); }
 __forceinline__ float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+__forceinline__ double multiply_add(double a, double b, double c) { return __fma_rn(a, b, c); }
 
 // Good to about 22 bits, with subnormals flushed to 0.
 __forceinline__ float fast_exp2(float x) {

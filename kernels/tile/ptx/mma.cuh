@@ -26,6 +26,48 @@ __forceinline__ void mma(float* d, const u32* a, const u32* b) {
 
 #undef TREADLE_MMA
 
+// These have as many bytes of depth, 32, and their registers hold the same bytes of A and B.
+
+/// Rounds the bits of a float32 for `mma_tf32`, with ties away from zero. The last 13 are
+/// arbitrary.
+__forceinline__ u32 round_to_tf32(u32 bits) {
+  u32 rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+  return rounded;
+}
+
+/// Ignores the last 13 bits of each float32.
+__forceinline__ void mma_tf32(float* d, const u32* a, const u32* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+      " {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+#define TREADLE_MMA(TYPES)                                          \
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." TYPES       \
+               ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}," \
+               " {%0, %1, %2, %3};"                                 \
+               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])     \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+/// The sums wrap.
+template <bool kSignedA, bool kSignedB>
+__forceinline__ void mma_bytes(i32* d, const u32* a, const u32* b) {
+  if constexpr (kSignedA && kSignedB) {
+    TREADLE_MMA("s8.s8");
+  } else if constexpr (kSignedA) {
+    TREADLE_MMA("s8.u8");
+  } else if constexpr (kSignedB) {
+    TREADLE_MMA("u8.s8");
+  } else {
+    TREADLE_MMA("u8.u8");
+  }
+}
+
+#undef TREADLE_MMA
+
 /// Like `load_matrices`, with each 8x8 matrix transposed: gives B when its rows run along K.
 __forceinline__ void load_matrices_transposed(u32* fragment, u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

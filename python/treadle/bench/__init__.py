@@ -10,7 +10,7 @@ _SUITES = (
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
-    "matmul", "matmul-random",
+    "matmul", "matmul-random", "matmul-types",
 )  # fmt: skip
 _PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch", "compiled", "cublas")
 
@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PEER",
         help=f"any of {', '.join(_PEERS)} (default: the suite's own; flex only if named)",
     )
+    add("--engine", default="", help="matmul suites: pin Treadle's engine, such as sm80")
     add("--rounds", type=_positive, default=6, help="bursts for each contender (default: 6)")
     add(
         "--timeout",

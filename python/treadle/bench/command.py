@@ -73,6 +73,7 @@ SUITES = {
     "pointwise-random": Suite(pointwise.random_rows, remarks=floor.remarks),
     "matmul": Suite(matmul.listed_rows),
     "matmul-random": Suite(matmul.random_rows),
+    "matmul-types": Suite(matmul.type_rows),
 }
 
 

@@ -61,7 +61,7 @@ def _pairs(
 def compare_outputs(result: Result, outputs: Mapping[str, torch.Tensor | Outputs]) -> None:
     """Fail the row if a peer's result is further from Treadle's than rounding explains."""
     for peer, name, ours, theirs in _pairs(outputs):
-        tolerance = max(2 * torch.finfo(ours.dtype).eps, 1e-4)
+        tolerance = max(2 * torch.finfo(ours.dtype).eps, 1e-4) if ours.is_floating_point() else 0
         overall = relative_error(ours, theirs)
         result.differences[peer] = max(overall, result.differences.get(peer, 0))
         # One wrong row hardly moves the L2 norm.

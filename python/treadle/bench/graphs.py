@@ -18,6 +18,7 @@ def planned(
     describe: Callable[[_core.Graph, Sequence[Handle]], Sequence[Handle]],
     inputs: Sequence[Tensor],
     knobs: Mapping[str, int],
+    engine: str = "",
 ) -> tuple[Callable[[], None], list[Tensor]]:
     """Return a call that runs the graph, and the tensors that it writes the results to."""
     graph, device = _core.Graph(), inputs[0].device
@@ -30,7 +31,7 @@ def planned(
         results.append(
             torch.empty_strided(dims, strides, dtype=getattr(torch, dtype), device=device)
         )
-    plan = graph.build(device.index if device.type == "cuda" else -1, "", dict(knobs))
+    plan = graph.build(device.index if device.type == "cuda" else -1, engine, dict(knobs))
     workspace = torch.empty(plan.workspace_bytes(), dtype=torch.uint8, device=device)
 
     def call() -> None:

@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,9 +26,20 @@ ORDERS = ("rc", "rr", "cr", "cc")
 def _with_pytorch(kind: str, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
     if a.dtype == FP8:
         return a.bfloat16() @ b.bfloat16()
+    if a.dtype == torch.int8:
+        return (a.double() @ b.double()).int()
     if kind == GELU:
         return functional.gelu(torch.addmm(*bias, a, b), approximate="tanh")
     return pointwise.KINDS["swiglu"].with_pytorch(a @ b) if kind == SWIGLU else a @ b
+
+
+def _in_tf32(call: Call) -> Any:
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        return call()
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 @dataclass(frozen=True)
@@ -39,15 +51,18 @@ class Work:
     # Whether A and B lie by rows or by columns. A linear layer is "rc".
     orders: str = "rc"
     dtype: torch.dtype = torch.bfloat16
+    allow_tf32: bool = False
+    engine: str = ""
 
     @property
     def name(self) -> str:
         suffix = "" if self.dtype == torch.bfloat16 else f" {name_of(self.dtype)}"
+        suffix += " as TF32" * self.allow_tf32
         return f"{self.kind} {self.m}x{self.n}x{self.k} {self.orders}{suffix}"
 
     @property
     def result_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.dtype == FP8 else self.dtype
+        return {FP8: torch.bfloat16, torch.int8: torch.int32}.get(self.dtype, self.dtype)
 
     @property
     def flops(self) -> int:
@@ -55,11 +70,15 @@ class Work:
 
     def inputs(self, device: str, seed: int) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(seed)
-        draw = partial(torch.randn, dtype=self.result_dtype, device=device, generator=generator)
+        source = partial(torch.randint, -128, 128) if self.dtype == torch.int8 else torch.randn
+        draw = partial(source, dtype=self.result_dtype, device=device, generator=generator)
         a, b = (
             draw(shape) if order == "r" else draw(shape[::-1]).t()
             for shape, order in zip([(self.m, self.k), (self.k, self.n)], self.orders, strict=True)
         )
+        if self.allow_tf32:
+            # TF32 holds these, so contenders agree however they round.
+            a, b = a.half(), b.half()
         if self.kind == PLAIN:
             return [a.to(self.dtype), b.to(self.dtype)]
         # Keeps the sums where the activation bends.
@@ -68,7 +87,8 @@ class Work:
 
     def _describe(self, graph: _core.Graph, inputs: Sequence[Handle]) -> list[Handle]:
         dtype = name_of(self.result_dtype)
-        product = graph.matmul(inputs[0], inputs[1], dtype if self.kind == PLAIN else None)
+        own = dtype if self.kind == PLAIN else None
+        product = graph.matmul(inputs[0], inputs[1], own, self.allow_tf32)
         if self.kind == SWIGLU:
             return [pointwise.KINDS["swiglu"].describe(graph, [product], dtype)]
         if self.kind == GELU:
@@ -77,7 +97,7 @@ class Work:
         return [product]
 
     def with_treadle(self, inputs: Sequence[Tensor], **knobs: int) -> Call:
-        run, (result,) = planned(self._describe, inputs, knobs)
+        run, (result,) = planned(self._describe, inputs, knobs, self.engine)
 
         def call() -> Tensor:
             run()
@@ -99,11 +119,13 @@ class Work:
         if self.dtype == FP8:
             one = torch.ones((), device=a.device)
             return partial(torch._scaled_mm, a, b, one, one, out_dtype=self.result_dtype)
+        if self.dtype == torch.int8:
+            return partial(torch._int_mm, a, b)
         if self.kind == GELU:
             return partial(torch._addmm_activation, inputs[2], a, b, use_gelu=True)
         multiply = partial(torch.mm, a, b, out=a.new_empty(self.m, self.n))
         if self.kind == PLAIN:
-            return multiply
+            return partial(_in_tf32, multiply) if self.allow_tf32 else multiply
         gate = pointwise.Work("swiglu", self.m, self.n // 2, self.dtype).with_treadle([multiply()])
         return lambda: (multiply(), gate())[1]
 
@@ -131,6 +153,19 @@ def random_work(seed: int) -> list[Work]:
     return works
 
 
+def type_work(seed: int) -> list[Work]:
+    """Return a large square and three random shapes in each type besides the 16-bit ones."""
+    random, works = Random(seed), []
+    types = [(torch.float32, False), (torch.float32, True), (torch.int8, False)]
+    for dtype, allow_tf32 in [*types, (torch.float64, False)]:
+        works.append(Work(PLAIN, 4096, 4096, 4096, "rc", dtype, allow_tf32))
+        # cuBLAS is fast on int8 in one order only.
+        for orders in ["rc"] * 3 if dtype == torch.int8 else ORDERS[1:]:
+            m, n, k = (16 * round(2 ** random.uniform(least, 13) / 16) for least in (5, 10, 10))
+            works.append(Work(PLAIN, m, n, k, orders, dtype, allow_tf32))
+    return works
+
+
 def _unfit() -> Call:
     raise RefusedError("is not a peer in this suite")
 
@@ -146,6 +181,8 @@ def entries(work: Work, peers: Sequence[str], inputs: Sequence[Tensor]) -> Entri
 
 
 def _row(work: Work, args: argparse.Namespace, schedule: Schedule) -> Row:
+    work = replace(work, engine=args.engine)
+
     def fill(result: Result) -> None:
         result.flops, inputs = work.flops, work.inputs("cuda", args.seed)
         contenders = entries(work, ["cublas"] if args.peers is None else args.peers, inputs)
@@ -158,7 +195,14 @@ def listed_rows(args: argparse.Namespace) -> list[Row]:
     return [_row(work, args, Schedule(args.rounds)) for work in LISTED]
 
 
+def _brief(args: argparse.Namespace) -> Schedule:
+    """Return a fifth of the usual burst and rest, for a suite with many rows."""
+    return Schedule(args.rounds, Schedule.burst_seconds / 5, Schedule.rest_seconds / 5)
+
+
 def random_rows(args: argparse.Namespace) -> list[Row]:
-    # A fifth of the usual burst and rest, since the rows are many.
-    schedule = Schedule(args.rounds, Schedule.burst_seconds / 5, Schedule.rest_seconds / 5)
-    return [_row(work, args, schedule) for work in random_work(args.seed)]
+    return [_row(work, args, _brief(args)) for work in random_work(args.seed)]
+
+
+def type_rows(args: argparse.Namespace) -> list[Row]:
+    return [_row(work, args, _brief(args)) for work in type_work(args.seed)]

@@ -41,7 +41,8 @@ struct DeviceProgram {
 /// For a kernel of another operation to run a region as its prologue, epilogue or score function.
 /// Loop 0 is the region's last axis, and so on outwards, so the kernel writes a `Position` from its
 /// own coordinates. The accesses to the tensors `in_registers` touch no memory, and their inputs
-/// come as floats. The others use vectors of `width` along the last axis where their strides allow.
+/// come in their own type. The others use vectors of `width` along the last axis where their
+/// strides allow.
 DeviceProgram embedded_program(const codegen::Region& region, std::span<const int> in_registers,
                                int width);
 

@@ -84,6 +84,8 @@ void tma_store_wait_read(int pending);
 void load_matrices(u32* fragment, u32 row_address, bool transpose);
 void store_matrices(u32 row_address, const u32* fragment, bool transposed);
 void mma(Format format, float* d, const u32* a, const u32* b);
+void mma_tf32(float* d, const u32* a, const u32* b);
+void mma_bytes(bool signed_a, bool signed_b, int* d, const u32* a, const u32* b);
 
 // wgmma.cpp. A is a descriptor if `a` is null.
 void wgmma(const WgmmaShape& shape, float* d, const u32* a);

@@ -116,6 +116,9 @@ class Value:
 
 
 class Fusion:
+    # The engine that runs unless another is named. Empty for the best.
+    pinned = ""
+
     def __init__(self) -> None:
         self.graph = _core.Graph()
         self._inputs: list[tuple[_core.GraphTensor, Tensor]] = []
@@ -165,10 +168,13 @@ class Fusion:
         handle = self.graph.reduce(name, x.handle, axes, name_of(dtype))
         return Value(handle, rounded(wanted, dtype))
 
-    def matmul(self, a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:
+    def matmul(
+        self, a: Value, b: Value, dtype: torch.dtype | None = None, *, allow_tf32: bool = False
+    ) -> Value:
         self._engines.add(device.ENGINE)
         wanted = a.wanted.double() @ b.wanted.double()
-        return Value(self.graph.matmul(a.handle, b.handle, name_of(dtype)), rounded(wanted, dtype))
+        handle = self.graph.matmul(a.handle, b.handle, name_of(dtype), allow_tf32)
+        return Value(handle, rounded(wanted, dtype))
 
     def reshape(self, x: Value, dims: Sequence[int]) -> Value:
         return Value(self.graph.reshape(x.handle, dims), x.wanted.reshape(dims))
@@ -199,7 +205,7 @@ class Fusion:
 
     def run(self, engine: str = "", **knobs: int) -> _core.Plan:
         """Builds and runs with poison in the workspace and the outputs."""
-        plan = self.graph.build(GPU, engine, knobs)
+        plan = self.graph.build(GPU, engine or self.pinned, knobs)
         assert set() < set(plan.engines()) <= self._engines
         workspace = memory.poisoned([plan.workspace_bytes()], torch.uint8)
         bound = self._inputs + [(x.handle, tensor) for x, tensor in self._outputs]

@@ -28,6 +28,9 @@ enum class Action {
   kLoadMatrices,
   kStoreMatrices,
   kMma,
+  kMmaTf32,
+  kMmaBytes,
+  kRoundToTf32,
   kCopyInGroups,
   kCopyToBarrier,
   // barriers.cuh

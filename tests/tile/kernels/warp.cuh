@@ -111,6 +111,16 @@ __forceinline__ void multiply(const Parameters& p) {
   mma<Element>(own_output<float>(p, 4), own_input<u32>(p, 6), own_input<u32>(p, 6) + 4);
 }
 
+/// Each pair of signednesses adds to four sums of its own.
+__forceinline__ void multiply_bytes(const Parameters& p) {
+  const u32* const a = own_input<u32>(p, 6);
+  int* const sums = own_output<int>(p, 16);
+  mma_bytes<false, false>(sums, a, a + 4);
+  mma_bytes<false, true>(sums + 4, a, a + 4);
+  mma_bytes<true, false>(sums + 8, a, a + 4);
+  mma_bytes<true, true>(sums + 12, a, a + 4);
+}
+
 /// Each thread copies 8 words in four pieces, with zeros for words 3 and 7.
 __forceinline__ void copy_in_pieces(const Parameters& p) {
   const u32* from = own_input<u32>(p, 8);
@@ -178,6 +188,13 @@ extern "C" __global__ void test(const __grid_constant__ Parameters p) {
       return store_fragments(p);
     case Action::kMma:
       return p.bfloat16 ? multiply<BFloat16>(p) : multiply<Float16>(p);
+    case Action::kMmaTf32:
+      return mma_tf32(own_output<float>(p, 4), own_input<u32>(p, 6), own_input<u32>(p, 6) + 4);
+    case Action::kMmaBytes:
+      return multiply_bytes(p);
+    case Action::kRoundToTf32:
+      *own_output<u32>(p, 1) = round_to_tf32(*own_input<u32>(p, 1));
+      return;
     case Action::kCopyInGroups:
       return copy_in_groups(p);
     default:

@@ -16,6 +16,7 @@ inline u32 multiply_high(u32 a, u32 b) { return static_cast<u32>(u64{a} * b >> 3
 inline float maximum(float a, float b) { return b > a || a != a ? b : a; }
 inline float absolute(float x) { return __builtin_fabsf(x); }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double multiply_add(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 inline float flush_subnormal(float x) {
   return absolute(x) < __FLT_MIN__ ? __builtin_copysignf(0, x) : x;

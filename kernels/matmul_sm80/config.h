@@ -1,0 +1,72 @@
+// What the portable matmul kernel has compiled in, and the shared memory that follows from it.
+//
+// The kernel multiplies a left side by a right one. They are A and B, or B and A transposed. A line
+// of a side is what gives one row or one column of the sums.
+#pragma once
+
+#include "tile/scalars.h"
+
+namespace treadle::matmul_sm80 {
+
+/// What one thread copies at a time.
+inline constexpr int kChunkBytes = 16;
+
+/// The last two are multiplied without the tensor cores.
+enum class Format { kFloat16, kBFloat16, kInt8, kUint8, kTf32, kFloat32, kFloat64 };
+
+constexpr int bytes_of(Format format) {
+  if (format == Format::kInt8 || format == Format::kUint8) return 1;
+  if (format == Format::kFloat16 || format == Format::kBFloat16) return 2;
+  return format == Format::kFloat64 ? 8 : 4;
+}
+
+struct Side {
+  Format format;
+  /// Of a block's tile, and the warps that share them out. Both are powers of two.
+  int lines, warps;
+  /// The two views of a gated unit have half the lines each.
+  int views;
+  /// Whether the depth is contiguous, in global and in shared memory. Otherwise the lines are.
+  bool along_depth;
+  /// The contiguous dim may end within a chunk.
+  bool is_ragged;
+
+  [[nodiscard]] constexpr int span() const { return lines / views; }
+  [[nodiscard]] constexpr int warp_lines() const { return lines / warps; }
+};
+
+struct Config {
+  Side left, right;
+  /// Of each line in a stage.
+  int depth_bytes;
+  int stages;
+  /// The outermost batch dim counts parts of the depth.
+  bool is_split;
+  /// The side whose lines are the epilogue's innermost loop.
+  bool stores_along_left;
+  /// Units of the epilogue that a thread loads before it uses the first.
+  int unroll;
+
+  [[nodiscard]] constexpr int threads() const { return 32 * left.warps * right.warps; }
+  [[nodiscard]] constexpr int element_bytes() const { return bytes_of(left.format); }
+  [[nodiscard]] constexpr int depth() const { return depth_bytes / element_bytes(); }
+  [[nodiscard]] constexpr bool uses_tensor_cores() const { return left.format < Format::kFloat32; }
+  [[nodiscard]] constexpr int sum_bytes() const { return tile::greater(element_bytes(), 4); }
+
+  [[nodiscard]] constexpr int right_at() const { return left.lines * depth_bytes; }
+  [[nodiscard]] constexpr int stage_bytes() const { return right_at() + right.lines * depth_bytes; }
+
+  // The finished sums take the place of the stages.
+  [[nodiscard]] constexpr Side inner() const { return stores_along_left ? left : right; }
+  [[nodiscard]] constexpr Side outer() const { return stores_along_left ? right : left; }
+  /// The padding spreads a fragment of mma.sync over all banks.
+  [[nodiscard]] constexpr int sums_pitch() const {
+    return inner().lines + (stores_along_left ? 4 : 8);
+  }
+
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return tile::greater(stages * stage_bytes(), outer().lines * sums_pitch() * sum_bytes());
+  }
+};
+
+}  // namespace treadle::matmul_sm80

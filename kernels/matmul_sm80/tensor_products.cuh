@@ -1,0 +1,135 @@
+// A warp's sums on the tensor cores. A step takes 32 bytes of each line, whatever the format.
+#pragma once
+
+#include "matmul_sm80/layout.cuh"
+#include "tile/ptx/matrix.cuh"
+#include "tile/ptx/mma.cuh"
+
+namespace treadle::matmul_sm80 {
+
+/// One side's registers for a step: four for each 16 lines, in the order that mma.sync takes them.
+template <Config kConfig, bool kIsLeft>
+class Fragments {
+  using Own = Layout<kConfig, kIsLeft>;
+  static constexpr Side kSide = Own::kSide;
+  /// ldmatrix transposes 16-bit elements only.
+  static constexpr bool kByWords = !kSide.along_depth && Own::kBytes == 4;
+  static_assert(kSide.along_depth || Own::kBytes > 1);
+
+  static constexpr u32 line_of(u32 matrix) { return 8 * (kIsLeft ? matrix % 2 : matrix / 2); }
+  static constexpr u32 depth_of(u32 matrix) {
+    return Own::kChunk * (kIsLeft ? matrix / 2 : matrix % 2);
+  }
+
+ public:
+  static constexpr int kBlocks = kSide.warp_lines() / 16;
+  u32 registers[kBlocks][4];
+
+  static __forceinline__ u32 first_offset() {
+    const u32 lane = tile::thread_index() % 32U;
+    if (kByWords) return Own::offset(Own::warp_first() + lane / 4, lane % 4);
+    return Own::offset(Own::warp_first() + line_of(lane / 8) + (kSide.along_depth ? lane % 8 : 0),
+                       depth_of(lane / 8) + (kSide.along_depth ? 0 : lane % 8));
+  }
+
+  __forceinline__ void load(u32 first, int step) {
+    const u32 shared = tile::shared_address(tile::shared_memory());
+    const u32 depth = 2 * Own::kChunk * step;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if constexpr (kByWords) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          registers[block][i] =
+              in_shared<u32>(Own::past(first, 16 * block + line_of(i), depth + depth_of(i)));
+        }
+      } else if constexpr (kSide.along_depth) {
+        tile::load_matrices(registers[block], shared + Own::past(first, 16 * block, depth));
+      } else {
+        tile::load_matrices_transposed(registers[block],
+                                       shared + Own::past(first, 16 * block, depth));
+      }
+    }
+  }
+
+  /// The tensor cores would cut the bits off, which shrinks every product.
+  __forceinline__ void round_to_tf32() {
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      registers[i / 4][i % 4] = tile::round_to_tf32(registers[i / 4][i % 4]);
+    }
+  }
+};
+
+template <Config kConfig, class Sum>
+class TensorProducts {
+  using Left = Fragments<kConfig, true>;
+  using Right = Fragments<kConfig, false>;
+  static constexpr Format kFormat = kConfig.left.format;
+  static constexpr int kColumns = 2 * Right::kBlocks;
+
+ public:
+  static constexpr int kSteps = kConfig.depth_bytes / 32;
+
+  __forceinline__ void load(u32 stage, int step) {
+    left_[step % 2].load(stage + left_first_, step);
+    right_[step % 2].load(stage + right_first_, step);
+  }
+
+  __forceinline__ void multiply(int step) {
+    Left& left = left_[step % 2];
+    Right& right = right_[step % 2];
+    if constexpr (kFormat == Format::kTf32) {
+      left.round_to_tf32();
+      right.round_to_tf32();
+    }
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+#pragma unroll
+      for (int i = 0; i < Left::kBlocks; ++i) {
+        // Back and forth, so that each instruction shares an operand with the one before.
+        const int row = column % 2 == 0 ? i : Left::kBlocks - 1 - i;
+        add_product(sums_[row][column], left.registers[row],
+                    right.registers[column / 2] + column % 2 * 2);
+      }
+    }
+  }
+
+  /// Calls `put(left line, right line, run)`, where a run of sums goes along the right lines.
+  template <class Put>
+  __forceinline__ void for_each_sum(const Put& put) const {
+    const u32 lane = tile::thread_index() % 32U;
+    const u32 left = Layout<kConfig, true>::warp_first() + lane / 4;
+    const u32 right = Layout<kConfig, false>::warp_first() + lane % 4 * 2;
+#pragma unroll
+    for (int row = 0; row < 2 * Left::kBlocks; ++row) {
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column) {
+        const Sum* const pair = sums_[row / 2][column] + row % 2 * 2;
+        put(left + 8 * row, right + 8 * column, Run<Sum, 2>{pair[0], pair[1]});
+      }
+    }
+  }
+
+ private:
+  static __forceinline__ void add_product(Sum* sums, const u32* left, const u32* right) {
+    if constexpr (kFormat == Format::kFloat16) {
+      tile::mma<tile::Float16>(sums, left, right);
+    } else if constexpr (kFormat == Format::kBFloat16) {
+      tile::mma<tile::BFloat16>(sums, left, right);
+    } else if constexpr (kFormat == Format::kTf32) {
+      tile::mma_tf32(sums, left, right);
+    } else {
+      tile::mma_bytes<kFormat == Format::kInt8, kConfig.right.format == Format::kInt8>(sums, left,
+                                                                                       right);
+    }
+  }
+
+  u32 left_first_ = Left::first_offset();
+  u32 right_first_ = Right::first_offset();
+  Left left_[2];
+  Right right_[2];
+  Sum sums_[Left::kBlocks][kColumns][4] = {};
+};
+
+}  // namespace treadle::matmul_sm80

@@ -1,0 +1,35 @@
+// Chooses the portable kernel's tiles for a problem and a device.
+#pragma once
+
+#include <vector>
+
+#include "graph/matmul_node.h"
+#include "matmul_sm80/config.h"
+#include "runtime/device.h"
+#include "treadle/plan.h"
+
+namespace treadle::engines::sm80 {
+
+/// The type that an operand, which has type `own`, is multiplied in.
+DataType element_type(const graph::MatmulProblem& problem, DataType own);
+
+struct Tiling {
+  /// Without what follows from the layouts of the operands and from the epilogue.
+  matmul_sm80::Config config;
+  /// B is the left side.
+  bool swapped;
+  int parts;
+  int band_tiles;
+
+  [[nodiscard]] Knobs knobs() const;
+};
+
+/// Every tiling that the device has room for, the fastest first by an estimate.
+std::vector<Tiling> rank_tilings(const graph::MatmulProblem& problem,
+                                 const runtime::DeviceFacts& device);
+
+/// The best that agrees with the knobs, which it removes.
+Tiling choose_tiling(const graph::MatmulProblem& problem, const runtime::DeviceFacts& device,
+                     Knobs& knobs);
+
+}  // namespace treadle::engines::sm80

@@ -1,0 +1,208 @@
+"""The portable matmul engine, pinned. Small integers keep the sums exact."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from torch import bfloat16, float16, float32, float64, int8, uint8
+
+import test_matmul as shared
+import test_matmul_graphs as graphs
+import treadle
+from harness import device, fusion
+from harness.device import sample
+from harness.fusion import Fusion
+from test_matmul import check_one_step, small
+
+pytestmark = pytest.mark.devices("emulator", "cuda")
+on_hardware = pytest.mark.devices("cuda")
+ORDERS = ["rr", "rc", "cr", "cc"]
+# float32 that may be rounded.
+TF32 = "tf32"
+
+
+@pytest.fixture(autouse=True)
+def pinned(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(device, "ENGINE", "sm80")
+    monkeypatch.setattr(Fusion, "pinned", "sm80")
+
+
+def tiles(rows: int, columns: int, warps: int = 4, **others: int) -> dict[str, int]:
+    return {"rows": rows, "columns": columns, "warps": warps, "swapped": 0, "parts": 1} | others
+
+
+def product(f: Fusion, shape: tuple, orders: str, dtype) -> fusion.Value:
+    (m, n, k), own = shape, float32 if dtype == TF32 else dtype
+    a = small(f, (m, k), own, by_columns=orders[0] == "c")
+    b = small(f, (k, n), own, by_columns=orders[1] == "c")
+    return f.matmul(a, b, allow_tf32=dtype == TF32)
+
+
+TILES = [
+    (bfloat16, tiles(128, 256, 8, depth_bytes=128)),
+    (float16, tiles(64, 16, swapped=1, depth_bytes=64, parts=2)),
+    (float32, tiles(128, 128, 8, depth_bytes=64, band_rows=1)),
+    (TF32, tiles(64, 32, depth_bytes=128, stages=2)),
+    (int8, tiles(64, 64, swapped=1, depth_bytes=64)),
+    (float64, tiles(64, 64, depth_bytes=128)),
+    (bfloat16, tiles(128, 128, depth_bytes=64, swapped=1)),
+    (bfloat16, tiles(128, 32, depth_bytes=256)),
+    (float32, tiles(128, 16, swapped=1, parts=3)),
+    (TF32, tiles(128, 256, 8, depth_bytes=64)),
+    (uint8, tiles(128, 256, 8, depth_bytes=128, parts=2)),
+]
+
+
+@pytest.mark.parametrize(
+    ("case", "orders"),
+    sample(
+        list(itertools.product(TILES, ORDERS)),
+        emulator=list(zip(TILES, ["rr", "cr", "rr", "cr", "rc"], strict=False)),
+    ),
+    ids=str,
+)
+def test_tiles_in_every_order(case: tuple, orders: str) -> None:
+    f, (dtype, knobs) = Fusion(), case
+    f.output(product(f, sample((2312, 1200, 328), emulator=(136, 40, 80)), orders, dtype))
+    check_one_step(f, **knobs)
+
+
+@pytest.mark.parametrize("seed", sample(range(40), emulator=[1]))
+def test_random_types_layouts_and_tiles(seed: int) -> None:
+    draw, f = random.Random(seed), Fusion()
+    torch.manual_seed(seed)
+    types = [bfloat16, float16, float32, float32, float64, int8, int8, uint8, *fusion.FLOAT8]
+    left = draw.choice(types)
+    right = draw.choice([left, left, draw.choice(types)])
+    m, n, k = (round(2 ** draw.uniform(0, (9.5 if device.NAME == "cuda" else 6))) for _ in "mnk")
+    batch = [draw.randint(1, 3) for _ in range(draw.randint(0, 2))]
+
+    def operand(dtype: torch.dtype, *shape: int) -> fusion.Value:
+        """Most are read in place, with rows that end within a chunk and other values past it."""
+        own, padded = [draw.choice([x, x, 1]) for x in batch], draw.random() < 0.8
+        whole = [x + 16 - x % 16 if padded else x for x in shape]
+        x = small(f, own + whole, dtype, by_columns=draw.random() < 0.5)
+        return f.slice(x, *[slice(None)] * len(own), *map(slice, shape))
+
+    c = f.matmul(operand(left, m, k), operand(right, k, n), allow_tf32=draw.random() < 0.5)
+    c = f.call("add", c, small(f, (draw.choice([1, m]), n), int8))
+    rank = c.wanted.ndim
+    f.output(c, order=draw.sample(range(rank), rank), gaps=draw.random() < 0.3)
+    check_one_step(
+        f, **draw.choice([x for name, x in f.graph.candidates(fusion.GPU) if name == "sm80"])
+    )
+
+
+@pytest.mark.parametrize(
+    ("test", "arguments"),
+    sample(
+        [
+            (shared.test_empty_dims, [(3, 8, 0)]),
+            (shared.test_empty_dims, [(0, 8, 8)]),
+            (shared.test_any_size, [(1, 1, 1), "rr"]),
+            (shared.test_any_size, [(16, 1000, 4096), "rc"]),
+            (shared.test_any_size, [(513, 257, 129), "cr"]),
+            (shared.test_batches_broadcast, []),
+            (shared.test_batches_that_share_b, [5, [3, 1, 24]]),
+            (shared.test_operand_types, [(bfloat16, fusion.FLOAT8[0])]),
+            (shared.test_operand_types, [fusion.FLOAT8]),
+            (shared.test_sums_are_as_close_as_float32_allows, [bfloat16]),
+            (shared.test_a_long_float8_sum_keeps_its_small_terms, []),
+            (shared.test_fusion_keeps_to_the_strides, []),
+            (shared.test_an_epilogue_with_many_inputs_and_outputs, [tiles(128, 256, 8)]),
+            (shared.test_an_epilogue_with_many_inputs_and_outputs, [tiles(64, 16, swapped=1)]),
+            (shared.test_the_epilogue_runs_once_however_the_depth_is_split, []),
+            (shared.test_what_cannot_be_fused_is_another_step, []),
+            (shared.test_one_product_feeds_another, []),
+            (shared.test_views_of_operands_are_read_in_place, []),
+            *((shared.test_random_problems, [seed]) for seed in range(12)),
+            *((graphs.test_random_graphs, [seed]) for seed in range(12)),
+        ],
+        emulator=[(shared.test_an_epilogue_with_many_inputs_and_outputs, [tiles(64, 64)])],
+    ),
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
+def test_what_every_engine_does(test, arguments: list) -> None:
+    test(*arguments)
+
+
+GATED_TILES = [tiles(64, 16), tiles(128, 256, 8), tiles(128, 32, swapped=1, parts=2)]
+
+
+@pytest.mark.parametrize(
+    ("knobs", "orders", "interleaved"),
+    sample(
+        list(itertools.product(GATED_TILES, ["rr", "rc"], [False, True])),
+        emulator=[(tiles(64, 32, swapped=1), "rr", False)],
+    ),
+    ids=str,
+)
+def test_a_gated_unit_is_one_step(knobs: dict, orders: str, interleaved: bool) -> None:
+    shared.test_a_gated_unit_is_one_step(knobs, orders, interleaved, kept=True)
+
+
+@pytest.mark.parametrize(
+    "types", sample(list(itertools.product([int8, uint8], repeat=2)), emulator=[(uint8, int8)])
+)
+def test_integer_sums_are_exact_beyond_the_reach_of_floats(types: tuple) -> None:
+    f, ends = Fusion(), {int8: (-128, -122), uint8: (250, 256)}
+    a, b = (
+        f.input(torch.randint(*ends[dtype], shape).to(dtype), order=order)
+        for dtype, shape, order in zip(types, [(7, 1200), (1200, 9)], [[0, 1], [1, 0]], strict=True)
+    )
+    c = f.matmul(a, b)
+    assert f.output(c).dtype == torch.int32 and c.wanted.abs().min() > 2**24
+    check_one_step(f, parts=1)
+
+
+@pytest.mark.parametrize("dtype", sample([float32, float64], emulator=[float32]), ids=str)
+def test_wide_floats_keep_every_bit_and_their_infinities(dtype: torch.dtype) -> None:
+    torch.manual_seed(0)
+    f, limits = Fusion(), torch.finfo(dtype)
+    a = torch.randn(24, 24, dtype=dtype)
+    a[:4, 0] = torch.tensor([math.inf, math.nan, limits.max, limits.tiny / 8], dtype=dtype)
+    f.output(f.matmul(f.input(a), f.input(torch.eye(24, dtype=dtype))))
+    check_one_step(f)
+
+
+@on_hardware
+@pytest.mark.parametrize("depth", [8, 4000])
+def test_float32_is_as_close_as_cublas(depth: int) -> None:
+    torch.manual_seed(0)
+    f, (a, b) = Fusion(), (torch.rand(shape) for shape in [(2048, depth), (depth, 2048)])
+    c = f.matmul(f.input(a), f.input(b))
+    ours = f.output(c)
+    f.run()
+    errors = [(x.cpu() - c.wanted).norm() for x in (ours, a.cuda() @ b.cuda())]
+    assert errors[0] <= 1.5 * errors[1]
+
+
+def test_tf32_rounds_to_the_nearest() -> None:
+    f = Fusion()
+    a = torch.tensor([1 + 3 * 2**-12, -1 - 2**-12, math.inf, 3.0])[:, None] * torch.ones(4)
+    result = f.output(f.matmul(f.input(a), f.input(torch.ones(4, 4)), allow_tf32=True))
+    f.run()
+    assert result[:, 0].tolist() == [4 + 2**-8, -4, math.inf, 12]
+
+
+@on_hardware
+def test_the_function_allows_tf32_only_when_asked() -> None:
+    a = torch.full((64, 64), 1 + 2**-13, device="cuda", requires_grad=True)
+    b = torch.eye(64, device="cuda")
+    assert torch.equal(treadle.matmul(a, b), a)
+    out = treadle.matmul(a, b, allow_tf32=True)
+    assert (out == 1).all() and (torch.autograd.grad(out, a, a.detach())[0] == 1).all()
+
+
+def test_knobs_that_do_not_fit_are_refused() -> None:
+    f = Fusion()
+    f.output(product(f, (16, 16, 16), "rc", bfloat16))
+    for knobs, message in [
+        ({"rows": 48}, "no tiling"),
+        (tiles(128, 256, 8, depth_bytes=128, stages=5), "from 2 to 4"),
+        ({"share": 1}, "no knob named share"),
+    ]:
+        with pytest.raises(treadle.InvalidArgumentError, match=message):
+            f.run(**knobs)
