@@ -68,6 +68,8 @@ struct Config {
   bool is_split;
   Grouping grouping;
   bool left_is_gathered, right_is_gathered, scatters;
+  /// Gathered rows may end within 16 bytes.
+  bool cuts_chunks;
   /// See `Side::scale_run`. The left one is 0 or 1.
   int left_scale_run, right_scale_run;
 
@@ -123,6 +125,10 @@ struct Config {
   /// A consumer's, beside its sums.
   [[nodiscard]] constexpr int spare_registers() const {
     return (consumers == 3 ? 160 : 232) - row_blocks * columns / 2;
+  }
+  /// What the staged results leave of those. The first takes the place of its sums.
+  [[nodiscard]] constexpr int epilogue_registers() const {
+    return spare_registers() - 16 * tile::greater(staged - 1, 0);
   }
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
 

@@ -7,12 +7,16 @@
 
 namespace treadle::matmul {
 
-template <Side kSide>
+template <Side kSide, bool kCutsChunks>
 class SideCopier {
+  using u64 = tile::u64;
+  using Rows = tile::SharedTile<tile::Float16, 8, kDepth>;
   static constexpr int kLines = kSide.slabs * kSide.lines;
   /// A warp's rows in shared memory. Each lane holds the index of every 32nd.
   static constexpr int kRows = (kSide.along_depth ? kLines : kDepth) / 2;
   static constexpr int kHeld = tile::ceil_div(kRows, 32);
+  /// Copies of four rows whose indices are fetched before the first is needed.
+  static constexpr int kTogether = kRows % 16 == 0 ? 4 : 2;
 
  public:
   /// The tile's part begins at line `first` of the `lines`.
@@ -31,27 +35,21 @@ class SideCopier {
     const int lane = tile::lane_index();
     const i32 column = (kSide.along_depth ? depth : first_) + lane % 8 * 8;
     const i32 bytes_left = 2 * ((kSide.along_depth ? depth_end : lines_) - column);
-    const auto* const from = static_cast<const tile::u16*>(source_.data) + column;
-    const u32 stride = static_cast<u32>(source_.matrix.row_stride);
-    const u32 own =
-        tile::SharedTile<tile::Float16, 8, kDepth>{to + first_row() * tile::kPanelRowBytes}.chunk(
-            lane / 8, lane % 8 * 8);
+    const u64 from = reinterpret_cast<u64>(source_.data) + 2 * i64{column};
+    const u32 stride = 2 * static_cast<u32>(source_.matrix.row_stride);
+    const u32 own = Rows{to + first_row() * tile::kPanelRowBytes}.chunk(lane / 8, lane % 8 * 8);
 #pragma unroll
-    for (int row = 0; row < kRows; row += 4) {
-      const i32 index = tile::shuffle(held_[row / 32], row % 32 + lane / 8);
-      const tile::u16* const line =
-          from + tile::u64{stride} * static_cast<u32>(tile::greater(index, 0));
-      const u32 address = (own ^ row % 8 * 16) + row * tile::kPanelRowBytes;
+    for (int first = 0; first < kRows; first += 4 * kTogether) {
+      i32 indices[kTogether];
 #pragma unroll
-      for (int slab = 0; slab < (kSide.along_depth ? 1 : kSide.slabs); ++slab) {
+      for (int i = 0; i < kTogether; ++i) {
+        indices[i] = tile::shuffle(held_[first / 32], first % 32 + 4 * i + lane / 8);
+      }
 #pragma unroll
-        for (int panel = 0; panel < (kSide.along_depth ? 1 : tile::panel_count(kSide.lines));
-             ++panel) {
-          const int skipped = slab * kSide.lines + panel * tile::kPanelColumns;
-          tile::copy_async<16>(
-              address + slab * kSide.slab_bytes() + panel * kDepth * tile::kPanelRowBytes,
-              line + skipped, index < 0 ? 0 : tile::clamp(bytes_left - 2 * skipped, 0, 16));
-        }
+      for (int i = 0; i < kTogether; ++i) {
+        const u32 address = (own ^ i % 2 * 64) + (first + 4 * i) * tile::kPanelRowBytes;
+        copy_row(address, from + u64{stride} * static_cast<u32>(indices[i]), indices[i] >= 0,
+                 bytes_left);
       }
     }
     if constexpr (!kSide.along_depth) find_rows(depth + kDepth, depth_end);
@@ -86,6 +84,25 @@ class SideCopier {
  private:
   static __forceinline__ int warp() { return tile::thread_index() / 32 % 2; }
   static __forceinline__ int first_row() { return warp() * kRows; }
+
+  static __forceinline__ void copy_row(u32 address, u64 from, bool exists, i32 bytes_left) {
+#pragma unroll
+    for (int slab = 0; slab < (kSide.along_depth ? 1 : kSide.slabs); ++slab) {
+#pragma unroll
+      for (int panel = 0; panel < (kSide.along_depth ? 1 : tile::panel_count(kSide.lines));
+           ++panel) {
+        const int skipped = 2 * (slab * kSide.lines + panel * tile::kPanelColumns);
+        const u32 to = address + slab * kSide.slab_bytes() + panel * kDepth * tile::kPanelRowBytes;
+        const void* const chunk = reinterpret_cast<const void*>(from + skipped);
+        if constexpr (kCutsChunks) {
+          tile::copy_async<16>(to, exists ? chunk : nullptr,
+                               exists ? tile::clamp(bytes_left - skipped, 0, 16) : 0);
+        } else {
+          tile::copy_async_or_zeros(to, chunk, exists && bytes_left > skipped);
+        }
+      }
+    }
+  }
 
   __forceinline__ void find_rows(i32 first, i32 end) {
 #pragma unroll

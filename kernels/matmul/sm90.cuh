@@ -54,8 +54,9 @@ __forceinline__ void copy(const Parameters& p) {
   using Shared = Stages<kConfig>;
   typename Shared::Position at;
   for_each_tile<kConfig, kBatchDims>(p, [&](const Tile<kBatchDims>& own) {
-    SideCopier<kConfig.left()> left(p.left, own, own.row, own.row_end);
-    SideCopier<kConfig.right()> right(p.right, own, own.column, own.column_end);
+    SideCopier<kConfig.left(), kConfig.cuts_chunks> left(p.left, own, own.row, own.row_end);
+    SideCopier<kConfig.right(), kConfig.cuts_chunks> right(p.right, own, own.column,
+                                                           own.column_end);
     for_each_stage<kConfig>(own, at, [&](i32 depth) {
       left.copy_rows(Shared::left(at), depth, own.depth_end);
       right.copy_rows(Shared::right(at), depth, own.depth_end);

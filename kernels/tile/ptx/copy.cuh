@@ -22,6 +22,16 @@ __forceinline__ void copy_async(u32 destination, const void* source, int source_
   }
 }
 
+/// 16 bytes, or else zeros, in which case any address will do. It takes far fewer instructions than
+/// a count of bytes does.
+__forceinline__ void copy_async_or_zeros(u32 destination, const void* source, bool exists) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(destination),
+      "l"(source), "r"(int{exists})
+      : "memory");
+}
+
 /// Brings the address into L2. Any address will do.
 __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -30,9 +30,9 @@ std::optional<std::string> decline(const MatmulProblem& problem, Device device) 
   if (problem.groups && !problem.groups->along_depth && problem.depth() == 0) {
     return "the depth is 0, but groups of rows need one";
   }
-  if (problem.groups &&
-      std::max(std::ranges::max(problem.a.strides), problem.b.strides.end()[-2]) >> 32 != 0) {
-    return "the strides of grouped rows must be below 2^32";
+  if (problem.groups && std::max(std::ranges::max(problem.a.strides),
+                                 problem.b.strides.end()[-2]) >= graph::kDimLimit) {
+    return "the strides of grouped rows must be below 2^30";
   }
   // Tiles are counted in 31 bits, with up to 8 parts each.
   const auto tiles = [](std::int64_t lines) { return static_cast<double>(lines) / 16 + 1; };

@@ -31,6 +31,7 @@ std::string text_of(const Config& config) {
       .add("left_is_gathered", config.left_is_gathered)
       .add("right_is_gathered", config.right_is_gathered)
       .add("scatters", config.scatters)
+      .add("cuts_chunks", config.cuts_chunks)
       .add("left_scale_run", config.left_scale_run)
       .add("right_scale_run", config.right_scale_run)
       .add("consumers", config.consumers)
@@ -63,8 +64,8 @@ int load_run_of(const Config& config, const DeviceProgram& program, std::size_t 
   }
   const bool whole_panels = config.staged > 0 && !config.swapped;
   const int chunk = whole_panels ? tile::kPanelColumns : config.right().span();
-  int run = whole_panels && config.spare_registers() >= 96 ? 64 : 32;
-  while (run > 16 && (chunk % run != 0 || registers * run / 4 > config.spare_registers() / 3)) {
+  int run = whole_panels && config.epilogue_registers() >= 96 ? 64 : 32;
+  while (run > 16 && (chunk % run != 0 || registers * run / 4 > config.epilogue_registers() / 3)) {
     run /= 2;
   }
   return run;

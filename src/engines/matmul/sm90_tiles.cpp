@@ -68,7 +68,9 @@ bool is_possible(const MatmulProblem& problem, const Config& config) {
   if (config.is_float8() && config.spare_registers() - config.float8_columns() / 2 < 32)
     return false;
   // The widest tiles leave no registers for an epilogue's inputs.
-  return config.spare_registers() >= 64 || std::ssize(problem.epilogue.inputs) == config.products;
+  const bool is_light =
+      std::ssize(problem.epilogue.inputs) == config.products && problem.epilogue.reduced.empty();
+  return config.epilogue_registers() >= (is_light ? 40 : 64);
 }
 
 int scale_run_of(const MatrixView& right, const Config& config) {
@@ -97,6 +99,10 @@ void complete(Tiling& tiling, const MatmulProblem& problem, const Sides& sides,
   }
   config.left_is_gathered = sides.left.gather.has_value();
   config.right_is_gathered = sides.right.gather.has_value();
+  for (const MatrixView* view : {&sides.left, &sides.right}) {
+    config.cuts_chunks |=
+        view->gather && view->operand.dims.end()[view->is_row_major ? -1 : -2] % 8 != 0;
+  }
   config.left_scale_run = sides.left.scales ? 1 : 0;
   config.right_scale_run = scale_run_of(sides.right, config);
   if (config.right().span() >= tile::kPanelColumns && !config.is_split) {

@@ -17,6 +17,10 @@ void copy_async(u32 destination, const void* source, int source_bytes = kBytes) 
   emulator::copy_async(destination, source, kBytes, source_bytes);
 }
 
+inline void copy_async_or_zeros(u32 destination, const void* source, bool exists) {
+  emulator::copy_async(destination, source, 16, exists ? 16 : 0);
+}
+
 template <int kPending>
 void copy_wait() {
   emulator::copy_wait(kPending);
