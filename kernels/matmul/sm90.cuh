@@ -133,14 +133,15 @@ __forceinline__ void multiply_tiles(const Launch<kOperands>& parameters) {
   if (warp < 4) {
     if constexpr (kConfig.consumers > 1)
       tile::shrink_registers<tile::spare_registers(kConfig.consumers, kRegisters)>();
-    if (warp == 0 && tile::elect_one()) load<kConfig, kBatchDims>(parameters);
-    if constexpr (kIsGrouped) {
-      if (warp == 1 && cluster_rank<kConfig>() == 0 && tile::elect_one()) {
-        Tickets<kConfig>().hand_out(parameters);
+    if (warp == 0) {
+      if (tile::elect_one()) load<kConfig, kBatchDims>(parameters);
+    } else if (warp == 1) {
+      if constexpr (kIsGrouped) {
+        if (cluster_rank<kConfig>() == 0 && tile::elect_one())
+          Tickets<kConfig>().hand_out(parameters);
       }
-    }
-    if constexpr (kConfig.has_copiers()) {
-      if (warp >= 2) copy<kConfig, kBatchDims>(parameters);
+    } else if constexpr (kConfig.has_copiers()) {
+      copy<kConfig, kBatchDims>(parameters);
     }
   } else {
     if constexpr (kConfig.consumers > 1) tile::grow_registers<kRegisters>();
