@@ -94,6 +94,32 @@ nb::tuple norm_backward(Graph& graph, Tensor grad_output, Tensor x, std::vector<
   return nb::make_tuple(gradients.x, gradients.scale, gradients.bias);
 }
 
+ScaleBlock block_of(const std::pair<std::int64_t, std::int64_t>& block) {
+  return {block.first, block.second};
+}
+
+ScaleLayout layout_of(bool is_swizzled) {
+  return is_swizzled ? ScaleLayout::kSwizzled : ScaleLayout::kStrided;
+}
+
+nb::tuple quantize(Graph& graph, Tensor x, Name type, Name scale_type,
+                   std::pair<std::int64_t, std::int64_t> block, bool is_swizzled,
+                   std::optional<int> rule, float amax_floor, OptionalTensor global_scale,
+                   bool computes_global_scale, std::optional<std::uint16_t> hadamard_signs) {
+  const QuantizeResult result = graph.quantize(
+      x, {type_named(type), type_named(scale_type), block_of(block), layout_of(is_swizzled),
+          rule ? std::optional(static_cast<ScaleRule>(*rule)) : std::nullopt, amax_floor,
+          global_scale, computes_global_scale, hadamard_signs});
+  return nb::make_tuple(result.values, result.scales, result.global_scale);
+}
+
+Tensor dequantize(Graph& graph, Tensor values, Tensor scales,
+                  std::pair<std::int64_t, std::int64_t> block, bool is_swizzled,
+                  OptionalTensor global_scale, Name type) {
+  return graph.dequantize(
+      values, scales, {block_of(block), layout_of(is_swizzled), global_scale, type_named(type)});
+}
+
 nb::tuple describe(Graph& graph, Tensor tensor) {
   graph.validate();
   const TensorSpec& spec = graph.spec(tensor);
@@ -153,6 +179,8 @@ void bind_graph(nb::module_& module) {
           any, any, any, nb::arg("allow_tf32") = false)
       .def("grouped_matmul", &grouped_matmul, any, any, any, any, any, any, any, any, any, any)
       .def("grouped_weight_gradient", &weight_gradient, any, any, any, any, any, any, any)
+      .def("quantize", &quantize, any, any, any, any, any, any, any, any, any, any)
+      .def("dequantize", &dequantize, any, any, any, any, any, any)
       .def("reshape", &Graph::reshape)
       .def("slice", &slice)
       .def("transpose", &Graph::transpose)

@@ -10,6 +10,7 @@
 #include "graph/operands.h"
 #include "graph/pointwise.h"
 #include "graph/results.h"
+#include "graph/storage_types.h"
 #include "support/text.h"
 
 namespace treadle::graph {
@@ -128,6 +129,7 @@ bool is_well_placed(const TensorRecord& record, const Placement& placement) {
     return elements * size_of(spec.type) % kAliasAlignment == 0;
   };
   const auto& strides = placement.reversed_strides;
+  if (is_storage_type(spec.type)) return placement.offset * bits_in(spec.type) % 8 == 0;
   if (!record.is_read_by_rows) return is_aligned(placement.offset);
   return (strides[0] == 1 || spec.dims.empty() || spec.dims.back() == 1) &&
          is_aligned(placement.offset) &&
@@ -202,6 +204,8 @@ void describe(const FusibleNode& node, TensorTable& tensors) {
     const char* role = is_call && place < kRoles.size() ? kRoles[place] : "the argument";
     const Argument& argument = arguments.emplace_back(argument_of(tensors, tensor, role));
     dense_operand(argument);
+    if (!std::holds_alternative<View>(node.kind))
+      refuse_storage_type(argument.label, argument.spec.type);
     element_count(argument.label, argument.spec.dims);
   }
   const auto [type, dims, model] =
@@ -217,6 +221,12 @@ void describe(const FusibleNode& node, TensorTable& tensors) {
   const auto* view = std::get_if<View>(&node.kind);
   if (view != nullptr && result.storage != Storage::kOutput) {
     fold_view(*view, arguments[0].id, tensors, result);
+  }
+  if (view != nullptr && is_storage_type(type) && std::ranges::count(dims, 0) > 0) {
+    result.alias = tensors[arguments[0].id].alias.value_or(Alias{arguments[0].id, 0});
+  }
+  if (!result.alias || result.storage == Storage::kOutput) {
+    refuse_storage_type({"the result", result.spec.name}, type);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "graph/results.h"
 #include "graph/score_function.h"
 #include "graph/state.h"
+#include "graph/storage_types.h"
 #include "support/text.h"
 
 namespace treadle {
@@ -24,7 +25,13 @@ Tensor add_fusible(Graph::State& state, graph::FusibleNode::Kind kind,
 template <class Node>
 std::optional<graph::Operations::Problem> problem_of(const Node& node,
                                                      graph::TensorTable& tensors) {
-  return graph::validate(node, tensors);
+  auto problem = graph::validate(node, tensors);
+  if (!std::is_same_v<Node, graph::QuantizeNode> && !std::is_same_v<Node, graph::DequantizeNode>) {
+    for (const auto& [role, operand] : operands_of(problem)) {
+      graph::refuse_storage_type({role, {}}, operand->type);
+    }
+  }
+  return problem;
 }
 
 template <graph::Fused Node>
@@ -120,6 +127,14 @@ Tensor Graph::grouped_matmul(Tensor a, Tensor b, Tensor offsets,
 Tensor Graph::grouped_weight_gradient(Tensor a, Tensor b, Tensor offsets,
                                       const WeightGradientOptions& options) {
   return state().add(graph::add_weight_gradient(state().tensors, a, b, offsets, options));
+}
+
+QuantizeResult Graph::quantize(Tensor x, const QuantizeOptions& options) {
+  return state().add(graph::add_quantize(state().tensors, x, options));
+}
+
+Tensor Graph::dequantize(Tensor values, Tensor scales, const DequantizeOptions& options) {
+  return state().add(graph::add_dequantize(state().tensors, values, scales, options));
 }
 
 NormResult Graph::norm(Tensor x, const NormOptions& options) {

@@ -99,8 +99,11 @@ std::vector<OperandUse> operands_of(const MatmulProblem& problem) {
   std::vector<OperandUse> uses = {{"a", &problem.a}, {"b", &problem.b}};
   if (problem.groups) add_uses(uses, *problem.groups);
   for (const OperandUse& use : operands_of(problem.epilogue)) {
-    if (use.operand->id != kSums) uses.push_back(use);
+    if (use.operand->id != kSums && use.operand->id != kUnstored) uses.push_back(use);
   }
+  if (problem.a_scales) uses.push_back({"the scales of a", &problem.a_scales->scales});
+  if (problem.b_scales) uses.push_back({"the scales of b", &problem.b_scales->scales});
+  if (problem.quantized) add_uses(uses, problem.quantized->to);
   return uses;
 }
 

@@ -8,6 +8,7 @@
 
 #include "codegen/region.h"
 #include "graph/operands.h"
+#include "graph/quantization_node.h"
 #include "graph/tensors.h"
 #include "treadle/matmul.h"
 
@@ -29,18 +30,32 @@ struct MatmulNode {
 
 /// The id of an epilogue's inputs that are sums of the product, and not in memory.
 inline constexpr int kSums = -2;
+/// The id of an epilogue's output that is stored only once it is quantised.
+inline constexpr int kUnstored = -3;
 
-/// The multipliers of an operand's blocks. A line is a row of A or a column of B.
+/// The multipliers of an operand's blocks. A line is a row of A or a column of B. The operand has
+/// at most 8 bits, and one of 4 bits always has these.
 struct BlockScales {
   /// (..., blocks of lines, blocks of depth), for B too, with the operand's batch dims. Those of a
   /// gathered operand follow its rows in memory.
   Operand scales;
   std::int64_t block_lines = 1, block_depth = 1;
-  /// The last two dims lie in tiles of 128 by 4, and their strides mean nothing.
+  /// The last two dims are padded, have no gaps, and lie in tiles of 128 by 4.
   bool is_swizzled = false;
   /// Line i of view v has the scale of line `first_lines[v] + i * line_step`.
   std::vector<std::int64_t> first_lines = {0};
   std::int64_t line_step = 1;
+};
+
+/// An output of the epilogue that is rounded to its type and then quantised, in blocks of one row
+/// by 16, 32 or 128 columns.
+struct QuantizedOutput {
+  /// That output has the id `kUnstored`.
+  int slot = 0;
+  /// With the epilogue's batch dims and rows. Swizzled scales have their rows tiled by 128.
+  Quantized to;
+  ScaleRule rule = ScaleRule::kNearest;
+  float amax_floor = 0;
 };
 
 /// Row r stands for row `indices[r]` of a tensor that has `rows`. An index outside those reads
@@ -85,6 +100,7 @@ struct MatmulProblem {
   std::optional<Groups> groups = {};
   /// float32 operands may lose all but 10 bits of their mantissas.
   bool allows_tf32 = false;
+  std::optional<QuantizedOutput> quantized = {};
 
   [[nodiscard]] int batch_rank() const { return static_cast<int>(a.dims.size()) - 2; }
   [[nodiscard]] std::int64_t rows() const { return a.dims.end()[-2]; }

@@ -13,6 +13,7 @@
 #include "graph/matmul_node.h"
 #include "graph/merge_node.h"
 #include "graph/norm_node.h"
+#include "graph/quantization_node.h"
 #include "graph/tensors.h"
 #include "treadle/graph.h"
 
@@ -33,7 +34,7 @@ struct OperationList {
 };
 
 using Operations = OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode,
-                                 MergeNode, MatmulNode>;
+                                 MergeNode, MatmulNode, QuantizeNode, DequantizeNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>

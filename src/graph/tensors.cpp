@@ -134,6 +134,14 @@ Footprint packed_footprint(const TensorSpec& spec, std::int64_t rows) {
   return {size_of(spec.type), std::span(dims).first(spec.dims.size()), spec.strides};
 }
 
+Footprint footprint_of_pairs(TensorSpec spec) {
+  for (std::size_t axis = 0; axis < spec.dims.size(); ++axis) {
+    std::int64_t& halved = spec.strides[axis] == 1 ? spec.dims[axis] : spec.strides[axis];
+    halved = (halved + 1) / 2;
+  }
+  return {1, spec.dims, spec.strides};
+}
+
 }  // namespace
 
 TensorTable::TensorTable() : tag_(next_tag()) {}
@@ -214,7 +222,7 @@ void complete_spec(const Label& label, TensorSpec& spec) {
 void check_writable(const Label& label, const TensorSpec& spec) {
   const Footprint footprint =
       spec.ragged ? packed_footprint(spec, spec.ragged->total_rows.value_or(spec.dims[kRowDim]))
-                  : footprint_of(spec);
+                  : Footprint(size_of(spec.type), spec.dims, spec.strides);
   if (footprint.overlaps_itself()) {
     refuse(label, " with dims ", spec.dims, " and strides ", spec.strides,
            " overlaps itself; a result needs strides that give each element its own address");
@@ -222,6 +230,7 @@ void check_writable(const Label& label, const TensorSpec& spec) {
 }
 
 Footprint footprint_of(const TensorSpec& spec) {
+  if (bits_in(spec.type) == 4) return footprint_of_pairs(spec);
   if (!spec.ragged) return {size_of(spec.type), spec.dims, spec.strides};
   const bool has_rows = spec.dims[kBatchDim] > 0 && spec.dims[kRowDim] > 0;
   return packed_footprint(spec, spec.ragged->total_rows.value_or(has_rows ? 1 : 0));

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 
+#include "engines/quantization/engines.h"
 #include "support/text.h"
 
 namespace treadle::planner {

@@ -4,6 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "planner/matmul_scales.h"
+
 namespace treadle::planner {
 namespace {
 
@@ -157,7 +159,7 @@ void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
 /// of a few rows each then share their tiles, and B is read once.
 bool fold_batch_into_rows(graph::MatmulProblem& problem) {
   const int axis = problem.batch_rank() - 1;
-  if (axis < 0 || problem.groups || !problem.has_sums()) return false;
+  if (axis < 0 || problem.groups || !problem.has_sums() || !can_fold_scales(problem)) return false;
   const std::int64_t count = problem.a.dims[axis];
   const std::int64_t rows = problem.rows();
   std::vector<graph::Operand*> with_rows = {&problem.a};
@@ -174,6 +176,7 @@ bool fold_batch_into_rows(graph::MatmulProblem& problem) {
   std::vector<bool>& reduced = problem.epilogue.reduced;
   if (count > 1 && !reduced.empty() && reduced[axis] != reduced[axis + 1]) return false;
 
+  fold_scales(problem);
   const auto drop = [axis](auto& all) { all.erase(all.begin() + axis); };
   if (!reduced.empty()) drop(reduced);
   problem.epilogue.dims[axis + 1] *= count;
@@ -193,7 +196,10 @@ bool fold_batch_into_rows(graph::MatmulProblem& problem) {
 }  // namespace
 
 void absorb(graph::MatmulProblem& problem, Neighbours& neighbours) {
+  const graph::Operand whole_b = problem.b;
   absorb_reader(problem, neighbours);
+  absorb_scales(problem, whole_b, neighbours);
+  absorb_quantization(problem, neighbours);
   while (fold_batch_into_rows(problem)) continue;
 }
 

@@ -23,7 +23,24 @@ class Neighbours {
   /// `operands_of` must list what it reads and writes.
   codegen::Region take(const codegen::Region* region);
 
+  /// The step that writes the tensor of one of this step's operands, if nothing else uses that
+  /// tensor, the operand starts where it does, and the step can be put off until this one.
+  [[nodiscard]] const Step* sole_writer_for(const graph::Operand& operand) const;
+  /// The first later step of a kind that reads the tensor and can run along with this one, if this
+  /// one alone writes it.
+  template <class Problem>
+  [[nodiscard]] const Step* first_reader_of(int id) const {
+    return first_reader_of(
+        id, [](const Step& step) { return std::holds_alternative<Problem>(step.problem); });
+  }
+  [[nodiscard]] bool is_used_beyond_step(int id, const Step* other) const;
+  /// As for a region. The step's problem is gone afterwards.
+  void take(const Step* step);
+
  private:
+  [[nodiscard]] const Step* first_reader_of(int id, bool (*is_wanted)(const Step&)) const;
+  [[nodiscard]] const Step* step_of(const codegen::Region* region) const;
+  [[nodiscard]] bool is_movable(int step) const;
   [[nodiscard]] bool uses(const Step& step, int id) const;
   [[nodiscard]] bool writes_for(const Step& writer, const Step& user) const;
   [[nodiscard]] const codegen::Region* if_movable(int step) const;

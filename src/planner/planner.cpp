@@ -96,7 +96,7 @@ void describe_tensors(Plan::State& plan, const graph::TensorTable& tensors,
       slot.is_written |= slot.storage == Storage::kOutput;
       plan.bound.insert(slot.is_written ? plan.bound.begin() : plan.bound.end(), id);
     } else if (!is_temporary && tensors[id].alias) {
-      slot.alias = {tensors[id].alias->base, tensors[id].alias->offset * size_of(spec.type)};
+      slot.alias = {tensors[id].alias->base, tensors[id].alias->offset * bits_in(spec.type) / 8};
     }
   }
 }

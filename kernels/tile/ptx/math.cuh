@@ -13,6 +13,12 @@ __forceinline__ u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 
 /// Ignores a NaN operand.
 __forceinline__ float maximum(float a, float b) { return fmaxf(a, b); }
+__forceinline__ float minimum(float a, float b) { return fminf(a, b); }
+/// A NaN that it gives is positive.
+__forceinline__ float maximum_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 __forceinline__ float absolute(float x) { return fabsf(x); }
 __forceinline__ float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 __forceinline__ double multiply_add(double a, double b, double c) { return __fma_rn(a, b, c); }

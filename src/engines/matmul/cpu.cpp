@@ -10,6 +10,7 @@
 #include "engines/matmul/cpu_grouped.h"
 #include "engines/matmul/engines.h"
 #include "engines/matmul/folds.h"
+#include "engines/matmul/quantization.h"
 #include "engines/pointwise/engines.h"
 #include "support/text.h"
 
@@ -132,6 +133,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
 
   MatmulProblem problem = given;
   auto stages = std::make_unique<MatmulStages>(problem);
+  peel_quantization(problem, *stages, device, {{"threads", threads}});
   if (problem.groups) {
     const auto totals = peel_folds(problem, *stages);
     stages->add(grouped_matmul(problem, threads, kernel_of(vector_bytes), vector_bytes));

@@ -5,6 +5,7 @@
 #include "engines/knobs.h"
 #include "engines/matmul/engines.h"
 #include "engines/matmul/folds.h"
+#include "engines/matmul/quantization.h"
 #include "engines/matmul/sm90_launch.h"
 #include "engines/matmul/sm90_operands.h"
 #include "engines/pointwise/engines.h"
@@ -19,7 +20,8 @@ using support::concat;
 
 constexpr std::size_t kOffered = 12;
 
-std::optional<std::string> decline(const MatmulProblem& problem, Device device) {
+std::optional<std::string> decline(const MatmulProblem& given, Device device) {
+  const MatmulProblem problem = without_quantization(given);
   if (auto reason = sm90::decline_device(device)) return reason;
   if (!half_type(problem) && !sm90::keeps_its_types(problem)) {
     return concat(
@@ -46,6 +48,7 @@ std::optional<std::string> decline(const MatmulProblem& problem, Device device) 
 std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, const Knobs& knobs) {
   MatmulProblem problem = given;
   auto stages = std::make_unique<MatmulStages>(problem);
+  peel_quantization(problem, *stages, device);
   const auto add_region = [&](const codegen::Region& region) {
     stages->add(kCudaRegion.build(region, device, {}));
   };
@@ -70,7 +73,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
 std::vector<Knobs> offer(const MatmulProblem& given, Device device) {
   std::vector<Knobs> offers = {{}};
   if (!given.has_sums()) return offers;
-  MatmulProblem problem = given;
+  MatmulProblem problem = without_quantization(given);
   MatmulStages stages(problem);
   sm90::make_readable(problem, stages);
   const auto ranked = sm90::rank_tilings(problem, runtime::device_facts(device.index).sm_count);

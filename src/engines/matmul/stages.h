@@ -17,7 +17,14 @@ class MatmulStages final : public Executable {
   /// An operand in the workspace, with these dims and strides.
   graph::Operand temporary(DataType type, std::vector<std::int64_t> dims,
                            std::vector<std::int64_t> strides);
-  void add(std::unique_ptr<Executable> stage) { stages_.push_back(std::move(stage)); }
+  void add(std::unique_ptr<Executable> stage) {
+    stages_.insert(stages_.end() - closing_, std::move(stage));
+  }
+  /// The stage runs after all that `add` is given, even later.
+  void add_last(std::unique_ptr<Executable> stage) {
+    stages_.push_back(std::move(stage));
+    ++closing_;
+  }
 
   /// Changes the problem to write its sums to a temporary, as `parts` addends whose number is a new
   /// first batch dim. Returns the region that adds them up and runs the old epilogue.
@@ -33,6 +40,7 @@ class MatmulStages final : public Executable {
   std::vector<std::size_t> offsets_;
   std::size_t temporary_bytes_ = 0;
   std::vector<std::unique_ptr<Executable>> stages_;
+  int closing_ = 0;
 };
 
 /// The most parts whose sums the epilogue has room to read.

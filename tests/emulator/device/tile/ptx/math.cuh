@@ -14,6 +14,10 @@ inline int count_leading_zeros(u32 bits) { return bits == 0 ? 32 : __builtin_clz
 inline u32 multiply_high(u32 a, u32 b) { return static_cast<u32>(u64{a} * b >> 32); }
 
 inline float maximum(float a, float b) { return b > a || a != a ? b : a; }
+inline float minimum(float a, float b) { return b < a || a != a ? b : a; }
+inline float maximum_or_nan(float a, float b) {
+  return a != a || b != b ? float_from_bits(0x7fffffff) : maximum(a, b);
+}
 inline float absolute(float x) { return __builtin_fabsf(x); }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double multiply_add(double a, double b, double c) { return __builtin_fma(a, b, c); }

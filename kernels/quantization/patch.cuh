@@ -1,0 +1,164 @@
+// A thread's rectangle of a matrix, held in registers as it is stored. Transposing one costs
+// nothing, as its vectors can lie along the lines or across them.
+#pragma once
+
+#include "pointwise/pack.cuh"
+#include "quantization/parameters.h"
+#include "tile/ptx/thread.cuh"
+
+namespace treadle::quantization {
+
+template <class Stored>
+inline constexpr bool kIsNibble = kSameType<Stored, Float4E2M1> || kSameType<Stored, Int4>;
+
+template <class Stored>
+constexpr auto unit_value() {
+  if constexpr (kIsNibble<Stored>) {
+    return u8{};
+  } else {
+    return Stored{};
+  }
+}
+
+__forceinline__ u32 narrow_e2m1(float value) {
+  return narrow_e2m1(value, [](float a, float b) { return tile::minimum(a, b); });
+}
+
+/// Where the patches of a block's threads lie in its tile. `kLanesAlong` lanes of a warp follow
+/// each other along the lines.
+template <PatchShape kShape, int kLanesAlong>
+struct Layout {
+  static constexpr int kLanesAcross = 32 / kLanesAlong;
+  static constexpr int kWarpsAlong = kTileSide / kShape.length / kLanesAlong;
+
+  static __forceinline__ Corner patch_of(Corner tile) {
+    const u32 lane = static_cast<u32>(tile::thread_index()) % 32;
+    const u32 warp = static_cast<u32>(tile::thread_index()) / 32;
+    tile.line += (warp / kWarpsAlong * kLanesAcross + lane / kLanesAlong) * kShape.lines;
+    tile.position += (warp % kWarpsAlong * kLanesAlong + lane % kLanesAlong) * kShape.length;
+    return tile;
+  }
+
+  /// The bits of the thread index that differ among the holders of a block.
+  static constexpr u32 sharing_bits(int lines, int length) {
+    const u32 across = tile::ceil_div(tile::lesser(lines, kTileSide), kShape.lines) - 1;
+    const u32 along = tile::lesser(length, kTileSide) / kShape.length - 1;
+    return along % kLanesAlong + across % kLanesAcross * kLanesAlong +
+           (along / kLanesAlong + across / kLanesAcross * kWarpsAlong) * 32;
+  }
+};
+
+template <class Stored, PatchShape kShape, bool kAcross>
+class Patch {
+ public:
+  /// What is outside the matrix reads as 0.
+  __forceinline__ void load(const Tiles& tiles, const Matrices& tensor, Corner corner) {
+    const Window window(tiles, tensor, corner);
+    if (window.is_whole) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) vectors_[v] = window.vector(v);
+      return;
+    }
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      vectors_[v] = {};
+#pragma unroll
+      for (int u = 0; u < kUnits; ++u) {
+        if (!window.has(v, u)) continue;
+        vectors_[v].words[u / Vector::kPerWord] |= u32{window.unit(v, u).words[0]} << shift_of(u);
+      }
+    }
+  }
+
+  __forceinline__ void store(const Tiles& tiles, const Matrices& tensor, Corner corner) const {
+    const Window window(tiles, tensor, corner);
+    if (window.is_whole) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) window.vector(v) = vectors_[v];
+      return;
+    }
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+      for (int u = 0; u < kUnits; ++u) {
+        if (!window.has(v, u)) continue;
+        window.unit(v, u).words[0] = vectors_[v].words[u / Vector::kPerWord] >> shift_of(u);
+      }
+    }
+  }
+
+  [[nodiscard]] __forceinline__ float value(int line, int position) const {
+    const Vector& vector = vectors_[kAcross ? position : line];
+    const int i = kAcross ? line : position;
+    if constexpr (kIsNibble<Stored>) {
+      const u32 top = u32{vector.words[i / 8]} << (28 - i % 8 * 4);
+      if constexpr (kSameType<Stored, Int4>) return widen_int4(top >> 28);
+      // A code is a float32 with a small exponent, subnormal codes included.
+      return real(static_cast<u32>(static_cast<i32>(top) >> 6) & 0x81c00000) * 0x1p126F;
+    } else {
+      return static_cast<float>(vector.value(i));
+    }
+  }
+
+  /// Rounds `value(line, position)`.
+  template <class Value>
+  __forceinline__ void fill(const Value& value) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      float values[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = kAcross ? value(i, v) : value(v, i);
+      if constexpr (kIsNibble<Stored>) {
+        vectors_[v] = {};
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          vectors_[v].words[i / 8] += narrow_e2m1(values[i]) << i % 8 * 4;
+        }
+      } else {
+        vectors_[v] = Vector::of(values);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kAcross ? kShape.length : kShape.lines;
+  static constexpr int kWidth = kAcross ? kShape.lines : kShape.length;
+  /// A unit has an address: it is an element, or a byte of two.
+  using Unit = decltype(unit_value<Stored>());
+  static constexpr int kHalved = kIsNibble<Stored> ? 1 : 0;
+  static constexpr int kUnits = kWidth >> kHalved;
+  using Vector = pointwise::Pack<Unit, kUnits>;
+
+  static constexpr int shift_of(int unit) { return unit % Vector::kPerWord * 8 * sizeof(Unit); }
+
+  struct Window {
+    Unit* first;
+    i64 vector_stride, unit_stride;
+    int vectors, elements;
+    bool is_whole;
+
+    __forceinline__ Window(const Tiles& tiles, const Matrices& tensor, Corner corner)
+        : first(static_cast<Unit*>(tensor.data) + ((tiles.start(tensor, corner.matrix) +
+                                                    tensor.offset(corner.line, corner.position)) >>
+                                                   kHalved)),
+          vector_stride((kAcross ? tensor.position_stride : tensor.line_stride) >> kHalved),
+          unit_stride(kAcross ? tensor.line_stride : tensor.position_stride),
+          vectors(kAcross ? tiles.length - corner.position : tiles.lines - corner.line),
+          elements(kAcross ? tiles.lines - corner.line : tiles.length - corner.position),
+          is_whole(tensor.is_aligned && vectors >= kVectors && elements >= kWidth) {}
+
+    [[nodiscard]] __forceinline__ bool has(int v, int u) const {
+      return v < vectors && u << kHalved < elements;
+    }
+    [[nodiscard]] __forceinline__ Vector& vector(int v) const {
+      return Vector::at(first, v * vector_stride);
+    }
+    [[nodiscard]] __forceinline__ auto& unit(int v, int u) const {
+      return pointwise::Pack<Unit, 1>::at(first, v * vector_stride + u * unit_stride);
+    }
+  };
+
+  Vector vectors_[kVectors];
+};
+
+}  // namespace treadle::quantization
