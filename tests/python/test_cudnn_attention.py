@@ -352,6 +352,20 @@ def test_a_packed_batch_takes_element_offsets_and_junk_batch_strides() -> None:
     assert_gradients_match(arguments, dict(zip("qkv", gradients, strict=True)))
 
 
+@pytest.mark.devices("cuda")
+def test_packed_queries_over_a_short_cache_need_little_workspace() -> None:
+    session, strides = Session(), [2**16, 64, 64, 1]
+    q, k, v = (session.graph.tensor([32, 1, 1024, 64], strides) for _ in "qkv")
+    lengths, starts = (session.input(integers(*range(n))) for n in (32, 33))
+    o, _ = session.graph.sdpa(
+        q.set_ragged_offset(starts), k, v, generate_stats=False,
+        use_padding_mask=True, seq_len_q=lengths, seq_len_kv=lengths,
+    )  # fmt: skip
+    o.set_output(True).set_stride(strides).set_ragged_offset(starts)
+    session.graph.build([cudnn.heur_mode.A])
+    assert session.graph.get_workspace_size() < 2**16
+
+
 @not_emulated
 def test_virtual_results_feed_pointwise_operations() -> None:
     session, tensors = Session(), operands()

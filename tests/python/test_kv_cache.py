@@ -216,6 +216,10 @@ def test_a_batch_mixes_prefill_and_decode(size: int, features: dict) -> None:
     case = serving(q_lengths, kv_lengths, heads=heads, k_heads=heads // 4, d=size, **features)
     check(case)
     check(replace(case, sq=140, q_offsets=None, max_q_length=None, q_lengths=q_lengths))
+    # No tile of so short a cache is cut.
+    check(
+        serving([1, 140, 4], [1000, 200, 600], heads=heads, k_heads=heads // 4, d=size, **features)
+    )
 
 
 def test_the_prefill_engine_serves_decode_too() -> None:
