@@ -82,9 +82,9 @@ def assert_within(result: torch.Tensor, wanted: torch.Tensor, bound: torch.Tenso
     assert ((result.cpu().double() - wanted).abs() / bound).max() <= 1
 
 
-def run_fused(f: QuantizedFusion) -> None:
-    plan = f.run(device.ENGINE)
-    assert plan.engines() == [device.ENGINE], plan.explain()
+def run_fused(f: QuantizedFusion, engine: str = device.ENGINE) -> None:
+    plan = f.run(engine)
+    assert plan.engines() == [engine], plan.explain()
 
 
 @pytest.mark.parametrize("rows", sample([150, 7], emulator=[70]))
@@ -96,6 +96,17 @@ def test_formats(of_a, of_b, rows):
     result = f.output(product)
     run_fused(f)
     assert_within(result, product.wanted, error_bound(a, b, of_a, of_b))
+
+
+@pytest.mark.devices("emulator", "cuda")
+def test_the_engine_for_older_gpus():
+    f = QuantizedFusion()
+    a, b = lines(f, (40, 96), MXFP8), transposed(f, lines(f, (64, 96), MXFP4))
+    product = f.matmul(a, b)
+    result, stored = f.output(product), f.quantize(product, MXFP8)
+    run_fused(f, "sm80")
+    assert_within(result, product.wanted, error_bound(a, b))
+    stored.check(result.cpu())
 
 
 @pytest.mark.devices("cpu", "cuda")

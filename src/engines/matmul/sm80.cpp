@@ -9,6 +9,7 @@
 #include "engines/matmul/engines.h"
 #include "engines/matmul/folds.h"
 #include "engines/matmul/operand_copies.h"
+#include "engines/matmul/quantization.h"
 #include "engines/pointwise/engines.h"
 #include "matmul_sm80/parameters.h"
 #include "support/text.h"
@@ -191,6 +192,7 @@ std::optional<std::string> decline(const MatmulProblem& problem, Device device) 
 std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, const Knobs& knobs) {
   MatmulProblem problem = given;
   auto stages = std::make_unique<MatmulStages>(problem);
+  peel_quantization(problem, *stages, device);
   const auto add_region = [&](const Region& region) {
     stages->add(kCudaRegion.build(region, device, {}));
   };
@@ -211,7 +213,8 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   return stages;
 }
 
-std::vector<Knobs> offer(const MatmulProblem& problem, Device device) {
+std::vector<Knobs> offer(const MatmulProblem& given, Device device) {
+  const MatmulProblem problem = without_quantization(given);
   std::vector<Knobs> offers = {{}};
   if (!problem.has_sums()) return offers;
   const auto ranked = sm80::rank_tilings(problem, runtime::device_facts(device.index));
