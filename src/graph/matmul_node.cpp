@@ -96,7 +96,15 @@ MatmulProblem validate(const MatmulNode& node, TensorTable& tensors) {
 }
 
 std::vector<OperandUse> operands_of(const MatmulProblem& problem) {
-  std::vector<OperandUse> uses = {{"a", &problem.a}, {"b", &problem.b}};
+  std::vector<OperandUse> uses;
+  const auto add = [&uses](OperandUse own, const std::optional<codegen::Region>& prologue) {
+    if (!prologue) return uses.push_back(own);
+    for (const OperandUse& use : operands_of(*prologue)) {
+      if (use.operand != prologue->outputs.data()) uses.push_back(use);
+    }
+  };
+  add({"a", &problem.a}, problem.a_prologue);
+  add({"b", &problem.b}, problem.b_prologue);
   if (problem.groups) add_uses(uses, *problem.groups);
   for (const OperandUse& use : operands_of(problem.epilogue)) {
     if (use.operand->id != kSums && use.operand->id != kUnstored) uses.push_back(use);

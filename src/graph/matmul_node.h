@@ -101,6 +101,9 @@ struct MatmulProblem {
   /// float32 operands may lose all but 10 bits of their mantissas.
   bool allows_tf32 = false;
   std::optional<QuantizedOutput> quantized = {};
+  /// The work that makes an operand, which is then not in memory: its strides count from the start
+  /// of the region's one result. That has no fold, and the operand has no scales.
+  std::optional<codegen::Region> a_prologue = {}, b_prologue = {};
 
   [[nodiscard]] int batch_rank() const { return static_cast<int>(a.dims.size()) - 2; }
   [[nodiscard]] std::int64_t rows() const { return a.dims.end()[-2]; }

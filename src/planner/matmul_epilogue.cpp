@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "planner/matmul_prologue.h"
 #include "planner/matmul_scales.h"
 
 namespace treadle::planner {
@@ -201,6 +202,7 @@ void absorb(graph::MatmulProblem& problem, Neighbours& neighbours) {
   absorb_scales(problem, whole_b, neighbours);
   absorb_quantization(problem, neighbours);
   while (fold_batch_into_rows(problem)) continue;
+  absorb_prologues(problem, neighbours);
 }
 
 }  // namespace treadle::planner

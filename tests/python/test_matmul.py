@@ -243,7 +243,7 @@ def test_one_product_feeds_another() -> None:
     f, c = product(40, 72, 16)
     hidden = f.call("relu", c, dtype=BF16)
     f.output(f.matmul(hidden, f.call("neg", small(f, (72, 24)), dtype=BF16)))
-    assert f.check(exact=True).engines() == [device.ENGINE, fusion.ENGINE, device.ENGINE]
+    assert f.check(exact=True).engines() == [device.ENGINE] * 2
 
 
 @pytest.mark.parametrize("seed", sample(range(60), emulator=[0], cpu=range(100)))

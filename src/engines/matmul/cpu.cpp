@@ -10,6 +10,7 @@
 #include "engines/matmul/cpu_grouped.h"
 #include "engines/matmul/engines.h"
 #include "engines/matmul/folds.h"
+#include "engines/matmul/prologues.h"
 #include "engines/matmul/quantization.h"
 #include "engines/pointwise/engines.h"
 #include "support/text.h"
@@ -134,6 +135,9 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   MatmulProblem problem = given;
   auto stages = std::make_unique<MatmulStages>(problem);
   peel_quantization(problem, *stages, device, {{"threads", threads}});
+  for (const codegen::Region& prologue : peel_prologues(problem, *stages)) {
+    stages->add(kCpuRegion.build(prologue, device, {{"threads", threads}}));
+  }
   if (problem.groups) {
     const auto totals = peel_folds(problem, *stages);
     stages->add(grouped_matmul(problem, threads, kernel_of(vector_bytes), vector_bytes));

@@ -9,6 +9,7 @@
 #include "engines/matmul/engines.h"
 #include "engines/matmul/folds.h"
 #include "engines/matmul/operand_copies.h"
+#include "engines/matmul/prologues.h"
 #include "engines/matmul/quantization.h"
 #include "engines/pointwise/engines.h"
 #include "matmul_sm80/parameters.h"
@@ -204,6 +205,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   const sm80::Tiling tiling =
       sm80::choose_tiling(problem, runtime::device_facts(device.index), unused);
   refuse_unknown_knobs(unused, "sm80");
+  std::ranges::for_each(peel_prologues(problem, *stages), add_region);
   std::ranges::for_each(make_readable(problem, *stages), add_region);
   const std::optional<Region> rest = tiling.parts > 1
                                          ? stages->defer_epilogue(problem, tiling.parts)

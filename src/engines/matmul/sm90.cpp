@@ -5,6 +5,7 @@
 #include "engines/knobs.h"
 #include "engines/matmul/engines.h"
 #include "engines/matmul/folds.h"
+#include "engines/matmul/prologues.h"
 #include "engines/matmul/quantization.h"
 #include "engines/matmul/sm90_launch.h"
 #include "engines/matmul/sm90_operands.h"
@@ -57,6 +58,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
       add_region(stages->defer_epilogue(problem, 0));
     return stages;
   }
+  std::ranges::for_each(peel_prologues(problem, *stages), add_region);
   std::ranges::for_each(sm90::make_readable(problem, *stages), add_region);
   Knobs unused = knobs;
   const sm90::Tiling tiling =
