@@ -201,6 +201,19 @@ TEST(Warp, PicksAnyOfEightBytes) {
   EXPECT_TRUE(same(results.first, {0x83a2c1e0, 0xf7d6b594, 0x83c1a2e0, 0xe0b5a2f7, 0x94949494}));
 }
 
+TEST(Warp, PairsKeepSubnormalsAndRoundOnce) {
+  // High halves: a subnormal by a power of two, plus -0. Low ones: (1 + e)(1 - e) - 1 = -e^2.
+  const std::vector<u32> bfloat16 = {0x80403f81, 0x7e803f7e, 0x8000bf80};
+  const std::vector<u32> float16 = {0x82003c01, 0x74003bfe, 0x8000bc00};
+  const auto results = [](bool is_bfloat16, const std::vector<u32>& input) {
+    return run_action(doing(Action::kWorkOnPairs, is_bfloat16), {.threads = 1}, input, kNoInput);
+  };
+  const auto [products, selected] = results(true, bfloat16);
+  EXPECT_TRUE(same(products, {0xbf00b880}));
+  EXPECT_TRUE(same(selected, {0x80803fbd}));
+  EXPECT_TRUE(same(results(false, float16).first, {0xb8008010}));
+}
+
 TEST(Warp, ArithmeticIsAsGoodAsPromised) {
   const std::vector<float> values = {-130, -7.25F, -0.3F, 0.5F, 1 + 0x1p-13F, 3, 20.5F};
   const auto count = static_cast<unsigned>(values.size());

@@ -106,4 +106,24 @@ __forceinline__ u32 pick_bytes(u32 low, u32 high, u32 nibbles) {
   return __byte_perm(low, high, nibbles);
 }
 
+/// The bits of `ones` where `mask` has a 1, and else those of `zeros`. Written with operators, it
+/// is merged with later masks into more instructions.
+__forceinline__ u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(bits) : "r"(ones), "r"(zeros), "r"(mask));
+  return bits;
+}
+
+/// `a * b + c` in each 16-bit half, rounded once. Subnormals are kept.
+template <class Element>
+__forceinline__ u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  u32 pair;
+  if constexpr (kSameType<Element, BFloat16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
 }  // namespace treadle::tile

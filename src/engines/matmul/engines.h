@@ -4,6 +4,6 @@
 
 namespace treadle::engines {
 
-extern const MatmulEngine kSm90Matmul, kSm80Matmul, kCpuMatmul;
+extern const MatmulEngine kNarrowMatmul, kSm90Matmul, kSm80Matmul, kCpuMatmul;
 
 }  // namespace treadle::engines

@@ -5,7 +5,7 @@
 namespace treadle::engines {
 
 std::span<const MatmulEngine* const> engines_for(const graph::MatmulProblem& /*problem*/) {
-  static constexpr std::array kEngines = {&kSm90Matmul, &kSm80Matmul, &kCpuMatmul};
+  static constexpr std::array kEngines = {&kNarrowMatmul, &kSm90Matmul, &kSm80Matmul, &kCpuMatmul};
   return kEngines;
 }
 

@@ -69,7 +69,9 @@ Region MatmulStages::defer_epilogue(graph::MatmulProblem& problem, int parts) {
     rest.expression.add_result(result);
   }
 
-  for (graph::Operand* operand : {&problem.a, &problem.b}) {
+  for (graph::Operand* operand :
+       {&problem.a, &problem.b, problem.b_scales ? &problem.b_scales->scales : nullptr}) {
+    if (operand == nullptr) continue;
     operand->dims.insert(operand->dims.begin(), parts);
     operand->strides.insert(operand->strides.begin(), 0);
   }

@@ -171,7 +171,7 @@ class Fusion:
     def matmul(
         self, a: Value, b: Value, dtype: torch.dtype | None = None, *, allow_tf32: bool = False
     ) -> Value:
-        self._engines |= {device.ENGINE, "sm80"}
+        self._engines |= {device.ENGINE, "sm80", "narrow"}
         wanted = a.wanted.double() @ b.wanted.double()
         handle = self.graph.matmul(a.handle, b.handle, name_of(dtype), allow_tf32)
         return Value(handle, rounded(wanted, dtype))

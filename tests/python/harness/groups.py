@@ -55,7 +55,7 @@ class Grouped(Fusion):
         scale: Value | None = None,
         bias: Value | None = None,
     ) -> Value:
-        self._engines.add(device.ENGINE)
+        self._engines |= {device.ENGINE, "narrow"}
         rows, (experts, _, columns) = gathered(a.wanted, wanted(gather)), b.wanted.shape
         height = len(rows) if result_rows is None else result_rows
         result = torch.full((height, columns), math.nan, dtype=torch.float64)

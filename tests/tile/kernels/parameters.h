@@ -24,6 +24,7 @@ enum class Action {
   kWidenFloat8,
   kRoundToFloat8,
   kPickBytes,
+  kWorkOnPairs,
   kArithmetic,
   kLoadMatrices,
   kStoreMatrices,

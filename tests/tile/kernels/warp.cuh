@@ -20,6 +20,13 @@ __forceinline__ u32* own_shared(int count) {
   return reinterpret_cast<u32*>(shared_memory()) + thread_index() * count;
 }
 
+template <class Element>
+__forceinline__ void work_on_pairs(const Parameters& p) {
+  const u32* const in = own_input<u32>(p, 3);
+  *own_output<u32>(p, 1) = multiply_add_pairs<Element>(in[0], in[1], in[2]);
+  *own_output<u32>(p, 1, 1) = select_bits(0xff00f0c3, in[0], in[1]);
+}
+
 __forceinline__ void shuffle_and_vote(const Parameters& p) {
   using treadle::tile::ballot;  // CUDA has a global one too.
   const int thread = thread_index();
@@ -180,6 +187,8 @@ extern "C" __global__ void test(const __grid_constant__ Parameters p) {
     case Action::kPickBytes:
       *own_output<u32>(p, 1) = pick_bytes(0x83a2c1e0, 0xf7d6b594, *own_input<u32>(p, 1));
       return;
+    case Action::kWorkOnPairs:
+      return p.bfloat16 ? work_on_pairs<BFloat16>(p) : work_on_pairs<Float16>(p);
     case Action::kArithmetic:
       return arithmetic(p);
     case Action::kLoadMatrices:

@@ -65,4 +65,18 @@ inline u32 pick_bytes(u32 low, u32 high, u32 nibbles) {
   return picked;
 }
 
+inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
+
+// Rounds through float32, which matters only on a near tie.
+template <class Element>
+u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) {
+    const auto value = [shift](u32 pair) {
+      return to_float(Element{static_cast<u16>(pair >> shift)});
+    };
+    return multiply_add(value(a), value(b), value(c));
+  };
+  return pack<Element>(half(0), half(16));
+}
+
 }  // namespace treadle::tile

@@ -1,0 +1,208 @@
+// Fills the stages: the weights by TMA, and by cp.async the rows of A and the scales, which TMA
+// could not gather or would need aligned.
+#pragma once
+
+#include "matmul_narrow/items.cuh"
+#include "tile/ptx/copy.cuh"
+#include "tile/ptx/tma.cuh"
+#include "tile/row_window.h"
+
+namespace treadle::narrow {
+
+template <Config kConfig>
+class WeightLoader {
+ public:
+  template <class Item>
+  __forceinline__ WeightLoader(const Parameters& p, const Item& item) : map_(p.weight_map) {
+#pragma unroll
+    for (int view = 0; view < kConfig.products; ++view) {
+      boxes_[view] =
+          tile::row_box({p.b.line_stride, kConfig.columns()},
+                        item.start_in(p.b.batch) + p.b.view_offsets[view], item.column, p.columns);
+    }
+  }
+
+  __forceinline__ void load(u32 stage, i32 depth, u32 full) const {
+    tile::mbarrier_arrive_expecting(full, kConfig.lines() * kLineBytes);
+#pragma unroll
+    for (int view = 0; view < kConfig.products; ++view) {
+      const tile::RowBox& box = boxes_[view];
+      const int at[5] = {depth >> (kConfig.is_packed() ? 2 : 1), 0, box.row, box.fine, box.coarse};
+      const u32 destination = stage + view * kConfig.columns() * kLineBytes;
+      if constexpr (kConfig.reads_once) {
+        tile::tma_load_once(destination, map_, at, full);
+      } else {
+        tile::tma_load(destination, map_, at, full);
+      }
+    }
+  }
+
+ private:
+  const tile::TensorMap& map_;
+  tile::RowBox boxes_[kConfig.products];
+};
+
+/// Rows past the end are not written. What lies there reaches only their own sums.
+template <Config kConfig>
+class RowLoader {
+  static constexpr int kChunks = kConfig.row_bytes() / 16;
+  static constexpr int kRowStep = kLoaderThreads / kChunks;
+  static constexpr int kCopies = kConfig.rows() / kRowStep;
+
+ public:
+  template <class Item>
+  __forceinline__ RowLoader(const Parameters& p, const Item& item) : p_(p) {
+    const u32 thread = tile::thread_index();
+    const int row = thread / kChunks;
+    const int chunk = thread % kChunks;
+    source_ = p.a.address + item.start_in(p.a.batch) + 16 * chunk;
+    destination_ = kConfig.rows_at() + row * kConfig.row_bytes() +
+                   16 * (chunk ^ row % 2 * kConfig.odd_row_swizzle());
+    own_depth_ = 8 * chunk;
+    rows_left_ = item.row_end - item.row - row;
+    if constexpr (kConfig.gathers) {
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        gathered_[i] = p.gather[tile::lesser(item.row + row + i * kRowStep, item.row_end - 1)];
+      }
+    } else {
+      source_ += i64{item.row + row} * p.a.row_stride;
+    }
+  }
+
+  template <bool kIsInside>
+  __forceinline__ void load(u32 stage, i32 depth) const {
+    const int bytes = kIsInside ? 16 : 2 * tile::clamp(p_.depth - depth - own_depth_, 0, 8);
+    const u8* const source = bytes > 0 ? source_ + 2U * depth : source_ - 2 * own_depth_;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const int row = i * kRowStep;
+      if (row >= rows_left_) continue;
+      const i32 from = kConfig.gathers ? gathered_[i] : row;
+      tile::copy_async<16>(stage + destination_ + row * kConfig.row_bytes(),
+                           source + i64{tile::greater(from, 0)} * p_.a.row_stride,
+                           from < 0 ? 0 : bytes);
+    }
+  }
+
+ private:
+  const Parameters& p_;
+  const u8* source_;
+  u32 destination_;
+  i32 own_depth_, rows_left_;
+  i32 gathered_[kCopies];
+};
+
+/// Of the first scale of a column of one view, from its batch's first.
+template <Config kConfig>
+__forceinline__ u32 scale_line_offset(const ScaleLines& scales, int view, i32 column) {
+  const i32 first =
+      kConfig.products > 1 && view > 0 ? scales.first_lines[1] : scales.first_lines[0];
+  const u32 line = scales.block_lines.divide(first + column * scales.line_step);
+  if constexpr (kConfig.scales_are_swizzled) {
+    return line / 128 * scales.line_stride + line % 32 * 16 + line % 128 / 32 * 4;
+  } else {
+    return line * scales.line_stride;
+  }
+}
+
+/// Copies whole words, so a ragged line keeps its place within the first. Scales past the end of a
+/// line become zero bytes, which no format takes for NaN.
+template <Config kConfig>
+class ScaleLoader {
+  static constexpr int kWords = tile::greater(kConfig.scale_words(), 1);
+
+  static constexpr int kLineStep = kLoaderThreads / kWords;
+  static constexpr int kCopies = tile::ceil_div(kConfig.lines(), kLineStep);
+
+ public:
+  template <class Item>
+  __forceinline__ ScaleLoader(const Parameters& p, const Item& item) : scales_(p.scales) {
+    const u32 thread = tile::thread_index();
+    word_ = thread % kWords;
+    const int first_line = thread / kWords;
+    const i64 start = item.start_in(scales_.batch);
+    const u32 spill = kConfig.scales_are_ragged ? start & 3 : 0;
+    source_ = scales_.address + start - spill;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const int line = first_line + i * kLineStep;
+      const int view = kConfig.products > 1 && line >= kConfig.columns() ? 1 : 0;
+      const i32 column = tile::lesser(item.column + line - view * kConfig.columns(), p.columns - 1);
+      offsets_[i] = spill + scale_line_offset<kConfig>(scales_, view, column);
+    }
+  }
+
+  template <bool kIsInside>
+  __forceinline__ void load(u32 stage, i32 depth) const {
+    constexpr int kSize = kConfig.scale_size();
+    // The first scale of this thread's word, and its distance from the line's.
+    i32 first = 0;
+    u32 distance = 0;
+    if constexpr (kSize > 1) {
+      first = scales_.block_depth.divide(depth + word_ * kConfig.scale_depth());
+      distance = first * scales_.depth_stride;
+    } else {
+      first = static_cast<u32>(depth) / kConfig.scale_depth() + 4 * word_;
+      distance = kConfig.scales_are_swizzled ? first * 128 : first;
+    }
+    const int left = kIsInside ? 4 : scales_.count - first;
+    const u32 destination = stage + kConfig.scales_at() + 4 * tile::thread_index();
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const u32 offset = offsets_[i] + distance;
+      const int before = kConfig.scales_are_ragged ? offset & 3 : 0;
+      const int bytes = kSize == 1 ? tile::clamp(before + left, 0, 4)
+                        : left > 0 ? before + kSize
+                                   : 0;
+      const int copies = tile::lesser(kLineStep, kConfig.lines() - i * kLineStep) * kWords;
+      if (copies < kLoaderThreads && tile::thread_index() >= copies) continue;
+      tile::copy_async<4>(destination + 4 * kWords * kLineStep * i,
+                          bytes > 0 ? source_ + distance + offsets_[i] - before : source_, bytes);
+    }
+  }
+
+ private:
+  const ScaleLines& scales_;
+  const u8* source_;
+  int word_;
+  u32 offsets_[kCopies];
+};
+
+template <Config kConfig, int kBatchDims>
+__forceinline__ void load_items(const Parameters& p, int warp) {
+  // The last word of a ragged line's one-byte scales lies beyond the stage.
+  constexpr bool kOverruns = kConfig.scales_are_ragged && kConfig.scale_size() == 1;
+  constexpr int kReach = kConfig.stage_depth() + (kOverruns ? 4 * kConfig.scale_depth() : 0);
+  tile::RingPosition<kConfig.stages> at;
+  for_each_item<kConfig, kBatchDims>(p, [&](const Item<kBatchDims>& item) {
+    const WeightLoader<kConfig> weights(p, item);
+    const RowLoader<kConfig> rows(p, item);
+    const ScaleLoader<kConfig> scales(p, item);
+#pragma unroll 1
+    for (i32 depth = item.depth_begin; depth < item.depth_end; depth += kConfig.stage_depth()) {
+      const u32 stage =
+          tile::shared_address(tile::shared_memory()) + at.stage * kConfig.stage_bytes();
+      const u32 full = ring<kConfig>().full(at);
+      ring<kConfig>().sleep_until_empty(at);
+      if (warp == 0 && tile::elect_one()) weights.load(stage, depth, full);
+      const auto copy = [&]<bool kIsInside> {
+        if constexpr (kConfig.scales != Scales::kNone)
+          scales.template load<kIsInside>(stage, depth);
+        rows.template load<kIsInside>(stage, depth);
+      };
+      // Clipping takes most of a copy's instructions, and only the end of the depth needs it.
+      if (depth + kReach <= p.depth) {
+        copy.template operator()<true>();
+      } else {
+        copy.template operator()<false>();
+      }
+      tile::mbarrier_arrive_after_copies(full);
+      at.advance();
+    }
+  });
+  tile::copy_commit();
+  tile::copy_wait<0>();
+}
+
+}  // namespace treadle::narrow
