@@ -264,7 +264,7 @@ def test_operand_types(f: Grouped, types: tuple, order: str, gathers: bool) -> N
     scale = small(f, (experts, 1), torch.float32)
     f.output(f.grouped_matmul(a, b, offsets, BF16, gather=gather, scale=scale))
     f.output(f.weight_gradient(a, small(f, (rows, 48), types[1]), offsets, gather_a=gather))
-    assert f.check(exact=True).engines() == [device.ENGINE] * 2
+    assert f.check(device.ENGINE, exact=True).engines() == [device.ENGINE] * 2
 
 
 @pytest.mark.devices("cpu")
