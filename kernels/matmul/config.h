@@ -5,6 +5,7 @@
 // there.
 #pragma once
 
+#include "quantization/recipe.h"
 #include "tile/tile_layout.h"
 
 namespace treadle::matmul {
@@ -57,6 +58,15 @@ struct Side {
 
 enum class Format : int { kFloat16, kBFloat16, kE4M3, kE5M2, kInt8, kUInt8, kTf32 };
 
+/// Of one of the epilogue's outputs.
+struct Quantization {
+  /// Columns that share a scale; 0 if nothing is quantised.
+  int block;
+  int slot;
+  quantization::Recipe recipe;
+  bool is_swizzled;
+};
+
 struct Config {
   /// They differ only if they have 8 bits.
   Format left_format, right_format;
@@ -87,6 +97,7 @@ struct Config {
   int staged_slots[kMostStaged];
   /// Of the tile, by the outputs that are reductions.
   bool folds_rows, folds_columns;
+  Quantization quantization;
   /// Columns for which the epilogue's inputs are loaded together.
   int load_run;
 

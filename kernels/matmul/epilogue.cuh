@@ -4,6 +4,7 @@
 
 #include "matmul/folds.cuh"
 #include "matmul/output_buffers.cuh"
+#include "matmul/quantizer.cuh"
 #include "matmul/sums.h"
 #include "pointwise/unit.cuh"
 #include "tile/ptx/copy.cuh"
@@ -62,25 +63,26 @@ class Epilogue {
     for (int block = 0; block < kBlocks; ++block) {
       const i32 row = first_row(at, block);
       if (row - 16 * (warp_ % Buffers::kWarps) >= at.row_end || at.column >= at.column_end) return;
-      Totals totals(operands_);
+      Strip strip = {Totals(operands_)};
 #pragma unroll
       for (int next = 0; next < kSpan; next += kChunk) {
         // TMA can cut a box's rows short but not its columns, where the last overlaps instead.
         const int chunk = kConfig.swapped ? next : tile::lesser(next, kSpan - kChunk);
         const int width = tile::lesser(kChunk, kSpan - chunk);
-        if (at.column + next >= at.column_end) break;
-        Panel panels[kMostStaged];
+        if (next % tile::greater(kConfig.quantization.block, 1) == 0 &&
+            at.column + next >= at.column_end)
+          break;
 #pragma unroll
         for (int run = 0; run < width; run += kConfig.load_run) {
-          write_run(at, sums, {block, row, chunk + run, next, run}, panels, totals);
+          write_run(at, sums, {block, row, chunk + run, next, run}, strip);
         }
-        send(at, panels, row, at.column + chunk, width);
+        send(at, strip.panels, row, at.column + chunk, width);
       }
       if constexpr (kConfig.folds_columns) {
 #pragma unroll
         for (int half = 0; half < (kConfig.folds_rows ? 1 : 2); ++half) {
           const i32 own = row + (kConfig.folds_rows ? 0 : tile::fragment_row(half));
-          store_total(totals, at, half, 0, own, at.column);
+          store_total(strip.totals, at, half, 0, own, at.column);
         }
       }
     }
@@ -89,6 +91,13 @@ class Epilogue {
   __forceinline__ void finish() const { buffers_.finish(); }
 
  private:
+  /// What a warp collects from its 16 rows.
+  struct Strip {
+    Totals totals;
+    Panel panels[kMostStaged];
+    Quantizer<kConfig> quantizer;
+  };
+
   /// Columns of a warp's strip. Those before `first_new` were in the chunk before too.
   struct Run {
     int block;
@@ -141,7 +150,7 @@ class Epilogue {
   }
 
   __forceinline__ void write_run(const Own& at, const Sums<kConfig>& sums, const Run& run,
-                                 Panel* panels, Totals& totals) {
+                                 Strip& strip) {
     using Values = tile::Accumulator<kConfig.load_run>;
     const i32 own_row = run.row + tile::fragment_row(0);
     const i32 own_column = at.column + run.first + tile::fragment_column();
@@ -174,17 +183,37 @@ class Epilogue {
 #pragma unroll
         for (int k = 0; k < kWidth; ++k) pairs[staged][i % 2 + k] = results.of(access)[k];
         if ((i + kWidth) % 2 == 0) {
-          panels[staged].values[run.in_chunk / 4 + i / 2] =
+          strip.panels[staged].values[run.in_chunk / 4 + i / 2] =
               tile::pack<typename A::Stored>(pairs[staged][0], pairs[staged][1]);
         }
       });
-      totals.add(results, exists, Values::half(i), i % 2);
+      if constexpr (kConfig.quantization.block > 0)
+        quantize(at, run, i, exists, results, strip.quantizer);
+      strip.totals.add(results, exists, Values::half(i), i % 2);
       if (kConfig.folds_rows && !kConfig.folds_columns && is_new && (i + kWidth) % 4 == 0) {
 #pragma unroll
         for (int k = 0; k < 2; ++k)
-          store_total(totals, at, 0, k, run.row, column_of(i / 4 * 4 + k));
+          store_total(strip.totals, at, 0, k, run.row, column_of(i / 4 * 4 + k));
       }
     }
+  }
+
+  template <class Results>
+  __forceinline__ void quantize(const Own& at, const Run& run, int i, bool exists, Results& results,
+                                Quantizer<kConfig>& quantizer) const {
+    Program::Outputs::for_each([&]<class A>(A access) {
+      if constexpr (A::kConfig.slot == kConfig.quantization.slot) {
+#pragma unroll
+        for (int k = 0; k < kWidth; ++k) {
+          quantizer.set(
+              run.first / 2 + i + k,
+              exists ? pointwise::round_to<typename A::Stored>(results.of(access)[k]) : 0);
+        }
+      }
+    });
+    const int done = run.first + 2 * (i + kWidth);
+    if (done % quantizer.kGroup == 0)
+      quantizer.encode(parameters_.quantized, at, run.row, done - quantizer.kGroup);
   }
 
   __forceinline__ void send(const Own& at, const Panel* panels, i32 row, i32 column, int width) {

@@ -4,6 +4,7 @@
 #include "matmul/config.h"
 #include "matmul/group_table.h"
 #include "pointwise/parameters.h"
+#include "quantization/parameters.h"
 #include "tile/tensor_map.h"
 
 namespace treadle::matmul {
@@ -37,6 +38,14 @@ struct Source {
   Scales scales;
 };
 
+struct QuantizedResult {
+  quantization::Matrices values, scales;
+  /// May be null.
+  const float* global_scale;
+  i64 global_strides[kMostBatchDims];
+  float amax_floor;
+};
+
 /// The tiles of a cluster count as one. They are taken in bands of rows, column by column, so that
 /// those in flight share their operands in L2.
 struct TileOrder {
@@ -58,6 +67,7 @@ struct Parameters {
   TileOrder order;
   GroupTable* groups;
   RowIndices scatter;
+  QuantizedResult quantized;
 };
 
 /// The epilogue's operands come last, so the host's longest list serves a kernel that has fewer.

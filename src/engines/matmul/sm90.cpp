@@ -9,6 +9,7 @@
 #include "engines/matmul/quantization.h"
 #include "engines/matmul/sm90_launch.h"
 #include "engines/matmul/sm90_operands.h"
+#include "engines/matmul/sm90_quantization.h"
 #include "engines/pointwise/engines.h"
 #include "runtime/device.h"
 #include "support/text.h"
@@ -46,10 +47,26 @@ std::optional<std::string> decline(const MatmulProblem& given, Device device) {
   return std::nullopt;
 }
 
+/// Hides from `peel` the quantisation that the kernel does itself.
+template <class Peel>
+void peel_what_the_kernel_lacks(MatmulProblem& problem, const Peel& peel) {
+  MatmulProblem kept;
+  const bool applies = sm90::applies_scales(problem);
+  const bool quantizes = sm90::quantizes_result(problem);
+  const auto exchange = [&] {
+    if (applies) std::swap(kept.a_scales, problem.a_scales);
+    if (applies) std::swap(kept.b_scales, problem.b_scales);
+    if (quantizes) std::swap(kept.quantized, problem.quantized);
+  };
+  exchange();
+  peel();
+  exchange();
+}
+
 std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, const Knobs& knobs) {
   MatmulProblem problem = given;
   auto stages = std::make_unique<MatmulStages>(problem);
-  peel_quantization(problem, *stages, device);
+  peel_what_the_kernel_lacks(problem, [&] { peel_quantization(problem, *stages, device); });
   const auto add_region = [&](const codegen::Region& region) {
     stages->add(kCudaRegion.build(region, device, {}));
   };
@@ -75,7 +92,8 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
 std::vector<Knobs> offer(const MatmulProblem& given, Device device) {
   std::vector<Knobs> offers = {{}};
   if (!given.has_sums()) return offers;
-  MatmulProblem problem = without_quantization(given);
+  MatmulProblem problem = given;
+  peel_what_the_kernel_lacks(problem, [&] { problem = without_quantization(problem); });
   MatmulStages stages(problem);
   sm90::make_readable(problem, stages);
   const auto ranked = sm90::rank_tilings(problem, runtime::device_facts(device.index).sm_count);

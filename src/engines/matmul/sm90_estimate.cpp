@@ -70,7 +70,8 @@ double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& 
                0.38 * (row_blocks * (64 + c.columns) + c.stage_bytes() / 128.0),
                4.6e-05 * from_l2 * blocks / waves, 0.0089 * c.stage_bytes(), 120.0});
   const double memory = 0.00022 * 2 * batch * (m * k + n * k + m * n);
-  const double epilogue = row_blocks * c.columns * (c.staged == 0 ? 6.0 : 1.8);
+  const double epilogue =
+      row_blocks * c.columns * (c.staged + c.quantization.block == 0 ? 6.0 : 1.8);
   const double start = 0.0084 * c.stage_bytes() + (c.cluster() > 1 ? 460 : 0);
   const double join = c.is_split ? 1200 + 0.00018 * 4 * batch * m * n * tiling.parts : 0;
   if (c.takes_turns) {

@@ -17,6 +17,14 @@ std::string text_of(const char* type, Enum value) {
   return concat(type, '{', static_cast<int>(value), '}');
 }
 
+std::string text_of(const matmul::Quantization& form) {
+  const quantization::Recipe& recipe = form.recipe;
+  return concat('{', form.block, ", ", form.slot, ", {", static_cast<int>(recipe.top), ", ",
+                text_of("treadle::quantization::ScaleType", recipe.scale_type), ", ",
+                text_of("treadle::quantization::Rule", recipe.rule), "}, ",
+                form.is_swizzled ? "true}" : "false}");
+}
+
 std::string text_of(const Config& config) {
   const auto& [first, second, third] = config.staged_slots;
   return FieldList()
@@ -46,6 +54,7 @@ std::string text_of(const Config& config) {
       .add("staged_slots", concat('{', first, ", ", second, ", ", third, '}'))
       .add("folds_rows", config.folds_rows)
       .add("folds_columns", config.folds_columns)
+      .add("quantization", text_of(config.quantization))
       .add("load_run", config.load_run)
       .text();
 }
@@ -78,7 +87,7 @@ MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Config& ti
   const codegen::Region& epilogue = problem.epilogue;
   // A thread has two neighbouring columns of the tile.
   const int width = !config.swapped && problem.columns() % 2 == 0 ? 2 : 1;
-  program = embedded_program(epilogue, std::array{graph::kSums}, width);
+  program = embedded_program(epilogue, std::array{graph::kSums, graph::kUnstored}, width);
   for (int i = 0; i < config.staged; ++i) {
     program.configs[epilogue.inputs.size() + config.staged_slots[i]].pattern = Pattern::kRegister;
   }

@@ -6,6 +6,7 @@
 #include "engines/matmul/group_table.h"
 #include "engines/matmul/sm90_kernel.h"
 #include "engines/matmul/sm90_operands.h"
+#include "engines/matmul/sm90_quantization.h"
 #include "runtime/device.h"
 
 namespace treadle::engines::sm90 {
@@ -39,20 +40,6 @@ matmul::TileOrder order_of(const MatmulProblem& problem, const Tiling& tiling) {
   return order;
 }
 
-matmul::Scales scales_of(const graph::BlockScales& given) {
-  const std::vector<int64_t>& strides = given.scales.strides;
-  const auto size = [](int64_t block) { return divisor(std::min(block, graph::kDimLimit)); };
-  matmul::Scales scales = {};
-  scales.line_stride = static_cast<int>(strides.end()[-2]);
-  scales.depth_stride = static_cast<int>(strides.back());
-  scales.block_lines = size(given.block_lines);
-  scales.block_depth = size(tile::ceil_div<int64_t>(given.block_depth, 2));
-  std::ranges::copy(given.first_lines, scales.first_lines);
-  scales.line_step = static_cast<int>(given.line_step);
-  std::copy(strides.rbegin() + 2, strides.rend(), scales.batch_strides);
-  return scales;
-}
-
 /// One operand's addresses.
 class SourceBinding {
  public:
@@ -83,7 +70,8 @@ class SourceBinding {
 class Sm90Matmul final : public Executable {
  public:
   Sm90Matmul(const MatmulProblem& problem, const Tiling& tiling, int device)
-      : aligned_ids_({problem.a.id, problem.b.id}) {
+      : aligned_ids_({problem.a.id, problem.b.id}), quantized_(problem.quantized) {
+    if (quantized_) aligned_ids_.push_back(quantized_->to.values.id);
     const MatmulKernel kernel(problem, tiling.config);
     const Config& config = kernel.config;
     program_ = kernel.program;
@@ -149,6 +137,7 @@ class Sm90Matmul final : public Executable {
     }
     program_.bind(p.operands, execution);
     p.scatter = bind_indices(scatter_, execution);
+    if (quantized_) p.quantized = bind_result(*quantized_, execution);
     if (table_) p.groups = table_->run(execution);
     kernel_->launch(shape_, &p, execution.stream);
   }
@@ -159,6 +148,7 @@ class Sm90Matmul final : public Executable {
   Launch parameters_ = {};
   DeviceProgram program_;
   std::vector<int> aligned_ids_;
+  std::optional<graph::QuantizedOutput> quantized_;
   std::vector<SourceBinding> sources_;
   /// The staged ones, by id.
   std::vector<std::pair<int, std::optional<RowWindowMap>>> outputs_;

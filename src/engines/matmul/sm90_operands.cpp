@@ -140,8 +140,9 @@ std::vector<int> stageable_outputs(const MatmulProblem& problem) {
     const Access& output = epilogue.outputs[slot];
     const DataType value = epilogue.expression.terms()[epilogue.expression.results()[slot]].type;
     if (is_half(output.type) && graph::held_as(value) == DataType::kFloat32 &&
-        output.fold == codegen::Fold::kNone && is_row_major(output, {output.offset}) &&
-        problem.columns() % 8 == 0 && std::ssize(slots) < matmul::kMostStaged) {
+        output.id != graph::kUnstored && output.fold == codegen::Fold::kNone &&
+        is_row_major(output, {output.offset}) && problem.columns() % 8 == 0 &&
+        std::ssize(slots) < matmul::kMostStaged) {
       slots.push_back(slot);
     }
   }

@@ -6,6 +6,7 @@
 #include "engines/attention/sm90_common.h"
 #include "engines/knobs.h"
 #include "engines/matmul/sm90_estimate.h"
+#include "engines/matmul/sm90_quantization.h"
 #include "engines/matmul/stages.h"
 #include "support/text.h"
 
@@ -63,13 +64,17 @@ bool is_possible(const MatmulProblem& problem, const Config& config) {
   for (const matmul::Side& side : {config.left(), right}) {
     if (side.is_gathered && (side.is_shared || side.is_paired)) return false;
   }
+  const int block = config.quantization.block;
+  if (block > 0 && (config.swapped || config.is_split ||
+                    right.span() % std::max(block, tile::kPanelColumns) != 0))
+    return false;
   // FP8's consumers already take turns, within a tile.
   if (config.is_float8() && config.takes_turns) return false;
   if (config.is_float8() && config.spare_registers() - config.float8_columns() / 2 < 32)
     return false;
   // The widest tiles leave no registers for an epilogue's inputs.
-  const bool is_light =
-      std::ssize(problem.epilogue.inputs) == config.products && problem.epilogue.reduced.empty();
+  const bool is_light = std::ssize(problem.epilogue.inputs) == config.products &&
+                        problem.epilogue.reduced.empty() && block == 0;
   return config.epilogue_registers() >= (is_light ? 40 : 64);
 }
 
@@ -103,6 +108,7 @@ void complete(Tiling& tiling, const MatmulProblem& problem, const Sides& sides,
     config.cuts_chunks |=
         view->gather && view->operand.dims.end()[view->is_row_major ? -1 : -2] % 8 != 0;
   }
+  if (problem.quantized) config.quantization = form_of(*problem.quantized);
   config.left_scale_run = sides.left.scales ? 1 : 0;
   config.right_scale_run = scale_run_of(sides.right, config);
   if (config.right().span() >= tile::kPanelColumns && !config.is_split) {
