@@ -38,11 +38,13 @@ std::optional<std::string> decline(const MatmulProblem& given, Device device) {
                                  problem.b.strides.end()[-2]) >= graph::kDimLimit) {
     return "the strides of grouped rows must be below 2^30";
   }
-  // Tiles are counted in 31 bits, with up to 8 parts each.
-  const auto tiles = [](std::int64_t lines) { return static_cast<double>(lines) / 16 + 1; };
-  if (tiles(problem.rows()) * tiles(problem.columns()) * static_cast<double>(problem.batch()) >=
-      0x1p28) {
-    return "the product has too many tiles; split the batch so there are under 2^28 of 16 by 16";
+  // Tiles are counted in 31 bits.
+  const auto tiles = [](std::int64_t lines) { return static_cast<double>(lines) / 32 + 1; };
+  const double row_tiles = problem.groups && !problem.groups->along_depth
+                               ? tiles(problem.rows()) + static_cast<double>(problem.groups->count)
+                               : tiles(problem.rows()) * static_cast<double>(problem.batch());
+  if (row_tiles * tiles(problem.columns()) >= 0x1p28) {
+    return "the product has too many tiles; split the batch so there are under 2^28 of 32 by 32";
   }
   return std::nullopt;
 }

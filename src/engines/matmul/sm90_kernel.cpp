@@ -3,6 +3,7 @@
 #include <array>
 
 #include "engines/kernel_text.h"
+#include "engines/quantization/kernels.h"
 #include "support/text.h"
 
 namespace treadle::engines::sm90 {
@@ -18,10 +19,7 @@ std::string text_of(const char* type, Enum value) {
 }
 
 std::string text_of(const matmul::Quantization& form) {
-  const quantization::Recipe& recipe = form.recipe;
-  return concat('{', form.block, ", ", form.slot, ", {", static_cast<int>(recipe.top), ", ",
-                text_of("treadle::quantization::ScaleType", recipe.scale_type), ", ",
-                text_of("treadle::quantization::Rule", recipe.rule), "}, ",
+  return concat('{', form.block, ", ", form.slot, ", treadle::quantization::kRecipe, ",
                 form.is_swizzled ? "true}" : "false}");
 }
 
@@ -97,16 +95,18 @@ MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Config& ti
   }
   config.load_run = load_run_of(config, program, epilogue.inputs.size());
 
-  request = {
-      sm90_source({.entry = "matmul_sm90",
-                   .header = "matmul/sm90.cuh",
-                   .name_space = "treadle::matmul",
-                   .parameter_type = concat("Launch<", program.accesses.size(), ">"),
-                   .declarations = concat(program.text(epilogue, "Program"),
-                                          "constexpr Config kConfig = ", text_of(config), ";"),
-                   .launch_bounds = "kConfig.threads(), 1",
-                   .body = "multiply_tiles<kConfig, Program>(parameters);"}),
-      config.shared_bytes()};
+  request = {sm90_source({.entry = "matmul_sm90",
+                          .header = "matmul/sm90.cuh",
+                          .name_space = "treadle::matmul",
+                          .parameter_type = concat("Launch<", program.accesses.size(), ">"),
+                          .declarations = concat(
+                              program.text(epilogue, "Program"),
+                              "namespace treadle::quantization { constexpr Recipe kRecipe = ",
+                              engines::text_of(config.quantization.recipe),
+                              "; }\nconstexpr Config kConfig = ", text_of(config), ";"),
+                          .launch_bounds = "kConfig.threads(), 1",
+                          .body = "multiply_tiles<kConfig, Program>(parameters);"}),
+             config.shared_bytes()};
 }
 
 }  // namespace treadle::engines::sm90

@@ -155,8 +155,10 @@ std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count) {
       const Sides& sides = both[config.swapped ? 1 : 0];
       Tiling tiling = {.config = config, .parts = parts, .band_rows = 1};
       complete(tiling, problem, sides, stageable);
+      const ExpectedTiles tiles = expect_tiles(problem, tiling.config);
       // Every part must have some of the depth.
-      if ((parts - 1) * ceil_div<int64_t>(steps, parts) < steps &&
+      if (tiles.matrices * tiles.rows * tiles.columns * parts < 0x1p30 &&
+          (parts - 1) * ceil_div<int64_t>(steps, parts) < steps &&
           is_possible(problem, tiling.config)) {
         found.emplace_back(estimate(problem, sides, tiling, sm_count), tiling);
       }
