@@ -100,6 +100,8 @@ struct Config {
   Quantization quantization;
   /// Columns for which the epilogue's inputs are loaded together.
   int load_run;
+  /// A bit for each 16-bit input that is loaded 16 bytes at a time, and then dealt to its lanes.
+  int wide_inputs;
 
   [[nodiscard]] constexpr int consumers_of_tile() const { return takes_turns ? 1 : consumers; }
   [[nodiscard]] constexpr Side left() const {

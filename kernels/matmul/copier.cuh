@@ -26,17 +26,25 @@ class SideCopier {
     if constexpr (kSide.scale_run > 0) {
       scales_ = source.scales.data + at.start_in(source.scales.batch_strides);
     }
-    if constexpr (kSide.is_gathered && kSide.along_depth) find_rows(first, lines);
-    if constexpr (kSide.is_gathered && !kSide.along_depth) find_rows(at.depth_begin, at.depth_end);
+    if constexpr (kSide.is_gathered && kSide.along_depth) {
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i)
+        held_[i] = source.rows.checked(index_of(first + 32 * i, lines));
+    } else if constexpr (kSide.is_gathered) {
+      next_ = index_of(at.depth_begin, at.depth_end);
+    }
   }
 
   __forceinline__ void copy_rows(u32 to, i32 depth, i32 depth_end) {
     if constexpr (!kSide.is_gathered) return;
+    if constexpr (!kSide.along_depth) {
+      held_[0] = source_.rows.checked(next_);
+      next_ = index_of(depth + kDepth, depth_end);
+    }
     const int lane = tile::lane_index();
     const i32 column = (kSide.along_depth ? depth : first_) + lane % 8 * 8;
     const i32 bytes_left = 2 * ((kSide.along_depth ? depth_end : lines_) - column);
     const u64 from = reinterpret_cast<u64>(source_.data) + 2 * i64{column};
-    const u32 stride = 2 * static_cast<u32>(source_.matrix.row_stride);
     const u32 own = Rows{to + first_row() * tile::kPanelRowBytes}.chunk(lane / 8, lane % 8 * 8);
 #pragma unroll
     for (int first = 0; first < kRows; first += 4 * kTogether) {
@@ -48,11 +56,10 @@ class SideCopier {
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         const u32 address = (own ^ i % 2 * 64) + (first + 4 * i) * tile::kPanelRowBytes;
-        copy_row(address, from + u64{stride} * static_cast<u32>(indices[i]), indices[i] >= 0,
-                 bytes_left);
+        copy_row(address, from + u64{source_.row_bytes} * static_cast<u32>(indices[i]),
+                 indices[i] >= 0, bytes_left);
       }
     }
-    if constexpr (!kSide.along_depth) find_rows(depth + kDepth, depth_end);
   }
 
   /// A line that does not exist gets 0.
@@ -104,18 +111,18 @@ class SideCopier {
     }
   }
 
-  __forceinline__ void find_rows(i32 first, i32 end) {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const i32 row = first + first_row() + 32 * i + tile::lane_index();
-      held_[i] = row < end ? source_.rows[row] : -1;
-    }
+  /// Of this lane's row. Nothing waits for it until it is checked.
+  [[nodiscard]] __forceinline__ Integers::Words index_of(i32 first, i32 end) const {
+    const i32 row = first + first_row() + tile::lane_index();
+    return source_.rows.indices.words(row, row < end);
   }
 
   const Source& source_;
   const float* scales_ = nullptr;
   i32 first_, lines_;
   i32 held_[kHeld] = {};
+  /// Along the depth, the next stage's.
+  Integers::Words next_ = {};
 };
 
 }  // namespace treadle::matmul

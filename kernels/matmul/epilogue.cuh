@@ -149,6 +149,44 @@ class Epilogue {
     });
   }
 
+  /// Pairs of columns would take four times the passes through L1, which wgmma's reads share.
+  template <class A>
+  __forceinline__ void load_wide(A /*input*/, const Own& at, i32 row, i32 first,
+                                 Unit* units) const {
+    using Eight = pointwise::Pack<typename A::Stored, 8>;
+    const pointwise::Operand& operand = operands_[A::kConfig.operand];
+#pragma unroll
+    for (int i = 0; i < kConfig.load_run / 16; ++i) {
+      const i32 column = first + i / 2 * 32 + tile::thread_index() % 4 * 8;
+      Place place = nearest_place(at, row + i % 2 * 8, tile::lesser(column, at.column_end - 8));
+      follow_scatter(place);
+      const Eight eight = Eight::at(operand.address, place.template offset<A::kConfig>(operand));
+#pragma unroll
+      for (int k = 0; k < 4; ++k) word_of<A>(units, i, k) = eight.words[k];
+    }
+  }
+
+  template <class A>
+  static __forceinline__ void deal(A /*input*/, Unit* units, int first) {
+#pragma unroll
+    for (int i = first; i < first + 2; ++i) {
+      u32 words[4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) words[k] = word_of<A>(units, i, k);
+      tile::transpose_in_quad(words);
+#pragma unroll
+      for (int k = 0; k < 4; ++k) word_of<A>(units, i, k) = words[k];
+    }
+  }
+
+  /// Of the `k`-th eight among 32 columns. `i` counts the thread's two rows, and then the 32s.
+  template <class A>
+  static __forceinline__ u32& word_of(Unit* units, int i, int k) {
+    return static_cast<pointwise::Input<A, kWidth>&>(units[i / 2 * 8 + 2 * k + i % 2])
+        .pack()
+        .words[0];
+  }
+
   __forceinline__ void write_run(const Own& at, const Sums<kConfig>& sums, const Run& run,
                                  Strip& strip) {
     using Values = tile::Accumulator<kConfig.load_run>;
@@ -158,15 +196,26 @@ class Epilogue {
     const auto column_of = [&](int i) { return own_column + Values::column(i); };
 
     Unit units[Values::kCount / kWidth];
+    Program::Inputs::for_each([&]<class A>(A input) {
+      if constexpr ((kConfig.wide_inputs >> A::kConfig.slot & 1) != 0) {
+        load_wide(input, at, own_row, at.column + run.first, units);
+      } else {
 #pragma unroll
-    for (int i = 0; i < Values::kCount; i += kWidth) {
-      Place place = nearest_place(at, row_of(i), column_of(i));
-      follow_scatter(place);
-      units[i / kWidth].load({}, operands_, place);
-    }
+        for (int i = 0; i < Values::kCount; i += kWidth) {
+          Place place = nearest_place(at, row_of(i), column_of(i));
+          follow_scatter(place);
+          static_cast<pointwise::Input<A, kWidth>&>(units[i / kWidth]).load({}, operands_, place);
+        }
+      }
+    });
     float pairs[kMostStaged][2];
 #pragma unroll
     for (int i = 0; i < Values::kCount; i += kWidth) {
+      Program::Inputs::for_each([&]<class A>(A input) {
+        if constexpr ((kConfig.wide_inputs >> A::kConfig.slot & 1) != 0) {
+          if (i % 16 == 0) deal(input, units, i / 8);
+        }
+      });
       auto results =
           units[i / kWidth].apply([&]<int kSlot>(pointwise::Slot<kSlot> /*slot*/, int k) {
             const int product = kSlot < kConfig.products ? kSlot : 0;

@@ -21,6 +21,19 @@ struct Integers {
     return is_wide ? static_cast<const i64*>(data)[i * stride]
                    : static_cast<const i32*>(data)[i * stride];
   }
+
+  /// The high word of an int32 is 0, whatever its sign.
+  struct Words {
+    u32 low, high;
+  };
+  /// Loads that leave nothing to compute. An element that is not `wanted` is -1.
+  [[nodiscard]] Words words(i64 i, bool wanted) const {
+    const u32* const low = static_cast<const u32*>(data) + i * stride * (is_wide ? 2 : 1);
+    Words found = {~0U, 0};
+    if (wanted) found.low = low[0];
+    if (wanted && is_wide) found.high = low[1];
+    return found;
+  }
 };
 
 struct RowIndices {
@@ -28,10 +41,10 @@ struct RowIndices {
   i32 rows;
 
   /// -1 for an index outside the tensor.
-  [[nodiscard]] i32 operator[](i32 i) const {
-    const i64 index = indices[i];
-    return index >= 0 && index < rows ? static_cast<i32>(index) : -1;
+  [[nodiscard]] i32 checked(Integers::Words index) const {
+    return index.high == 0 && index.low < static_cast<u32>(rows) ? static_cast<i32>(index.low) : -1;
   }
+  [[nodiscard]] i32 operator[](i32 i) const { return checked(indices.words(i, true)); }
 };
 
 /// Some of a group's rows start at `begin`, and the group's last is before `end`.

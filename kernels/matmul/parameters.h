@@ -34,6 +34,7 @@ struct Source {
   Matrix matrix;
   /// Of a gathered operand.
   const void* data;
+  u32 row_bytes;
   RowIndices rows;
   Scales scales;
 };

@@ -78,45 +78,49 @@ __forceinline__ void sum_in_place(Sums<kConfig>& sums, u32 own_rows, int stages,
   Shared::release(previous);
 }
 
-/// The multipliers that a thread needs for `kColumns` of a stage's products, from `first` on.
-template <Config kConfig, int kColumns>
-class PartScales {
+/// The multipliers that a thread needs for a stage's products.
+template <Config kConfig>
+class StageScales {
   static constexpr int kRun = kConfig.right_scale_run;
-  /// Runs are read ahead of the product. A scale for each column would take too many registers.
-  static constexpr int kRuns = kRun > 1 ? tile::ceil_div(kColumns, kRun) : 1;
-  using Part = tile::Accumulator<kColumns>;
+  static constexpr int kRuns = kRun > 1 ? kConfig.columns / kRun : 1;
+  using Part = tile::Accumulator<kConfig.float8_columns()>;
 
  public:
+  /// A scale for each column would take too many registers to be read ahead.
   static constexpr bool kReadsLate = kRun == 1;
 
   template <class Position>
-  __forceinline__ PartScales(Position at, int row, int first)
-      : right_(Stages<kConfig>::right_scales(at) + 4 * (first / tile::greater(kRun, 1))) {
+  __forceinline__ void read(Position at, int row) {
+    address_ = Stages<kConfig>::right_scales(at);
 #pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i) {
-      scales_[i] = kRun > 1 ? tile::shared_object<float>(right_ + i / 2 * 4) : 1;
-      if constexpr (kConfig.left_scale_run > 0) {
-        scales_[i] *=
-            tile::shared_object<float>(Stages<kConfig>::left_scales(at) + 4 * (row + i % 2 * 8));
-      }
+    for (int i = 0; i < kRuns; ++i)
+      right_[i] = kRun > 1 ? tile::shared_object<float>(address_ + 4 * i) : 1;
+#pragma unroll
+    for (int i = 0; i < 2 * kConfig.row_blocks; ++i) {
+      const u32 own =
+          Stages<kConfig>::left_scales(at) + 4 * (row + i / 2 * kConfig.left().lines + i % 2 * 8);
+      left_[i] = kConfig.left_scale_run > 0 ? tile::shared_object<float>(own) : 1;
     }
   }
 
-  __forceinline__ void add(float* sums, const Part& part) const {
+  /// The part has the block's columns from `first`.
+  __forceinline__ void add(Sums<kConfig>& sums, const Part& part, int block, int first) const {
 #pragma unroll
     for (int i = 0; i < Part::kCount; ++i) {
-      float scale = scales_[(kRun > 1 ? Part::column(i) / kRun * 2 : 0) + Part::half(i)];
+      const int column = first + Part::column(i);
+      float scale = right_[kRun > 1 ? column / kRun : 0];
       if constexpr (kReadsLate) {
-        const u32 pair = right_ + tile::thread_index() % 4 * 8 + i / 4 * 32;
-        scale *= tile::shared_object<tile::Floats<2>>(pair).values[i % 2];
+        const u32 pair = address_ + tile::thread_index() % 4 * 8 + column / 2 * 8;
+        scale = tile::shared_object<tile::Floats<2>>(pair).values[i % 2];
       }
-      sums[i] = tile::multiply_add(part.values[i], scale, sums[i]);
+      float& sum = sums[block][first / 2 + i];
+      sum = tile::multiply_add(part.values[i], left_[2 * block + Part::half(i)] * scale, sum);
     }
   }
 
  private:
-  u32 right_;
-  float scales_[2 * kRuns];
+  u32 address_;
+  float left_[2 * kConfig.row_blocks], right_[kRuns];
 };
 
 /// The tensor cores would lose what is small beside a long sum, so each stage's is added in fp32.
@@ -125,7 +129,6 @@ template <Config kConfig, class Position>
 __forceinline__ void sum_float8(Sums<kConfig>& sums, u32 own_rows, int stages, Position& at) {
   using Shared = Stages<kConfig>;
   constexpr int kColumns = kConfig.float8_columns();
-  using Multipliers = PartScales<kConfig, kColumns>;
   const int own_row = tile::thread_index() / 32 * 16 - 64 + tile::fragment_row(0);
 #pragma unroll
   for (auto& block : sums) {
@@ -135,6 +138,7 @@ __forceinline__ void sum_float8(Sums<kConfig>& sums, u32 own_rows, int stages, P
 #pragma unroll 1
   for (int done = 0; done < stages; ++done, at.advance()) {
     Shared::acquire(at);
+    StageScales<kConfig> scales;
 #pragma unroll
     for (int block = 0; block < kConfig.row_blocks; ++block) {
 #pragma unroll
@@ -154,13 +158,13 @@ __forceinline__ void sum_float8(Sums<kConfig>& sums, u32 own_rows, int stages, P
             kConfig.left_format == Format::kE5M2, kConfig.right_format == Format::kE5M2>(
             part.values, left, right);
         tile::wgmma_commit();
-        const Multipliers scales(at, block * kConfig.left().lines + own_row, first);
+        if (block == 0 && first == 0) scales.read(at, own_row);
         tile::wgmma_wait<0>();
         tile::pin(part);
         const bool is_last = block == kConfig.row_blocks - 1 && first + kColumns == kConfig.columns;
-        if (is_last && !Multipliers::kReadsLate) Shared::release(at);
-        scales.add(&sums[block][first / 2], part);
-        if (is_last && Multipliers::kReadsLate) {
+        if (is_last && !scales.kReadsLate) Shared::release(at);
+        scales.add(sums, part, block, first);
+        if (is_last && scales.kReadsLate) {
           tile::sync_warp();
           Shared::release(at);
         }

@@ -3,24 +3,9 @@
 
 #include "matmul/tiles.cuh"
 #include "quantization/patch.cuh"
-#include "tile/tile.cuh"
+#include "tile/warp.cuh"
 
 namespace treadle::matmul {
-
-/// Lane i of a quad gets word i of each of the four.
-__forceinline__ void transpose_in_quad(u32 (&words)[4]) {
-#pragma unroll
-  for (int bit = 1; bit < 4; bit *= 2) {
-    const bool is_upper = (tile::thread_index() & bit) != 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if ((i & bit) != 0) continue;
-      const u32 received = tile::shuffle_xor(is_upper ? words[i] : words[i + bit], bit);
-      words[i] = is_upper ? received : words[i];
-      words[i + bit] = is_upper ? words[i + bit] : received;
-    }
-  }
-}
 
 template <Config kConfig>
 class Quantizer {
@@ -101,7 +86,7 @@ class Quantizer {
       const float* const four = values_.values + first / 2 + 4 * i;
       words[i] = codes_of(four) | codes_of(four + 2) << 16;
     }
-    transpose_in_quad(words);
+    tile::transpose_in_quad(words);
     const i32 column = at.column + first + tile::thread_index() % 4 * 8;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -13,4 +13,19 @@ __forceinline__ const void* shuffle_pointer(const void* pointer, int lane) {
                                        low);
 }
 
+/// Lane i of a quad gets word i of each of the four.
+__forceinline__ void transpose_in_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2) {
+    const bool is_upper = (thread_index() & bit) != 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if ((i & bit) != 0) continue;
+      const u32 received = shuffle_xor(is_upper ? words[i] : words[i + bit], bit);
+      words[i] = is_upper ? received : words[i];
+      words[i + bit] = is_upper ? words[i + bit] : received;
+    }
+  }
+}
+
 }  // namespace treadle::tile

@@ -124,7 +124,7 @@ def test_tiles_along_the_depth(f: Grouped, knobs: dict, gathers: str) -> None:
 
 
 @pytest.mark.parametrize("orders", sample(ORDERS, emulator=["cr"]))
-@pytest.mark.parametrize("gathers", sample([False, True], emulator=[True]))
+@pytest.mark.parametrize("gathers", [False, True])
 def test_every_order_with_odd_sizes(f: Grouped, orders: str, gathers: bool) -> None:
     check_one_step(f, product(f, 261, 67, orders, gathers=gathers))
 

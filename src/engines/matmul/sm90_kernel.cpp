@@ -54,6 +54,7 @@ std::string text_of(const Config& config) {
       .add("folds_columns", config.folds_columns)
       .add("quantization", text_of(config.quantization))
       .add("load_run", config.load_run)
+      .add("wide_inputs", config.wide_inputs)
       .text();
 }
 
@@ -94,6 +95,14 @@ MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Config& ti
     config.folds_columns = epilogue.reduced.end()[config.swapped ? -2 : -1];
   }
   config.load_run = load_run_of(config, program, epilogue.inputs.size());
+  for (std::size_t i = 0; i < epilogue.inputs.size(); ++i) {
+    pointwise::AccessConfig& input = program.configs[i];
+    if (input.pattern == Pattern::kVector && width == 2 && (input.loop_mask & 2) != 0 &&
+        size_of(epilogue.inputs[i].type) == 2 && takes_vectors(program, i, 8) &&
+        config.load_run >= 32 && config.right().span() % 32 == 0) {
+      config.wide_inputs |= 1 << i;
+    }
+  }
 
   request = {sm90_source({.entry = "matmul_sm90",
                           .header = "matmul/sm90.cuh",

@@ -46,6 +46,7 @@ class SourceBinding {
   SourceBinding(const MatrixView& view, const matmul::Side& side, matmul::Source& source)
       : id_(view.operand.id), rows_(view.gather) {
     source.matrix = view.matrix();
+    source.row_bytes = static_cast<tile::u32>(2 * source.matrix.row_stride);
     if (!view.gather) map_ = view.map(side.box_rows());
     if (view.scales) {
       source.scales = scales_of(*view.scales);
@@ -87,6 +88,9 @@ class Sm90Matmul final : public Executable {
       aligned_ids_.push_back(output.id);
       outputs_.emplace_back(output.id, std::nullopt);
       if (!config.scatters) outputs_.back().second = view.map(config.swapped ? 64 : 16);
+    }
+    for (int i = 0; config.wide_inputs >> i != 0; ++i) {
+      if ((config.wide_inputs >> i & 1) != 0) aligned_ids_.push_back(problem.epilogue.inputs[i].id);
     }
     p.rows = static_cast<int>(config.swapped ? problem.columns() : problem.rows());
     p.columns = static_cast<int>(config.swapped ? problem.rows() : problem.columns());

@@ -84,11 +84,12 @@ std::vector<codegen::Region> make_readable(MatmulProblem& problem, MatmulStages&
   const DataType type = half_type(problem).value_or(DataType::kBFloat16);
   std::vector<codegen::Region> copies;
   const std::size_t last = problem.a.dims.size() - 1;
-  // Only whole lines can be gathered, or cut off where a group ends.
+  // Only whole lines can be gathered, or taken from where a group starts to where it ends.
   const auto prepare = [&](Operand& operand, Offsets& offsets, const Gather& gather,
                            std::size_t grouped, std::size_t depth) {
     std::optional<std::size_t> axis;
-    if (gather || groups_depth(problem)) axis = 2 * last - 1 - grouped;
+    if (groups_depth(problem) || (problem.groups && &operand == &problem.a))
+      axis = 2 * last - 1 - grouped;
     if (keeps_types) axis = depth;
     const int64_t rows = operand.dims[grouped];
     if (gather) operand.dims[grouped] = gather->rows;
