@@ -30,13 +30,24 @@ struct Side {
   bool along_depth;
   /// The contiguous dim may end within a chunk.
   bool is_ragged;
+  /// Of each index by which its rows are gathered, or 0.
+  int index_bytes;
+  /// A prologue makes it, whose operands start at this one of the launch.
+  bool is_computed;
+  int first_operand;
 
   [[nodiscard]] constexpr int span() const { return lines / views; }
   [[nodiscard]] constexpr int warp_lines() const { return lines / warps; }
 };
 
+/// What is cut into groups: the lines of a side, or the depth.
+enum class Grouped { kNothing, kLeft, kRight, kDepth };
+
 struct Config {
   Side left, right;
+  Grouped grouped;
+  /// Indices give the epilogue's rows.
+  bool scatters;
   /// Of each line in a stage.
   int depth_bytes;
   int stages;
@@ -55,6 +66,11 @@ struct Config {
 
   [[nodiscard]] constexpr int right_at() const { return left.lines * depth_bytes; }
   [[nodiscard]] constexpr int stage_bytes() const { return right_at() + right.lines * depth_bytes; }
+
+  /// The chunks of a side that each thread brings for a stage.
+  [[nodiscard]] constexpr int chunks(const Side& side) const {
+    return side.views * tile::ceil_div(side.span() * depth_bytes / kChunkBytes, threads());
+  }
 
   // The finished sums take the place of the stages.
   [[nodiscard]] constexpr Side inner() const { return stores_along_left ? left : right; }

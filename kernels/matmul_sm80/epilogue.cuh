@@ -27,18 +27,8 @@ __forceinline__ void share_sums(const Products& products) {
   });
 }
 
-template <class Program, int kBatchDims>
-__forceinline__ auto place_in(const Tile<kBatchDims>& at, i32 row, i32 column) {
-  pointwise::Position<Program::kConfig> place = {};
-  place.at[0] = column;
-  place.at[1] = row;
-#pragma unroll
-  for (int i = 0; i < kBatchDims; ++i) place.at[2 + i] = at.batch[i];
-  return place;
-}
-
-template <Config kConfig, class Program, class Sum, int kBatchDims>
-__forceinline__ void run_epilogue(const pointwise::Operand* operands, const Tile<kBatchDims>& at) {
+template <Config kConfig, class Program, class Sum, int kOperands, int kBatchDims>
+__forceinline__ void run_epilogue(const Launch<kOperands>& parameters, const Tile<kBatchDims>& at) {
   constexpr Side kInner = kConfig.inner();
   constexpr Side kOuter = kConfig.outer();
   constexpr int kWidth = Program::kConfig.width;
@@ -49,6 +39,7 @@ __forceinline__ void run_epilogue(const pointwise::Operand* operands, const Tile
   constexpr i32 kSecondView = kInner.views > 1 ? sum_offset<kConfig, Sum>(0, kInner.span())
                                                : sum_offset<kConfig, Sum>(kOuter.span(), 0);
 
+  const pointwise::Operand* const operands = parameters.operands;
   const Range rows = kConfig.stores_along_left ? at.right : at.left;
   const Range columns = kConfig.stores_along_left ? at.left : at.right;
   const i32 column = tile::thread_index() % kPerRow * kWidth;
@@ -59,11 +50,15 @@ __forceinline__ void run_epilogue(const pointwise::Operand* operands, const Tile
     pointwise::Unit<Program, kWidth> units[kUnroll];
     pointwise::Position<Program::kConfig> places[kUnroll];
     Run<Sum, kWidth> sums[kUnroll][kViews];
+    bool is_stored[kUnroll];
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
       // A unit past the edge repeats the first, stores included: see `pointwise::run_units`.
       const i32 row = first + i * kPassRows < rows.count ? first + i * kPassRows : first;
-      places[i] = place_in<Program>(at, rows.first + row, columns.first + column);
+      i32 target = rows.first + row;
+      if constexpr (kConfig.scatters) target = parameters.scatter[target];
+      is_stored[i] = !kConfig.scatters || target >= 0;
+      places[i] = at.template place<Program>(is_stored[i] ? target : 0, columns.first + column);
       units[i].load({}, operands, places[i]);
 #pragma unroll
       for (int view = 0; view < kViews; ++view) {
@@ -73,6 +68,7 @@ __forceinline__ void run_epilogue(const pointwise::Operand* operands, const Tile
     }
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
+      if (!is_stored[i]) continue;
       units[i]
           .apply([&]<int kSlot>(pointwise::Slot<kSlot> /*slot*/, int k) {
             return sums[i][kSlot < kViews ? kSlot : 0].values[k];

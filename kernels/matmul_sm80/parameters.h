@@ -1,6 +1,7 @@
 // What the host passes to the portable matmul kernel at each launch.
 #pragma once
 
+#include "matmul/group_table.h"
 #include "matmul_sm80/config.h"
 #include "pointwise/parameters.h"
 
@@ -22,7 +23,9 @@ struct Matrix {
   /// From the innermost.
   i64 batch_strides[kMostBatchDims];
   i32 lines;
+  /// Of groups, the most that there can be.
   u32 tiles;
+  matmul::RowIndices gather;
 };
 
 struct Parameters {
@@ -31,6 +34,8 @@ struct Parameters {
   /// The left side's tiles that are taken together, so that blocks in flight share theirs in L2.
   u32 band_tiles;
   u32 batch[kMostBatchDims];
+  matmul::GroupTable* groups;
+  matmul::RowIndices scatter;
 };
 
 /// The operands come last, so the host's longest list serves a kernel that has fewer.

@@ -13,12 +13,21 @@ class Fragments {
   using Own = Layout<kConfig, kIsLeft>;
   static constexpr Side kSide = Own::kSide;
   /// ldmatrix transposes 16-bit elements only.
-  static constexpr bool kByWords = !kSide.along_depth && Own::kBytes == 4;
-  static_assert(kSide.along_depth || Own::kBytes > 1);
+  static constexpr bool kByElements = !kSide.along_depth && Own::kBytes != 2;
+  static constexpr int kPerWord = 4 / Own::kBytes;
 
   static constexpr u32 line_of(u32 matrix) { return 8 * (kIsLeft ? matrix % 2 : matrix / 2); }
   static constexpr u32 depth_of(u32 matrix) {
     return Own::kChunk * (kIsLeft ? matrix / 2 : matrix % 2);
+  }
+
+  static __forceinline__ u32 word(u32 first, u32 line, u32 depth) {
+    if constexpr (kPerWord == 1) return in_shared<u32>(Own::past(first, line, depth));
+    u32 bytes = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      bytes |= u32{in_shared<u8>(Own::past(first, line, depth + i))} << 8 * i;
+    return bytes;
   }
 
  public:
@@ -27,7 +36,7 @@ class Fragments {
 
   static __forceinline__ u32 first_offset() {
     const u32 lane = tile::thread_index() % 32U;
-    if (kByWords) return Own::offset(Own::warp_first() + lane / 4, lane % 4);
+    if (kByElements) return Own::offset(Own::warp_first() + lane / 4, lane % 4 * kPerWord);
     return Own::offset(Own::warp_first() + line_of(lane / 8) + (kSide.along_depth ? lane % 8 : 0),
                        depth_of(lane / 8) + (kSide.along_depth ? 0 : lane % 8));
   }
@@ -37,11 +46,10 @@ class Fragments {
     const u32 depth = 2 * Own::kChunk * step;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      if constexpr (kByWords) {
+      if constexpr (kByElements) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          registers[block][i] =
-              in_shared<u32>(Own::past(first, 16 * block + line_of(i), depth + depth_of(i)));
+          registers[block][i] = word(first, 16 * block + line_of(i), depth + depth_of(i));
         }
       } else if constexpr (kSide.along_depth) {
         tile::load_matrices(registers[block], shared + Own::past(first, 16 * block, depth));

@@ -4,7 +4,7 @@
 #include <set>
 #include <string_view>
 
-#include "engines/matmul/sm80.h"
+#include "engines/matmul/sm80_kernel.h"
 #include "engines/matmul/sm90_kernel.h"
 #include "engines/matmul/stages.h"
 #include "graph/state.h"
@@ -26,6 +26,7 @@ struct MatmulVariant {
   /// For the portable kernel.
   int capability = 90;
   bool allows_tf32 = false;
+  bool gathers = false;
 };
 
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -105,11 +106,18 @@ TEST_P(ShippedPortableMatmulKernels, CompileWithoutFaults) {
   const MatmulVariant& variant = GetParam();
   graph::MatmulProblem problem = problem_of(variant.epilogue, variant.type);
   problem.allows_tf32 = variant.allows_tf32;
+  if (variant.gathers) {
+    // This gives it the batch dim of the experts.
+    MatmulStages(problem).defer_epilogue(problem, 1);
+    const graph::Operand indices = {0, kInt32, {problem.rows()}, {1}};
+    problem.groups = {.offsets = indices, .count = 8, .gather_a = {{indices, problem.rows()}}};
+  }
   const int kibibytes = variant.capability == 80 ? 163 : variant.capability == 90 ? 227 : 99;
   const runtime::DeviceFacts device = {"", variant.capability, 108, kibibytes * 1024};
   int compiled = 0;
   for (const sm80::Tiling& tiling : sm80::rank_tilings(problem, device)) {
     if (tiling.parts > 1 || (tiling.swapped && !shipped::wants_all_kernels())) continue;
+    if (graph::is_float8(variant.type) && !tiling.computes_b()) continue;
     if (compiled == (shipped::wants_more_kernels() ? 4 : 1) && !shipped::wants_all_kernels()) break;
     const runtime::KernelRequest request =
         sm80::MatmulKernel(problem, tiling, variant.capability).request;
@@ -125,6 +133,8 @@ constexpr MatmulVariant kPortableVariants[] = {
     {"Int8ForAda", Epilogue::kBiasGeluResidual, kInt8, 89},
     {"Float32ForAda", Epilogue::kNone, kFloat32, 89},
     {"Tf32ForAmpere", Epilogue::kNone, kFloat32, 80, true},
+    {"ConvertedFloat8ForAda", Epilogue::kNone, kFloat8E4M3, 89},
+    {"GatheredGroupsForAmpere", Epilogue::kSwiGlu, kBFloat16, 80, false, true},
     {"Float64ForHopper", Epilogue::kNone, kFloat64}};
 INSTANTIATE_TEST_SUITE_P(Sm80, ShippedPortableMatmulKernels, testing::ValuesIn(kPortableVariants),
                          testing::PrintToStringParamName());

@@ -363,7 +363,7 @@ def test_random_problems(seed: int) -> None:
     if draw.random() < 0.5:
         c = f.call("add", c, small(f, (draw.choice([1, c.wanted.shape[-2]]), n)), dtype=BF16)
     output = f.output(c, gaps=draw.random() < 0.3)
-    _, knobs = draw.choice(f.graph.candidates(fusion.GPU))
+    knobs = draw.choice([x for name, x in f.graph.candidates(fusion.GPU) if name == device.ENGINE])
     assert f.check(exact=True, **knobs).engines() == [device.ENGINE]
     assert rows_are_untouched(output, c)
 

@@ -8,12 +8,15 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32, float64, int8, uint8
 
+import test_grouped_matmul as groups
 import test_matmul as shared
 import test_matmul_graphs as graphs
+import test_matmul_prologues as prologues
 import treadle
 from harness import device, fusion
 from harness.device import sample
 from harness.fusion import Fusion
+from harness.groups import Grouped
 from test_matmul import check_one_step, small
 
 pytestmark = pytest.mark.devices("emulator", "cuda")
@@ -40,6 +43,10 @@ def product(f: Fusion, shape: tuple, orders: str, dtype) -> fusion.Value:
     return f.matmul(a, b, allow_tf32=dtype == TF32)
 
 
+def any_candidate(f: Fusion, draw: random.Random) -> dict[str, int]:
+    return draw.choice([x for name, x in f.graph.candidates(fusion.GPU) if name == "sm80"])
+
+
 TILES = [
     (bfloat16, tiles(128, 256, 8, depth_bytes=128)),
     (float16, tiles(64, 16, swapped=1, depth_bytes=64, parts=2)),
@@ -48,7 +55,7 @@ TILES = [
     (int8, tiles(64, 64, swapped=1, depth_bytes=64)),
     (float64, tiles(64, 64, depth_bytes=128)),
     (bfloat16, tiles(128, 128, depth_bytes=64, swapped=1)),
-    (bfloat16, tiles(128, 32, depth_bytes=256)),
+    (bfloat16, tiles(128, 32, depth_bytes=128)),
     (float32, tiles(128, 16, swapped=1, parts=3)),
     (TF32, tiles(128, 256, 8, depth_bytes=64)),
     (uint8, tiles(128, 256, 8, depth_bytes=128, parts=2)),
@@ -90,9 +97,7 @@ def test_random_types_layouts_and_tiles(seed: int) -> None:
     c = f.call("add", c, small(f, (draw.choice([1, m]), n), int8))
     rank = c.wanted.ndim
     f.output(c, order=draw.sample(range(rank), rank), gaps=draw.random() < 0.3)
-    check_one_step(
-        f, **draw.choice([x for name, x in f.graph.candidates(fusion.GPU) if name == "sm80"])
-    )
+    check_one_step(f, **any_candidate(f, draw))
 
 
 @pytest.mark.parametrize(
@@ -194,6 +199,128 @@ def test_the_function_allows_tf32_only_when_asked() -> None:
     assert torch.equal(treadle.matmul(a, b), a)
     out = treadle.matmul(a, b, allow_tf32=True)
     assert (out == 1).all() and (torch.autograd.grad(out, a, a.detach())[0] == 1).all()
+
+
+FUSED_TILES = [
+    tiles(64, 64, depth_bytes=64, stages=2),
+    tiles(64, 16, swapped=1, parts=2, depth_bytes=64),
+    tiles(128, 128, 8, depth_bytes=64),
+]
+
+
+@pytest.mark.parametrize(
+    ("knobs", "orders"),
+    sample(list(itertools.product(FUSED_TILES, ORDERS)), emulator=[(FUSED_TILES[0], "cc")]),
+    ids=str,
+)
+def test_prologues_leave_zeros_past_the_edges(knobs: dict, orders: str) -> None:
+    f = Fusion()
+    a = prologues.shifted(f, (2, 72, 88), by_columns=orders[0] == "c")
+    f.output(f.matmul(a, prologues.shifted(f, (2, 88, 40), by_columns=orders[1] == "c")))
+    plan = f.check(exact=True, fuses_a=1, fuses_b=1, **knobs)
+    assert plan.engines() == ["sm80"] and (plan.workspace_bytes() == 0 or knobs["parts"] > 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "interleaved"),
+    sample(list(itertools.product([int8, fusion.FLOAT8[0]], [0, 1])), emulator=[(int8, 1)]),
+    ids=str,
+)
+def test_narrow_gated_weights_are_converted_as_they_are_loaded(dtype, interleaved: int) -> None:
+    f = Fusion()
+    c = f.matmul(small(f, (9, 72)), small(f, (72, 80), dtype, by_columns=True))
+    halves = [slice(1, None, 2), slice(0, None, 2)] if interleaved else [slice(40, None), slice(40)]
+    gate, up = (f.slice(c, slice(None), half) for half in halves)
+    f.output(f.call("mul", f.call("relu", gate), up))
+    assert f.check(exact=True, fuses_b=1, parts=1).workspace_bytes() == 0
+
+
+@on_hardware
+def test_a_prologue_is_fused_only_where_few_tiles_repeat_it() -> None:
+    def needs_workspace(columns: int) -> bool:
+        graph = Fusion().graph
+        x, w = (graph.input("bfloat16", dims, [], "") for dims in [(32768, 1024), (1024, columns)])
+        graph.output(graph.matmul(graph.pointwise("gelu", [x], "bfloat16", {}), w, None), [])
+        return graph.build(fusion.GPU, "sm80", {}).workspace_bytes() > 0
+
+    assert needs_workspace(8192) and not needs_workspace(64)
+
+
+@pytest.mark.parametrize("seed", sample(range(16), emulator=[0]))
+def test_random_prologues_and_views_of_them(seed: int) -> None:
+    draw, f = random.Random(seed), Fusion()
+    torch.manual_seed(seed)
+    dtype = draw.choice([bfloat16, bfloat16, float16, float32, float64, int8])
+    m, n, k = (draw.choice([8, 16, 16]) * draw.randint(1, 9) for _ in "mnk")
+
+    def operand(rows: int, columns: int) -> fusion.Value:
+        view = draw.choice(["whole", "transposed", "reshaped", "folded", "sliced"])
+        shape = {
+            "transposed": (columns, rows),
+            "reshaped": (rows // 2, 2, columns),
+            "folded": (rows * 2, columns // 2),
+            "sliced": (2 * rows, columns + 16),
+        }.get(view, (rows, columns))
+        x = small(f, shape, draw.choice([dtype, float32]), by_columns=draw.random() < 0.3)
+        other = small(f, [draw.choice([1, size]) for size in shape], draw.choice([dtype, int8]))
+        if draw.random() < 0.3:
+            other = f.call("less", f.index(x, 0), f.host_scalar(torch.tensor(5)))
+        x = f.call("sub", f.call("max", x, other), f.constant(1), dtype=dtype)
+        if view == "sliced":
+            return f.slice(x, slice(None, None, 2), slice(columns))
+        return f.transpose(x, [1, 0]) if view == "transposed" else f.reshape(x, (rows, columns))
+
+    f.output(f.matmul(operand(m, k), operand(k, n)))
+    f.check(exact=True, **any_candidate(f, draw))
+
+
+GROUPED_TILES = [tiles(64, 16, swapped=1), tiles(128, 256, 8), tiles(64, 64, depth_bytes=64)]
+
+
+@pytest.mark.parametrize(
+    ("test", "arguments"),
+    sample(
+        [
+            *(
+                (groups.test_tiles_along_the_rows, [x, order, gathers])
+                for x in GROUPED_TILES
+                for order, gathers in [("r", True), ("c", False)]
+            ),
+            *((groups.test_tiles_along_the_depth, [x, y]) for x in GROUPED_TILES for y in "ab"),
+            (groups.test_every_order_with_odd_sizes, ["cr", True]),
+            (groups.test_weight_gradients_in_every_order, ["rc", "ab"]),
+            (groups.test_scatter_moves_the_whole_epilogue, [torch.int64]),
+            (groups.test_scattered_rows_and_their_totals, [GROUPED_TILES[0]]),
+            (groups.test_offsets_are_clamped, [[-5, 90, 40, 2**31 - 1, 7], False]),
+            (groups.test_rows_of_no_group_may_hold_nan, [False]),
+            (groups.test_nan_in_one_group_stays_there, []),
+            (groups.test_h45_experts_without_tokens, [(0, 1, 0, 130, 0)]),
+            (groups.test_h45_experts_without_tokens, [(0,) * 5]),
+            *((groups.test_empty_dims, [x]) for x in [(0, 3, 8, 8), (9, 0, 8, 8), (9, 3, 0, 8)]),
+            (groups.test_operand_types, [(bfloat16, fusion.FLOAT8[0]), "c", True]),
+            (groups.test_operand_types, [(int8, int8), "r", True]),
+            (groups.test_operand_types, [(float32, float32), "c", True]),
+            (groups.test_a_gated_unit_with_a_scale_and_a_bias_is_one_step, [{}, "c", True, True]),
+            (groups.test_a_weight_gradient_is_added_to_another_in_its_layout, []),
+        ],
+        emulator=[
+            (groups.test_scatter_moves_the_whole_epilogue, [torch.int64]),
+            (groups.test_weight_gradients_in_every_order, ["rr", "ab"]),
+            (groups.test_empty_dims, [(9, 3, 0, 8)]),
+        ],
+    ),
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
+def test_groups(test, arguments: list, monkeypatch: pytest.MonkeyPatch) -> None:
+    # Only Hopper's tiles are shared.
+    monkeypatch.setattr(groups, "unshared", lambda knobs, _: knobs)
+    torch.manual_seed(0)
+    test(Grouped(), *arguments)
+
+
+@pytest.mark.parametrize("seed", sample(range(12), emulator=[2]))
+def test_random_groups(seed: int) -> None:
+    groups.test_random_problems(seed)
 
 
 def test_knobs_that_do_not_fit_are_refused() -> None:

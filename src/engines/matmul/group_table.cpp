@@ -38,7 +38,9 @@ GroupTableLaunch::GroupTableLaunch(const graph::MatmulProblem& problem, int run_
                  .run_rows = groups.along_depth ? 0 : run_rows};
   offsets_id_ = groups.offsets.id;
   most_runs_ = groups.along_depth ? groups.count : std::min(rows, rows / run_rows + groups.count);
-  const auto request = group_table_request(runtime::device_facts(device).capability);
+  const int capability = runtime::device_facts(device).capability;
+  overlaps_previous_ = capability >= 90;
+  const auto request = group_table_request(capability);
   kernel_ = &runtime::load_kernel(request.source, request.shared_bytes, device);
 }
 
@@ -46,8 +48,8 @@ matmul::GroupTable* GroupTableLaunch::run(const Execution& execution) const {
   matmul::GroupTableParameters p = parameters_;
   p.table = static_cast<matmul::GroupTable*>(execution.workspace);
   p.offsets.data = execution.addresses[offsets_id_];
-  kernel_->launch({.threads = matmul::kGroupTableThreads, .overlaps_previous = true}, &p,
-                  execution.stream);
+  kernel_->launch({.threads = matmul::kGroupTableThreads, .overlaps_previous = overlaps_previous_},
+                  &p, execution.stream);
   return p.table;
 }
 

@@ -25,6 +25,7 @@ class GroupTableLaunch {
  private:
   matmul::GroupTableParameters parameters_;
   int offsets_id_;
+  bool overlaps_previous_;
   std::int64_t most_runs_;
   const runtime::Kernel* kernel_;
 };

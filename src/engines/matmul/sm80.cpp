@@ -1,97 +1,40 @@
-// Launches the portable matmul kernel, between the copies and the sum of parts that it may need.
-#include "engines/matmul/sm80.h"
-
+// The portable matmul engine: its kernel, between the steps that prepare for it and finish after
+// it.
 #include <algorithm>
-#include <array>
 
-#include "engines/kernel_text.h"
 #include "engines/knobs.h"
 #include "engines/matmul/engines.h"
 #include "engines/matmul/folds.h"
-#include "engines/matmul/operand_copies.h"
-#include "engines/matmul/prologues.h"
+#include "engines/matmul/group_table.h"
 #include "engines/matmul/quantization.h"
+#include "engines/matmul/sm80_kernel.h"
+#include "engines/matmul/sm80_operands.h"
 #include "engines/pointwise/engines.h"
 #include "matmul_sm80/parameters.h"
-#include "support/text.h"
 
 namespace treadle::engines {
 namespace {
 
 using codegen::Region;
 using graph::MatmulProblem;
-using matmul_sm80::Config;
+using matmul_sm80::Grouped;
+using matmul_sm80::Matrix;
 using matmul_sm80::Side;
-using pointwise::Pattern;
 using std::int64_t;
-using support::concat;
 
 constexpr std::size_t kOffered = 12;
 
-/// A or B.
-struct Factor {
-  const graph::Operand& operand;
-  std::vector<int64_t> offsets;
-  std::size_t depth_axis, line_axis;
-
-  Factor(const MatmulProblem& problem, bool is_b)
-      : operand(is_b ? problem.b : problem.a),
-        offsets(is_b ? problem.b_offsets : std::vector<int64_t>{0}),
-        depth_axis(problem.batch_rank() + (is_b ? 0 : 1)),
-        line_axis(problem.batch_rank() + (is_b ? 1 : 0)) {}
-
-  void describe(Side& side) const {
-    side.along_depth = has_lines_along(operand, offsets, depth_axis);
-    const int64_t row = operand.dims[side.along_depth ? depth_axis : line_axis];
-    side.is_ragged = row * size_of(operand.type) % matmul_sm80::kChunkBytes != 0;
-  }
-
-  [[nodiscard]] matmul_sm80::Matrix matrix(const Side& side) const {
-    const int bytes = size_of(operand.type);
-    matmul_sm80::Matrix matrix = {};
-    matrix.row_stride = operand.strides[side.along_depth ? line_axis : depth_axis] * bytes;
-    matrix.view_stride = (offsets.back() - offsets[0]) * bytes;
-    std::transform(operand.strides.rbegin() + 2, operand.strides.rend(), matrix.batch_strides,
-                   [bytes](int64_t stride) { return stride * bytes; });
-    matrix.lines = static_cast<int>(operand.dims[line_axis]);
-    matrix.tiles = tile::ceil_div(matrix.lines, side.span());
-    return matrix;
-  }
-};
-
-std::string text_of(const Side& side) {
-  return FieldList()
-      .add("format", concat("Format{", static_cast<int>(side.format), "}"))
-      .add("lines", side.lines)
-      .add("warps", side.warps)
-      .add("views", side.views)
-      .add("along_depth", side.along_depth)
-      .add("is_ragged", side.is_ragged)
-      .text();
-}
-
-std::string text_of(const Config& config) {
-  return FieldList()
-      .add("left", text_of(config.left))
-      .add("right", text_of(config.right))
-      .add("depth_bytes", config.depth_bytes)
-      .add("stages", config.stages)
-      .add("is_split", config.is_split)
-      .add("stores_along_left", config.stores_along_left)
-      .add("unroll", config.unroll)
-      .text();
-}
-
-Region with_last_axes_swapped(Region region) {
-  const auto swap = [](std::vector<int64_t>& all) { std::swap(all.end()[-2], all.back()); };
-  swap(region.dims);
-  for (auto* accesses : {&region.inputs, &region.outputs}) {
-    for (codegen::Access& access : *accesses) {
-      swap(access.dims);
-      swap(access.strides);
-    }
-  }
-  return region;
+Matrix matrix_of(const sm80::Factor& factor, const Side& side) {
+  const std::vector<int64_t>& strides = factor.operand.strides;
+  const int bytes = size_of(factor.type);
+  Matrix matrix = {};
+  matrix.row_stride = strides[side.along_depth ? factor.line_axis : factor.depth_axis] * bytes;
+  matrix.view_stride = (factor.offsets.back() - factor.offsets[0]) * bytes;
+  std::transform(strides.rbegin() + 2, strides.rend(), matrix.batch_strides,
+                 [bytes](int64_t stride) { return stride * bytes; });
+  matrix.lines = static_cast<int>(factor.operand.dims[factor.line_axis]);
+  matrix.tiles = tile::ceil_div(matrix.lines, side.span());
+  return matrix;
 }
 
 class Sm80Matmul final : public Executable {
@@ -99,92 +42,114 @@ class Sm80Matmul final : public Executable {
   Sm80Matmul(const MatmulProblem& problem, const sm80::Tiling& tiling, int device) {
     const int capability = runtime::device_facts(device).capability;
     const sm80::MatmulKernel kernel(problem, tiling, capability);
-    const Config& config = kernel.config;
-    epilogue_ = kernel.epilogue;
+    const matmul_sm80::Config& config = kernel.config;
+    programs_ = kernel.programs;
     kernel_ = &runtime::load_kernel(kernel.request.source, kernel.request.shared_bytes, device);
 
     Launch& p = parameters_;
-    for (const bool is_left : {true, false}) {
-      const Factor factor(problem, is_left == tiling.swapped);
-      const auto place = is_left ? &Launch::left : &Launch::right;
-      p.*place = factor.matrix(is_left ? config.left : config.right);
+    const auto add = [&](Matrix Launch::*place, const Side& side, const sm80::Factor& factor) {
+      p.*place = matrix_of(factor, side);
+      if (side.is_computed || problem.depth() == 0) return;
       sources_.push_back(
-          {factor.operand.id, factor.offsets[0] * size_of(factor.operand.type), place});
+          {factor.operand.id, factor.offsets[0] * size_of(factor.type), factor.gather, place});
+    };
+    add(&Launch::left, config.left, {problem, tiling.swapped});
+    add(&Launch::right, config.right, {problem, !tiling.swapped});
+    auto matrices = static_cast<unsigned>(problem.batch());
+    if (problem.groups) {
+      groups_.emplace(problem, (tiling.swapped ? config.right : config.left).span(), device);
+      scatter_ = problem.groups->scatter;
+      if (config.grouped != Grouped::kDepth) {
+        (tiling.swapped ? p.right : p.left).tiles = groups_->most_runs();
+        matrices = 1;
+      }
     }
     p.depth = static_cast<int>(problem.depth());
     p.part_depth = tile::round_up(tile::ceil_div(p.depth, tiling.parts), config.depth());
     p.band_tiles =
         tile::ceil_div(p.left.tiles, tile::ceil_div<unsigned>(p.left.tiles, tiling.band_tiles));
     std::copy(problem.a.dims.rbegin() + 2, problem.a.dims.rend(), p.batch);
-    epilogue_.describe(p.operands);
+    for (std::span<pointwise::Operand> rest = p.operands; const DeviceProgram& one : programs_) {
+      one.describe(rest);
+      rest = rest.subspan(one.accesses.size());
+    }
 
-    shape_ = {.blocks = static_cast<unsigned>(problem.batch()) * p.left.tiles * p.right.tiles,
+    shape_ = {.blocks = matrices * p.left.tiles * p.right.tiles,
               .threads = static_cast<unsigned>(config.threads()),
               .overlaps_previous = capability >= 90};
   }
 
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    return groups_ ? groups_->workspace_bytes() : 0;
+  }
+
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     if (std::ranges::count(sources_, operand.id, &Source::id) > 0) return 16;
-    for (std::size_t i = 0; i < epilogue_.accesses.size(); ++i) {
-      if (epilogue_.accesses[i].id == operand.id &&
-          epilogue_.configs[i].pattern == Pattern::kVector) {
-        return std::min(epilogue_.config.width * size_of(operand.type), 16);
+    int elements = 1;
+    for (const DeviceProgram& program : programs_) {
+      for (std::size_t i = 0; i < program.accesses.size(); ++i) {
+        if (program.accesses[i].id == operand.id &&
+            program.configs[i].pattern == pointwise::Pattern::kVector) {
+          elements = std::max(elements, program.config.width);
+        }
       }
     }
-    return size_of(operand.type);
+    return std::min(elements * size_of(operand.type), 16);
   }
 
   void run(const Execution& execution) const override {
     Launch p = parameters_;
     for (const Source& source : sources_) {
-      (p.*source.place).address =
-          static_cast<const tile::u8*>(execution.addresses[source.id]) + source.offset;
+      Matrix& matrix = p.*source.place;
+      matrix.address = static_cast<const tile::u8*>(execution.addresses[source.id]) + source.offset;
+      matrix.gather = bind_indices(source.gather, execution);
     }
-    epilogue_.bind(p.operands, execution);
+    for (std::span<pointwise::Operand> rest = p.operands; const DeviceProgram& one : programs_) {
+      one.bind(rest, execution);
+      rest = rest.subspan(one.accesses.size());
+    }
+    p.scatter = bind_indices(scatter_, execution);
+    if (groups_) p.groups = groups_->run(execution);
     kernel_->launch(shape_, &p, execution.stream);
   }
 
  private:
-  using Launch = matmul_sm80::Launch<codegen::kMostInputs + codegen::kMostOutputs>;
+  using Launch = matmul_sm80::Launch<codegen::kMostInputs + codegen::kMostOutputs +
+                                     2 * (sm80::kMostPrologueInputs + 1)>;
+  /// An operand that is read with cp.async.
   struct Source {
     int id;
     /// In bytes.
     int64_t offset;
-    matmul_sm80::Matrix Launch::*place;
+    std::optional<graph::RowIndices> gather;
+    Matrix Launch::*place;
   };
 
   Launch parameters_ = {};
-  DeviceProgram epilogue_;
+  std::vector<DeviceProgram> programs_;
   std::vector<Source> sources_;
+  std::optional<GroupTableLaunch> groups_;
+  std::optional<graph::RowIndices> scatter_;
   const runtime::Kernel* kernel_;
   runtime::LaunchShape shape_;
 };
 
-/// Returns the copies that it takes.
-std::vector<Region> make_readable(MatmulProblem& problem, MatmulStages& stages) {
-  std::vector<Region> copies;
-  std::vector<int64_t> whole = {0};
-  const std::array types = {sm80::element_type(problem, problem.a.type),
-                            sm80::element_type(problem, problem.b.type)};
-  for (const bool is_b : {false, true}) {
-    const DataType type = types[is_b ? 1 : 0];
-    // ldmatrix cannot transpose bytes.
-    std::optional<std::size_t> axis;
-    if (size_of(type) == 1) axis = Factor(problem, is_b).depth_axis;
-    copy_if_needed(is_b ? problem.b : problem.a, is_b ? problem.b_offsets : whole, type, axis,
-                   stages, copies);
-  }
-  return copies;
+/// Only the kernel finds the rows of groups, so their epilogue needs it even with nothing to sum.
+bool needs_kernel(const MatmulProblem& problem) {
+  if (!problem.groups || problem.groups->along_depth) return problem.has_sums();
+  return problem.groups->count > 0 && problem.rows() > 0 &&
+         std::ranges::count(problem.epilogue.dims, 0) == 0;
 }
 
 std::optional<std::string> decline(const MatmulProblem& problem, Device device) {
   // It runs where the pointwise kernels do.
   if (auto reason = kCudaRegion.decline(problem.epilogue, device)) return reason;
-  if (problem.groups) return "it has no groups";
   // Blocks are counted in 31 bits, with up to 16 parts for each tile.
   const auto tiles = [](int64_t lines) { return static_cast<double>(lines) / 16 + 1; };
-  if (tiles(problem.rows()) * tiles(problem.columns()) * static_cast<double>(problem.batch()) >=
-      0x1p27) {
+  const double rows = problem.groups && !problem.groups->along_depth
+                          ? tiles(problem.rows()) + static_cast<double>(problem.groups->count)
+                          : tiles(problem.rows()) * static_cast<double>(problem.batch());
+  if (rows * tiles(problem.columns()) >= 0x1p27) {
     return "the product has too many tiles; split the batch so there are under 2^27 of 16 by 16";
   }
   return std::nullopt;
@@ -197,16 +162,16 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   const auto add_region = [&](const Region& region) {
     stages->add(kCudaRegion.build(region, device, {}));
   };
-  if (!problem.has_sums()) {
-    add_region(stages->defer_epilogue(problem, 0));
+  if (!needs_kernel(problem)) {
+    if (!sm80::groups_rows(problem)) add_region(stages->defer_epilogue(problem, 0));
     return stages;
   }
   Knobs unused = knobs;
   const sm80::Tiling tiling =
       sm80::choose_tiling(problem, runtime::device_facts(device.index), unused);
   refuse_unknown_knobs(unused, "sm80");
-  std::ranges::for_each(peel_prologues(problem, *stages), add_region);
-  std::ranges::for_each(make_readable(problem, *stages), add_region);
+  std::ranges::for_each(
+      sm80::make_readable(problem, tiling.computes_a(), tiling.computes_b(), *stages), add_region);
   const std::optional<Region> rest = tiling.parts > 1
                                          ? stages->defer_epilogue(problem, tiling.parts)
                                          : peel_folds(problem, *stages);
@@ -218,7 +183,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
 std::vector<Knobs> offer(const MatmulProblem& given, Device device) {
   const MatmulProblem problem = without_quantization(given);
   std::vector<Knobs> offers = {{}};
-  if (!problem.has_sums()) return offers;
+  if (!needs_kernel(problem)) return offers;
   const auto ranked = sm80::rank_tilings(problem, runtime::device_facts(device.index));
   while (offers.size() < std::min(kOffered, ranked.size())) {
     offers.push_back(ranked[offers.size()].knobs());
@@ -227,35 +192,6 @@ std::vector<Knobs> offer(const MatmulProblem& given, Device device) {
 }
 
 }  // namespace
-
-sm80::MatmulKernel::MatmulKernel(const MatmulProblem& problem, const Tiling& tiling, int capability)
-    : config(tiling.config) {
-  Factor(problem, tiling.swapped).describe(config.left);
-  Factor(problem, !tiling.swapped).describe(config.right);
-
-  const std::vector<int64_t>& strides = problem.epilogue.outputs[0].strides;
-  const bool by_columns = strides.end()[-2] == 1 && strides.back() != 1 && problem.rows() > 1;
-  config.stores_along_left = by_columns != tiling.swapped;
-  const Region region = by_columns ? with_last_axes_swapped(problem.epilogue) : problem.epilogue;
-  const int width = region.dims.back() % 4 == 0 ? 4 : region.dims.back() % 2 == 0 ? 2 : 1;
-  epilogue = embedded_program(region, std::array{graph::kSums}, width);
-  const bool is_small = region.inputs.size() <= 4 && region.expression.terms().size() <= 32;
-  config.unroll = is_small ? 4 : 1;
-
-  request = {
-      portable_source(
-          {.entry = "matmul_sm80",
-           .header = "matmul_sm80/kernel.cuh",
-           .name_space = "treadle::matmul_sm80",
-           .parameter_type = concat("Launch<", epilogue.accesses.size(), ">"),
-           .declarations = concat(epilogue.text(region, "Epilogue"),
-                                  "constexpr Config kConfig = ", text_of(config), ";"),
-           .launch_bounds = "kConfig.threads(), 1",
-           .body = concat("multiply_tile<kConfig, ", codegen::device_type(problem.sum_type()),
-                          ", Epilogue>(parameters);")},
-          capability),
-      config.shared_bytes()};
-}
 
 const MatmulEngine kSm80Matmul = {"sm80", decline, build, offer};
 

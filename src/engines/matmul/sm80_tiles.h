@@ -10,8 +10,8 @@
 
 namespace treadle::engines::sm80 {
 
-/// The type that an operand, which has type `own`, is multiplied in.
-DataType element_type(const graph::MatmulProblem& problem, DataType own);
+/// The driver keeps so much of an SM's shared memory for each block.
+inline constexpr int kReservedBytes = 1024;
 
 struct Tiling {
   /// Without what follows from the layouts of the operands and from the epilogue.
@@ -21,6 +21,12 @@ struct Tiling {
   int parts;
   int band_tiles;
 
+  [[nodiscard]] bool computes_a() const {
+    return (swapped ? config.right : config.left).is_computed;
+  }
+  [[nodiscard]] bool computes_b() const {
+    return (swapped ? config.left : config.right).is_computed;
+  }
   [[nodiscard]] Knobs knobs() const;
 };
 

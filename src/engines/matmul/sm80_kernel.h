@@ -6,11 +6,11 @@
 
 namespace treadle::engines::sm80 {
 
-/// The kernel for a problem whose operands cp.async can read, with its epilogue as the device sees
-/// it.
+/// The kernel for a problem whose operands are readable, or are computed as the tiling says.
 struct MatmulKernel {
   matmul_sm80::Config config;
-  DeviceProgram epilogue;
+  /// The epilogue and then any prologues, in the order of their operands in a launch.
+  std::vector<DeviceProgram> programs;
   runtime::KernelRequest request;
 
   MatmulKernel(const graph::MatmulProblem& problem, const Tiling& tiling, int capability);

@@ -1,0 +1,97 @@
+#include "engines/matmul/sm80_kernel.h"
+
+#include <array>
+
+#include "engines/kernel_text.h"
+#include "engines/matmul/sm80_operands.h"
+#include "support/text.h"
+
+namespace treadle::engines::sm80 {
+namespace {
+
+using codegen::Region;
+using matmul_sm80::Config;
+using matmul_sm80::Side;
+using support::concat;
+
+std::string text_of(const Side& side) {
+  return FieldList()
+      .add("format", concat("Format{", static_cast<int>(side.format), "}"))
+      .add("lines", side.lines)
+      .add("warps", side.warps)
+      .add("views", side.views)
+      .add("along_depth", side.along_depth)
+      .add("is_ragged", side.is_ragged)
+      .add("index_bytes", side.index_bytes)
+      .add("is_computed", side.is_computed)
+      .add("first_operand", side.first_operand)
+      .text();
+}
+
+std::string text_of(const Config& config) {
+  return FieldList()
+      .add("left", text_of(config.left))
+      .add("right", text_of(config.right))
+      .add("grouped", concat("Grouped{", static_cast<int>(config.grouped), "}"))
+      .add("scatters", config.scatters)
+      .add("depth_bytes", config.depth_bytes)
+      .add("stages", config.stages)
+      .add("is_split", config.is_split)
+      .add("stores_along_left", config.stores_along_left)
+      .add("unroll", config.unroll)
+      .text();
+}
+
+/// A group's rows may begin anywhere, so no vector runs along those.
+bool stores_by_columns(const graph::MatmulProblem& problem) {
+  const std::vector<std::int64_t>& strides = problem.epilogue.outputs[0].strides;
+  return strides.end()[-2] == 1 && strides.back() != 1 && problem.rows() > 1 &&
+         !groups_rows(problem);
+}
+
+}  // namespace
+
+MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Tiling& tiling,
+                           int capability)
+    : config(tiling.config) {
+  const bool by_columns = stores_by_columns(problem);
+  config.stores_along_left = by_columns != tiling.swapped;
+  const Region epilogue = by_columns ? with_last_axes_swapped(problem.epilogue) : problem.epilogue;
+  const int width = epilogue.dims.back() % 4 == 0 ? 4 : epilogue.dims.back() % 2 == 0 ? 2 : 1;
+  programs = {embedded_program(epilogue, std::array{graph::kSums}, width)};
+  const bool is_small = epilogue.inputs.size() <= 4 && epilogue.expression.terms().size() <= 32;
+  config.unroll = is_small ? 4 : 1;
+  std::string declarations = programs[0].text(epilogue, "Epilogue");
+  auto operands = static_cast<int>(programs[0].accesses.size());
+
+  const auto describe = [&](Side& side, const Factor& factor, const char* name) {
+    if (const auto prologue = side.is_computed ? factor.prologue() : std::nullopt) {
+      side.along_depth = prologue->along_depth;
+      side.first_operand = operands;
+      operands += static_cast<int>(prologue->program.accesses.size());
+      programs.push_back(prologue->program);
+      declarations += prologue->program.text(prologue->region, name);
+      return;
+    }
+    side.along_depth = factor.lies_along_depth();
+    const std::int64_t row =
+        factor.operand.dims[side.along_depth ? factor.depth_axis : factor.line_axis];
+    side.is_ragged = row * size_of(factor.type) % matmul_sm80::kChunkBytes != 0;
+    declarations += concat("using ", name, " = void;\n");
+  };
+  describe(config.left, Factor(problem, tiling.swapped), "Left");
+  describe(config.right, Factor(problem, !tiling.swapped), "Right");
+
+  const KernelText text = {
+      .entry = "matmul_sm80",
+      .header = "matmul_sm80/kernel.cuh",
+      .name_space = "treadle::matmul_sm80",
+      .parameter_type = concat("Launch<", operands, ">"),
+      .declarations = concat(declarations, "constexpr Config kConfig = ", text_of(config), ";"),
+      .launch_bounds = "kConfig.threads(), 1",
+      .body = concat("multiply_tile<kConfig, ", codegen::device_type(problem.sum_type()),
+                     ", Left, Right, Epilogue>(parameters);")};
+  request = {portable_source(text, capability), config.shared_bytes()};
+}
+
+}  // namespace treadle::engines::sm80
