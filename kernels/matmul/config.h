@@ -100,7 +100,8 @@ struct Config {
   Quantization quantization;
   /// Columns for which the epilogue's inputs are loaded together.
   int load_run;
-  /// A bit for each 16-bit input that is loaded 16 bytes at a time, and then dealt to its lanes.
+  /// A bit for each 16-bit input that is loaded 16 bytes at a time, a run ahead, and dealt to its
+  /// lanes. Pairs of columns would take four times the passes through L1, which wgmma shares.
   int wide_inputs;
 
   [[nodiscard]] constexpr int consumers_of_tile() const { return takes_turns ? 1 : consumers; }
@@ -139,9 +140,9 @@ struct Config {
   [[nodiscard]] constexpr int spare_registers() const {
     return (consumers == 3 ? 160 : 232) - row_blocks * columns / 2;
   }
-  /// What the staged results leave of those. The first takes the place of its sums.
+  /// What is left of those while a panel waits for a buffer.
   [[nodiscard]] constexpr int epilogue_registers() const {
-    return spare_registers() - 16 * tile::greater(staged - 1, 0);
+    return spare_registers() - (staged > kOutputBuffers ? 16 : 0);
   }
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
 

@@ -2,28 +2,27 @@
 // through the output buffers; any others are stored directly.
 #pragma once
 
+#include "matmul/epilogue_inputs.cuh"
 #include "matmul/folds.cuh"
 #include "matmul/output_buffers.cuh"
 #include "matmul/quantizer.cuh"
 #include "matmul/sums.h"
-#include "pointwise/unit.cuh"
-#include "tile/ptx/copy.cuh"
 
 namespace treadle::matmul {
 
 template <Config kConfig, class Program>
 class Epilogue {
-  using Place = pointwise::Position<Program::kConfig>;
+  using Where = Places<kConfig, Program>;
+  using Inputs = RunInputs<kConfig, Program>;
   using Buffers = OutputBuffers<kConfig>;
   using Totals = StripTotals<kConfig, Program>;
   static constexpr int kWidth = Program::kConfig.width;
-  using Unit = pointwise::Unit<Program, kWidth>;
   static constexpr int kSpan = kConfig.right().span();
   static constexpr int kChunk = kConfig.staged > 0 ? tile::kPanelColumns : kSpan;
   static constexpr int kBlocks = kConfig.left().is_paired ? 1 : kConfig.row_blocks;
 
  public:
-  static constexpr int kBatchDims = Place::kLoops - 2;
+  static constexpr int kBatchDims = Where::kBatchDims;
   using Own = Tile<kBatchDims>;
 
   /// `warp` counts through the consumers' warps.
@@ -34,28 +33,10 @@ class Epilogue {
         buffers_(warp),
         warp_(warp % (4 * kConfig.consumers_of_tile())) {}
 
-  /// Brings the inputs that have a value for each sum into L2, while the sums are made.
   __forceinline__ void prefetch(const Own& at) const {
-    Program::Inputs::for_each([&]<class A>(A /*input*/) {
-      constexpr pointwise::AccessConfig kInput = A::kConfig;
-      constexpr int kLine = tile::kPanelRowBytes / sizeof(typename A::Stored);
-      if constexpr (kWidth == 2 && !kConfig.scatters &&
-                    kInput.pattern == pointwise::Pattern::kVector && (kInput.loop_mask & 2) != 0) {
-        const pointwise::Operand& operand = operands_[kInput.operand];
-        const int lane = tile::lane_index();
 #pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-#pragma unroll
-          for (int first = 0; first < kSpan; first += 2 * kLine) {
-            const Place place =
-                nearest_place(at, first_row(at, block) + lane % 16,
-                              at.column + tile::lesser(first + lane / 16 * kLine, kSpan - 1));
-            tile::prefetch(static_cast<typename A::Stored*>(operand.address) +
-                           place.template offset<kInput>(operand));
-          }
-        }
-      }
-    });
+    for (int block = 0; block < kBlocks; ++block)
+      Inputs::prefetch(operands_, at, first_row(at, block));
   }
 
   __forceinline__ void write(const Own& at, const Sums<kConfig>& sums) {
@@ -64,17 +45,28 @@ class Epilogue {
       const i32 row = first_row(at, block);
       if (row - 16 * (warp_ % Buffers::kWarps) >= at.row_end || at.column >= at.column_end) return;
       Strip strip = {Totals(operands_)};
+      Inputs coming;
+      coming.template load<true>(parameters_, operands_, at, row, at.column);
 #pragma unroll
       for (int next = 0; next < kSpan; next += kChunk) {
-        // TMA can cut a box's rows short but not its columns, where the last overlaps instead.
-        const int chunk = kConfig.swapped ? next : tile::lesser(next, kSpan - kChunk);
+        const int chunk = chunk_from(next);
         const int width = tile::lesser(kChunk, kSpan - chunk);
         if (next % tile::greater(kConfig.quantization.block, 1) == 0 &&
             at.column + next >= at.column_end)
           break;
 #pragma unroll
         for (int run = 0; run < width; run += kConfig.load_run) {
-          write_run(at, sums, {block, row, chunk + run, next, run}, strip);
+          Inputs inputs = coming;
+          inputs.template load<false>(parameters_, operands_, at, row, at.column + chunk + run);
+          const bool ends_chunk = run + kConfig.load_run >= width;
+          if (kConfig.wide_inputs != 0 && (!ends_chunk || next + kChunk < kSpan)) {
+            const int first =
+                ends_chunk ? chunk_from(next + kChunk) : chunk + run + kConfig.load_run;
+            coming.template load<true>(parameters_, operands_, at, row, at.column + first);
+            // Else ptxas moves each load down to its use.
+            tile::sync_warp();
+          }
+          write_run(at, sums, {block, row, chunk + run, next, run}, inputs, strip);
         }
         send(at, strip.panels, row, at.column + chunk, width);
       }
@@ -105,39 +97,22 @@ class Epilogue {
     int first, first_new, in_chunk;
   };
 
+  /// TMA can cut a box's rows short but not its columns, where the last chunk overlaps instead.
+  static constexpr int chunk_from(int column) {
+    return kConfig.swapped ? column : tile::lesser(column, kSpan - kChunk);
+  }
+
   [[nodiscard]] __forceinline__ i32 first_row(const Own& at, int block) const {
     return at.row + block * kConfig.left().lines + 16 * warp_;
   }
 
-  static __forceinline__ Place place_of(const Own& at, i32 row, i32 column) {
-    Place place = {};
-    place.at[kConfig.swapped ? 0 : 1] = row;
-    place.at[kConfig.swapped ? 1 : 0] = column;
-#pragma unroll
-    for (int i = 0; i < kBatchDims; ++i) place.at[2 + i] = at.batch[i];
-    return place;
-  }
-
-  /// A unit past the edge reads the inputs of the last one inside.
-  static __forceinline__ Place nearest_place(const Own& at, i32 row, i32 column) {
-    return place_of(at, tile::lesser(row, at.row_end - 1),
-                    tile::lesser(column, at.column_end - kWidth));
-  }
-
-  /// Moves a place to the row that it is scattered to. False if there is none.
-  __forceinline__ bool follow_scatter(Place& place) const {
-    if constexpr (!kConfig.scatters) return true;
-    const i32 target = parameters_.scatter[static_cast<i32>(place.at[1])];
-    place.at[1] = tile::greater(target, 0);
-    return target >= 0;
-  }
-
   __forceinline__ void store_total(Totals& totals, const Own& at, int half, int k, i32 row,
                                    i32 column) const {
-    Place place = place_of(at, kConfig.folds_rows ? row / 16 : row,
-                           kConfig.folds_columns ? column / kSpan : column);
-    totals.store(half, k, place,
-                 row < at.row_end && column < at.column_end && follow_scatter(place));
+    auto place = Where::place_of(at, kConfig.folds_rows ? row / 16 : row,
+                                 kConfig.folds_columns ? column / kSpan : column);
+    totals.store(
+        half, k, place,
+        row < at.row_end && column < at.column_end && Where::follow_scatter(parameters_, place));
   }
 
   /// Calls `body(i, access)` for the staged outputs.
@@ -149,84 +124,27 @@ class Epilogue {
     });
   }
 
-  /// Pairs of columns would take four times the passes through L1, which wgmma's reads share.
-  template <class A>
-  __forceinline__ void load_wide(A /*input*/, const Own& at, i32 row, i32 first,
-                                 Unit* units) const {
-    using Eight = pointwise::Pack<typename A::Stored, 8>;
-    const pointwise::Operand& operand = operands_[A::kConfig.operand];
-#pragma unroll
-    for (int i = 0; i < kConfig.load_run / 16; ++i) {
-      const i32 column = first + i / 2 * 32 + tile::thread_index() % 4 * 8;
-      Place place = nearest_place(at, row + i % 2 * 8, tile::lesser(column, at.column_end - 8));
-      follow_scatter(place);
-      const Eight eight = Eight::at(operand.address, place.template offset<A::kConfig>(operand));
-#pragma unroll
-      for (int k = 0; k < 4; ++k) word_of<A>(units, i, k) = eight.words[k];
-    }
-  }
-
-  template <class A>
-  static __forceinline__ void deal(A /*input*/, Unit* units, int first) {
-#pragma unroll
-    for (int i = first; i < first + 2; ++i) {
-      u32 words[4];
-#pragma unroll
-      for (int k = 0; k < 4; ++k) words[k] = word_of<A>(units, i, k);
-      tile::transpose_in_quad(words);
-#pragma unroll
-      for (int k = 0; k < 4; ++k) word_of<A>(units, i, k) = words[k];
-    }
-  }
-
-  /// Of the `k`-th eight among 32 columns. `i` counts the thread's two rows, and then the 32s.
-  template <class A>
-  static __forceinline__ u32& word_of(Unit* units, int i, int k) {
-    return static_cast<pointwise::Input<A, kWidth>&>(units[i / 2 * 8 + 2 * k + i % 2])
-        .pack()
-        .words[0];
-  }
-
   __forceinline__ void write_run(const Own& at, const Sums<kConfig>& sums, const Run& run,
-                                 Strip& strip) {
+                                 Inputs& inputs, Strip& strip) {
     using Values = tile::Accumulator<kConfig.load_run>;
     const i32 own_row = run.row + tile::fragment_row(0);
     const i32 own_column = at.column + run.first + tile::fragment_column();
     const auto row_of = [&](int i) { return own_row + 8 * Values::half(i); };
     const auto column_of = [&](int i) { return own_column + Values::column(i); };
 
-    Unit units[Values::kCount / kWidth];
-    Program::Inputs::for_each([&]<class A>(A input) {
-      if constexpr ((kConfig.wide_inputs >> A::kConfig.slot & 1) != 0) {
-        load_wide(input, at, own_row, at.column + run.first, units);
-      } else {
-#pragma unroll
-        for (int i = 0; i < Values::kCount; i += kWidth) {
-          Place place = nearest_place(at, row_of(i), column_of(i));
-          follow_scatter(place);
-          static_cast<pointwise::Input<A, kWidth>&>(units[i / kWidth]).load({}, operands_, place);
-        }
-      }
-    });
     float pairs[kMostStaged][2];
 #pragma unroll
     for (int i = 0; i < Values::kCount; i += kWidth) {
-      Program::Inputs::for_each([&]<class A>(A input) {
-        if constexpr ((kConfig.wide_inputs >> A::kConfig.slot & 1) != 0) {
-          if (i % 16 == 0) deal(input, units, i / 8);
-        }
+      auto results = inputs.unit(i).apply([&]<int kSlot>(pointwise::Slot<kSlot> /*slot*/, int k) {
+        const int product = kSlot < kConfig.products ? kSlot : 0;
+        const int index = run.first / 2 + i + k;
+        return kConfig.swapped ? sums[run.block + product][index]
+                               : sums[run.block][index + product * kSpan / 2];
       });
-      auto results =
-          units[i / kWidth].apply([&]<int kSlot>(pointwise::Slot<kSlot> /*slot*/, int k) {
-            const int product = kSlot < kConfig.products ? kSlot : 0;
-            const int index = run.first / 2 + i + k;
-            return kConfig.swapped ? sums[run.block + product][index]
-                                   : sums[run.block][index + product * kSpan / 2];
-          });
       const bool is_new = run.first + Values::column(i) >= run.first_new;
       const bool exists = is_new && row_of(i) < at.row_end && column_of(i) < at.column_end;
-      Place place = place_of(at, row_of(i), column_of(i));
-      if (exists && follow_scatter(place)) results.store({}, operands_, place);
+      auto place = Where::place_of(at, row_of(i), column_of(i));
+      if (exists && Where::follow_scatter(parameters_, place)) results.store({}, operands_, place);
 
       for_each_staged([&]<class A>(int staged, A access) {
 #pragma unroll
@@ -234,6 +152,11 @@ class Epilogue {
         if ((i + kWidth) % 2 == 0) {
           strip.panels[staged].values[run.in_chunk / 4 + i / 2] =
               tile::pack<typename A::Stored>(pairs[staged][0], pairs[staged][1]);
+        }
+        if ((i + kWidth) % 8 == 0 && staged < kOutputBuffers) {
+          const int column = run.in_chunk + i / 8 * 16;
+          if (column == 0 && staged == 0) buffers_.template open<kConfig.staged == 1 ? 1 : 0>();
+          buffers_.put(staged, strip.panels[staged], column);
         }
       });
       if constexpr (kConfig.quantization.block > 0)
@@ -271,12 +194,18 @@ class Epilogue {
     const i32 across = kConfig.swapped ? row - warp_ % 4 * 16 : column;
     for_each_staged([&](int staged, auto /*access*/) {
       const Matrix& output = parameters_.outputs[staged];
-      buffers_.fill(panels[staged], width);
+      if (staged >= kOutputBuffers) {
+        buffers_.template open<1>();
+#pragma unroll
+        for (int i = 0; i < width; i += 16) buffers_.put(staged, panels[staged], i);
+      }
+      if (staged % kOutputBuffers == 0) buffers_.close();
       if constexpr (kConfig.scatters) {
-        buffers_.scatter(parameters_, parameters_.output_data[staged], output, first, end, across);
+        buffers_.scatter(staged, parameters_, parameters_.output_data[staged], output, first, end,
+                         across);
       } else {
-        buffers_.send(parameters_.output_maps[staged], output, at.start_in(output.batch_strides),
-                      first, end, across);
+        buffers_.send(staged, parameters_.output_maps[staged], output,
+                      at.start_in(output.batch_strides), first, end, across);
       }
     });
   }

@@ -50,8 +50,6 @@ class StripTotals {
         const float value = results.of(access)[k];
         total = pointwise::combine(output.fold, total,
                                    counts ? value : pointwise::empty_total<float>(output.fold));
-        // Else the compiler puts off the whole chain, and spills its terms.
-        tile::pin(total);
       }
     });
   }

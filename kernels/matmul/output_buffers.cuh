@@ -20,52 +20,56 @@ class OutputBuffers {
   /// `warp` counts through the consumers' warps.
   explicit __forceinline__ OutputBuffers(int warp) : warp_(warp) {}
 
-  __forceinline__ void fill(const Panel& panel, int width) const {
-    if (!kConfig.scatters && is_sender()) tile::tma_store_wait_read<kOutputBuffers - 1>();
+  /// Waits until TMA has read all but the last `kPending` panels.
+  template <int kPending>
+  __forceinline__ void open() const {
+    if (!kConfig.scatters && is_sender()) tile::tma_store_wait_read<kPending>();
     sync();
-    const int lane = tile::lane_index();
-    const u32 own = kConfig.swapped
-                        ? buffer().chunk(lane % 8 + lane / 16 * 8, warp_ % 4 * 16 + (lane & 8))
-                        : buffer().matrix_row(0);
-#pragma unroll
-    for (int column = 0; column < width; column += 16) {
-      const u32* const four = &panel.values[column / 4];
-      if constexpr (kConfig.swapped) {
-        tile::store_matrices_transposed(own + column * tile::kPanelRowBytes, four);
-      } else {
-        tile::store_matrices(Buffer::right_of(own, column), four);
-      }
+  }
+
+  /// 16 columns of the panel of staged output `i`.
+  __forceinline__ void put(int i, const Panel& panel, int column) const {
+    const u32* const four = &panel.values[column / 4];
+    const int lane = tile::thread_index() % 32;
+    if constexpr (kConfig.swapped) {
+      const u32 own = buffer(i).chunk(lane % 8 + lane / 16 * 8, warp_ % 4 * 16 + (lane & 8));
+      tile::store_matrices_transposed(own + column * tile::kPanelRowBytes, four);
+    } else {
+      tile::store_matrices(Buffer::right_of(buffer(i).chunk(lane % 16, lane / 16 * 8), column),
+                           four);
     }
+  }
+
+  __forceinline__ void close() const {
+    if constexpr (!kConfig.scatters) tile::fence_async_shared();
+    sync();
   }
 
   /// To `column` and on, in the result's rows from `row` to below `row_end`.
-  __forceinline__ void send(const tile::TensorMap& map, const Matrix& output, i64 start, i32 row,
-                            i32 row_end, i32 column) {
-    tile::fence_async_shared();
-    sync();
+  __forceinline__ void send(int i, const tile::TensorMap& map, const Matrix& output, i64 start,
+                            i32 row, i32 row_end, i32 column) {
     if (is_sender()) {
       const tile::RowBox box = tile::row_box({output.row_stride, 16 * kWarps},
                                              start + output.view_offsets[0], row, row_end);
-      tile::tma_store(map, {column, 0, box.row, box.fine, box.coarse}, buffer().address);
+      tile::tma_store(map, {column, 0, box.row, box.fine, box.coarse}, buffer(i).address);
       tile::tma_store_commit();
     }
-    turn_ = (turn_ + 1) % kOutputBuffers;
+    if constexpr (kConfig.staged == 1) turn_ ^= 1;
   }
 
-  __forceinline__ void scatter(const Parameters& p, void* data, const Matrix& output, i32 row,
-                               i32 row_end, i32 column) {
+  __forceinline__ void scatter(int i, const Parameters& p, void* data, const Matrix& output,
+                               i32 row, i32 row_end, i32 column) {
     using Chunk = tile::Floats<4>;
-    sync();
     const int lane = tile::lane_index();
     column += lane % 8 * 8;
     tile::u16* const first = static_cast<tile::u16*>(data) + output.view_offsets[0] + column;
 #pragma unroll
-    for (int i = 0; i < 16; i += 4) {
-      const int own = warp_ % kWarps * 16 + i + lane / 8;
+    for (int four = 0; four < 16; four += 4) {
+      const int own = warp_ % kWarps * 16 + four + lane / 8;
       const i32 target = row + own < row_end ? p.scatter[row + own] : -1;
       if (target >= 0 && column < (kConfig.swapped ? p.rows : p.columns)) {
         *reinterpret_cast<Chunk*>(first + target * output.row_stride) =
-            tile::shared_object<Chunk>(buffer().chunk(own, lane % 8 * 8));
+            tile::shared_object<Chunk>(buffer(i).chunk(own, lane % 8 * 8));
       }
     }
   }
@@ -78,9 +82,9 @@ class OutputBuffers {
  private:
   using Buffer = tile::SharedTile<tile::Float16, 16 * kWarps, tile::kPanelColumns>;
 
-  [[nodiscard]] __forceinline__ Buffer buffer() const {
+  [[nodiscard]] __forceinline__ Buffer buffer(int i) const {
     const u32 first = tile::shared_address(tile::shared_memory()) + kConfig.output_at();
-    return Buffer{first}[warp_ / kWarps * kOutputBuffers + turn_];
+    return Buffer{first}[warp_ / kWarps * kOutputBuffers + (turn_ + i) % kOutputBuffers];
   }
 
   [[nodiscard]] __forceinline__ bool is_sender() const {
@@ -97,6 +101,8 @@ class OutputBuffers {
   }
 
   int warp_;
+  /// A single output alternates between the buffers. Several have one each, and a third the
+  /// first's.
   u32 turn_ = 0;
 };
 

@@ -103,6 +103,8 @@ MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Config& ti
       config.wide_inputs |= 1 << i;
     }
   }
+  // The next run's are in flight too.
+  if (config.wide_inputs != 0) config.load_run = 32;
 
   request = {sm90_source({.entry = "matmul_sm90",
                           .header = "matmul/sm90.cuh",
