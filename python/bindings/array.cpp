@@ -15,7 +15,8 @@ using Code = nb::dlpack::dtype_code;
 constexpr std::array kDataTypes = {
     DataType::kBFloat16,   DataType::kFloat16, DataType::kFloat32, DataType::kFloat64,
     DataType::kInt32,      DataType::kInt64,   DataType::kBool,    DataType::kFloat8E4M3,
-    DataType::kFloat8E5M2, DataType::kInt8,    DataType::kUInt8};
+    DataType::kFloat8E5M2, DataType::kInt8,    DataType::kUInt8,   DataType::kFloat8E8M0,
+    DataType::kFloat4E2M1};
 
 Code code_of(DataType type) {
   switch (type) {
@@ -31,6 +32,10 @@ Code code_of(DataType type) {
       return static_cast<Code>(dlpack::kFloat8E4M3);
     case DataType::kFloat8E5M2:
       return static_cast<Code>(dlpack::kFloat8E5M2);
+    case DataType::kFloat8E8M0:
+      return static_cast<Code>(dlpack::kFloat8E8M0);
+    case DataType::kFloat4E2M1:
+      return static_cast<Code>(dlpack::kFloat4E2M1);
     case DataType::kBool:
       return Code::Bool;
     default:
@@ -56,9 +61,10 @@ DataType data_type(nb::dlpack::dtype given, const char* name) {
   for (const DataType type : kDataTypes) {
     if (dlpack_type(type) == given) return type;
   }
-  const std::string message = std::string(name) + " has type " + type_text(given) +
-                              "; Treadle reads float16, bfloat16, float32, float64, float8_e4m3fn, "
-                              "float8_e5m2, int8, uint8, int32, int64 and bool";
+  const std::string message =
+      std::string(name) + " has type " + type_text(given) +
+      "; Treadle reads float16, bfloat16, float32, float64, float8_e4m3fn, "
+      "float8_e5m2, float8_e8m0fnu, float4_e2m1fn_x2, int8, uint8, int32, int64 and bool";
   if (static_cast<Code>(given.code) > Code::Bool) throw Unsupported(message);
   throw InvalidArgument(message);
 }
@@ -111,8 +117,8 @@ TensorSpec Array::spec() const {
 
 nb::dlpack::dtype dlpack_type(DataType type) {
   return {.code = static_cast<std::uint8_t>(code_of(type)),
-          .bits = static_cast<std::uint8_t>(8 * size_of(type)),
-          .lanes = 1};
+          .bits = static_cast<std::uint8_t>(bits_in(type)),
+          .lanes = static_cast<std::uint16_t>(8 * size_of(type) / bits_in(type))};
 }
 
 Array array_from_view(nb::handle object, const char* name, const dlpack::View& view) {

@@ -62,7 +62,8 @@ struct Array {
   DataType type = DataType::kFloat32;
   Device device;
   Shape dims;
-  /// In elements. Those that mean nothing (of a dim of 1, or an empty array) are made row-major.
+  /// In elements, of which a pair of float4 is one. Those that mean nothing (of a dim of 1, or an
+  /// empty array) are made row-major.
   Shape strides;
   bool writable = true;
 

@@ -16,6 +16,8 @@ inline constexpr std::uint64_t kCopiedFlag = 2;
 /// Type codes.
 inline constexpr std::uint8_t kFloat8E4M3 = 10;
 inline constexpr std::uint8_t kFloat8E5M2 = 12;
+inline constexpr std::uint8_t kFloat8E8M0 = 14;
+inline constexpr std::uint8_t kFloat4E2M1 = 17;
 
 struct Version {
   std::uint32_t major;

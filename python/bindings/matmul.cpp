@@ -12,6 +12,7 @@
 #include "graph/arithmetic_types.h"
 #include "graph/tensors.h"
 #include "names.h"
+#include "quantized.h"
 #include "support/text.h"
 
 namespace treadle::python {
@@ -19,18 +20,6 @@ namespace {
 
 using support::refuse;
 using Dims = std::vector<std::int64_t>;
-
-bool is_misaligned_on_gpu(const Array& array) {
-  constexpr std::uintptr_t kAlignment = 16;
-  return array.device.kind == Device::Kind::kCuda &&
-         reinterpret_cast<std::uintptr_t>(array.data) % kAlignment != 0;
-}
-
-Array readable(Call& call, Array array) {
-  call.make_readable(array, Access::kElements);
-  if (is_misaligned_on_gpu(array)) call.copy(array, "is not aligned to 16 bytes");
-  return array;
-}
 
 Array writable(Call& call, nb::handle given, const char* name, DataType type, const Shape& dims) {
   const ResultSpec spec = {name, type, dims, row_major_strides(dims), Access::kElements};
@@ -73,9 +62,13 @@ void check_bias(const Array& bias, const Shape& dims) {
 }
 
 /// The float type of 16 bits or more that the operands have, if they have one.
-std::optional<DataType> wide_type(const Array& a, const Array& b) {
-  const bool a_is_wide = graph::is_float(a.type);
-  if (!graph::is_float(b.type)) return a_is_wide ? std::optional(a.type) : std::nullopt;
+std::optional<DataType> wide_type(const MatrixArgument& left, const MatrixArgument& right) {
+  const Array& a = left.matrix();
+  const Array& b = right.matrix();
+  const bool a_is_wide = !left.is_quantized() && graph::is_float(a.type);
+  if (right.is_quantized() || !graph::is_float(b.type)) {
+    return a_is_wide ? std::optional(a.type) : std::nullopt;
+  }
   if (a_is_wide && a.type != b.type) {
     refuse("a has type ", name_of(a.type), " and b has ", name_of(b.type),
            ", but they must be alike unless one has 8 bits");
@@ -141,13 +134,15 @@ nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object
   const bool is_activated = activation.kind != Activation::Kind::kNone;
   const bool interleaved = to_bool(interleaved_object, "interleaved");
   const bool allow_tf32 = to_bool(allow_tf32_object, "allow_tf32");
-  Call call(a_object, "a", stream);
-  const Array a = readable(call, call.first());
-  const Array b = readable(call, call.read(b_object, "b"));
+  Call call(MatrixArgument::first_array(a_object), "a", stream);
+  const MatrixArgument left(call, a_object, "a");
+  const MatrixArgument right(call, b_object, "b");
+  const Array& a = left.matrix();
+  const Array& b = right.matrix();
   Shape dims = product_dims(a, b);
   std::optional<Array> bias;
   if (!bias_object.is_none()) {
-    check_bias(bias.emplace(readable(call, call.read(bias_object, "bias"))), dims);
+    check_bias(bias.emplace(matmul_readable(call, call.read(bias_object, "bias"))), dims);
   }
   if (activation.arguments() == 2) {
     if (b.rank() < 2 || dims.back() % 2 != 0) {
@@ -157,8 +152,9 @@ nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object
     dims.back() /= 2;
   }
 
-  const std::optional<DataType> wide = wide_type(a, b);
-  const bool is_real = is_activated || graph::is_real(a.type) || graph::is_real(b.type) ||
+  const std::optional<DataType> wide = wide_type(left, right);
+  const bool is_real = is_activated || left.is_quantized() || right.is_quantized() ||
+                       graph::is_real(a.type) || graph::is_real(b.type) ||
                        (bias && graph::is_real(bias->type));
   DataType type = wide.value_or(is_real ? DataType::kFloat32 : DataType::kInt32);
   if (!dtype.is_none()) {
@@ -169,30 +165,43 @@ nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object
   const Array out = writable(call, out_object, "out", type, dims);
   std::array<Array, 2> kept;
   const int kept_count = keeps && is_activated ? activation.arguments() : 0;
-  std::array<const Array*, 6> arrays = {&a, &b, bias ? &*bias : nullptr, &out};
+  constexpr std::size_t kLeft = 4;
+  constexpr std::size_t kRight = kLeft + MatrixArgument::kArrays;
+  std::array<const Array*, kRight + MatrixArgument::kArrays> arrays = {&out,
+                                                                       bias ? &*bias : nullptr};
+  std::ranges::copy(left.arrays(), &arrays[kLeft]);
+  std::ranges::copy(right.arrays(), &arrays[kRight]);
   for (int i = 0; i < kept_count; ++i) {
     kept[i] = writable(call, nb::none(), "a kept sum", wide.value_or(DataType::kFloat32), dims);
-    arrays[4 + i] = &kept[i];
+    arrays[2 + i] = &kept[i];
   }
 
   PlanKey key = key_of("matmul", arrays, activation);
   key.add(interleaved, allow_tf32);
+  left.add_to(key);
+  right.add_to(key);
   call.run("matmul", std::move(key), arrays, nb::none(), [&](Graph& graph) {
     const auto like_result = [&](const Array& array) {
       return with_axes(array, a.rank() == 1, b.rank() == 1);
     };
     std::vector<Tensor> tensors(arrays.size());
-    tensors[0] = graph.input(with_axes(a, a.rank() == 1, false));
-    tensors[1] = graph.input(with_axes(b, false, b.rank() == 1));
-    std::vector<Tensor> x = {graph.matmul(tensors[0], tensors[1], {.allow_tf32 = allow_tf32})};
+    const auto add_operand = [&](const MatrixArgument& operand, std::size_t place) {
+      const Array& own = operand.matrix();
+      if (own.rank() == 1)
+        return tensors[place] = graph.input(with_axes(own, place == kLeft, place == kRight));
+      return operand.add_to(graph, std::span(tensors).subspan(place),
+                            dequantized_type(wide.value_or(DataType::kBFloat16)));
+    };
+    const std::array operands = {add_operand(left, kLeft), add_operand(right, kRight)};
+    std::vector<Tensor> x = {graph.matmul(operands[0], operands[1], {.allow_tf32 = allow_tf32})};
     if (bias) {
-      tensors[2] = graph.input(like_result(*bias));
-      x[0] = graph.pointwise(Pointwise::kAdd, {x[0], tensors[2]});
+      tensors[1] = graph.input(like_result(*bias));
+      x[0] = graph.pointwise(Pointwise::kAdd, {x[0], tensors[1]});
     }
     if (activation.arguments() == 2) x = halves_of(graph, x[0], interleaved);
     const DataType arithmetic = arithmetic_type(wide == a.type ? a : b);
-    tensors[3] = store(graph, activation.apply(graph, arithmetic, x), like_result(out));
-    for (int i = 0; i < kept_count; ++i) tensors[4 + i] = store(graph, x[i], like_result(kept[i]));
+    tensors[0] = store(graph, activation.apply(graph, arithmetic, x), like_result(out));
+    for (int i = 0; i < kept_count; ++i) tensors[2 + i] = store(graph, x[i], like_result(kept[i]));
     return tensors;
   });
 

@@ -16,6 +16,7 @@
 #include "graph.h"
 #include "matmul.h"
 #include "norm.h"
+#include "quantized.h"
 #include "rowwise.h"
 #include "treadle/treadle.h"
 
@@ -84,5 +85,6 @@ NB_MODULE(_core, module) {
   treadle::python::bind_rowwise(module);
   treadle::python::bind_norm(module);
   treadle::python::bind_matmul(module);
+  treadle::python::bind_quantized(module);
   treadle::python::bind_cudnn(module);
 }

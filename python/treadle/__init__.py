@@ -10,17 +10,20 @@ from treadle._errors import Error, InvalidArgumentError, UnsupportedError
 from treadle._matmul import gated_mlp, matmul
 from treadle._merge import merge_attention
 from treadle._norm import layer_norm, rms_norm
+from treadle._quantized import Quantized, dequantize, quantize
 from treadle._system import engine_calls, kernel_counts, last_engine
 
 __all__ = [
     "Error",
     "Gradients",
     "InvalidArgumentError",
+    "Quantized",
     "UnsupportedError",
     "alibi_slopes",
     "append_kv",
     "attention",
     "attention_backward",
+    "dequantize",
     "engine_calls",
     "flash_attn",
     "flash_attn2",
@@ -30,6 +33,7 @@ __all__ = [
     "layer_norm",
     "matmul",
     "merge_attention",
+    "quantize",
     "rms_norm",
 ]
 __version__ = _core.version()

@@ -9,6 +9,7 @@ from typing import Any
 from treadle import _core
 from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array, use_stream
+from treadle._quantized import Quantized, arrays_of, type_name
 from treadle._torch_state import is_differentiated, is_intercepted
 
 _UNGATED = ("relu", "gelu", "gelu_tanh", "silu", "squared_relu")
@@ -44,36 +45,37 @@ def _constants(
     return values or NO_CONSTANTS
 
 
-def _name_of(dtype: Any) -> str | None:
-    if dtype is None:
-        return None
-    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-
-
 def _matmul(
     arrays: tuple[Any, Any, Any], options: tuple[Any, ...], out: Any, stream: int | None
 ) -> Any:
     """`options` is (activation, constants, interleaved, allow_tf32, the name of a type)."""
     torch = sys.modules.get("torch")
-    with contextlib.nullcontext() if stream is None else use_stream(arrays[0], stream):
+    a, b, bias = arrays
+    is_quantized = isinstance(a, Quantized) or isinstance(b, Quantized)
+    seen = (*arrays_of(a), *arrays_of(b), bias, out) if is_quantized else (*arrays, out)
+    with contextlib.nullcontext() if stream is None else use_stream(seen[0], stream):
         if (
             torch is not None
-            and isinstance(arrays[0], torch.Tensor)
+            and isinstance(seen[0], torch.Tensor)
             and (
-                is_intercepted(torch, (*arrays, out))
-                or is_differentiated(torch, (*arrays, out))
+                is_intercepted(torch, seen)
+                or is_differentiated(torch, seen)
                 or torch._C._is_any_autocast_enabled()
             )
         ):
             import treadle.torch._matmul as operators
 
-            return operators.matmul(arrays, options, out)
+            if not is_quantized:
+                return operators.matmul(arrays, options, out)
+            import treadle.torch._quantized as quantized_operators
+
+            return operators.matmul(arrays, options, out, quantized_operators.matmul)
         return _core.matmul(*arrays, *options, False, out, stream)[0]
 
 
 def matmul(
-    a: Array,
-    b: Array,
+    a: Array | Quantized,
+    b: Array | Quantized,
     bias: Array | None = None,
     *,
     activation: str | None = None,
@@ -85,6 +87,7 @@ def matmul(
     """Compute `activation(a @ b + bias)`, rounded once.
 
     With PyTorch tensors it is differentiable in every array, follows autocast and can be compiled.
+    Either operand may be a `Quantized`, which counts as 8 bits here and has no gradient.
 
     Args:
         a: (..., M, K), with any strides. Vectors and batches are as in `torch.matmul`.
@@ -108,14 +111,21 @@ def matmul(
     constants = _constants(activation, (None, *_UNGATED), {})
     if not isinstance(allow_tf32, bool):
         raise InvalidArgumentError(f"allow_tf32 is {allow_tf32!r}, but must be a bool")
-    options = (activation, constants, False, allow_tf32, _name_of(dtype))
+    options = (activation, constants, False, allow_tf32, type_name(dtype))
     return _matmul((a, b, bias), options, out, stream)
 
 
+def _hidden_type(x: Any, w1: Any, w2: Any) -> str | None:
+    if not (isinstance(x, Quantized) and isinstance(w1, Quantized)):
+        return None
+    own = None if isinstance(w2, Quantized) else type_name(getattr(w2, "dtype", None))
+    return own if own in ("float16", "float32", "float64") else "bfloat16"
+
+
 def gated_mlp(
-    x: Array,
-    w1: Array,
-    w2: Array,
+    x: Array | Quantized,
+    w1: Array | Quantized,
+    w2: Array | Quantized,
     *,
     bias1: Array | None = None,
     bias2: Array | None = None,
@@ -125,6 +135,9 @@ def gated_mlp(
     stream: int | None = None,
 ) -> Any:
     """Compute `activation(x @ w1 + bias1) @ w2 + bias2`, as two fused calls of `matmul`.
+
+    Any of x, w1 and w2 may be a `Quantized`. If the first two are, the activation is rounded to
+    bfloat16, or to the type of w2 if that is an array of floats.
 
     Args:
         x: (..., D).
@@ -153,7 +166,7 @@ def gated_mlp(
         )
     names = "x, w1 and bias1"
     try:
-        options = (activation, values, interleaved, False, None)
+        options = (activation, values, interleaved, False, _hidden_type(x, w1, w2))
         hidden = _matmul((x, w1, bias1), options, None, stream)
         names = "the activation, w2 and bias2"
         return _matmul((hidden, w2, bias2), (None, NO_CONSTANTS, False, False, None), None, stream)

@@ -9,6 +9,7 @@ from torch import Tensor
 from treadle import _core
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._matmul import GATED, NO_CONSTANTS
+from treadle._quantized import arrays_of
 from treadle._torch_state import is_differentiated
 from treadle.torch._operators import autocast
 
@@ -32,21 +33,24 @@ _forward = torch.ops.treadle.matmul.default
 _activation_backward = torch.ops.treadle.activation_backward.default
 
 
-def matmul(arrays: tuple[Any, Any, Any], options: tuple[Any, ...], out: Any) -> Any:
+def matmul(
+    arrays: tuple[Any, Any, Any], options: tuple[Any, ...], out: Any, forward: Any = _forward
+) -> Any:
     """Serve `treadle.matmul` where PyTorch has to see the call."""
     a, b, bias = arrays
-    for name, array in (("b", b), ("bias", bias), ("out", out)):
+    for name, array in (("b", arrays_of(b)[0]), ("bias", bias), ("out", out)):
         if not isinstance(array, Tensor) and (array is not None or name == "b"):
             raise InvalidArgumentError(
                 f"{name} is a {type(array).__name__}, but must be a tensor, as PyTorch follows a"
             )
     keeps = is_differentiated(torch, (*arrays, out))
+    a, b = (autocast(x) if isinstance(x, Tensor) else x for x in (a, b))
     if out is None:
-        return _forward(autocast(a), autocast(b), bias, *options, keeps)[0]
+        return forward(a, b, bias, *options, keeps)[0]
     if keeps:
         raise InvalidArgumentError("out is given, but must be None when a gradient is recorded")
-    dtype = options[-1] or _name_of(out.dtype)
-    result = _forward(autocast(a), autocast(b), bias, *options[:-1], dtype, False)[0]
+    dtype = options[-1] or name_of(out.dtype)
+    result = forward(a, b, bias, *options[:-1], dtype, False)[0]
     if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
         raise InvalidArgumentError(
             f"out has shape {tuple(out.shape)} and type {out.dtype} on {out.device}, but must have "
@@ -55,7 +59,8 @@ def matmul(arrays: tuple[Any, Any, Any], options: tuple[Any, ...], out: Any) -> 
     return out.copy_(result)
 
 
-def _name_of(dtype: torch.dtype) -> str:
+def name_of(dtype: torch.dtype) -> str:
+    """Return Treadle's name for the type."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -67,7 +72,8 @@ def _run_forward(*arguments: Any) -> list[Tensor]:
     return _core.matmul(*arguments, None, None)
 
 
-def _fake_forward(a: Tensor, b: Tensor, bias: Tensor | None, *options: Any) -> list[Tensor]:
+def fake_forward(a: Tensor, b: Tensor, bias: Tensor | None, *options: Any) -> list[Tensor]:
+    """Return empty tensors like the results of treadle::matmul."""
     activation, _constants, _interleaved, _allow_tf32, dtype, keeps = options
     shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1]]
     if b.ndim > 1:
@@ -95,11 +101,17 @@ def _run_activation_backward(grad_out: Tensor, kept: Sequence[Tensor], *options:
     return whole
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def note_arguments(ctx: Any, inputs: Sequence[Any]) -> None:
+    """Keep what `find_gradients` needs besides tensors."""
     a, b, bias, *ctx.activation, ctx.allow_tf32, _dtype, _keeps = inputs
     ctx.set_materialize_grads(False)
     ctx.layouts = [None if x is None else (x.shape, x.dtype) for x in (a, b, bias)]
     ctx.wide_type = _wide_type(a, b)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    note_arguments(ctx, inputs)
+    a, b = inputs[:2]
     # The kept sums stay differentiable, so that a second derivative reaches its refusal.
     ctx.save_for_backward(
         a if b.requires_grad else None, b if a.requires_grad else None, *output[1:]
@@ -122,23 +134,23 @@ def _summed_product(
         # The batch joins the depth, which spares a product for each of its entries.
         left, right = left.mT.flatten(0, -2).mT, right.flatten(0, -2)
     is_summed = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]) != shape[:-2]
-    own = _name_of(torch.float32 if is_summed and dtype != torch.float64 else dtype)
+    own = name_of(torch.float32 if is_summed and dtype != torch.float64 else dtype)
     product = _forward(left, right, None, None, NO_CONSTANTS, False, allow_tf32, own, False)[0]
     return _summed(product, shape, dtype) if is_summed else product
 
 
-def _differentiate(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
-    a, b, *kept = ctx.saved_tensors
+def find_gradients(ctx: Any, saved: Sequence[Any], grad: Any, needs: Sequence[bool]) -> list[Any]:
+    """Return those of a, b and the bias, from a, b and the kept sums."""
+    a, b, *kept = saved
     (a_shape, a_type), (b_shape, b_type), bias_layout = ctx.layouts
-    grad = gradients[0]
-    found: list[Tensor | None] = [None] * 9
+    found: list[Tensor | None] = [None] * 3
     if grad is None:
-        return tuple(found)
+        return found
     if ctx.activation[0] is not None:
         if not kept:
             raise UnsupportedError("this matmul was traced without gradients; trace it with them")
         grad = _activation_backward(grad, kept, *ctx.activation)
-    if ctx.needs_input_grad[2]:
+    if needs[2]:
         found[2] = _summed(grad, *bias_layout)
 
     # Vectors become matrices.
@@ -147,15 +159,19 @@ def _differentiate(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
         grad, right = grad.unsqueeze(-1), (*b_shape, 1)
     if len(a_shape) == 1:
         grad, left = grad.unsqueeze(-2), (1, *a_shape)
-    if ctx.needs_input_grad[0]:
+    if needs[0]:
         found[0] = _summed_product(grad, b.view(right).mT, left, a_type, ctx.allow_tf32).view(
             a_shape
         )
-    if ctx.needs_input_grad[1]:
+    if needs[1]:
         found[1] = _summed_product(a.view(left).mT, grad, right, b_type, ctx.allow_tf32).view(
             b_shape
         )
-    return tuple(found)
+    return found
+
+
+def _differentiate(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+    return *find_gradients(ctx, ctx.saved_tensors, gradients[0], ctx.needs_input_grad), *[None] * 6
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
@@ -166,7 +182,7 @@ def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
 
 
 for _operator, _kernel, _fake in (
-    (_forward, _run_forward, _fake_forward),
+    (_forward, _run_forward, fake_forward),
     (_activation_backward, _run_activation_backward, _empty_gradient),
 ):
     torch.library.register_kernel(_operator, None, _kernel, lib=_library)
