@@ -4,7 +4,7 @@
 // of a side is what gives one row or one column of the sums.
 #pragma once
 
-#include "tile/scalars.h"
+#include "pointwise/parameters.h"
 
 namespace treadle::matmul_sm80 {
 
@@ -18,6 +18,12 @@ constexpr int bytes_of(Format format) {
   if (format == Format::kInt8 || format == Format::kUint8) return 1;
   if (format == Format::kFloat16 || format == Format::kBFloat16) return 2;
   return format == Format::kFloat64 ? 8 : 4;
+}
+
+/// Whether cp.async brings this input of a prologue, of which a chunk needs `bytes`.
+constexpr bool is_staged(const pointwise::AccessConfig& input, int bytes) {
+  const bool differs_by_row = (input.loop_mask & 2) != 0;
+  return input.pattern == pointwise::Pattern::kVector && differs_by_row && bytes >= 4;
 }
 
 struct Side {
@@ -35,6 +41,8 @@ struct Side {
   /// A prologue makes it, whose operands start at this one of the launch.
   bool is_computed;
   int first_operand;
+  /// Of the prologue's staged inputs, for one chunk.
+  int input_bytes;
 
   [[nodiscard]] constexpr int span() const { return lines / views; }
   [[nodiscard]] constexpr int warp_lines() const { return lines / warps; }
@@ -64,12 +72,28 @@ struct Config {
   [[nodiscard]] constexpr bool uses_tensor_cores() const { return left.format < Format::kFloat32; }
   [[nodiscard]] constexpr int sum_bytes() const { return tile::greater(element_bytes(), 4); }
 
-  [[nodiscard]] constexpr int right_at() const { return left.lines * depth_bytes; }
-  [[nodiscard]] constexpr int stage_bytes() const { return right_at() + right.lines * depth_bytes; }
-
   /// The chunks of a side that each thread brings for a stage.
   [[nodiscard]] constexpr int chunks(const Side& side) const {
     return side.views * tile::ceil_div(side.span() * depth_bytes / kChunkBytes, threads());
+  }
+
+  // A stage has each side, or else the inputs that make it. Two slots for each computed side
+  // follow.
+  [[nodiscard]] constexpr int bytes(const Side& side) const { return side.lines * depth_bytes; }
+  [[nodiscard]] constexpr int staged_bytes(const Side& side) const {
+    return side.is_computed ? chunks(side) * threads() * side.input_bytes : bytes(side);
+  }
+  [[nodiscard]] constexpr int slots_bytes(const Side& side) const {
+    return side.is_computed ? 2 * bytes(side) : 0;
+  }
+  [[nodiscard]] constexpr int stage_bytes() const {
+    return staged_bytes(left) + staged_bytes(right);
+  }
+  [[nodiscard]] constexpr int staged_at(bool is_left) const {
+    return is_left ? 0 : staged_bytes(left);
+  }
+  [[nodiscard]] constexpr int slots_at(bool is_left) const {
+    return stages * stage_bytes() + (is_left ? 0 : slots_bytes(left));
   }
 
   // The finished sums take the place of the stages.
@@ -81,7 +105,8 @@ struct Config {
   }
 
   [[nodiscard]] constexpr int shared_bytes() const {
-    return tile::greater(stages * stage_bytes(), outer().lines * sums_pitch() * sum_bytes());
+    return tile::greater(slots_at(false) + slots_bytes(right),
+                         outer().lines * sums_pitch() * sum_bytes());
   }
 };
 

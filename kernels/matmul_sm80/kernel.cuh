@@ -3,8 +3,10 @@
 // Shared memory is a ring of stages, each with 64 or 128 bytes of every line of both sides. While
 // the warps multiply one stage, cp.async fills the others. A stage is multiplied in steps, and each
 // step's registers are loaded during the step before. So the one barrier of a stage comes before
-// its last step: by then every warp has read all of it, and needs the next. A side that a prologue
-// makes goes through registers instead, and is only one stage ahead.
+// its last step: by then every warp has read all of it, and needs the next.
+//
+// For a side that a prologue makes, the ring holds its inputs, one stage early. Each thread reads
+// back what it copied, and writes the results to one of two slots while the other is multiplied.
 //
 // The largest tile is 128 by 256. Each of its 8 warps has 64 by 64 sums in 128 registers, and 64
 // more for two steps. Three stages take 144 KB, and the sums 132 KB of that afterwards.
@@ -40,6 +42,8 @@ template <Config kConfig, class Sum, class Left, class Right, class Epilogue, in
 __forceinline__ void multiply_tile(const Launch<kOperands>& parameters) {
   constexpr u32 kStage = kConfig.stage_bytes();
   constexpr u32 kLastStage = (kConfig.stages - 1) * kStage;
+  constexpr u32 kLeftSlot = kConfig.bytes(kConfig.left);
+  constexpr u32 kRightSlot = kConfig.bytes(kConfig.right);
 
   tile::wait_for_previous_grid();
   const auto at = own_tile<kConfig, Epilogue::kConfig.kept_loops - 2>(parameters);
@@ -49,37 +53,51 @@ __forceinline__ void multiply_tile(const Launch<kOperands>& parameters) {
   auto products = make_products<kConfig, Sum>();
   constexpr int kSteps = decltype(products)::kSteps;
 
+  // A computed side is in the slot of this parity, and its inputs were in the stage before.
+  const auto compute = [&](u32 inputs, u32 parity, int part, int parts) {
+    if constexpr (kConfig.left.is_computed) left.compute(inputs, parity * kLeftSlot, part, parts);
+    if constexpr (kConfig.right.is_computed)
+      right.compute(inputs, parity * kRightSlot, part, parts);
+  };
+  const auto load = [&](u32 stage, u32 parity, int step) {
+    products.load(kConfig.left.is_computed ? parity * kLeftSlot : stage,
+                  kConfig.right.is_computed ? parity * kRightSlot : stage, step);
+  };
+
+  if constexpr (kConfig.left.is_computed) left.fill(kLastStage, 0, 1);
+  if constexpr (kConfig.right.is_computed) right.fill(kLastStage, 0, 1);
 #pragma unroll 1
-  for (u32 stage = 0; stage < kLastStage; stage += kStage) {
-    if constexpr (!kConfig.left.is_computed) left.fill(stage, 0, 1);
-    if constexpr (!kConfig.right.is_computed) right.fill(stage, 0, 1);
+  for (int stage = 0; stage + 1 < kConfig.stages; ++stage) {
+    left.fill(stage * kStage, 0, 1);
+    right.fill(stage * kStage, 0, 1);
     tile::copy_commit();
   }
-  if constexpr (kConfig.left.is_computed) left.fill(0, 0, 1);
-  if constexpr (kConfig.right.is_computed) right.fill(0, 0, 1);
   tile::copy_wait<kConfig.stages - 2>();
+  compute(kLastStage, 0, 0, 1);
   tile::sync_block();
-  products.load(0, 0);
+  load(0, 0, 0);
 
   u32 previous = kLastStage;
   u32 current = 0;
+  u32 parity = 0;
 #pragma unroll 1
   for (i32 remaining = at.depth.count; remaining > 0; remaining -= kConfig.depth()) {
-    const u32 next = current == kLastStage ? 0 : current + kStage;
 #pragma unroll
     for (int step = 0; step + 1 < kSteps; ++step) {
-      products.load(current, step + 1);
-      left.fill(kConfig.left.is_computed ? next : previous, step, kSteps - 1);
-      right.fill(kConfig.right.is_computed ? next : previous, step, kSteps - 1);
+      load(current, parity, step + 1);
+      left.fill(previous, step, kSteps - 1);
+      right.fill(previous, step, kSteps - 1);
+      compute(current, parity ^ 1, step, kSteps - 1);
       products.multiply(step);
     }
     tile::copy_commit();
     tile::copy_wait<kConfig.stages - 2>();
     tile::sync_block();
-    products.load(next, 0);
-    products.multiply(kSteps - 1);
     previous = current;
-    current = next;
+    current = current == kLastStage ? 0 : current + kStage;
+    parity ^= 1;
+    load(current, parity, 0);
+    products.multiply(kSteps - 1);
   }
 
   tile::allow_next_grid();

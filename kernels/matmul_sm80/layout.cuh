@@ -14,9 +14,10 @@ struct Layout {
   static constexpr int kChunk = kChunkBytes / kBytes;
   static constexpr u32 kRowBytes = kSide.along_depth ? kConfig.depth_bytes : kSide.lines * kBytes;
 
-  /// From the start of a stage.
+  /// In the first stage or slot.
   static constexpr u32 offset(u32 line, u32 depth) {
-    return (kIsLeft ? 0 : kConfig.right_at()) + swizzled(line, depth);
+    return (kSide.is_computed ? kConfig.slots_at(kIsLeft) : kConfig.staged_at(kIsLeft)) +
+           swizzled(line, depth);
   }
 
   /// The offset of the element that lies a constant number of lines and depths past another. The

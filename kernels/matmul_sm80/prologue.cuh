@@ -1,4 +1,4 @@
-// Makes one side by running a pointwise program on its way from global to shared memory.
+// Makes one side by running a pointwise program on its way to the tensor cores.
 #pragma once
 
 #include "matmul_sm80/loader.cuh"
@@ -7,42 +7,93 @@
 namespace treadle::matmul_sm80 {
 
 /// A chunk is one unit of the Program, and lies wholly inside the side or outside. The Program's
-/// outermost loop is the view, if there are two. Registers hold the inputs of the next stage to
-/// fill.
+/// outermost loop is the view, if there are two. Inputs that are not staged wait in registers.
 template <Config kConfig, bool kIsLeft, class Program, int kBatchDims>
 class Prologue {
   using Own = Chunks<kConfig, kIsLeft>;
   static constexpr Side kSide = Own::kSide;
-  static_assert(Program::kConfig.width == Own::kChunk);
+  static constexpr int kWidth = Own::kChunk;
+  static_assert(Program::kConfig.width == kWidth);
+
+  template <class A>
+  static constexpr int kInputBytes = sizeof(typename A::Stored) * kWidth;
 
  public:
   __forceinline__ Prologue(const pointwise::Operand* operands, const Tile<kBatchDims>& at)
       : operands_(operands + kSide.first_operand), at_(at) {
 #pragma unroll
-    for (int chunk = 0; chunk < Own::kCount; ++chunk) fetch(chunk, 0);
+    for (int chunk = 0; chunk < Own::kCount; ++chunk) fetch_others(chunk, 0);
   }
 
-  /// As in Loader, but the stage is written when it returns.
+  /// As in Loader, for the staged inputs.
   __forceinline__ void fill(u32 stage, int part, int parts) {
+    const u32 shared = tile::shared_address(tile::shared_memory());
 #pragma unroll
     for (int chunk = 0; chunk < Own::kCount; ++chunk) {
       if (!Own::is_due(chunk, part, parts)) continue;
-      const bool is_inside = row_of(chunk, depth_) < Own::rows_of(at_).count &&
-                             column_of(depth_) < Own::columns_of(at_).count;
-      auto pack = packed(units_[chunk].apply());
-#pragma unroll
-      for (auto& word : pack.words) word = is_inside ? word : 0;
-      in_shared<decltype(pack)>(Own::offset_of(stage + Own::first_offset(), chunk)) = pack;
-      fetch(chunk, depth_ + kConfig.depth());
+      for_each_piece(stage, chunk, [&]<class A, class Piece>(A, Piece, int piece, i32 offset) {
+        const pointwise::Operand& operand = operands_[A::kConfig.operand];
+        const auto* const first = static_cast<const typename A::Stored*>(operand.address) +
+                                  place_of(chunk, filled_).template offset<A::kConfig>(operand);
+        tile::copy_async<sizeof(Piece)>(shared + offset,
+                                        reinterpret_cast<const Piece*>(first) + piece,
+                                        is_inside(chunk, filled_) ? sizeof(Piece) : 0);
+      });
     }
-    if (part + 1 == parts) depth_ += kConfig.depth();
+    if (part + 1 == parts) filled_ += kConfig.depth();
+  }
+
+  /// Turns one of `parts` shares of the inputs in a stage into the side in a slot.
+  __forceinline__ void compute(u32 stage, u32 slot, int part, int parts) {
+#pragma unroll
+    for (int chunk = 0; chunk < Own::kCount; ++chunk) {
+      if (!Own::is_due(chunk, part, parts)) continue;
+      auto unit = units_[chunk];
+      for_each_piece(stage, chunk, [&]<class A, class Piece>(A, Piece, int piece, i32 offset) {
+        const Piece words = in_shared<Piece>(offset);
+        constexpr int kWords = sizeof(Piece) / sizeof(words.values[0]);
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) {
+          input_of<A>(unit).pack().words[piece * kWords + i] = words.values[i];
+        }
+      });
+      auto pack = packed(unit.apply());
+#pragma unroll
+      for (auto& word : pack.words) word = is_inside(chunk, computed_) ? word : 0;
+      in_shared<decltype(pack)>(Own::offset_of(slot + Own::first_offset(), chunk)) = pack;
+      fetch_others(chunk, computed_ + kConfig.depth());
+    }
+    if (part + 1 == parts) computed_ += kConfig.depth();
   }
 
  private:
-  template <class Access>
-  static __forceinline__ auto packed(
-      pointwise::Results<pointwise::List<Access>, Own::kChunk> results) {
-    return pointwise::Pack<typename Access::Stored, Own::kChunk>::of(results.of(Access{}));
+  template <class A>
+  static __forceinline__ auto& input_of(pointwise::Input<A, kWidth>& input) {
+    return input;
+  }
+
+  template <class A>
+  static __forceinline__ auto packed(pointwise::Results<pointwise::List<A>, kWidth> results) {
+    return pointwise::Pack<typename A::Stored, kWidth>::of(results.of(A{}));
+  }
+
+  /// Calls `visit(access, a piece's type, its number, its offset)` for each copy that a chunk's
+  /// staged inputs take. The threads' pieces lie side by side.
+  template <class Visit>
+  static __forceinline__ void for_each_piece(u32 stage, int chunk, const Visit& visit) {
+    i32 start = kConfig.staged_at(kIsLeft) + chunk * kConfig.threads() * kSide.input_bytes;
+    Program::Inputs::for_each([&]<class A>(A access) {
+      if constexpr (is_staged(A::kConfig, kInputBytes<A>)) {
+        using Word = typename pointwise::Pack<typename A::Stored, kWidth>::Word;
+        constexpr int kBytes = tile::lesser(kInputBytes<A>, kChunkBytes);
+        const i32 own = static_cast<i32>(stage) + tile::thread_index() * kBytes;
+#pragma unroll
+        for (int piece = 0; piece < kInputBytes<A> / kBytes; ++piece) {
+          visit(access, Run<Word, kBytes / sizeof(Word)>{}, piece, own + start);
+          start += kConfig.threads() * kBytes;
+        }
+      }
+    });
   }
 
   static __forceinline__ i32 row_of(int chunk, i32 depth) {
@@ -51,22 +102,35 @@ class Prologue {
   static __forceinline__ i32 column_of(i32 depth) {
     return Own::column() + (kSide.along_depth ? depth : 0);
   }
+  [[nodiscard]] __forceinline__ bool is_inside(int chunk, i32 depth) const {
+    return row_of(chunk, depth) < Own::rows_of(at_).count &&
+           column_of(depth) < Own::columns_of(at_).count;
+  }
 
-  /// A chunk past an edge reads the inputs of the last one inside.
-  __forceinline__ void fetch(int chunk, i32 depth) {
+  /// A chunk past an edge has the place of the last one inside.
+  [[nodiscard]] __forceinline__ auto place_of(int chunk, i32 depth) const {
     const Range rows = Own::rows_of(at_);
     const Range columns = Own::columns_of(at_);
     auto place = at_.template place<Program>(
         rows.first + tile::lesser(row_of(chunk, depth), rows.count - 1),
-        columns.first + tile::lesser(column_of(depth), columns.count - Own::kChunk));
+        columns.first + tile::lesser(column_of(depth), columns.count - kWidth));
     if constexpr (kSide.views > 1) place.at[2 + kBatchDims] = chunk / Own::kPasses;
-    units_[chunk].load({}, operands_, place);
+    return place;
+  }
+
+  __forceinline__ void fetch_others(int chunk, i32 depth) {
+    Program::Inputs::for_each([&]<class A>(A /*access*/) {
+      if constexpr (!is_staged(A::kConfig, kInputBytes<A>)) {
+        input_of<A>(units_[chunk]).load({}, operands_, place_of(chunk, depth));
+      }
+    });
   }
 
   const pointwise::Operand* operands_;
   const Tile<kBatchDims>& at_;
-  i32 depth_ = 0;
-  pointwise::Unit<Program, Own::kChunk> units_[Own::kCount];
+  /// Depths so far.
+  i32 filled_ = 0, computed_ = 0;
+  pointwise::Unit<Program, kWidth> units_[Own::kCount] = {};
 };
 
 }  // namespace treadle::matmul_sm80

@@ -79,9 +79,9 @@ class TensorProducts {
  public:
   static constexpr int kSteps = kConfig.depth_bytes / 32;
 
-  __forceinline__ void load(u32 stage, int step) {
-    left_[step % 2].load(stage + left_first_, step);
-    right_[step % 2].load(stage + right_first_, step);
+  __forceinline__ void load(u32 left_stage, u32 right_stage, int step) {
+    left_[step % 2].load(left_stage + left_first_, step);
+    right_[step % 2].load(right_stage + right_first_, step);
   }
 
   __forceinline__ void multiply(int step) {

@@ -54,9 +54,15 @@ Estimator::Side::Side(const Factor& factor)
     const int bytes = size_of(input.type);
     if (pattern == Pattern::kHost) continue;
     const int words = tile::ceil_div(bytes, 4);
-    registers += pattern == Pattern::kVector    ? tile::ceil_div(width * bytes, 4)
-                 : pattern == Pattern::kUniform ? words
-                                                : width * words;
+    if (matmul_sm80::is_staged(prologue->program.configs[i], width * bytes)) {
+      staged_bytes += width * bytes;
+    } else if (pattern == Pattern::kVector) {
+      registers += tile::ceil_div(width * bytes, 4);
+    } else {
+      registers += pattern == Pattern::kUniform ? words : width * words;
+    }
+    // Bytes are slow to convert.
+    if (bytes == 1) instructions += 4;
     if (pattern == Pattern::kScattered) instructions += 16;
     if (pattern != Pattern::kPosition && input.strides.back() * input.strides.end()[-2] != 0) {
       input_bytes += bytes;
@@ -93,7 +99,9 @@ int Estimator::registers(const Tiling& tiling) const {
   for (const bool is_left : {true, false}) {
     const matmul_sm80::Side& side = is_left ? c.left : c.right;
     total += c.chunks(side) * side.index_bytes / 4;
-    if (side.is_computed) total += c.chunks(side) * (is_left == tiling.swapped ? b_ : a_).registers;
+    if (!side.is_computed) continue;
+    total += c.chunks(side) * ((is_left == tiling.swapped ? b_ : a_).registers + 2) +
+             side.input_bytes / 4;
   }
   return total;
 }
@@ -106,6 +114,7 @@ double Estimator::cycles(const Tiling& tiling) const {
   // Of a stage.
   double fetched = 0;
   double computing = 0;
+  double moved = c.stage_bytes();
   // Of the whole problem.
   double memory = 0;
   double passes = 0;
@@ -121,6 +130,7 @@ double Estimator::cycles(const Tiling& tiling) const {
     fetched += own.lines / pieces * side.views * c.depth() * bytes;
     memory += own.elements * bytes;
     if (side.is_computed) {
+      moved += c.staged_bytes(side) + c.bytes(side);
       computing += side.lines * c.depth() * own.instructions / 128;
     } else if (own.has_prologue) {
       passes += kLaunch + own.elements * (own.input_bytes + bytes) / memory_rate;
@@ -135,13 +145,12 @@ double Estimator::cycles(const Tiling& tiling) const {
   const double together = std::min<double>(blocks, room);
   const double sums = c.left.lines * c.right.lines;
   const double read = (c.left.lines * c.right.warps + c.right.lines * c.left.warps) * c.depth_bytes;
-  const int ahead = computing > 0 ? 1 : c.stages - 1;
   // A scheduler with one warp has nothing to do while that waits.
   const double idle = together * c.threads() < 256 ? 1.2 : 1;
   const double stage =
-      idle * slowest({sums * c.depth() / rate_of(c, device_.capability) + computing,
-                      (read + c.stage_bytes()) / 128, fetched / kL2Rate,
-                      kLatency / ahead / together}) +
+      idle *
+          slowest({sums * c.depth() / rate_of(c, device_.capability) + computing,
+                   (read + moved) / 128, fetched / kL2Rate, kLatency / (c.stages - 1) / together}) +
       60 / together;
   const double stages = std::ceil(depth_ / c.depth() / tiling.parts);
   const double ends = (2 * kLatency + sums / 8) * std::ceil(blocks / together);

@@ -11,6 +11,8 @@ class Estimator {
   Estimator(const graph::MatmulProblem& problem, const runtime::DeviceFacts& device);
 
   [[nodiscard]] bool can_compute(bool is_b) const { return (is_b ? b_ : a_).has_prologue; }
+  /// What `Side::input_bytes` is if the operand is computed.
+  [[nodiscard]] int staged_bytes(bool is_b) const { return (is_b ? b_ : a_).staged_bytes; }
   /// Of a thread in the main loop.
   [[nodiscard]] int registers(const Tiling& tiling) const;
   [[nodiscard]] double cycles(const Tiling& tiling) const;
@@ -29,7 +31,7 @@ class Estimator {
     /// For each element.
     double instructions = 0, input_bytes = 0;
     /// For the inputs of a chunk.
-    int registers = 0;
+    int registers = 0, staged_bytes = 0;
   };
 
   runtime::DeviceFacts device_;

@@ -25,6 +25,7 @@ std::string text_of(const Side& side) {
       .add("index_bytes", side.index_bytes)
       .add("is_computed", side.is_computed)
       .add("first_operand", side.first_operand)
+      .add("input_bytes", side.input_bytes)
       .text();
 }
 

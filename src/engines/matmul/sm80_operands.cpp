@@ -30,7 +30,13 @@ std::optional<Region> region_of(const Factor& factor, int64_t offset) {
     values.push_back(expression.input(static_cast<int>(values.size()), input.type));
   }
   if (given) values = expression.apply(given->expression, values);
-  expression.add_result(convert(convert(values[0], view.type), factor.type));
+  codegen::Value result = convert(values[0], view.type);
+  // Storing rounds a float32 to 16 bits, which need not be done twice.
+  const codegen::Term last = expression.terms()[result.term];
+  if (is_half(factor.type) && view.type == factor.type && last.op == codegen::Op::kRound) {
+    result.term = last.arguments[0];
+  }
+  expression.add_result(convert(result, graph::held_as(factor.type)));
   region->expression = expression;
   region->outputs[0].id = graph::kSums;
   region->outputs[0].type = factor.type;

@@ -21,6 +21,7 @@ using tile::ceil_div;
 constexpr int kMostParts = 16;
 constexpr int kMostStages = 8;
 constexpr int kMostRegisters = 255;
+constexpr int kBandLines = 2048;
 
 struct Shape {
   int rows, columns, row_warps, column_warps;
@@ -59,8 +60,7 @@ Side side_of(const Factor& factor, int lines, int warps) {
   return side;
 }
 
-Config config_of(const MatmulProblem& problem, bool swapped, const Shape& shape, int depth_bytes,
-                 const DeviceFacts& device) {
+Config config_of(const MatmulProblem& problem, bool swapped, const Shape& shape, int depth_bytes) {
   Config config = {};
   config.left = side_of({problem, swapped}, shape.rows, shape.row_warps);
   config.right = side_of({problem, !swapped}, shape.columns, shape.column_warps);
@@ -70,10 +70,17 @@ Config config_of(const MatmulProblem& problem, bool swapped, const Shape& shape,
     config.scatters = problem.groups->scatter.has_value();
   }
   config.depth_bytes = depth_bytes;
-  const int share = (device.shared_bytes_per_block + kReservedBytes) / shape.blocks;
-  config.stages = std::clamp((share - kReservedBytes) / config.stage_bytes(), 3,
-                             config.uses_tensor_cores() ? 5 : 4);
   return config;
+}
+
+/// As many as fit in `bytes`, within the limits.
+int count_stages(Config config, int bytes, int least, int most) {
+  config.stages = most;
+  while (config.stages > least &&
+         config.slots_at(false) + config.slots_bytes(config.right) > bytes) {
+    --config.stages;
+  }
+  return config.stages;
 }
 
 bool is_possible(const Config& config, const DeviceFacts& device) {
@@ -108,27 +115,37 @@ Knobs Tiling::knobs() const {
 std::vector<Tiling> rank_tilings(const MatmulProblem& problem, const DeviceFacts& device) {
   const Estimator estimator(problem, device);
   std::vector<std::pair<double, Tiling>> found;
-  const auto add = [&](const Config& config, bool swapped) {
-    Tiling tiling = {config, swapped, 1, 2048 / config.left.lines};
+  const auto add = [&](const Shape& shape, Tiling tiling) {
+    Config& config = tiling.config;
+    const int share = (device.shared_bytes_per_block + kReservedBytes) / shape.blocks;
+    config.stages =
+        count_stages(config, share - kReservedBytes, 3, config.uses_tensor_cores() ? 5 : 4);
+    if (!is_possible(config, device) || estimator.registers(tiling) > kMostRegisters) return;
     for (const int parts : splits_of(problem, config)) {
       tiling.parts = parts;
-      tiling.config.is_split = parts > 1;
-      for (int computed = 0; computed < 4; ++computed) {
-        tiling.config.left.is_computed = computed % 2 == 1;
-        tiling.config.right.is_computed = computed / 2 == 1;
-        if ((estimator.can_compute(false) || !tiling.computes_a()) &&
-            (estimator.can_compute(true) || !tiling.computes_b()) &&
-            estimator.registers(tiling) <= kMostRegisters) {
-          found.emplace_back(estimator.cycles(tiling), tiling);
-        }
-      }
+      config.is_split = parts > 1;
+      found.emplace_back(estimator.cycles(tiling), tiling);
     }
+  };
+  const auto forms_of = [&](Side side, bool is_b) {
+    std::vector<Side> forms = {side};
+    side.is_computed = true;
+    side.input_bytes = estimator.staged_bytes(is_b);
+    if (estimator.can_compute(is_b)) forms.push_back(side);
+    return forms;
   };
   for (const bool swapped : {false, true}) {
     for (const Shape& shape : kShapes) {
       for (const int depth_bytes : {128, 64}) {
-        const Config config = config_of(problem, swapped, shape, depth_bytes, device);
-        if (is_possible(config, device)) add(config, swapped);
+        Config config = config_of(problem, swapped, shape, depth_bytes);
+        const std::vector<Side> rights = forms_of(config.right, !swapped);
+        for (const Side& left : forms_of(config.left, swapped)) {
+          for (const Side& right : rights) {
+            config.left = left;
+            config.right = right;
+            add(shape, {config, swapped, 1, kBandLines / left.lines});
+          }
+        }
       }
     }
   }
@@ -149,8 +166,8 @@ Tiling choose_tiling(const MatmulProblem& problem, const DeviceFacts& device, Kn
     support::refuse("no tiling of this matmul has these knobs; see Graph::candidates");
   }
   Tiling tiling = *agreeing;
-  const int room = device.shared_bytes_per_block / tiling.config.stage_bytes();
-  take_knob(knobs, "stages", tiling.config.stages, 2, std::min(room, kMostStages));
+  const int room = count_stages(tiling.config, device.shared_bytes_per_block, 2, kMostStages);
+  take_knob(knobs, "stages", tiling.config.stages, 2, room);
   take_knob(knobs, "band_rows", tiling.band_tiles, 1, 1024);
   return tiling;
 }
