@@ -265,13 +265,22 @@ def test_pointwise_work_agrees_with_pytorch_and_counts_its_bytes(kind: str) -> N
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("kind", [matmul.PLAIN, matmul.SWIGLU, matmul.GELU])
+@pytest.mark.parametrize("kind", [matmul.PLAIN, matmul.SWIGLU, matmul.GELU, matmul.SCALED])
 def test_matmul_work_agrees_with_its_peers(kind: str) -> None:
     work, result = matmul.Work(kind, 24, 48, 40, "cr"), Result("row")
     entries = matmul.entries(work, ["cublas", "torch", "cudnn"], work.inputs(device.NAME, 0))
     time_contenders(result, entries, BRIEF, device.NAME)
     assert (result.error, list(result.differences)) == (None, ["cublas", "torch"])
     assert matmul.random_work(3) == matmul.random_work(3) != matmul.random_work(4)
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_matmul_in_other_types_agrees_with_its_peers(dtype: torch.dtype) -> None:
+    work = matmul.Work(matmul.PLAIN, 32, 48, 64, "rc", dtype, allow_tf32=dtype == torch.float32)
+    result, inputs = Result("row"), work.inputs(device.NAME, 0)
+    time_contenders(result, matmul.entries(work, ["cublas", "torch"], inputs), BRIEF, device.NAME)
+    assert (result.error, list(result.differences)) == (None, ["cublas", "torch"])
 
 
 @on_cpu

@@ -10,7 +10,7 @@ _SUITES = (
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
-    "matmul", "matmul-random", "matmul-types",
+    "matmul", "matmul-random", "matmul-types", "matmul-prologues",
 )  # fmt: skip
 _PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch", "compiled", "cublas")
 

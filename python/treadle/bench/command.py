@@ -74,6 +74,7 @@ SUITES = {
     "matmul": Suite(matmul.listed_rows),
     "matmul-random": Suite(matmul.random_rows),
     "matmul-types": Suite(matmul.type_rows),
+    "matmul-prologues": Suite(matmul.prologue_rows),
 }
 
 

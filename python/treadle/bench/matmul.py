@@ -1,4 +1,4 @@
-"""Matmul, alone and with an epilogue, against cuBLAS."""
+"""Matmul, alone and with a prologue or an epilogue, against cuBLAS."""
 
 import argparse
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
 
 PLAIN, SWIGLU, GELU = "matmul", "matmul+SwiGLU", "matmul+bias+GELU"
+SCALED = "scale+matmul"
 FP8 = torch.float8_e4m3fn
 ORDERS = ("rc", "rr", "cr", "cc")
 
@@ -28,6 +29,8 @@ def _with_pytorch(kind: str, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
         return a.bfloat16() @ b.bfloat16()
     if a.dtype == torch.int8:
         return (a.double() @ b.double()).int()
+    if kind == SCALED:
+        return (a * bias[0]) @ b
     if kind == GELU:
         return functional.gelu(torch.addmm(*bias, a, b), approximate="tanh")
     return pointwise.KINDS["swiglu"].with_pytorch(a @ b) if kind == SWIGLU else a @ b
@@ -81,12 +84,17 @@ class Work:
             a, b = a.half(), b.half()
         if self.kind == PLAIN:
             return [a.to(self.dtype), b.to(self.dtype)]
+        if self.kind == SCALED:
+            return [a, b, draw(self.k)]
         # Keeps the sums where the activation bends.
         b *= self.k**-0.5
         return [a, b, draw(self.n)] if self.kind == GELU else [a, b]
 
     def _describe(self, graph: _core.Graph, inputs: Sequence[Handle]) -> list[Handle]:
         dtype = name_of(self.result_dtype)
+        if self.kind == SCALED:
+            scaled = graph.pointwise("mul", [inputs[0], inputs[2]], dtype, {})
+            return [graph.matmul(scaled, inputs[1], dtype)]
         own = dtype if self.kind == PLAIN else None
         product = graph.matmul(inputs[0], inputs[1], own, self.allow_tf32)
         if self.kind == SWIGLU:
@@ -114,7 +122,7 @@ class Work:
         return partial(function, self.kind, *inputs)
 
     def with_cublas(self, inputs: Sequence[Tensor]) -> Call:
-        """cuBLASLt fuses GELU. SwiGLU is one more pass, by Treadle's pointwise kernel."""
+        """cuBLASLt fuses GELU. Other work is one more pass, by Treadle's pointwise kernel."""
         a, b = inputs[:2]
         if self.dtype == FP8:
             one = torch.ones((), device=a.device)
@@ -123,6 +131,11 @@ class Work:
             return partial(torch._int_mm, a, b)
         if self.kind == GELU:
             return partial(torch._addmm_activation, inputs[2], a, b, use_gelu=True)
+        if self.kind == SCALED:
+            scale, (scaled,) = planned(
+                lambda graph, x: [graph.pointwise("mul", x, name_of(a.dtype), {})], inputs[::2], {}
+            )
+            return lambda: (scale(), scaled @ b)[1]
         multiply = partial(torch.mm, a, b, out=a.new_empty(self.m, self.n))
         if self.kind == PLAIN:
             return partial(_in_tf32, multiply) if self.allow_tf32 else multiply
@@ -166,6 +179,16 @@ def type_work(seed: int) -> list[Work]:
     return works
 
 
+def prologue_work(seed: int) -> list[Work]:
+    """Return products whose A is scaled by columns: three listed, and five random."""
+    random = Random(seed)
+    works = [Work(SCALED, 32768, n, 4096) for n in (64, 256, 4096)]
+    for _ in range(5):
+        m, n, k = (8 * round(2 ** random.uniform(*x) / 8) for x in [(10, 15), (4, 10), (10, 13)])
+        works.append(Work(SCALED, m, n, k))
+    return works
+
+
 def _unfit() -> Call:
     raise RefusedError("is not a peer in this suite")
 
@@ -206,3 +229,7 @@ def random_rows(args: argparse.Namespace) -> list[Row]:
 
 def type_rows(args: argparse.Namespace) -> list[Row]:
     return [_row(work, args, _brief(args)) for work in type_work(args.seed)]
+
+
+def prologue_rows(args: argparse.Namespace) -> list[Row]:
+    return [_row(work, args, _brief(args)) for work in prologue_work(args.seed)]
