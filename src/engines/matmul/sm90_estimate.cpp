@@ -17,6 +17,27 @@ double slowest(std::initializer_list<double> times) {
   return std::cbrt(std::sqrt(sum));
 }
 
+/// For each 64 sums, when two consumers work at once.
+double epilogue_time(const MatmulProblem& problem, const Config& c) {
+  const codegen::Region& epilogue = problem.epilogue;
+  const auto count = [](const auto& all) { return static_cast<double>(all.size()); };
+  const auto is_stored = [](const codegen::Access& output) {
+    return output.fold == codegen::Fold::kNone && output.id != graph::kUnstored;
+  };
+  const auto is_matrix = [](const codegen::Access& input) {
+    return input.strides.back() != 0 && input.strides.end()[-2] != 0;
+  };
+  if (c.is_split) return 6;
+  const auto direct =
+      static_cast<double>(std::ranges::count_if(epilogue.outputs, is_stored) - c.staged);
+  const auto matrices = static_cast<double>(std::ranges::count_if(epilogue.inputs, is_matrix));
+  const double operations = count(epilogue.expression.reach(epilogue.expression.results())) -
+                            count(epilogue.inputs) - count(epilogue.outputs);
+  return 1.2 + (0.6 * c.staged + 4.8 * direct + 0.5 * std::max(operations, 0.0) +
+                (c.swapped ? 16 : 4) * matrices + (c.quantization.block > 0 ? 3 : 0)) /
+                   c.products;
+}
+
 }  // namespace
 
 ExpectedTiles expect_tiles(const MatmulProblem& problem, const Config& config) {
@@ -65,17 +86,31 @@ double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& 
   // The tensor cores wait while FP8's sums are added, unless other consumers have work for them.
   const double waiting = c.consumers == 1 ? 1 : 16.0 / c.float8_columns() / (c.consumers - 1);
   const double busy = c.is_float8() ? 1 / (1 + waiting + (c.cluster() == 1 ? 0.05 : 0)) : 1;
+  // The copiers are slower than TMA, and take more power.
+  double gathered = 0;
+  for (const matmul::Side& side : {c.left(), c.right()}) {
+    if (side.is_gathered) gathered += side.slabs * side.lines;
+  }
+  const double copying = gathered * (c.grouping == matmul::Grouping::kRows ? 3.1 : 2.2);
+  const double scaling =
+      0.4 * c.left().scales() + (c.right_scale_run == 1 ? 0.5 * row_blocks * c.columns : 0);
+  // A consumer whose rows are past the group's end does nothing.
+  const bool skips = c.grouping == matmul::Grouping::kRows && !c.swapped && !c.takes_turns;
+  const double used =
+      skips ? std::min((m + 32 * c.row_blocks) / (rows * c.cluster_rows()) / 2 + 0.5, 1.0) : 1;
   const double step =
-      slowest({1.25 * row_blocks * c.columns / busy,
+      slowest({1.25 * row_blocks * c.columns * used / busy + 0.2 * gathered + scaling, copying,
                0.38 * (row_blocks * (64 + c.columns) + c.stage_bytes() / 128.0),
                4.6e-05 * from_l2 * blocks / waves, 0.0089 * c.stage_bytes(), 120.0});
   const double memory = 0.00022 * 2 * batch * (m * k + n * k + m * n);
-  const double epilogue =
-      row_blocks * c.columns * (c.staged + c.quantization.block == 0 ? 6.0 : 1.8);
+  const double epilogue = row_blocks * c.columns * epilogue_time(problem, c);
   const double start = 0.0084 * c.stage_bytes() + (c.cluster() > 1 ? 460 : 0);
   const double join = c.is_split ? 1200 + 0.00018 * 4 * batch * m * n * tiling.parts : 0;
   if (c.takes_turns) {
-    return start + slowest({waves * steps * step, memory, waves * epilogue}) + 2 * epilogue + join;
+    // A lone consumer's epilogue takes longer, and each has every second tile.
+    const double turn = (steps * step + 4 * epilogue) / 2;
+    return start + slowest({waves * steps * step, memory, (waves - 1) * turn}) + 2 * epilogue +
+           join;
   }
   return start + slowest({waves * steps * step, memory}) + waves * epilogue + join;
 }
