@@ -24,6 +24,28 @@ __forceinline__ u32 narrow_e2m1(float value) {
   return narrow_e2m1(value, [](float a, float b) { return tile::minimum(a, b); });
 }
 
+/// The codes of 4 or 8 values, as above but for NaN, and with little work for the integer
+/// unit, which has half the rate. A code is the sum of three ramps, of which one is on its slope,
+/// and adding them to 2^23 rounds it.
+template <int kCount>
+__forceinline__ u32 pack_e2m1(const float* values) {
+  constexpr float kWhole = 0x1p23F;
+  u32 signs = 0;
+  float codes[2] = {kWhole, kWhole};
+#pragma unroll
+  for (int i = kCount - 1; i >= 0; --i) {
+    signs = signs << 4 | word(values[i]) >> 28;
+    float& sum = codes[i / 4];
+    sum = tile::multiply_add(sum, 16, -15 * kWhole);
+#pragma unroll
+    for (int ramp = 0; ramp < 3; ++ramp) {
+      const float part = tile::saturate(tile::multiply_add(tile::absolute(values[i]), 0.5F, -ramp));
+      sum = tile::multiply_add(part, 4 >> ramp, sum);
+    }
+  }
+  return tile::pick_bytes(word(codes[0]), word(codes[1]), 0x5410) | (signs & 0x88888888);
+}
+
 /// Where the patches of a block's threads lie in its tile. `kLanesAlong` lanes of a warp follow
 /// each other along the lines.
 template <PatchShape kShape, int kLanesAlong>
@@ -59,31 +81,43 @@ class Patch {
       for (int v = 0; v < kVectors; ++v) vectors_[v] = window.vector(v);
       return;
     }
-#pragma unroll
+#pragma unroll 1
     for (int v = 0; v < kVectors; ++v) {
-      vectors_[v] = {};
+      Vector vector = {};
 #pragma unroll
       for (int u = 0; u < kUnits; ++u) {
         if (!window.has(v, u)) continue;
-        vectors_[v].words[u / Vector::kPerWord] |= u32{window.unit(v, u).words[0]} << shift_of(u);
+        vector.words[u / Vector::kPerWord] |= u32{window.unit(v, u).words[0]} << shift_of(u);
       }
+      push(vector);
     }
   }
 
-  __forceinline__ void store(const Tiles& tiles, const Matrices& tensor, Corner corner) const {
+  /// Leaves the patch undefined.
+  __forceinline__ void store(const Tiles& tiles, const Matrices& tensor, Corner corner) {
     const Window window(tiles, tensor, corner);
     if (window.is_whole) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) window.vector(v) = vectors_[v];
       return;
     }
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
+#pragma unroll 1
+    for (int v = 0; v < tile::lesser(kVectors, window.vectors); ++v) {
 #pragma unroll
       for (int u = 0; u < kUnits; ++u) {
         if (!window.has(v, u)) continue;
-        window.unit(v, u).words[0] = vectors_[v].words[u / Vector::kPerWord] >> shift_of(u);
+        window.unit(v, u).words[0] = vectors_[0].words[u / Vector::kPerWord] >> shift_of(u);
       }
+      push({});
+    }
+  }
+
+  /// Values that were widened before are widened again, which spares their registers.
+  __forceinline__ void forget_values() {
+#pragma unroll
+    for (Vector& vector : vectors_) {
+#pragma unroll
+      for (u32& word : vector.words) tile::make_opaque(word);
     }
   }
 
@@ -109,10 +143,9 @@ class Patch {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values[i] = kAcross ? value(i, v) : value(v, i);
       if constexpr (kIsNibble<Stored>) {
-        vectors_[v] = {};
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          vectors_[v].words[i / 8] += narrow_e2m1(values[i]) << i % 8 * 4;
+        for (int i = 0; i < kWidth; i += 8) {
+          vectors_[v].words[i / 8] = pack_e2m1<tile::lesser(kWidth, 8)>(values + i);
         }
       } else {
         vectors_[v] = Vector::of(values);
@@ -130,6 +163,13 @@ class Patch {
   using Vector = pointwise::Pack<Unit, kUnits>;
 
   static constexpr int shift_of(int unit) { return unit % Vector::kPerWord * 8 * sizeof(Unit); }
+
+  /// Drops the first vector. A loop that is not unrolled cannot index registers.
+  __forceinline__ void push(const Vector& last) {
+#pragma unroll
+    for (int v = 1; v < kVectors; ++v) vectors_[v - 1] = vectors_[v];
+    vectors_[kVectors - 1] = last;
+  }
 
   struct Window {
     Unit* first;
@@ -158,7 +198,7 @@ class Patch {
     }
   };
 
-  Vector vectors_[kVectors];
+  Vector vectors_[kVectors] = {};
 };
 
 }  // namespace treadle::quantization

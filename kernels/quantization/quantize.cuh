@@ -69,7 +69,7 @@ class Quantizer {
     }
   }
 
-  __forceinline__ void encode() const {
+  __forceinline__ void encode() {
     float maxima[kBlocks];
     if constexpr (kConfig.spans_tiles()) {
 #pragma unroll
@@ -98,6 +98,7 @@ class Quantizer {
                      scale.bits);
     }
 
+    x_.forget_values();
     Patch<Stored, kShape, kConfig.values_lie_across> values;
     values.fill([&](int i, int j) { return value(i, j) * multipliers[i % kBlocks]; });
     values.store(p_.tiles, p_.values, corner_);
@@ -167,7 +168,7 @@ __forceinline__ void quantize(const QuantizeParameters& p) {
   if (block >= p.tiles.count) return;
 
   // Going backwards first leaves in L2 the tiles that the next pass starts with.
-  const Quantizer<kConfig, Wide, Stored> quantizer(p, measures ? p.tiles.count - 1 - block : block);
+  Quantizer<kConfig, Wide, Stored> quantizer(p, measures ? p.tiles.count - 1 - block : block);
   if (measures) return quantizer.measure();
   quantizer.encode();
   if constexpr (kConfig.swizzle != Swizzle::kNone) {

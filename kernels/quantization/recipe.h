@@ -85,7 +85,7 @@ template <class Lesser>
 constexpr u32 narrow_e2m1(float value, const Lesser& lesser) {
   // The code is the least of three lines through the magnitudes. Adding 2^23 rounds each.
   constexpr float kWhole = 0x1p23F;
-  const float size = __builtin_bit_cast(float, word(value) & 0x7fffffff);
+  const float size = real(word(value) & 0x7fffffff);
   const float code = lesser(lesser(size * 2 + kWhole, size + (kWhole + 2)),
                             lesser(size * 0.5F + (kWhole + 4), kWhole + 7));
   return (word(code) & 7) | (word(value) >> 28 & 8);

@@ -19,6 +19,8 @@ __forceinline__ float maximum_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+/// To [0, 1], and NaN to 0.
+__forceinline__ float saturate(float x) { return __saturatef(x); }
 __forceinline__ float absolute(float x) { return fabsf(x); }
 __forceinline__ float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 __forceinline__ double multiply_add(double a, double b, double c) { return __fma_rn(a, b, c); }

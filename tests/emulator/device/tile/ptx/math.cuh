@@ -18,6 +18,7 @@ inline float minimum(float a, float b) { return b < a || a != a ? b : a; }
 inline float maximum_or_nan(float a, float b) {
   return a != a || b != b ? float_from_bits(0x7fffffff) : maximum(a, b);
 }
+inline float saturate(float x) { return minimum(maximum(x, 0), 1); }
 inline float absolute(float x) { return __builtin_fabsf(x); }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double multiply_add(double a, double b, double c) { return __builtin_fma(a, b, c); }
