@@ -15,7 +15,7 @@ import torch
 from harness import device
 from harness.reference import expected
 from treadle import bench
-from treadle.bench import command, matmul, norm, pointwise, report, timing
+from treadle.bench import command, matmul, norm, pointwise, quantization, report, timing
 from treadle.bench.attention import activations, cache, decode, peers, speed, training
 from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work
@@ -281,6 +281,23 @@ def test_matmul_in_other_types_agrees_with_its_peers(dtype: torch.dtype) -> None
     result, inputs = Result("row"), work.inputs(device.NAME, 0)
     time_contenders(result, matmul.entries(work, ["cublas", "torch"], inputs), BRIEF, device.NAME)
     assert (result.error, list(result.differences)) == (None, ["cublas", "torch"])
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize(
+    "name", device.sample(["nvfp4"], emulator=[], cpu=list(quantization.FORMATS))
+)
+def test_quantized_work_is_checked(name: str) -> None:
+    for is_back in (False, True):
+        result = Result("row")
+        quantization.Conversion(is_back, name, 160, 256, True).fill(result, BRIEF, device.NAME, 0)
+        assert result.error is None
+        assert 2.5 < result.bytes / (160 * 256) < 3.2
+    work, result = quantization.Product("bf16", name, 24, 48, 256), Result("row")
+    entries = work.entries(["cublas", "torch"], work.operands(device.NAME, 0))
+    time_contenders(result, entries, BRIEF, device.NAME)
+    assert (result.error, list(result.differences)) == (None, ["cublas"])
+    assert quantization.products(3) == quantization.products(3) != quantization.products(4)
 
 
 @on_cpu

@@ -9,6 +9,7 @@ import torch
 from harness import device
 from harness.device import sample
 from harness.fusion import Value
+from harness.groups import Grouped, rows_are_untouched
 from harness.quantization import (
     E2M1,
     E4M3,
@@ -159,6 +160,39 @@ def test_random_operands(seed):
     output = f.output(result)
     run_fused(f)
     assert_within(output, result.wanted, bound)
+
+
+class GroupedAndQuantized(Grouped, QuantizedFusion):
+    pass
+
+
+@pytest.mark.parametrize("seed", sample(range(10), emulator=[0], cpu=range(100)))
+def test_random_groups(seed):
+    draw, f = random.Random(seed), GroupedAndQuantized()
+    sizes, depth = [draw.choice([0, 1, 7, 150]) for _ in range(3)], draw.choice([32, 160, 256])
+    rows, kinds = sum(sizes) + 2, (drawn_kind(draw), drawn_kind(draw))
+    gather = f.indices(torch.randint(-1, 30, [rows])) if draw.random() < 0.5 else None
+    scatter = f.indices(torch.randperm(rows)) if draw.random() < 0.5 else None
+    a = lines(f, (30 if gather else rows, depth), kinds[0])
+    b = transposed(f, lines(f, (3, 48, depth), kinds[1], by_columns=draw.random() < 0.3))
+    product = f.grouped_matmul(a, b, f.offsets(sizes, first=1), gather=gather, scatter=scatter)
+    result = f.call("sub", *(f.slice(product, slice(None), slice(i, None, 2)) for i in (0, 1)))
+    output = f.output(result)
+    run_fused(f)
+    is_made = ~result.wanted.isnan()
+    bound = 2 * error_bound(a, b, *kinds).max()
+    assert ((output.cpu() - result.wanted)[is_made].abs() <= bound).all()
+    assert rows_are_untouched(output, result)
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_a_weight_gradient_dequantizes_first():
+    f = GroupedAndQuantized()
+    a, b = (f.drawn((160, width), MXFP8.transposed(), BF16) for width in (24, 40))
+    product = f.weight_gradient(a, b, f.offsets([50, 0, 110]))
+    result = f.output(product)
+    assert len(f.run().engines()) == 3
+    assert_within(result, product.wanted, error_bound(Value(a.handle, a.wanted.T), b))
 
 
 @pytest.mark.devices("cpu")

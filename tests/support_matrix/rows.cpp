@@ -84,6 +84,17 @@ Tensor product(Probe& p, Tensor a, Tensor b, const MatmulOptions& options = {}) 
   return p.graph.matmul(a, p.graph.transpose(b, {1, 0}), options);
 }
 
+Tensor quantized(Probe& p, const QuantizeOptions& options) {
+  const QuantizeResult result = p.graph.quantize(matrix(p), options);
+  p.graph.output(result.scales);
+  return result.values;
+}
+
+Tensor dequantized(Probe& p, DataType scales, std::int64_t block) {
+  return p.graph.dequantize(matrix(p), p.input({256, 256 / block}, scales),
+                            {.block = {1, block}, .type = kBFloat16});
+}
+
 }  // namespace
 
 std::vector<Row> rows() {
@@ -126,6 +137,11 @@ std::vector<Row> rows() {
     {"Matmul of bfloat16 by 8-bit weights", {kFloat8E4M3, kFloat8E5M2, kInt8}, [](Probe& p) { return product(p, p.input({256, 256}, kBFloat16), matrix(p)); }},
     {"Matmul in TF32", {kFloat32}, [](Probe& p) { return product(p, matrix(p), matrix(p), {.allow_tf32 = true}); }},
     {"Matmul with an epilogue", kHalves, [](Probe& p) { return p.graph.pointwise(kGelu, {product(p, matrix(p), matrix(p))}); }},
+
+    {"[Quantisation](quantization.md) to FP8 and FP4", {kBFloat16, kFloat16, kFloat32}, [](Probe& p) { return quantized(p, {kFloat4E2M1, kFloat8E8M0, {1, 32}}); }},
+    {"Dequantisation", {kFloat8E4M3, kFloat8E5M2, kFloat4E2M1, kInt8, kInt4}, [](Probe& p) { return dequantized(p, kFloat32, 32); }},
+    {"Matmul with 128-deep block scales", {kFloat8E4M3, kFloat8E5M2}, [](Probe& p) { return product(p, dequantized(p, kFloat32, 128), dequantized(p, kFloat32, 128)); }},
+    {"Matmul of bfloat16 by MX weights", {kFloat8E4M3, kFloat8E5M2, kFloat4E2M1}, [](Probe& p) { return product(p, p.input({256, 256}, kBFloat16), dequantized(p, kFloat8E8M0, 32)); }},
   };
   // clang-format on
 }

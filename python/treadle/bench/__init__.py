@@ -11,6 +11,7 @@ _SUITES = (
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
     "matmul", "matmul-random", "matmul-types", "matmul-prologues",
+    "quantize", "matmul-quantized",
 )  # fmt: skip
 _PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch", "compiled", "cublas")
 
