@@ -65,8 +65,8 @@ graph::DequantizeProblem without_a_scales(MatmulProblem& problem, MatmulStages& 
     values.dims.end()[-2] = problem.groups->gather_a->rows;
   }
   const bool by_columns = values.strides.end()[-2] == 1 && !problem.groups;
-  const auto stage = dequantized(values, *std::exchange(problem.a_scales, {}),
-                                 wide_type(problem.b.type, device), by_columns, stages);
+  auto stage = dequantized(values, *std::exchange(problem.a_scales, {}),
+                           wide_type(problem.b.type, device), by_columns, stages);
   problem.a = {stage.result.id, stage.result.type, problem.a.dims, stage.result.strides};
   return stage;
 }
@@ -81,8 +81,7 @@ graph::DequantizeProblem without_b_scales(MatmulProblem& problem, MatmulStages& 
       std::ranges::max(scales.first_lines) + (problem.columns() - 1) * scales.line_step + 1;
   const bool by_columns = values.strides.back() == 1 && scales.line_step == 1;
   transpose(values);
-  const auto stage =
-      dequantized(values, scales, wide_type(problem.a.type, device), by_columns, stages);
+  auto stage = dequantized(values, scales, wide_type(problem.a.type, device), by_columns, stages);
   Operand wide = stage.result;
   transpose(wide);
   for (int view = 0; view < problem.products(); ++view) {

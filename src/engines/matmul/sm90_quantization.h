@@ -9,7 +9,7 @@ namespace treadle::engines::sm90 {
 
 /// FP8 by FP8, where each stage of a line has one float32 scale.
 bool applies_scales(const graph::MatmulProblem& problem);
-matmul::Scales scales_of(const graph::BlockScales& scales);
+matmul::Scales scales_of(const graph::BlockScales& given);
 
 /// It takes whole rows of a tile, so few rows or a split depth do better without.
 bool quantizes_result(const graph::MatmulProblem& problem);
