@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tile/scalars.h"
+#include "tile/tile_layout.h"
 
 namespace treadle::narrow {
 
@@ -10,7 +11,7 @@ enum class Scales { kNone, kE4M3, kE8M0, kFloat16, kBFloat16, kFloat32 };
 
 /// Bytes of each line of weights in a stage. A line is a column of B.
 inline constexpr int kLineBytes = 128;
-/// The warps of a team take one slice of those bytes each.
+/// With mma.sync, the warps of a team take one slice of those bytes each.
 inline constexpr int kSlices = 4;
 inline constexpr int kSliceBytes = kLineBytes / kSlices;
 inline constexpr int kTeamThreads = 32 * kSlices;
@@ -27,10 +28,15 @@ struct Config {
   bool scales_are_swizzled;
   /// Lines of scales may start inside a word. Those of two bytes always count as ragged.
   bool scales_are_ragged;
+  /// Of one copy: 4, or a stage's one-byte scales of a line if they are aligned to as many.
+  int scale_copy_bytes;
   int products;
   bool is_split;
   bool is_grouped, gathers, scatters;
   bool reads_once;
+  bool prefetches;
+  /// Only if it `scales_weights`. Then each warp has one tile, and the whole depth of a stage.
+  bool uses_wgmma;
   /// What a block takes at a time: blocks of rows, by tiles of each view of B.
   int row_blocks, tiles;
   int teams;
@@ -45,20 +51,29 @@ struct Config {
   [[nodiscard]] constexpr int rows() const { return kBlockRows * row_blocks; }
   [[nodiscard]] constexpr int columns() const { return kTileLines * tiles; }
   [[nodiscard]] constexpr int lines() const { return products * columns(); }
-  [[nodiscard]] constexpr int team_tiles() const { return tile::ceil_div(products * tiles, teams); }
-  [[nodiscard]] constexpr int consumer_threads() const { return teams * kTeamThreads; }
-  [[nodiscard]] constexpr int threads() const { return kLoaderThreads + consumer_threads(); }
-  [[nodiscard]] constexpr int consumer_registers() const {
-    if (teams == 2)
-      return gathers ? 216 : scale_words() * lines() <= 4 * kLoaderThreads ? 232 : 224;
-    return teams == 1 ? 255 : gathers ? 144 : 152;
+  [[nodiscard]] constexpr int warp_tiles() const {
+    return uses_wgmma ? 1 : tile::ceil_div(products * tiles, teams);
   }
-  /// After a consumer's sums, a stage's weights and scales, a run of A, and addresses.
+  /// Addends of each sum when the products end.
+  [[nodiscard]] constexpr int addends() const { return uses_wgmma ? 1 : kSlices; }
+  [[nodiscard]] constexpr int consumer_threads() const { return teams * kTeamThreads; }
+  [[nodiscard]] constexpr int threads() const {
+    return kLoaderThreads * (uses_wgmma ? 2 : 1) + consumer_threads();
+  }
+  [[nodiscard]] constexpr bool moves_registers() const { return teams > (uses_wgmma ? 2 : 1); }
+  [[nodiscard]] constexpr int consumer_registers() const {
+    if (!moves_registers()) return tile::lesser(65536 / threads() / 8 * 8, 255);
+    if (uses_wgmma) return 120;
+    if (teams > 2) return gathers ? 144 : 152;
+    return gathers ? 216 : scale_words() * lines() <= 4 * kLoaderThreads ? 232 : 224;
+  }
+  /// After a consumer's sums, weights, scales, elements of A and addresses.
   [[nodiscard]] constexpr int spare_registers() const {
     const int scaling = !scales_sums() ? 0 : scale_size() == 2 ? 44 : 28;
-    const int others = 40 + scaling + (is_grouped ? 16 : 0);
-    return tile::lesser(consumer_registers(), 224) - (4 * row_blocks + 6) * team_tiles() -
-           4 * row_blocks - others;
+    const int operands = uses_wgmma ? 36 : 6 * warp_tiles() + 4 * row_blocks + scaling;
+    const int others = 40 + (is_grouped ? 16 : 0);
+    return tile::lesser(consumer_registers(), 224) - 4 * row_blocks * warp_tiles() - operands -
+           others;
   }
 
   /// Whether every weight times every scale is exact in 16 bits. If not, sums are scaled.
@@ -82,27 +97,27 @@ struct Config {
     return scale_size() > 1 ? count : count * scale_size() / 4 + (scales_are_ragged ? 1 : 0);
   }
 
-  // A stage has the weights, the rows of A and the scales.
+  // A stage has the weights, the rows of A as a tile of tile_layout.h, and the scales.
   [[nodiscard]] constexpr int row_bytes() const { return 2 * stage_depth(); }
+  [[nodiscard]] constexpr int panels() const { return stage_depth() / tile::kPanelColumns; }
+  [[nodiscard]] constexpr int panel_bytes() const { return rows() * tile::kPanelRowBytes; }
   [[nodiscard]] constexpr int rows_at() const { return lines() * kLineBytes; }
   [[nodiscard]] constexpr int scales_at() const { return rows_at() + rows() * row_bytes(); }
   [[nodiscard]] constexpr int stage_bytes() const {
     return tile::round_up(scales_at() + 4 * scale_words() * lines(), 1024);
   }
-  /// Odd rows of A have their 16-byte chunks' numbers XORed with this, against bank conflicts.
-  [[nodiscard]] constexpr int odd_row_swizzle() const {
-    return is_packed() && !scales_sums() ? 1 : 4;
-  }
+  /// Whether the lanes of a quad read neighbouring chunks of a row of A, and not every other one.
+  [[nodiscard]] constexpr bool reads_whole_runs() const { return !is_packed() || scales_sums(); }
 
-  // After the stages: a round's sums by slice, row and line, the scales' values, and the barriers.
+  // After the stages: a round's sums by addend, row and line, the scales' values, and the barriers.
   [[nodiscard]] constexpr int round_rows() const { return kBlockRows * round_blocks; }
-  [[nodiscard]] constexpr int sum_pitch() const { return lines() + 4; }
+  [[nodiscard]] constexpr int sum_pitch() const { return lines() + (reads_whole_runs() ? 8 : 4); }
   [[nodiscard]] constexpr int sums_at() const { return stages * stage_bytes(); }
   [[nodiscard]] constexpr int table_at() const {
-    return sums_at() + 4 * kSlices * round_rows() * sum_pitch();
+    return sums_at() + 4 * addends() * round_rows() * sum_pitch();
   }
   [[nodiscard]] constexpr int barriers_at() const { return table_at() + 4 * 256; }
-  [[nodiscard]] constexpr int shared_bytes() const { return barriers_at() + 16 * kMostStages; }
+  [[nodiscard]] constexpr int shared_bytes() const { return barriers_at() + 32 * kMostStages; }
 };
 
 }  // namespace treadle::narrow

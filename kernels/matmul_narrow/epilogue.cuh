@@ -1,8 +1,8 @@
-// Adds up the slices' sums through shared memory, in a fixed order, and runs the epilogue on them.
+// Adds up any slices' sums through shared memory, in a fixed order, and runs the epilogue on them.
 // That takes a round for every few rows, so that the memory is left to the stages.
 #pragma once
 
-#include "matmul_narrow/products.cuh"
+#include "matmul_narrow/consumer.cuh"
 #include "pointwise/unit.cuh"
 
 namespace treadle::narrow {
@@ -84,14 +84,16 @@ class Epilogue {
   }
 
   __forceinline__ void share(const Sums<kConfig>& sums, int first_block) const {
-    const int own = sum_at(own_.slice, own_.lane % 4 * 2, own_.line()) - sum_at(0, 0, 0);
+    const int own =
+        sum_at(own_.slice(), Own::block_row(own_.lane % 4 * 2), own_.line()) - sum_at(0, 0, 0);
 #pragma unroll
-    for (int tile = 0; tile < kConfig.team_tiles(); ++tile) {
+    for (int tile = 0; tile < kConfig.warp_tiles(); ++tile) {
       if (!own_.has_tile(tile)) break;
 #pragma unroll
       for (int i = 0; i < 4 * kConfig.round_blocks; ++i) {
         if (first_block + i / 4 >= kConfig.row_blocks) break;
-        const int at = sum_at(0, i / 4 * kBlockRows + i % 2, Own::line_after(tile, i / 2 % 2));
+        const int at =
+            sum_at(0, i / 4 * kBlockRows + Own::block_row(i % 2), Own::line_after(tile, i / 2 % 2));
         shared_at<float>(own + at) = sums[tile][first_block + i / 4][i % 4];
       }
     }
@@ -119,7 +121,7 @@ class Epilogue {
 #pragma unroll
     for (int view = 0; view < kConfig.products; ++view) {
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
+      for (int slice = 0; slice < kConfig.addends(); ++slice) {
         const auto part = shared_at<tile::Floats<kWidth>>(
             sum_at(slice, spot.row, view * kConfig.columns() + spot.column));
 #pragma unroll

@@ -26,9 +26,45 @@ __forceinline__ T& shared_at(int offset) {
   return *reinterpret_cast<T*>(tile::shared_memory() + offset);
 }
 
+/// Where a stage has eight elements of a row of A.
+template <Config kConfig>
+__forceinline__ u32 row_chunk_at(u32 row, u32 chunk) {
+  return kConfig.rows_at() + chunk / 8 * kConfig.panel_bytes() + row * tile::kPanelRowBytes +
+         16 * (chunk % 8 ^ row % 8);
+}
+
 template <Config kConfig>
 __forceinline__ tile::Ring<kConfig.stages> ring() {
   return {tile::shared_address(tile::shared_memory()) + kConfig.barriers_at()};
+}
+
+/// Signals that a stage's rows of A are in the order of the weights. It has no empty barriers.
+template <Config kConfig>
+__forceinline__ tile::Ring<kConfig.stages> reordered() {
+  return ring<kConfig>()[1];
+}
+
+/// Without groups.
+template <Config kConfig, int kBatchDims>
+__forceinline__ Item<kBatchDims> item_at(const Parameters& p, i32 index) {
+  Item<kBatchDims> item;
+  item.row = p.row_items.remainder(index) * kConfig.rows();
+  item.row_end = p.rows;
+  i32 outer = p.row_items.divide(index);
+  item.column = p.column_items.remainder(outer) * kConfig.columns();
+  outer = p.column_items.divide(outer);
+#pragma unroll
+  for (int i = 0; i < kBatchDims; ++i) {
+    item.batch[i] = p.batch[i].remainder(outer);
+    outer = p.batch[i].divide(outer);
+  }
+  item.depth_begin = 0;
+  item.depth_end = p.depth;
+  if constexpr (kConfig.is_split) {
+    item.depth_begin = item.batch[kBatchDims - 1] * p.part_depth;
+    item.depth_end = tile::lesser(item.depth_begin + p.part_depth, p.depth);
+  }
+  return item;
 }
 
 template <Config kConfig, int kBatchDims, class Visit>
@@ -56,24 +92,7 @@ template <Config kConfig, int kBatchDims, class Visit>
 requires(!kConfig.is_grouped) __forceinline__ void for_each_item(const Parameters& p, Visit visit) {
 #pragma unroll 1
   for (i32 index = tile::block_index(); index < p.items; index += tile::block_count()) {
-    Item<kBatchDims> item;
-    item.row = p.row_items.remainder(index) * kConfig.rows();
-    item.row_end = p.rows;
-    i32 outer = p.row_items.divide(index);
-    item.column = p.column_items.remainder(outer) * kConfig.columns();
-    outer = p.column_items.divide(outer);
-#pragma unroll
-    for (int i = 0; i < kBatchDims; ++i) {
-      item.batch[i] = p.batch[i].remainder(outer);
-      outer = p.batch[i].divide(outer);
-    }
-    item.depth_begin = 0;
-    item.depth_end = p.depth;
-    if constexpr (kConfig.is_split) {
-      item.depth_begin = item.batch[kBatchDims - 1] * p.part_depth;
-      item.depth_end = tile::lesser(item.depth_begin + p.part_depth, p.depth);
-    }
-    visit(item);
+    visit(item_at<kConfig, kBatchDims>(p, index));
   }
 }
 

@@ -1,5 +1,5 @@
-// Fills the stages: the weights by TMA, and by cp.async the rows of A and the scales, which TMA
-// could not gather or would need aligned.
+// Fills the stages. TMA brings the weights, and the rows of A unless they are gathered. Those and
+// the scales, which TMA would need aligned, come by cp.async.
 #pragma once
 
 #include "matmul_narrow/items.cuh"
@@ -23,7 +23,8 @@ class WeightLoader {
   }
 
   __forceinline__ void load(u32 stage, i32 depth, u32 full) const {
-    tile::mbarrier_arrive_expecting(full, kConfig.lines() * kLineBytes);
+    tile::mbarrier_arrive_expecting(full,
+                                    kConfig.gathers ? kConfig.rows_at() : kConfig.scales_at());
 #pragma unroll
     for (int view = 0; view < kConfig.products; ++view) {
       const tile::RowBox& box = boxes_[view];
@@ -42,44 +43,61 @@ class WeightLoader {
   tile::RowBox boxes_[kConfig.products];
 };
 
-/// Rows past the end are not written. What lies there reaches only their own sums.
 template <Config kConfig>
 class RowLoader {
+ public:
+  template <class Item>
+  __forceinline__ RowLoader(const Parameters& p, const Item& item)
+      : map_(p.row_map),
+        box_(tile::row_box({p.a.row_stride / 2, kConfig.rows()}, item.start_in(p.a.batch) / 2,
+                           item.row, item.row_end)) {}
+
+  __forceinline__ void load(u32 stage, i32 depth, int panel, u32 full) const {
+    tile::tma_load(stage + kConfig.rows_at() + panel * kConfig.panel_bytes(), map_,
+                   {depth + panel * tile::kPanelColumns, 0, box_.row, box_.fine, box_.coarse},
+                   full);
+  }
+
+ private:
+  const tile::TensorMap& map_;
+  tile::RowBox box_;
+};
+
+/// Rows past the end are not written. What lies there reaches only their own sums.
+template <Config kConfig>
+class RowGatherer {
   static constexpr int kChunks = kConfig.row_bytes() / 16;
   static constexpr int kRowStep = kLoaderThreads / kChunks;
   static constexpr int kCopies = kConfig.rows() / kRowStep;
 
  public:
   template <class Item>
-  __forceinline__ RowLoader(const Parameters& p, const Item& item) : p_(p) {
-    const u32 thread = tile::thread_index();
-    const int row = thread / kChunks;
-    const int chunk = thread % kChunks;
-    source_ = p.a.address + item.start_in(p.a.batch) + 16 * chunk;
-    destination_ = kConfig.rows_at() + row * kConfig.row_bytes() +
-                   16 * (chunk ^ row % 2 * kConfig.odd_row_swizzle());
-    own_depth_ = 8 * chunk;
-    rows_left_ = item.row_end - item.row - row;
+  __forceinline__ RowGatherer(const Parameters& p, const Item& item) : p_(p) {
     if constexpr (kConfig.gathers) {
+      const u32 thread = tile::thread_index();
+      const int row = thread / kChunks;
+      const int chunk = thread % kChunks;
+      source_ = p.a.address + 16 * chunk;
+      destination_ = row_chunk_at<kConfig>(row, chunk);
+      own_depth_ = 8 * chunk;
+      rows_left_ = item.row_end - item.row - row;
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
         gathered_[i] = p.gather[tile::lesser(item.row + row + i * kRowStep, item.row_end - 1)];
       }
-    } else {
-      source_ += i64{item.row + row} * p.a.row_stride;
     }
   }
 
   template <bool kIsInside>
   __forceinline__ void load(u32 stage, i32 depth) const {
     const int bytes = kIsInside ? 16 : 2 * tile::clamp(p_.depth - depth - own_depth_, 0, 8);
-    const u8* const source = bytes > 0 ? source_ + 2U * depth : source_ - 2 * own_depth_;
+    const u8* const source = bytes > 0 ? source_ + 2U * depth : p_.a.address;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const int row = i * kRowStep;
       if (row >= rows_left_) continue;
-      const i32 from = kConfig.gathers ? gathered_[i] : row;
-      tile::copy_async<16>(stage + destination_ + row * kConfig.row_bytes(),
+      const i32 from = gathered_[i];
+      tile::copy_async<16>(stage + (destination_ ^ row % 8 * 16) + row * tile::kPanelRowBytes,
                            source + i64{tile::greater(from, 0)} * p_.a.row_stride,
                            from < 0 ? 0 : bytes);
     }
@@ -87,10 +105,10 @@ class RowLoader {
 
  private:
   const Parameters& p_;
-  const u8* source_;
-  u32 destination_;
-  i32 own_depth_, rows_left_;
-  i32 gathered_[kCopies];
+  const u8* source_ = nullptr;
+  u32 destination_ = 0;
+  i32 own_depth_ = 0, rows_left_ = 0;
+  i32 gathered_[kCopies] = {};
 };
 
 /// Of the first scale of a column of one view, from its batch's first.
@@ -110,17 +128,17 @@ __forceinline__ u32 scale_line_offset(const ScaleLines& scales, int view, i32 co
 /// line become zero bytes, which no format takes for NaN.
 template <Config kConfig>
 class ScaleLoader {
-  static constexpr int kWords = tile::greater(kConfig.scale_words(), 1);
-
-  static constexpr int kLineStep = kLoaderThreads / kWords;
+  static constexpr int kBytes = kConfig.scale_copy_bytes;
+  static constexpr int kPieces = tile::greater(4 * kConfig.scale_words() / kBytes, 1);
+  static constexpr int kLineStep = kLoaderThreads / kPieces;
   static constexpr int kCopies = tile::ceil_div(kConfig.lines(), kLineStep);
 
  public:
   template <class Item>
   __forceinline__ ScaleLoader(const Parameters& p, const Item& item) : scales_(p.scales) {
     const u32 thread = tile::thread_index();
-    word_ = thread % kWords;
-    const int first_line = thread / kWords;
+    piece_ = thread % kPieces;
+    const int first_line = thread / kPieces;
     const i64 start = item.start_in(scales_.batch);
     const u32 spill = kConfig.scales_are_ragged ? start & 3 : 0;
     source_ = scales_.address + start - spill;
@@ -136,38 +154,61 @@ class ScaleLoader {
   template <bool kIsInside>
   __forceinline__ void load(u32 stage, i32 depth) const {
     constexpr int kSize = kConfig.scale_size();
-    // The first scale of this thread's word, and its distance from the line's.
+    // The first scale of this thread's piece, and its distance from the line's.
     i32 first = 0;
     u32 distance = 0;
     if constexpr (kSize > 1) {
-      first = scales_.block_depth.divide(depth + word_ * kConfig.scale_depth());
+      first = scales_.block_depth.divide(depth + piece_ * kConfig.scale_depth());
       distance = first * scales_.depth_stride;
     } else {
-      first = static_cast<u32>(depth) / kConfig.scale_depth() + 4 * word_;
+      first = static_cast<u32>(depth) / kConfig.scale_depth() + kBytes * piece_;
       distance = kConfig.scales_are_swizzled ? first * 128 : first;
     }
-    const int left = kIsInside ? 4 : scales_.count - first;
-    const u32 destination = stage + kConfig.scales_at() + 4 * tile::thread_index();
+    const int left = kIsInside ? kBytes : scales_.count - first;
+    const u32 destination = stage + kConfig.scales_at() + kBytes * tile::thread_index();
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const u32 offset = offsets_[i] + distance;
       const int before = kConfig.scales_are_ragged ? offset & 3 : 0;
-      const int bytes = kSize == 1 ? tile::clamp(before + left, 0, 4)
+      const int bytes = kSize == 1 ? tile::clamp(before + left, 0, kBytes)
                         : left > 0 ? before + kSize
                                    : 0;
-      const int copies = tile::lesser(kLineStep, kConfig.lines() - i * kLineStep) * kWords;
+      const int copies = tile::lesser(kLineStep, kConfig.lines() - i * kLineStep) * kPieces;
       if (copies < kLoaderThreads && tile::thread_index() >= copies) continue;
-      tile::copy_async<4>(destination + 4 * kWords * kLineStep * i,
-                          bytes > 0 ? source_ + distance + offsets_[i] - before : source_, bytes);
+      tile::copy_async<kBytes>(destination + kBytes * kPieces * kLineStep * i,
+                               bytes > 0 ? source_ + distance + offsets_[i] - before : source_,
+                               bytes);
     }
   }
 
  private:
   const ScaleLines& scales_;
   const u8* source_;
-  int word_;
+  int piece_;
   u32 offsets_[kCopies];
 };
+
+/// Brings the first stage into L2 while TMA fetches its maps. Each of `threads` calls it.
+template <Config kConfig, int kBatchDims>
+__forceinline__ void prefetch_first_stage(const Parameters& p, u32 thread, int threads) {
+  const auto item = item_at<kConfig, kBatchDims>(p, tile::block_index());
+  constexpr int kPiece = 64;
+  const u32 line_bytes = p.depth >> kConfig.is_packed();
+  for (u32 i = thread; i < kConfig.rows_at() / kPiece; i += threads) {
+    const u32 line = i / (kLineBytes / kPiece);
+    const i64 view = line < kConfig.columns() ? p.b.view_offsets[0] : p.b.view_offsets[1];
+    const i32 column = item.column + line % kConfig.columns();
+    const u32 byte = (item.depth_begin >> kConfig.is_packed()) + i * kPiece % kLineBytes;
+    if (column >= p.columns || byte >= line_bytes) continue;
+    tile::prefetch(p.b.address + 2 * (item.start_in(p.b.batch) + view + column * p.b.line_stride) +
+                   byte);
+  }
+  const i32 row = item.row + thread / (kConfig.row_bytes() / kPiece);
+  const i32 depth = item.depth_begin + thread * kPiece % kConfig.row_bytes() / 2;
+  if (row < item.row_end && depth < p.depth) {
+    tile::prefetch(p.a.address + item.start_in(p.a.batch) + i64{row} * p.a.row_stride + 2 * depth);
+  }
+}
 
 template <Config kConfig, int kBatchDims>
 __forceinline__ void load_items(const Parameters& p, int warp) {
@@ -178,6 +219,7 @@ __forceinline__ void load_items(const Parameters& p, int warp) {
   for_each_item<kConfig, kBatchDims>(p, [&](const Item<kBatchDims>& item) {
     const WeightLoader<kConfig> weights(p, item);
     const RowLoader<kConfig> rows(p, item);
+    const RowGatherer<kConfig> gathered(p, item);
     const ScaleLoader<kConfig> scales(p, item);
 #pragma unroll 1
     for (i32 depth = item.depth_begin; depth < item.depth_end; depth += kConfig.stage_depth()) {
@@ -186,10 +228,12 @@ __forceinline__ void load_items(const Parameters& p, int warp) {
       const u32 full = ring<kConfig>().full(at);
       ring<kConfig>().sleep_until_empty(at);
       if (warp == 0 && tile::elect_one()) weights.load(stage, depth, full);
+      if (!kConfig.gathers && warp < kConfig.panels() && tile::elect_one())
+        rows.load(stage, depth, warp, full);
       const auto copy = [&]<bool kIsInside> {
         if constexpr (kConfig.scales != Scales::kNone)
           scales.template load<kIsInside>(stage, depth);
-        rows.template load<kIsInside>(stage, depth);
+        if constexpr (kConfig.gathers) gathered.template load<kIsInside>(stage, depth);
       };
       // Clipping takes most of a copy's instructions, and only the end of the depth needs it.
       if (depth + kReach <= p.depth) {

@@ -29,6 +29,7 @@ struct Activations {
 
 /// Reached through a map of tile/row_window.h, so all counts are of 16-bit units.
 struct WeightLines {
+  const u8* address;
   i64 line_stride;
   i64 view_offsets[2];
   BatchStrides batch;
@@ -46,7 +47,7 @@ struct ScaleLines {
 };
 
 struct Parameters {
-  tile::TensorMap weight_map;
+  tile::TensorMap weight_map, row_map;
   i32 rows, columns, depth;
   i32 part_depth;
   /// Items run through the rows first, so that those in flight share their weights in L2.

@@ -55,10 +55,12 @@ TEST_P(ShippedNarrowKernels, CompileWithoutFaults) {
   for (const NarrowTiling& tiling : rank_narrow_tilings(problem, 132)) {
     const narrow::Config& config = tiling.config;
     const bool is_tight = config.tiles % config.teams == 0 &&
-                          (config.spare_registers() < 12 || config.lines() == 256);
+                          (config.spare_registers() < 12 || config.lines() == 256 ||
+                           (config.uses_wgmma && config.teams > 1));
     if (compiled > 0 && (config.is_split || (!is_tight && !shipped::wants_all_kernels()))) continue;
     const std::string label =
-        support::concat(config.rows(), 'x', config.columns(), " by ", config.teams, " teams");
+        support::concat(config.rows(), 'x', config.columns(), " by ", config.teams, " teams",
+                        config.uses_wgmma ? " with wgmma" : "");
     shipped::expect_no_faults(label, NarrowKernel(problem, config).request.source);
     ++compiled;
     if (!shipped::wants_more_kernels()) break;

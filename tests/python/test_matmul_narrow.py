@@ -109,7 +109,7 @@ def test_every_code_by_every_scale_is_exact(form: Format, dtype: torch.dtype) ->
     scales = scales[:, None].repeat(1, form.scale_shape(codes.shape)[1] * scale_type.itemsize)
     b = f.transpose(f.scaled(form, codes, scales.view(scale_type)), [1, 0])
     f.output(f.matmul(f.input(torch.ones(1, depth, dtype=dtype)), b))
-    f.check_narrow()
+    f.check_narrow(**({"wgmma": 1} if form.scales == E4M3 and dtype == FP16 else {}))
 
 
 @pytest.mark.parametrize(
@@ -128,20 +128,29 @@ def test_formats_with_ragged_edges(form: Format, dtype: torch.dtype) -> None:
 
 
 TILINGS = [
-    {"rows": 16, "columns": 112, "teams": 2, "parts": 2, "stages": 2},
+    {"rows": 16, "columns": 112, "teams": 2, "parts": 2, "stages": 2, "prefetch": 1},
     {"rows": 8, "columns": 16, "teams": 1, "parts": 1},
     {"rows": 24, "columns": 160, "teams": 3, "parts": 1},
     {"rows": 64, "columns": 96, "teams": 2, "parts": 3},
     {"rows": 40, "columns": 32, "teams": 1, "parts": 1},
     {"rows": 16, "columns": 256, "teams": 2, "parts": 1},
 ]
+WGMMA_TILINGS = [
+    {"wgmma": 1, "rows": 24, "columns": 128, "parts": 1, "stages": 2},
+    {"wgmma": 1, "rows": 64, "columns": 128, "parts": 3},
+    {"wgmma": 1, "rows": 8, "columns": 64, "parts": 1},
+    {"wgmma": 1, "rows": 32, "columns": 192, "parts": 1},
+]
 
 
 @pytest.mark.parametrize(
     ("knobs", "form"),
     sample(
-        list(itertools.product(TILINGS, [replace(NVFP4, is_swizzled=True), FP8_BLOCKS])),
-        emulator=[(TILINGS[0], replace(NVFP4, is_swizzled=True))],
+        [
+            *itertools.product(TILINGS, [replace(NVFP4, is_swizzled=True), FP8_BLOCKS]),
+            *itertools.product(WGMMA_TILINGS, [NVFP4, MXFP4]),
+        ],
+        emulator=[(TILINGS[0], replace(NVFP4, is_swizzled=True)), (WGMMA_TILINGS[0], NVFP4)],
     ),
     ids=str,
 )
@@ -166,7 +175,7 @@ def test_gated_views_meet_in_the_epilogue(form: Format, is_interleaved: bool) ->
     ]
     gate, up = (f.slice(c, slice(None), half) for half in halves)
     f.output(f.call("sub", f.call("relu", gate), up))
-    f.check_narrow(parts=1)
+    f.check_narrow(parts=1, wgmma=int(form == MXFP4))
 
 
 @pytest.mark.parametrize(
@@ -186,7 +195,7 @@ def test_groups_of_rows(form: Format, is_routed: bool) -> None:
     a, b = f.rows((11 if is_routed else rows, depth)), f.weights(form, (3, columns, depth))
     c = f.grouped_matmul(a, b, f.offsets(sizes, 2), bias=f.rows((3, columns)), **routing)
     result = f.output(c)
-    f.check_narrow(rows=8)
+    f.check_narrow(rows=8, wgmma=int(form == NVFP4))
     assert rows_are_untouched(result, c)
 
 

@@ -36,12 +36,15 @@ std::string text_of(const Config& config) {
       .add("is_bfloat16", config.is_bfloat16)
       .add("scales_are_swizzled", config.scales_are_swizzled)
       .add("scales_are_ragged", config.scales_are_ragged)
+      .add("scale_copy_bytes", config.scale_copy_bytes)
       .add("products", config.products)
       .add("is_split", config.is_split)
       .add("is_grouped", config.is_grouped)
       .add("gathers", config.gathers)
       .add("scatters", config.scatters)
       .add("reads_once", config.reads_once)
+      .add("prefetches", config.prefetches)
+      .add("uses_wgmma", config.uses_wgmma)
       .add("row_blocks", config.row_blocks)
       .add("tiles", config.tiles)
       .add("teams", config.teams)
@@ -55,6 +58,7 @@ class NarrowMatmul final : public Executable {
  public:
   NarrowMatmul(const MatmulProblem& problem, const NarrowTiling& tiling, int device)
       : weight_map_(weight_map_of(problem, tiling.config.columns())),
+        row_map_(row_map_of(problem, tiling.config.rows())),
         a_(problem.a.id),
         b_(problem.b.id),
         scales_(problem.b_scales ? problem.b_scales->scales.id : -1),
@@ -94,7 +98,7 @@ class NarrowMatmul final : public Executable {
   }
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
-    int bytes = operand.id == a_ || operand.id == b_ ? 16 : operand.id == scales_ ? 4 : 1;
+    int bytes = operand.id == a_ || operand.id == b_ || operand.id == scales_ ? 16 : 1;
     for (std::size_t i = 0; i < program_.accesses.size(); ++i) {
       if (program_.accesses[i].id == operand.id &&
           program_.configs[i].pattern == Pattern::kVector) {
@@ -107,6 +111,8 @@ class NarrowMatmul final : public Executable {
   void run(const Execution& execution) const override {
     Launch p = parameters_;
     weight_map_.encode(execution.addresses[b_], p.weight_map);
+    row_map_.encode(execution.addresses[a_], p.row_map);
+    p.b.address = static_cast<const tile::u8*>(execution.addresses[b_]);
     p.a.address = static_cast<const tile::u8*>(execution.addresses[a_]);
     if (scales_ >= 0) p.scales.address = static_cast<const tile::u8*>(execution.addresses[scales_]);
     program_.bind(p.operands, execution);
@@ -122,7 +128,7 @@ class NarrowMatmul final : public Executable {
   using Launch = narrow::Launch<codegen::kMostInputs + codegen::kMostOutputs>;
 
   Launch parameters_ = {};
-  RowWindowMap weight_map_;
+  RowWindowMap weight_map_, row_map_;
   int a_, b_, scales_;
   std::optional<graph::Groups> groups_;
   std::optional<GroupTableLaunch> table_;

@@ -56,11 +56,10 @@ narrow::BatchStrides batch_strides_of(const Operand& operand, int unit_bytes = 1
   return strides;
 }
 
-bool are_ragged(const BlockScales& blocks) {
-  const Operand& scales = blocks.scales;
-  const auto is_odd = [](int64_t bytes) { return bytes % 4 != 0; };
-  return size_of(scales.type) == 2 || (!blocks.is_swizzled && is_odd(stride_of(scales, -2))) ||
-         std::ranges::any_of(batch_strides_of(scales).values, is_odd);
+bool are_aligned(const BlockScales& blocks, int bytes) {
+  const auto is_aligned = [bytes](int64_t stride) { return stride % bytes == 0; };
+  return (blocks.is_swizzled || is_aligned(stride_of(blocks.scales, -2))) &&
+         std::ranges::all_of(batch_strides_of(blocks.scales).values, is_aligned);
 }
 
 bool has_aligned_lines(const MatmulProblem& problem) {
@@ -107,6 +106,14 @@ std::optional<std::string> decline_scales(const MatmulProblem& problem, const Bl
   return std::nullopt;
 }
 
+RowWindowMap map_of(int64_t rows, int64_t halves, tile::RowWindow window) {
+  graph::SequenceOperand matrix = {};
+  matrix.type = DataType::kFloat16;
+  matrix.dims = {1, 1, rows, halves};
+  matrix.strides = {0, 0, window.row_stride, 1};
+  return {matrix, window, 1};
+}
+
 }  // namespace
 
 std::optional<std::string> decline_narrow_weights(const MatmulProblem& problem) {
@@ -127,7 +134,13 @@ narrow::Config narrow_formats(const MatmulProblem& problem) {
   config.scales = scales_of(problem);
   config.is_bfloat16 = problem.a.type == DataType::kBFloat16;
   config.scales_are_swizzled = problem.b_scales && problem.b_scales->is_swizzled;
-  config.scales_are_ragged = problem.b_scales && are_ragged(*problem.b_scales);
+  config.scales_are_ragged =
+      problem.b_scales && (config.scale_size() == 2 || !are_aligned(*problem.b_scales, 4));
+  const int stage_bytes = 4 * config.scale_words();
+  const bool in_one_copy = problem.b_scales && config.scale_size() == 1 &&
+                           !config.scales_are_swizzled && !config.scales_are_ragged &&
+                           are_aligned(*problem.b_scales, stage_bytes);
+  config.scale_copy_bytes = in_one_copy ? stage_bytes : 4;
   config.products = problem.products();
   config.is_grouped = problem.groups.has_value();
   config.gathers = problem.groups && problem.groups->gather_a;
@@ -162,18 +175,19 @@ narrow::ScaleLines scale_lines_of(const MatmulProblem& problem) {
 narrow::WeightLines weight_lines_of(const MatmulProblem& problem) {
   const int per_unit = 16 / bits_in(problem.b.type);
   return {
+      .address = nullptr,
       .line_stride = stride_of(problem.b, -1) / 2,
       .view_offsets = {problem.b_offsets.front() / per_unit, problem.b_offsets.back() / per_unit},
       .batch = batch_strides_of(problem.b, 2)};
 }
 
 RowWindowMap weight_map_of(const MatmulProblem& problem, int box_lines) {
-  const int64_t line_stride = weight_lines_of(problem).line_stride;
-  graph::SequenceOperand lines = {};
-  lines.type = DataType::kFloat16;
-  lines.dims = {1, 1, problem.columns(), problem.depth() * bits_in(problem.b.type) / 16};
-  lines.strides = {0, 0, line_stride, 1};
-  return {lines, {line_stride, box_lines}, 1};
+  return map_of(problem.columns(), problem.depth() * bits_in(problem.b.type) / 16,
+                {weight_lines_of(problem).line_stride, box_lines});
+}
+
+RowWindowMap row_map_of(const MatmulProblem& problem, int box_rows) {
+  return map_of(problem.rows(), problem.depth(), {problem.a.strides.end()[-2], box_rows});
 }
 
 }  // namespace treadle::engines

@@ -22,5 +22,6 @@ narrow::ScaleLines scale_lines_of(const graph::MatmulProblem& problem);
 
 narrow::WeightLines weight_lines_of(const graph::MatmulProblem& problem);
 RowWindowMap weight_map_of(const graph::MatmulProblem& problem, int box_lines);
+RowWindowMap row_map_of(const graph::MatmulProblem& problem, int box_rows);
 
 }  // namespace treadle::engines

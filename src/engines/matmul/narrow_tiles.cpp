@@ -22,20 +22,30 @@ constexpr int kMostTiles = 16;
 constexpr int kMostTeams = 3;
 constexpr int kMostParts = 8;
 
-// Bytes in a cycle.
+// Fitted on an H200. Bytes in a cycle:
 constexpr double kMemoryRate = 2300;
-constexpr double kCacheRate = 4200;
+constexpr double kCacheRate = 3400;
 constexpr double kRateIntoOneSm = 56;
-// Cycles.
-constexpr double kProductTime = 6.5;
-constexpr double kSecondKernelTime = 2500;
+// Cycles. Little else issues while mma.sync runs, and about half as much while wgmma does.
+constexpr double kInstructionTime = 1.15;
+constexpr double kMmaTime = 8;
+constexpr double kWgmmaTime = 2;
+constexpr double kSecondKernelTime = 2200;
 
-/// Gives the sums their share of the memory, and the stages the rest. False if too few fit.
-bool lay_out(Config& config) {
-  config.round_blocks = std::clamp(256 / config.lines(), 1, config.row_blocks);
+/// More weights in flight only delay the first stage.
+constexpr int kBytesInFlight = 72 * 1024;
+
+int most_stages(Config config) {
   config.stages = 0;
-  config.stages =
-      std::min((kSharedBytes - config.shared_bytes()) / config.stage_bytes(), narrow::kMostStages);
+  return std::min((kSharedBytes - config.shared_bytes()) / config.stage_bytes(),
+                  narrow::kMostStages);
+}
+
+/// False if too few stages fit.
+bool lay_out(Config& config) {
+  config.round_blocks =
+      std::clamp((config.uses_wgmma ? 512 : 256) / config.lines(), 1, config.row_blocks);
+  config.stages = std::min(most_stages(config), std::max(kBytesInFlight / config.rows_at(), 4));
   return config.stages >= 2;
 }
 
@@ -61,14 +71,22 @@ double stage_work(const Config& config) {
   const int runs = config.stage_depth() / 128;
   const int blocks = config.row_blocks;
   const double widening = 8 * runs * pair_work(config) + (config.scale_size() > 0 ? 8 : 2);
-  const double products = 2 * runs * blocks;
-  const double tile = widening + products * (config.scales_sums() ? 3 : 1);
-  const double warp = config.team_tiles() * tile + blocks * (config.is_packed() ? 10 : 1) + 20;
+  const int products = 2 * runs * blocks;
   const int tiles = config.products * config.tiles;
-  const double loading = 30 + 4 * runs * blocks + tiles * config.scale_words();
-  const double all = tiles * tile + config.teams * (warp - config.team_tiles() * tile) + loading;
-  return std::max(
-      {all / 0.85, warp / 0.6 + 100, tiles * (products * kProductTime + 0.3 * widening)});
+  const int scale_copies = tiles * config.scale_words() * 4 / config.scale_copy_bytes;
+  const double loading = 35 + (config.gathers ? 6 * runs * blocks : 0) + scale_copies;
+  if (config.uses_wgmma) {
+    const double tile = widening + 16;
+    const double all = tiles * tile + 20 * config.teams + loading + 20 + 12 * blocks;
+    return std::max(all * kInstructionTime + tiles * products * kWgmmaTime, 8 * tile + 150);
+  }
+  const double tile = widening + (config.scales_sums() ? 2 * products : 0);
+  const double each_warp = blocks * (config.is_packed() ? 10 : 1) + 20;
+  const auto time = [&](int count, double rest) {
+    return (count * tile + rest) * kInstructionTime + count * products * kMmaTime;
+  };
+  return std::max(time(tiles, config.teams * each_warp + loading),
+                  time(config.warp_tiles(), each_warp) * 1.15 + 150);
 }
 
 /// The matrices of B that are read, the rows of items, and the rows of A in them all.
@@ -143,6 +161,7 @@ Knobs NarrowTiling::knobs() const {
   return {{"rows", config.rows()},
           {"columns", config.columns()},
           {"teams", config.teams},
+          {"wgmma", config.uses_wgmma ? 1 : 0},
           {"parts", parts}};
 }
 
@@ -150,20 +169,26 @@ std::vector<NarrowTiling> rank_narrow_tilings(const MatmulProblem& problem, int 
   std::vector<NarrowTiling> tilings;
   Config config = narrow_formats(problem);
   const std::vector<int> counts = part_counts(problem, config);
+  const auto add = [&](int teams, bool uses_wgmma) {
+    config.teams = teams;
+    config.uses_wgmma = uses_wgmma;
+    if (config.spare_registers() < 0 || !lay_out(config)) return;
+    for (const int parts : counts) {
+      NarrowTiling& tiling = tilings.emplace_back(NarrowTiling{config, parts});
+      tiling.config.is_split = parts > 1;
+      tiling.time = time_of(problem, tiling, sm_count);
+    }
+  };
   for (config.row_blocks = 1; config.row_blocks <= kMostRowBlocks; ++config.row_blocks) {
     config.reads_once =
         problem.rows() <= config.rows() * (problem.groups ? problem.groups->count : 1) &&
         !is_broadcast(problem.b);
     for (config.tiles = 1; config.tiles * config.products <= kMostTiles; ++config.tiles) {
-      const int most_teams = std::min(kMostTeams, config.tiles * config.products);
-      for (config.teams = 1; config.teams <= most_teams; ++config.teams) {
-        if (config.spare_registers() < 0 || !lay_out(config)) continue;
-        for (const int parts : counts) {
-          NarrowTiling& tiling = tilings.emplace_back(NarrowTiling{config, parts});
-          tiling.config.is_split = parts > 1;
-          tiling.time = time_of(problem, tiling, sm_count);
-        }
-      }
+      const int tiles = config.tiles * config.products;
+      for (int teams = 1; teams <= std::min(kMostTeams, tiles); ++teams) add(teams, false);
+      if (config.scales_weights() && tiles % narrow::kSlices == 0 &&
+          tiles <= narrow::kSlices * kMostTeams)
+        add(tiles / narrow::kSlices, true);
     }
   }
   std::ranges::stable_sort(tilings, {}, &NarrowTiling::time);
@@ -175,24 +200,29 @@ NarrowTiling choose_narrow_tiling(const MatmulProblem& problem, int sm_count, Kn
   int columns = 0;
   int teams = 0;
   int parts = 0;
+  int wgmma = -1;
   take_knob(knobs, "rows", rows, narrow::kBlockRows, narrow::kBlockRows * kMostRowBlocks,
             narrow::kBlockRows);
   take_knob(knobs, "columns", columns, narrow::kTileLines,
             narrow::kTileLines * kMostTiles / problem.products(), narrow::kTileLines);
   take_knob(knobs, "teams", teams, 1, kMostTeams);
   take_knob(knobs, "parts", parts, 1, kMostParts);
+  take_knob(knobs, "wgmma", wgmma, 0, 1);
   const auto agrees = [](int wanted, int value) { return wanted == 0 || wanted == value; };
   for (NarrowTiling& tiling : rank_narrow_tilings(problem, sm_count)) {
     Config& config = tiling.config;
     if (agrees(rows, config.rows()) && agrees(columns, config.columns()) &&
-        agrees(teams, config.teams) && agrees(parts, tiling.parts)) {
-      take_knob(knobs, "stages", config.stages, 2, config.stages);
+        agrees(teams, config.teams) && agrees(parts, tiling.parts) &&
+        agrees(wgmma + 1, config.uses_wgmma ? 2 : 1)) {
+      take_knob(knobs, "stages", config.stages, 2, most_stages(config));
+      if (!problem.groups) take_knob(knobs, "prefetch", config.prefetches, 0, 1);
       return tiling;
     }
   }
   support::refuse(
       "the narrow engine has no tiling with these knobs: rows by columns must fit the teams' "
-      "registers, each team needs 16 columns, and each part needs some of the depth");
+      "registers, each team needs 16 columns, or just 64 for wgmma, and each part needs some of "
+      "the depth");
 }
 
 }  // namespace treadle::engines
