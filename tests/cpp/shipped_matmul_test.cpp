@@ -71,10 +71,29 @@ graph::MatmulProblem problem_of(Epilogue epilogue, DataType type) {
   return std::get<graph::MatmulProblem>(steps.at(0).problem);
 }
 
+graph::MatmulProblem problem_of(const MatmulVariant& variant) {
+  graph::MatmulProblem problem = problem_of(variant.epilogue, variant.type);
+  problem.allows_tf32 = variant.allows_tf32;
+  if (!variant.gathers) return problem;
+  std::vector<graph::Operand*> operands = {&problem.a, &problem.b};
+  for (graph::Operand& input : problem.epilogue.inputs) operands.push_back(&input);
+  for (graph::Operand& output : problem.epilogue.outputs) operands.push_back(&output);
+  for (graph::Operand* operand : operands) graph::pad_to_rank(*operand, 3);
+  problem.epilogue.dims = problem.epilogue.outputs[0].dims;
+  const graph::Operand indices = {0, kInt32, {problem.rows()}, {1}};
+  problem.groups = {.offsets = indices, .count = 8, .gather_a = {{indices, problem.rows()}}};
+  if (graph::is_float8(variant.type)) {
+    const graph::Operand scales = {0, kFloat32, {1, problem.rows(), 64}, {0, 64, 1}};
+    problem.a_scales = {scales, 1, 128};
+    problem.b_scales = {scales, 128, 128, false, {0, problem.columns()}};
+  }
+  return problem;
+}
+
 class ShippedMatmulKernels : public testing::TestWithParam<MatmulVariant> {};
 
 TEST_P(ShippedMatmulKernels, CompileWithoutFaults) {
-  const graph::MatmulProblem problem = problem_of(GetParam().epilogue, GetParam().type);
+  const graph::MatmulProblem problem = problem_of(GetParam());
   std::set<std::string> seen;
   for (const Tiling& tiling : rank_tilings(problem, 132)) {
     const matmul::Config& config = tiling.config;
@@ -83,7 +102,8 @@ TEST_P(ShippedMatmulKernels, CompileWithoutFaults) {
     if (!seen.empty() && !is_tight && !shipped::wants_all_kernels()) continue;
     const std::string label =
         support::concat(config.consumers, 'x', config.row_blocks, 'x', config.columns,
-                        config.swapped ? " swapped" : "", config.is_split ? " split" : "");
+                        config.swapped ? " swapped" : "", config.is_split ? " split" : "",
+                        config.takes_turns ? " turns" : "");
     if (!seen.insert(label).second) continue;
     graph::MatmulProblem own = problem;
     if (config.is_split) MatmulStages(own).defer_epilogue(own, tiling.parts);
@@ -93,10 +113,14 @@ TEST_P(ShippedMatmulKernels, CompileWithoutFaults) {
   EXPECT_FALSE(seen.empty());
 }
 
-constexpr MatmulVariant kVariants[] = {{"Plain", Epilogue::kNone},
-                                       {"BiasGeluResidual", Epilogue::kBiasGeluResidual},
-                                       {"SwiGlu", Epilogue::kSwiGlu},
-                                       {"Float8", Epilogue::kBiasGeluResidual, kFloat8E4M3}};
+constexpr MatmulVariant kVariants[] = {
+    {"Plain", Epilogue::kNone},
+    {"BiasGeluResidual", Epilogue::kBiasGeluResidual},
+    {"SwiGlu", Epilogue::kSwiGlu},
+    {"Float8", Epilogue::kBiasGeluResidual, kFloat8E4M3},
+    {"Int8", Epilogue::kNone, kInt8},
+    {"GatheredGroups", Epilogue::kSwiGlu, kBFloat16, 90, false, true},
+    {"ScaledGroups", Epilogue::kSwiGlu, kFloat8E4M3, 90, false, true}};
 INSTANTIATE_TEST_SUITE_P(Sm90, ShippedMatmulKernels, testing::ValuesIn(kVariants),
                          testing::PrintToStringParamName());
 
@@ -104,14 +128,7 @@ class ShippedPortableMatmulKernels : public testing::TestWithParam<MatmulVariant
 
 TEST_P(ShippedPortableMatmulKernels, CompileWithoutFaults) {
   const MatmulVariant& variant = GetParam();
-  graph::MatmulProblem problem = problem_of(variant.epilogue, variant.type);
-  problem.allows_tf32 = variant.allows_tf32;
-  if (variant.gathers) {
-    // This gives it the batch dim of the experts.
-    MatmulStages(problem).defer_epilogue(problem, 1);
-    const graph::Operand indices = {0, kInt32, {problem.rows()}, {1}};
-    problem.groups = {.offsets = indices, .count = 8, .gather_a = {{indices, problem.rows()}}};
-  }
+  const graph::MatmulProblem problem = problem_of(variant);
   const int kibibytes = variant.capability == 80 ? 163 : variant.capability == 90 ? 227 : 99;
   const runtime::DeviceFacts device = {"", variant.capability, 108, kibibytes * 1024};
   int compiled = 0;
