@@ -54,10 +54,10 @@ class RunInputs {
   static __forceinline__ void prefetch(const pointwise::Operand* operands, const Own& at, i32 row) {
     Program::Inputs::for_each([&]<class A>(A /*input*/) {
       constexpr pointwise::AccessConfig kInput = A::kConfig;
-      constexpr int kLine = tile::kPanelRowBytes / sizeof(typename A::Stored);
-      constexpr int kSpan = kConfig.right().span();
       if constexpr (kWidth == 2 && !kConfig.scatters &&
                     kInput.pattern == pointwise::Pattern::kVector && (kInput.loop_mask & 2) != 0) {
+        constexpr int kLine = tile::kPanelRowBytes / sizeof(typename A::Stored);
+        constexpr int kSpan = kConfig.right().span();
         const pointwise::Operand& operand = operands[kInput.operand];
         const int lane = tile::lane_index();
 #pragma unroll
