@@ -70,7 +70,8 @@ bool is_possible(const MatmulProblem& problem, const Config& config) {
     return false;
   // FP8's consumers already take turns, within a tile.
   if (config.is_float8() && config.takes_turns) return false;
-  if (config.is_float8() && config.spare_registers() - config.float8_columns() / 2 < 32)
+  if (config.is_float8() &&
+      config.spare_registers() - config.float8_columns() / 2 < (config.scale_bytes() > 0 ? 40 : 32))
     return false;
   // The widest tiles leave no registers for an epilogue's inputs.
   const bool is_light = std::ssize(problem.epilogue.inputs) == config.products &&
