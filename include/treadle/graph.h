@@ -13,6 +13,7 @@
 #include "treadle/plan.h"
 #include "treadle/pointwise.h"
 #include "treadle/quantization.h"
+#include "treadle/routing.h"
 #include "treadle/tensor.h"
 
 namespace treadle {
@@ -57,6 +58,16 @@ class Graph {
   /// The gradient at B of `grouped_matmul` for each group, when `b` is the gradient at its result.
   Tensor grouped_weight_gradient(Tensor a, Tensor b, Tensor offsets,
                                  const WeightGradientOptions& options = {});
+  /// Takes kSum, kMin, kMax and kAbsMax. The rows of no group are not read.
+  Tensor grouped_reduce(Reduction mode, Tensor x, Tensor offsets,
+                        const GroupedReduceOptions& options = {});
+  /// Chooses the k highest of each token's logits (T, E).
+  Routing route_top_k(Tensor logits, std::int64_t k);
+  /// `experts` is int32 or int64 (T, k), and `scores` has those dims too.
+  SortedChoices sort_by_expert(Tensor experts, std::int64_t expert_count,
+                               std::optional<Tensor> scores = {});
+  /// Sums rows of X (R, N) into (T, N). `rows` is int32 or int64 (T, k).
+  Tensor combine_rows(Tensor x, Tensor rows, const CombineOptions& options = {});
 
   /// Values of few bits, and a scale for each block of them.
   QuantizeResult quantize(Tensor x, const QuantizeOptions& options = {});

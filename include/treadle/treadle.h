@@ -9,5 +9,6 @@
 #include "treadle/plan.h"
 #include "treadle/pointwise.h"
 #include "treadle/quantization.h"
+#include "treadle/routing.h"
 #include "treadle/system.h"
 #include "treadle/tensor.h"

@@ -73,6 +73,28 @@ Tensor weight_gradient(Graph& graph, Tensor a, Tensor b, Tensor offsets, bool ar
       a, b, offsets, {offsets_form(are_starts), gather_a, gather_b, optional_type(type)});
 }
 
+Tensor grouped_reduce(Graph& graph, Name name, Tensor x, Tensor offsets, bool are_starts,
+                      OptionalTensor gather, OptionalTensor weights, bool over_columns,
+                      OptionalName type) {
+  return graph.grouped_reduce(
+      named(name, Reduction::kProductOfNonzeros, graph::name_of), x, offsets,
+      {offsets_form(are_starts), gather, weights, over_columns, optional_type(type)});
+}
+
+nb::tuple route_top_k(Graph& graph, Tensor logits, std::int64_t k) {
+  const Routing routing = graph.route_top_k(logits, k);
+  return nb::make_tuple(routing.experts, routing.scores);
+}
+
+nb::tuple sort_by_expert(Graph& graph, Tensor experts, std::int64_t count, OptionalTensor scores) {
+  const SortedChoices sorted = graph.sort_by_expert(experts, count, scores);
+  return nb::make_tuple(sorted.offsets, sorted.tokens, sorted.rows, sorted.scores);
+}
+
+Tensor combine_rows(Graph& graph, Tensor x, Tensor rows, OptionalTensor scores, OptionalName type) {
+  return graph.combine_rows(x, rows, {scores, optional_type(type)});
+}
+
 nb::tuple norm(Graph& graph, Tensor x, std::vector<int> axes, bool subtract_mean,
                OptionalTensor scale, OptionalTensor bias, Scalar epsilon, OptionalName type,
                const std::optional<std::tuple<Tensor, Tensor, Scalar>>& running,
@@ -181,6 +203,10 @@ void bind_graph(nb::module_& module) {
       .def("grouped_weight_gradient", &weight_gradient, any, any, any, any, any, any, any)
       .def("quantize", &quantize, any, any, any, any, any, any, any, any, any, any)
       .def("dequantize", &dequantize, any, any, any, any, any, any)
+      .def("grouped_reduce", &grouped_reduce, any, any, any, any, any, any, any, any)
+      .def("route_top_k", &route_top_k)
+      .def("sort_by_expert", &sort_by_expert, any, any, any)
+      .def("combine_rows", &combine_rows, any, any, any, any)
       .def("reshape", &Graph::reshape)
       .def("slice", &slice)
       .def("transpose", &Graph::transpose)

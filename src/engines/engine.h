@@ -20,7 +20,11 @@ struct RowChain;
 }  // namespace treadle::codegen
 namespace treadle::graph {
 struct MatmulProblem;
-}
+struct GroupedReduceProblem;
+struct TopKProblem;
+struct SortProblem;
+struct CombineProblem;
+}  // namespace treadle::graph
 
 namespace treadle::engines {
 
@@ -77,6 +81,12 @@ std::span<const DropoutMaskEngine* const> engines_for(const graph::DropoutMaskPr
 std::span<const AppendEngine* const> engines_for(const graph::AppendProblem& problem);
 std::span<const MergeEngine* const> engines_for(const graph::MergeProblem& problem);
 std::span<const MatmulEngine* const> engines_for(const graph::MatmulProblem& problem);
+std::span<const Engine<graph::GroupedReduceProblem>* const> engines_for(
+    const graph::GroupedReduceProblem& problem);
+std::span<const Engine<graph::TopKProblem>* const> engines_for(const graph::TopKProblem& problem);
+std::span<const Engine<graph::SortProblem>* const> engines_for(const graph::SortProblem& problem);
+std::span<const Engine<graph::CombineProblem>* const> engines_for(
+    const graph::CombineProblem& problem);
 std::span<const RegionEngine* const> engines_for(const codegen::Region& region);
 std::span<const ChainEngine* const> engines_for(const codegen::RowChain& chain);
 

@@ -137,6 +137,24 @@ Tensor Graph::dequantize(Tensor values, Tensor scales, const DequantizeOptions& 
   return state().add(graph::add_dequantize(state().tensors, values, scales, options));
 }
 
+Tensor Graph::grouped_reduce(Reduction mode, Tensor x, Tensor offsets,
+                             const GroupedReduceOptions& options) {
+  return state().add(graph::add_grouped_reduce(state().tensors, mode, x, offsets, options));
+}
+
+Routing Graph::route_top_k(Tensor logits, std::int64_t k) {
+  return state().add(graph::add_top_k(state().tensors, logits, k));
+}
+
+SortedChoices Graph::sort_by_expert(Tensor experts, std::int64_t expert_count,
+                                    std::optional<Tensor> scores) {
+  return state().add(graph::add_sort(state().tensors, experts, expert_count, scores));
+}
+
+Tensor Graph::combine_rows(Tensor x, Tensor rows, const CombineOptions& options) {
+  return state().add(graph::add_combine(state().tensors, x, rows, options));
+}
+
 NormResult Graph::norm(Tensor x, const NormOptions& options) {
   return state().add(graph::add_norm(state().tensors, x, options));
 }

@@ -1,7 +1,5 @@
 #include "graph/grouped_matmul.h"
 
-#include <array>
-
 #include "graph/groups.h"
 #include "graph/results.h"
 #include "support/text.h"
@@ -11,25 +9,6 @@ namespace {
 
 using codegen::Value;
 using support::refuse;
-
-MatmulNode add_node(TensorTable& tensors, Tensor a, Tensor b, const MatmulOptions& options,
-                    const Grouping& grouping, std::initializer_list<TensorUse> others) {
-  for (const auto& [role, tensor] : others) {
-    if (tensor) tensors.check_handle(*tensor, role);
-  }
-  MatmulNode node = add_matmul(tensors, a, b, options);
-  for (const auto& [role, tensor] : others) {
-    if (tensor) tensors[tensor->id].is_read = true;
-  }
-  node.grouping = grouping;
-  return node;
-}
-
-void require_rank(const Argument& argument, std::size_t rank, const char* dims) {
-  if (argument.spec.dims.size() != rank) {
-    refuse(argument.label, " has dims ", argument.spec.dims, "; it must be ", dims);
-  }
-}
 
 std::int64_t rows_taken(const Operand& operand, const std::optional<RowIndices>& gather) {
   return (gather ? gather->indices : operand).dims[0];
@@ -64,10 +43,7 @@ Value per_expert(codegen::Region& epilogue, const Argument& argument) {
 void store(const MatmulNode& node, TensorTable& tensors, codegen::Region& epilogue, Value value,
            const std::vector<std::int64_t>& dims) {
   const DataType type = node.options.type.value_or(codegen::held_as(value.type()));
-  static constexpr std::array kRowMajor = {0, 1, 2};
-  Operand result = dense_operand(describe_result(tensors, node.result, "the product", type, dims,
-                                                 tensors[node.result.id].layout,
-                                                 std::span(kRowMajor).first(dims.size())));
+  Operand result = row_major_result(tensors, node.result, "the product", type, dims);
   pad_to_rank(result, 3);
   result.dims = epilogue.dims;
   epilogue.outputs = {{result}};
@@ -78,8 +54,10 @@ void complete(const MatmulNode& node, const GroupedMatmulOptions& options, Tenso
               MatmulProblem& problem) {
   const Argument a = argument_of(tensors, node.a, "a");
   const Argument b = argument_of(tensors, node.b, "b");
-  require_rank(a, 2, "(rows, K)");
-  require_rank(b, 3, "(experts, K, N)");
+  require_matrix(a, "(rows, K)");
+  if (b.spec.dims.size() != 3) {
+    refuse(b.label, " has dims ", b.spec.dims, "; it must be (experts, K, N)");
+  }
   if (a.spec.dims[1] != b.spec.dims[1]) {
     refuse(a.label, " has dims ", a.spec.dims, " and ", b.label, " has ", b.spec.dims,
            "; the columns of the first must be as many as the rows of each expert");
@@ -121,8 +99,8 @@ void complete(const MatmulNode& node, const WeightGradientOptions& options, Tens
               MatmulProblem& problem) {
   const Argument a = argument_of(tensors, node.a, "a");
   const Argument b = argument_of(tensors, node.b, "b");
-  require_rank(a, 2, "(rows, M)");
-  require_rank(b, 2, "(rows, N)");
+  require_matrix(a, "(rows, M)");
+  require_matrix(b, "(rows, N)");
   Groups groups = groups_of(tensors, node.grouping->offsets, options.offsets);
   groups.along_depth = true;
   groups.gather_a = row_indices_of(tensors, options.gather_a, "gather_a", a.spec.dims[0]);
@@ -148,19 +126,24 @@ void complete(const MatmulNode& node, const WeightGradientOptions& options, Tens
 
 MatmulNode add_grouped_matmul(TensorTable& tensors, Tensor a, Tensor b, Tensor offsets,
                               const GroupedMatmulOptions& options) {
-  return add_node(tensors, a, b, {options.type, options.allow_tf32}, {offsets, options},
-                  {{"offsets", offsets},
-                   {"gather", options.gather},
-                   {"scatter", options.scatter},
-                   {"scale", options.scale},
-                   {"bias", options.bias}});
+  mark_elements_as_read(tensors, {{"a", a},
+                                  {"b", b},
+                                  {"offsets", offsets},
+                                  {"gather", options.gather},
+                                  {"scatter", options.scatter},
+                                  {"scale", options.scale},
+                                  {"bias", options.bias}});
+  return {a, b, {options.type, options.allow_tf32}, add_result(tensors), {{offsets, options}}};
 }
 
 MatmulNode add_weight_gradient(TensorTable& tensors, Tensor a, Tensor b, Tensor offsets,
                                const WeightGradientOptions& options) {
-  return add_node(
-      tensors, a, b, {options.type, options.allow_tf32}, {offsets, options},
-      {{"offsets", offsets}, {"gather_a", options.gather_a}, {"gather_b", options.gather_b}});
+  mark_elements_as_read(tensors, {{"a", a},
+                                  {"b", b},
+                                  {"offsets", offsets},
+                                  {"gather_a", options.gather_a},
+                                  {"gather_b", options.gather_b}});
+  return {a, b, {options.type, options.allow_tf32}, add_result(tensors), {{offsets, options}}};
 }
 
 void validate_groups(const MatmulNode& node, TensorTable& tensors, MatmulProblem& problem) {

@@ -1,10 +1,44 @@
 #include "graph/groups.h"
 
+#include <array>
+
+#include "graph/results.h"
 #include "support/text.h"
 
 namespace treadle::graph {
 
 using support::refuse;
+
+void mark_elements_as_read(TensorTable& tensors, std::initializer_list<TensorUse> uses) {
+  for (const auto& [role, tensor] : uses) {
+    if (tensor) tensors.check_handle(*tensor, role);
+  }
+  for (const auto& [role, tensor] : uses) {
+    if (tensor) tensors[tensor->id].is_read = true;
+  }
+}
+
+void require_matrix(const Argument& argument, const char* dims) {
+  const std::vector<std::int64_t>& given = argument.spec.dims;
+  if (given.size() != 2 || given[0] >= kDimLimit || given[1] >= kDimLimit) {
+    refuse(argument.label, " has dims ", given, "; it must be ", dims, ", each below 2^30");
+  }
+}
+
+DataType float_result_type(std::optional<DataType> given, DataType otherwise) {
+  if (given && !is_float(*given)) {
+    refuse("type is ", name_of(*given), "; it must be float16, bfloat16, float32 or float64");
+  }
+  return given.value_or(otherwise);
+}
+
+Operand row_major_result(TensorTable& tensors, Tensor tensor, std::string_view role, DataType type,
+                         std::vector<std::int64_t> dims) {
+  static constexpr std::array kOrder = {0, 1, 2};
+  const std::span order = std::span(kOrder).first(dims.size());
+  return dense_operand(describe_result(tensors, tensor, role, type, std::move(dims),
+                                       tensors[tensor.id].layout, order));
+}
 
 Operand index_list(const Argument& argument) {
   Operand operand = index_operand(argument);

@@ -1,7 +1,8 @@
-// Checks the tensors that say which rows an operation takes together.
+// Checks the tensors of the operations on groups of rows.
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -9,6 +10,19 @@
 #include "graph/matmul_node.h"
 
 namespace treadle::graph {
+
+/// Like `mark_as_read`, for an operation that takes any strides.
+void mark_elements_as_read(TensorTable& tensors, std::initializer_list<TensorUse> uses);
+
+/// Refuses all but two dims, each below 2^30. `dims` says what they are.
+void require_matrix(const Argument& argument, const char* dims);
+
+/// Refuses a type that was given and is not a float of 16 bits or more.
+DataType float_result_type(std::optional<DataType> given, DataType otherwise);
+
+/// Describes a dense result of up to 3 dims, which is row-major unless the caller gave strides.
+Operand row_major_result(TensorTable& tensors, Tensor tensor, std::string_view role, DataType type,
+                         std::vector<std::int64_t> dims);
 
 /// Of rank 1, with int32 or int64 entries.
 Operand index_list(const Argument& argument);

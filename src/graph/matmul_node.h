@@ -111,6 +111,7 @@ struct MatmulProblem {
   [[nodiscard]] std::int64_t depth() const { return a.dims.back(); }
   [[nodiscard]] int products() const { return static_cast<int>(b_offsets.size()); }
   [[nodiscard]] DataType sum_type() const { return epilogue.inputs[0].type; }
+  [[nodiscard]] bool groups_rows() const { return groups && !groups->along_depth; }
   [[nodiscard]] std::int64_t batch() const;
   [[nodiscard]] bool has_sums() const {
     return batch() > 0 && rows() > 0 && columns() > 0 && depth() > 0;

@@ -10,10 +10,12 @@
 #include "graph/attention_node.h"
 #include "graph/dropout_mask_node.h"
 #include "graph/fusible_node.h"
+#include "graph/grouped_reduce_node.h"
 #include "graph/matmul_node.h"
 #include "graph/merge_node.h"
 #include "graph/norm_node.h"
 #include "graph/quantization_node.h"
+#include "graph/routing_nodes.h"
 #include "graph/tensors.h"
 #include "treadle/graph.h"
 
@@ -34,7 +36,8 @@ struct OperationList {
 };
 
 using Operations = OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode,
-                                 MergeNode, MatmulNode, QuantizeNode, DequantizeNode>;
+                                 MergeNode, MatmulNode, GroupedReduceNode, TopKNode, SortNode,
+                                 CombineNode, QuantizeNode, DequantizeNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>

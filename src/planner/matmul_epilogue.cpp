@@ -60,15 +60,35 @@ void add_expert_axis(Region& region, std::int64_t experts) {
   }
 }
 
-bool every_result_reads(const Region& region, int id) {
+/// Whether a step takes the operand as its matrix of rows, and reads those of these groups alone.
+bool reads_by_groups(const Step& step, const graph::Operand& operand, const graph::Groups& groups) {
+  const auto* user = std::get_if<graph::MatmulProblem>(&step.problem);
+  if (user == nullptr || !user->groups || groups.scatter) return false;
+  const graph::Groups& own = *user->groups;
+  return own.offsets.id == groups.offsets.id && own.count == groups.count &&
+         ((&operand == &user->a && !own.gather_a) ||
+          (&operand == &user->b && own.along_depth && !own.gather_b));
+}
+
+/// A result that owes nothing to the product is otherwise needed on the rows of no group too.
+bool needs_only_groups(const Region& region, int product, const graph::Groups& groups,
+                       const Neighbours& neighbours) {
   const codegen::Expression& expression = region.expression;
-  const auto is_read = [&](int index) {
+  const auto is_product = [&](int index) {
     const codegen::Term& term = expression.terms()[index];
-    return term.op == codegen::Op::kInput && region.inputs[term.detail].id == id;
+    return term.op == codegen::Op::kInput && region.inputs[term.detail].id == product;
   };
-  return std::ranges::all_of(expression.results(), [&](int result) {
-    return std::ranges::any_of(expression.reach({&result, 1}), is_read);
-  });
+  for (std::size_t i = 0; i < region.outputs.size(); ++i) {
+    const int id = region.outputs[i].id;
+    const auto is_by_groups = [&](const Step& step, const graph::Operand& operand) {
+      return operand.id == id && reads_by_groups(step, operand, groups);
+    };
+    if (std::ranges::none_of(expression.reach({&expression.results()[i], 1}), is_product) &&
+        !neighbours.all_uses_beyond(id, &region, is_by_groups)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 /// A kernel folds float32 within a tile. The rows of groups share no tile's totals.
@@ -90,8 +110,7 @@ void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
   if (reader == nullptr) return;
   Region region = *reader;
   if (problem.groups && !problem.groups->along_depth) {
-    // A result that owes nothing to the product is needed on the rows of no group too.
-    if (!every_result_reads(region, product.id)) return;
+    if (!needs_only_groups(*reader, product.id, *problem.groups, neighbours)) return;
     add_expert_axis(region, problem.batch());
   }
   const std::vector<Columns> views = views_in(region, product);

@@ -105,6 +105,18 @@ bool Neighbours::is_used_beyond_step(int id, const Step* other) const {
   });
 }
 
+bool Neighbours::all_uses_beyond(
+    int id, const Region* region,
+    const std::function<bool(const Step&, const graph::Operand&)>& accepts) const {
+  if (id < tensors_.size() && tensors_[id].storage != graph::Storage::kIntermediate) return false;
+  return std::ranges::all_of(steps_, [&](const Step& step) {
+    return std::get_if<Region>(&step.problem) == region ||
+           std::ranges::all_of(step.operands(), [&](const graph::OperandUse& use) {
+             return owner_of(tensors_, use.operand->id) != id || accepts(step, *use.operand);
+           });
+  });
+}
+
 Region Neighbours::take(const Region* region) {
   Region taken = *region;
   take(step_of(region));

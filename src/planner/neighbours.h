@@ -1,6 +1,8 @@
 // Lets an operation take over the regions on either side of it, as a prologue or an epilogue.
 #pragma once
 
+#include <functional>
+
 #include "planner/steps.h"
 
 namespace treadle::planner {
@@ -18,6 +20,11 @@ class Neighbours {
   /// Whether the caller, or a step besides this one and `region`, uses the tensor. If none does, it
   /// need not be stored, and a tensor that is no step's operand gets no memory.
   [[nodiscard]] bool is_used_beyond(int id, const codegen::Region* region) const;
+
+  /// Whether the caller does not use the tensor, and `accepts` holds for each use by another step.
+  [[nodiscard]] bool all_uses_beyond(
+      int id, const codegen::Region* region,
+      const std::function<bool(const Step&, const graph::Operand&)>& accepts) const;
 
   /// Makes the work of a region that was found above this step's. From then on the problem's
   /// `operands_of` must list what it reads and writes.

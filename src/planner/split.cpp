@@ -270,9 +270,21 @@ class Splitter {
     for (const Tensor argument : node.arguments) {
       const Dims& dims = spec(argument.id).dims;
       const std::int64_t offset = start > 0 && dims[axis] > 0 ? start * result.strides[axis] : 0;
-      write(pass_on(argument), dims,
-            {node.result.id, result.type, Placement::of(dims, result.strides, offset)});
       start += dims[axis];
+      Formula formula = pass_on(argument);
+      Dims own = dims;
+      Dims strides = result.strides;
+      // Arguments that are interleaved get the region of their dims before the last, where a
+      // matmul's epilogue can write them.
+      if (axis > 1 && axis + 1 == std::ssize(dims) && dims[axis] == 1) {
+        const graph::Reshape squeezed = {{dims.begin(), dims.end() - 1}};
+        if (const auto value = formulas_.view(formula.value, dims, squeezed)) {
+          formula.value = *value;
+          own.pop_back();
+          strides.pop_back();
+        }
+      }
+      write(formula, own, {node.result.id, result.type, Placement::of(own, strides, offset)});
     }
   }
 

@@ -319,6 +319,28 @@ def test_a_weight_gradient_is_added_to_another_in_its_layout(f: Grouped) -> None
     assert f.check(exact=True).engines() == [device.ENGINE]
 
 
+@pytest.mark.parametrize("interleaved", sample([False, True], emulator=[True]))
+def test_an_activations_gradient_is_written_by_the_epilogue(f: Grouped, interleaved: bool) -> None:
+    """Beside it goes a result that owes nothing to the product, and that only groups read."""
+    offsets, shape = f.offsets([70, 0, 51], 3), (130, 72)
+    c = f.grouped_matmul(small(f, (130, 40)), small(f, (3, 40, 72), order="c"), offsets)
+    gate, up = small(f, shape), small(f, shape)
+    parts = [f.call("mul", c, x, dtype=BF16) for x in (up, gate)]
+    parts = [f.reshape(x, (*shape, 1)) for x in parts] if interleaved else parts
+    f.output(f.concatenate(parts, -1))
+    hidden = f.call("mul", gate, up, dtype=BF16)
+    f.output(f.weight_gradient(hidden, small(f, (130, 40)), offsets))
+    assert f.check(exact=True).engines() == [device.ENGINE] * 2
+
+
+def test_other_groups_may_read_other_rows(f: Grouped) -> None:
+    c = f.grouped_matmul(small(f, (40, 16)), small(f, (1, 16, 24)), f.offsets([20], 5))
+    f.output(f.call("neg", c))
+    other = f.call("neg", small(f, (40, 24)), dtype=BF16)
+    f.output(f.weight_gradient(other, other, f.offsets([40])))
+    f.check(exact=True)
+
+
 def test_other_work_of_the_same_shape_covers_every_row(f: Grouped) -> None:
     c = f.grouped_matmul(small(f, (40, 16)), small(f, (1, 16, 24)), f.offsets([20], 5))
     f.output(f.call("neg", c))

@@ -142,6 +142,11 @@ std::vector<Row> rows() {
     {"Dequantisation", {kFloat8E4M3, kFloat8E5M2, kFloat4E2M1, kInt8, kInt4}, [](Probe& p) { return dequantized(p, kFloat32, 32); }},
     {"Matmul with 128-deep block scales", {kFloat8E4M3, kFloat8E5M2}, [](Probe& p) { return product(p, dequantized(p, kFloat32, 128), dequantized(p, kFloat32, 128)); }},
     {"Matmul of bfloat16 by MX weights", {kFloat8E4M3, kFloat8E5M2, kFloat4E2M1}, [](Probe& p) { return product(p, p.input({256, 256}, kBFloat16), dequantized(p, kFloat8E8M0, 32)); }},
+
+    {"[Grouped matmul](moe.md), with gather and scatter", kFloats, [](Probe& p) { return p.graph.grouped_matmul(matrix(p), p.input({4, 256, 256}), p.indices({5}), {.gather = p.indices({64}), .scatter = p.indices({64})}); }},
+    {"Its weight gradient", kFloats, [](Probe& p) { return p.graph.grouped_weight_gradient(matrix(p), matrix(p), p.indices({5})); }},
+    {"Reductions of groups", {kFloat16, kBFloat16, kFloat32, kFloat64, kFloat8E4M3, kFloat8E5M2}, [](Probe& p) { return p.graph.grouped_reduce(Reduction::kAbsMax, matrix(p), p.indices({5})); }},
+    {"Top-k routing, sorting by expert and combining", kFloats, [](Probe& p) { return p.graph.combine_rows(matrix(p), p.graph.sort_by_expert(p.graph.route_top_k(p.input({64, 16}), 4).experts, 16).rows); }},
   };
   // clang-format on
 }

@@ -62,6 +62,16 @@ TEST(Warp, EveryLaneGetsItsWarpsSum) {
   EXPECT_TRUE(same(results.first, expected));
 }
 
+TEST(Warp, EveryLaneGetsItsWarpsMaximum) {
+  std::vector<u32> values = counting<u32>(64);
+  values[40] = 0x80000000;
+  std::vector<u32> expected(32, 31);
+  expected.resize(64, values[40]);
+  const auto results =
+      run_action(doing(Action::kWarpMaximum), {.threads = 64}, values, std::vector<u32>(64));
+  EXPECT_TRUE(same(results.first, expected));
+}
+
 TEST(Warp, AtomicsHandOutEachTicketOnce) {
   Parameters parameters = doing(Action::kAtomics);
   parameters.count = 80;

@@ -34,6 +34,7 @@ __forceinline__ T shuffle_xor(T value, int mask) {
 __forceinline__ u32 ballot(bool vote) { return __ballot_sync(kWholeWarp, vote); }
 __forceinline__ bool any_lane(bool vote) { return __any_sync(kWholeWarp, vote) != 0; }
 __forceinline__ u32 warp_sum(u32 value) { return __reduce_add_sync(kWholeWarp, value); }
+__forceinline__ u32 warp_maximum(u32 value) { return __reduce_max_sync(kWholeWarp, value); }
 __forceinline__ void assume(bool truth) { __builtin_assume(truth); }
 __forceinline__ void sync_warp() { __syncwarp(); }
 

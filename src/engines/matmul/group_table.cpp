@@ -25,19 +25,22 @@ runtime::KernelRequest group_table_request(int capability) {
           matmul::kGroupTableThreads / 32 * 4};
 }
 
-GroupTableLaunch::GroupTableLaunch(const graph::MatmulProblem& problem, int run_rows, int device) {
-  const graph::Groups& groups =
-      problem.groups.value();  // NOLINT(bugprone-unchecked-optional-access)
-  const std::int64_t rows = groups.along_depth ? problem.depth() : problem.rows();
+GroupTableLaunch::GroupTableLaunch(const graph::MatmulProblem& problem, int run_rows, int device)
+    : GroupTableLaunch(problem.groups.value(),  // NOLINT(bugprone-unchecked-optional-access)
+                       problem.groups_rows() ? problem.rows() : problem.depth(),
+                       problem.groups_rows() ? run_rows : 0, problem.batch(), device) {}
+
+GroupTableLaunch::GroupTableLaunch(const graph::Groups& groups, std::int64_t rows, int run_rows,
+                                   std::int64_t batch, int device) {
   parameters_ = {.table = nullptr,
                  .offsets = integers_of(groups.offsets, nullptr),
                  .offset_count = static_cast<int>(groups.offsets.dims[0]),
                  .groups = static_cast<int>(groups.count),
-                 .batch = static_cast<int>(problem.batch()),
+                 .batch = static_cast<int>(batch),
                  .rows = static_cast<int>(rows),
-                 .run_rows = groups.along_depth ? 0 : run_rows};
+                 .run_rows = run_rows};
   offsets_id_ = groups.offsets.id;
-  most_runs_ = groups.along_depth ? groups.count : std::min(rows, rows / run_rows + groups.count);
+  most_runs_ = run_rows == 0 ? groups.count : std::min(rows, rows / run_rows + groups.count);
   const int capability = runtime::device_facts(device).capability;
   overlaps_previous_ = capability >= 90;
   const auto request = group_table_request(capability);

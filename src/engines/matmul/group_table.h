@@ -14,6 +14,9 @@ class GroupTableLaunch {
  public:
   /// `run_rows` is what a row of tiles spans. It is ignored along the depth.
   GroupTableLaunch(const graph::MatmulProblem& problem, int run_rows, int device);
+  /// A `run_rows` of 0 makes each group one run.
+  GroupTableLaunch(const graph::Groups& groups, std::int64_t rows, int run_rows, std::int64_t batch,
+                   int device);
 
   [[nodiscard]] std::int64_t most_runs() const { return most_runs_; }
   [[nodiscard]] std::size_t workspace_bytes() const {
@@ -25,8 +28,8 @@ class GroupTableLaunch {
  private:
   matmul::GroupTableParameters parameters_;
   int offsets_id_;
-  bool overlaps_previous_;
   std::int64_t most_runs_;
+  bool overlaps_previous_;
   const runtime::Kernel* kernel_;
 };
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness import device, memory
-from harness.fusion import Fusion, Value, name_of, rounded
+from harness.fusion import REDUCTIONS, Fusion, Value, name_of, rounded
 
 
 def bounds_of(offsets: Tensor, rows: int, are_starts: bool = False) -> list[int]:
@@ -104,6 +104,62 @@ class Grouped(Fusion):
             name_of(dtype),
         )
         return Value(made, rounded(result, dtype))
+
+    def grouped_reduce(
+        self,
+        name: str,
+        x: Value,
+        offsets: Value,
+        dtype: torch.dtype | None = None,
+        *,
+        are_starts: bool = False,
+        gather: Value | None = None,
+        weights: Value | None = None,
+        over_columns: bool = False,
+    ) -> Value:
+        rows = gathered(x.wanted, wanted(gather))
+        rows = rows if weights is None else rows * weights.wanted[:, None]
+        bounds = bounds_of(offsets.wanted, len(rows), are_starts)
+        result = rows.new_empty(len(bounds) - 1, 1 if over_columns else rows.shape[1])
+        for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+            part = rows[start:end]
+            result[group] = REDUCTIONS[name](part.flatten() if over_columns else part.T)
+        options = are_starts, handle(gather), handle(weights), over_columns, name_of(dtype)
+        return Value(self.graph.grouped_reduce(name, x.handle, offsets.handle, *options), result)
+
+    def route_top_k(self, logits: Value, k: int) -> list[Value]:
+        pairs = zip(self.graph.route_top_k(logits.handle, k), top_k(logits.wanted, k), strict=True)
+        return [Value(*pair) for pair in pairs]
+
+    def sort_by_expert(
+        self, experts: Value, count: int, scores: Value | None = None
+    ) -> list[Value]:
+        """Returns the offsets, the tokens, the rows and, if there are scores, the sorted ones."""
+        is_kept = ((experts.wanted >= 0) & (experts.wanted < count)).flatten()
+        buckets, order = torch.where(is_kept, experts.wanted.flatten(), count).sort(stable=True)
+        results = [
+            torch.searchsorted(buckets, torch.arange(count + 1)),
+            torch.where(buckets < count, order // max(experts.wanted.shape[1], 1), -1),
+            torch.where(is_kept, order.argsort(), -1).view_as(experts.wanted),
+        ]
+        if scores is not None:
+            results.append(torch.where(buckets < count, scores.wanted.flatten()[order], 0))
+        made = self.graph.sort_by_expert(experts.handle, count, handle(scores))
+        return [Value(*pair) for pair in zip(made, results, strict=False)]
+
+    def combine_rows(
+        self, x: Value, rows: Value, scores: Value | None = None, dtype: torch.dtype | None = None
+    ) -> Value:
+        is_there = (rows.wanted >= 0) & (rows.wanted < len(x.wanted))
+        factors = torch.where(is_there, 1 if scores is None else scores.wanted, 0)
+        terms = gathered(x.wanted, rows.wanted) * factors[..., None]
+        made = self.graph.combine_rows(x.handle, rows.handle, handle(scores), name_of(dtype))
+        return Value(made, terms.sum(1))
+
+
+def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    ranked = logits.double().sort(dim=-1, descending=True, stable=True)
+    return ranked.indices[..., :k], ranked.values[..., :k].softmax(-1)
 
 
 def rows_are_untouched(output: Tensor, x: Value) -> bool:

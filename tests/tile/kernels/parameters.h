@@ -16,6 +16,7 @@ enum class Action {
   // warp.cuh
   kShuffleAndVote,
   kWarpSum,
+  kWarpMaximum,
   kAtomics,
   kAccumulate,
   kMaximum,

@@ -169,6 +169,9 @@ extern "C" __global__ void test(const __grid_constant__ Parameters p) {
     case Action::kWarpSum:
       *own_output<u32>(p, 1) = warp_sum(*own_input<u32>(p, 1));
       return;
+    case Action::kWarpMaximum:
+      *own_output<u32>(p, 1) = warp_maximum(*own_input<u32>(p, 1));
+      return;
     case Action::kAtomics:
       return atomics(p);
     case Action::kAccumulate:

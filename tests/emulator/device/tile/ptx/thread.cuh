@@ -36,6 +36,10 @@ inline u32 warp_sum(u32 value) {
   for (int mask = 1; mask < 32; mask *= 2) value += shuffle_xor(value, mask);
   return value;
 }
+inline u32 warp_maximum(u32 value) {
+  for (int mask = 1; mask < 32; mask *= 2) value = greater(value, shuffle_xor(value, mask));
+  return value;
+}
 
 inline void named_barrier_sync(int barrier, int threads) {
   emulator::named_barrier(barrier, threads, true);

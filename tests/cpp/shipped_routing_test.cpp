@@ -1,0 +1,50 @@
+// Routing, sorting, combining and grouped reduction, through the real compiler.
+#include <gtest/gtest.h>
+
+#include "engines/routing/engines.h"
+#include "shipped.h"
+
+namespace treadle::engines {
+namespace {
+
+using enum DataType;
+
+graph::Operand matrix(DataType type, std::int64_t columns) {
+  return {0, type, {1024, columns}, {columns, 1}};
+}
+
+template <class Problem>
+void check(const Problem& problem, int capability = 90) {
+  const runtime::KernelSource source = cuda_request(problem, capability).source;
+  shipped::expect_no_faults(source.architecture + source.text, source);
+}
+
+void check_combine(DataType type, DataType index, std::int64_t k) {
+  check(graph::CombineProblem{matrix(type, 2048), matrix(index, k), matrix(type, 2048),
+                              matrix(kFloat32, k)});
+}
+
+TEST(ShippedRoutingKernels, CompileWithoutFaults) {
+  const graph::Operand scores = matrix(kFloat32, 8);
+  check(graph::TopKProblem{matrix(kBFloat16, 128), {}, {}}, 80);
+  check(graph::SortProblem{matrix(kInt64, 8), {}, {}, {}, {{scores, scores}}});
+  check_combine(kBFloat16, kInt32, 8);
+  graph::GroupedReduceProblem sums = {codegen::Fold::kSum, matrix(kBFloat16, 2048), {}};
+  check(sums);
+  if (!shipped::wants_all_kernels()) return;
+  check(graph::TopKProblem{matrix(kFloat32, 4096), {}, {}});
+  check(graph::SortProblem{matrix(kInt32, 8), {}, {}, {}}, 80);
+  for (const DataType type : {kFloat16, kFloat32}) {
+    for (const int k : {1, 3, 8}) check_combine(type, kInt64, k);
+  }
+  sums.weights = scores;
+  sums.groups.gather_a.emplace();
+  check(sums);
+  check(
+      graph::GroupedReduceProblem{
+          codegen::Fold::kMaxFromZero, matrix(kFloat8E4M3, 2048), {}, {}, true},
+      80);
+}
+
+}  // namespace
+}  // namespace treadle::engines
