@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "arguments.h"
+#include "graph/arithmetic_types.h"
 
 namespace treadle::python {
 namespace {
@@ -40,7 +41,7 @@ class Factors {
         return builtin(kGeluTanh, kGeluTanhBackward, x);
       case Kind::kSilu:
       case Kind::kSwiGlu:
-        return builtin(kSwish, kSwishBackward, x);
+        return swish(x);
       case Kind::kSquaredRelu: {
         // Where ReLU has no slope the root is 0, so its derivative can be left out.
         const Factor root = soft_clamp(call(kRelu, {x}), constants[0]);
@@ -48,14 +49,13 @@ class Factors {
       }
       case Kind::kClampedSwiGlu: {
         const Tensor limit = constant(constants[1]);
-        const Factor swish =
-            builtin(kSwish, kSwishBackward, call(kMin, {x, limit}), {.beta = constants[0]});
-        return {swish.value, [=, this](Tensor gradient) {
-                  return unless_above(x, limit, swish.backward(gradient));
+        const Factor inner = swish(call(kMin, {x, limit}), constants[0]);
+        return {inner.value, [=, this](Tensor gradient) {
+                  return unless_above(x, limit, inner.backward(gradient));
                 }};
       }
       default:
-        return product(soft_clamp(x, constants[0]), builtin(kSigmoid, kSigmoidBackward, x));
+        return product(soft_clamp(x, constants[0]), sigmoid(x));
     }
   }
 
@@ -85,11 +85,29 @@ class Factors {
     return {[x] { return x; }, std::identity()};
   }
 
-  [[nodiscard]] Factor builtin(Pointwise forward, Pointwise backward, Tensor x,
-                               const PointwiseOptions& options = {}) const {
-    return {[=, this] { return graph_.pointwise(forward, {x}, options); },
+  [[nodiscard]] Factor builtin(Pointwise forward, Pointwise backward, Tensor x) const {
+    return {[=, this] { return call(forward, {x}); },
             [=, this](Tensor gradient) {
-              return graph_.pointwise(backward, {gradient, x}, options);
+              return call(backward, {gradient, x});
+            }};
+  }
+
+  /// The built-in derivatives take a second sigmoid for 1 - s, which an epilogue has no time for.
+  [[nodiscard]] Factor sigmoid(Tensor x) const {
+    return {[=, this] { return call(kSigmoid, {x}); },
+            [=, this](Tensor gradient) {
+              const Tensor s = call(kSigmoid, {x});
+              return times(gradient, times(s, call(kSub, {constant(1), s})));
+            }};
+  }
+
+  [[nodiscard]] Factor swish(Tensor x, double beta = 1) const {
+    const Tensor scaled = beta == 1 ? x : times(x, constant(beta));
+    return {[=, this] { return times(x, call(kSigmoid, {scaled})); },
+            [=, this](Tensor gradient) {
+              const Tensor s = call(kSigmoid, {scaled});
+              const Tensor rise = times(times(scaled, s), call(kSub, {constant(1), s}));
+              return times(gradient, call(kAdd, {s, rise}));
             }};
   }
 
@@ -113,6 +131,11 @@ class Factors {
   DataType type_;
 };
 
+std::vector<std::int64_t> dims_of(Graph& graph, Tensor tensor) {
+  graph.validate();
+  return graph.spec(tensor).dims;
+}
+
 }  // namespace
 
 Activation Activation::from(nb::handle name, nb::handle constants) {
@@ -134,14 +157,34 @@ Tensor Activation::apply(Graph& graph, DataType type, const std::vector<Tensor>&
   return arguments() == 1 ? first : factors.times(first, factors.second(x[1]).value());
 }
 
-std::vector<Tensor> Activation::differentiate(Graph& graph, DataType type,
-                                              const std::vector<Tensor>& x, Tensor gradient) const {
-  const Factors factors(*this, graph, type);
+std::vector<Tensor> Activation::arguments_in(Graph& graph, Tensor sums, bool interleaved) const {
+  if (arguments() == 1) return {sums};
+  const std::vector<std::int64_t> dims = dims_of(graph, sums);
+  const std::int64_t half = dims.back() / 2;
+  std::vector<Tensor> halves;
+  for (const std::int64_t which : {0, 1}) {
+    std::vector<Slice> slices(dims.size());
+    slices.back() = interleaved ? Slice{which, {}, 2} : Slice{which * half, (which + 1) * half};
+    halves.push_back(graph.slice(sums, slices));
+  }
+  return halves;
+}
+
+Tensor Activation::gradient_of_sums(Graph& graph, DataType type, const std::vector<Tensor>& x,
+                                    Tensor gradient, bool interleaved) const {
+  const Factors factors(*this, graph, graph::held_as(type));
+  const auto rounded = [&](Tensor value) { return graph.pointwise(kIdentity, {value}, {type}); };
   const Factor gate = factors.first(x[0]);
-  if (arguments() == 1) return {gate.backward(gradient)};
+  if (arguments() == 1) return rounded(gate.backward(gradient));
   const Factor up = factors.second(x[1]);
-  return {gate.backward(factors.times(gradient, up.value())),
-          up.backward(factors.times(gradient, gate.value()))};
+  std::vector parts = {rounded(gate.backward(factors.times(gradient, up.value()))),
+                       rounded(up.backward(factors.times(gradient, gate.value())))};
+  if (interleaved) {
+    std::vector<std::int64_t> dims = dims_of(graph, x[0]);
+    dims.push_back(1);
+    for (Tensor& part : parts) part = graph.reshape(part, dims);
+  }
+  return graph.concatenate(parts, -1);
 }
 
 }  // namespace treadle::python

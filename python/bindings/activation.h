@@ -1,4 +1,4 @@
-// The activations of `treadle.matmul` and `treadle.gated_mlp`, as pointwise nodes.
+// The activations of `treadle.matmul`, `gated_mlp` and `moe`, as pointwise nodes.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -6,6 +6,7 @@
 #include <array>
 #include <vector>
 
+#include "plan_cache.h"
 #include "treadle/graph.h"
 
 namespace treadle::python {
@@ -36,11 +37,15 @@ struct Activation {
   static Activation from(nb::handle name, nb::handle constants);
 
   [[nodiscard]] int arguments() const { return kind >= Kind::kSwiGlu ? 2 : 1; }
+  void add_to(PlanKey& key) const { key.add(kind, constants[0], constants[1], constants[2]); }
+  /// All the sums, or the gate's columns and the up value's.
+  std::vector<Tensor> arguments_in(Graph& graph, Tensor sums, bool interleaved) const;
   /// `type` is that of the arithmetic.
   Tensor apply(Graph& graph, DataType type, const std::vector<Tensor>& x) const;
-  /// The gradient of each argument.
-  std::vector<Tensor> differentiate(Graph& graph, DataType type, const std::vector<Tensor>& x,
-                                    Tensor gradient) const;
+  /// At the sums whose `arguments_in` are `x`, rounded to `type`. Interleaved ones have a last dim
+  /// of 2, so that no step has to copy them.
+  Tensor gradient_of_sums(Graph& graph, DataType type, const std::vector<Tensor>& x,
+                          Tensor gradient, bool interleaved) const;
 };
 
 }  // namespace treadle::python

@@ -8,6 +8,7 @@
 
 #include "activation.h"
 #include "arguments.h"
+#include "array_table.h"
 #include "call.h"
 #include "graph/arithmetic_types.h"
 #include "graph/tensors.h"
@@ -61,29 +62,6 @@ void check_bias(const Array& bias, const Shape& dims) {
   }
 }
 
-/// The float type of 16 bits or more that the operands have, if they have one.
-std::optional<DataType> wide_type(const MatrixArgument& left, const MatrixArgument& right) {
-  const Array& a = left.matrix();
-  const Array& b = right.matrix();
-  const bool a_is_wide = !left.is_quantized() && graph::is_float(a.type);
-  if (right.is_quantized() || !graph::is_float(b.type)) {
-    return a_is_wide ? std::optional(a.type) : std::nullopt;
-  }
-  if (a_is_wide && a.type != b.type) {
-    refuse("a has type ", name_of(a.type), " and b has ", name_of(b.type),
-           ", but they must be alike unless one has 8 bits");
-  }
-  return b.type;
-}
-
-DataType requested_type(nb::handle dtype) {
-  try {
-    return type_named(std::string(to_optional_text(dtype, "dtype")));
-  } catch (const InvalidArgument&) {
-    refuse_value("dtype", dtype, "a real type of Treadle's, such as float32 or bfloat16");
-  }
-}
-
 /// The array with a dim of 1 for each matrix axis that it lacks.
 TensorSpec with_axes(const Array& array, bool lacks_rows, bool lacks_columns) {
   TensorSpec spec = array.spec();
@@ -94,31 +72,10 @@ TensorSpec with_axes(const Array& array, bool lacks_rows, bool lacks_columns) {
   return spec;
 }
 
-/// The gate's columns and the up value's.
-std::vector<Tensor> halves_of(Graph& graph, Tensor x, bool interleaved) {
-  graph.validate();
-  const Dims dims = graph.spec(x).dims;
-  const std::int64_t half = dims.back() / 2;
-  std::vector<Tensor> halves;
-  for (const std::int64_t which : {0, 1}) {
-    std::vector<Slice> slices(dims.size());
-    slices.back() = interleaved ? Slice{which, {}, 2} : Slice{which * half, (which + 1) * half};
-    halves.push_back(graph.slice(x, slices));
-  }
-  return halves;
-}
-
 Tensor store(Graph& graph, Tensor value, const TensorSpec& spec) {
   const Tensor result = graph.pointwise(Pointwise::kIdentity, {value}, {spec.type});
   graph.output(result, {spec.strides, {}, spec.name});
   return result;
-}
-
-PlanKey key_of(const char* operation, Arrays arrays, const Activation& activation) {
-  PlanKey key(operation, arrays);
-  key.add(activation.kind, activation.constants[0], activation.constants[1],
-          activation.constants[2]);
-  return key;
 }
 
 DataType arithmetic_type(const Array& array) {
@@ -153,10 +110,7 @@ nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object
   }
 
   const std::optional<DataType> wide = wide_type(left, right);
-  const bool is_real = is_activated || left.is_quantized() || right.is_quantized() ||
-                       graph::is_real(a.type) || graph::is_real(b.type) ||
-                       (bias && graph::is_real(bias->type));
-  DataType type = wide.value_or(is_real ? DataType::kFloat32 : DataType::kInt32);
+  DataType type = product_type(left, right, bias ? &*bias : nullptr, is_activated);
   if (!dtype.is_none()) {
     type = requested_type(dtype);
   } else if (!out_object.is_none()) {
@@ -176,7 +130,8 @@ nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object
     arrays[2 + i] = &kept[i];
   }
 
-  PlanKey key = key_of("matmul", arrays, activation);
+  PlanKey key("matmul", arrays);
+  activation.add_to(key);
   key.add(interleaved, allow_tf32);
   left.add_to(key);
   right.add_to(key);
@@ -198,7 +153,7 @@ nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object
       tensors[1] = graph.input(like_result(*bias));
       x[0] = graph.pointwise(Pointwise::kAdd, {x[0], tensors[1]});
     }
-    if (activation.arguments() == 2) x = halves_of(graph, x[0], interleaved);
+    x = activation.arguments_in(graph, x[0], interleaved);
     const DataType arithmetic = arithmetic_type(wide == a.type ? a : b);
     tensors[0] = store(graph, activation.apply(graph, arithmetic, x), like_result(out));
     for (int i = 0; i < kept_count; ++i) tensors[2 + i] = store(graph, x[i], like_result(kept[i]));
@@ -211,41 +166,78 @@ nb::list matmul(nb::handle a_object, nb::handle b_object, nb::handle bias_object
   return results;
 }
 
-/// `kept` is what `matmul` kept, and `results` has an array for the gradient of each.
-void activation_backward(nb::handle grad_object, const nb::sequence& kept,
-                         nb::handle activation_name, nb::handle constants,
-                         const nb::sequence& results) {
+/// Returns the gradient at the sums that `matmul` kept. With `weights`, `grad_out` is that at the
+/// product of the activation and those, and the activation's own is never stored.
+nb::object activation_backward(nb::handle grad_object, nb::handle weights_object,
+                               const nb::sequence& kept_objects, nb::handle activation_name,
+                               nb::handle constants, bool interleaved) {
   const Activation activation = Activation::from(activation_name, constants);
-  const int count = activation.arguments();
+  const bool is_gated = activation.arguments() == 2;
   Call call(grad_object, "grad_out", nb::none());
-  std::array<Array, 5> held = {call.first()};
-  std::array<const Array*, 5> arrays = {held.data()};
-  for (int i = 0; i < count; ++i) {
-    held[1 + i] = call.read(kept[i], "a kept sum");
-    check_type_and_dims(held[1 + i], held[1].type, held[0].dims);
-    held[3 + i] = call.read(results[i], "its gradient");
-    check_type_and_dims(held[3 + i], held[1].type, held[0].dims);
-    arrays[1 + i] = &held[1 + i];
-    arrays[3 + i] = &held[3 + i];
-  }
+  ArrayTable table(call);
+  const Slot grad = table.read(grad_object, "grad_out");
+  const Slot weights = table.read(weights_object, "weights");
+  const Slot first = table.read(kept_objects[0], "a kept sum");
+  const Slot second = table.read(is_gated ? nb::object(kept_objects[1]) : nb::none(), "a kept sum");
+  if (!weights) check_type_and_dims(*first.array, first->type, grad->dims);
+  if (second) check_type_and_dims(*second.array, first->type, first->dims);
+  Shape dims = first->dims;
+  if (is_gated) dims.back() *= 2;
+  const Slot result = table.allocate("the gradient", first->type, dims);
 
   const char* const operation = "activation_backward";
-  call.run(operation, key_of(operation, arrays, activation), arrays, nb::none(), [&](Graph& graph) {
-    std::vector<Tensor> tensors(arrays.size());
-    for (int i = 0; i <= count; ++i) tensors[i] = graph.input(held[i].spec());
-    const std::vector<Tensor> gradients = activation.differentiate(
-        graph, arithmetic_type(held[1]), {&tensors[1], &tensors[1] + count}, tensors[0]);
-    for (int i = 0; i < count; ++i) tensors[3 + i] = store(graph, gradients[i], held[3 + i].spec());
-    return tensors;
+  PlanKey key(operation, table.arrays());
+  activation.add_to(key);
+  key.add(interleaved);
+  call.run(operation, std::move(key), table.arrays(), nb::none(), [&](Graph& graph) {
+    SlotTensors tensors(graph, table);
+    Tensor gradient = tensors.input(grad);
+    if (weights) gradient = graph.matmul(gradient, graph.transpose(tensors.input(weights), {1, 0}));
+    std::vector<Tensor> x = {tensors.input(first)};
+    if (second) x.push_back(tensors.input(second));
+    tensors.output(result,
+                   activation.gradient_of_sums(graph, first->type, x, gradient, interleaved));
+    return std::move(tensors).finish();
   });
+  return table.results()[0];
 }
 
 }  // namespace
 
+std::optional<DataType> wide_type(const MatrixArgument& left, const MatrixArgument& right) {
+  const Array& a = left.matrix();
+  const Array& b = right.matrix();
+  const bool a_is_wide = !left.is_quantized() && graph::is_float(a.type);
+  if (right.is_quantized() || !graph::is_float(b.type)) {
+    return a_is_wide ? std::optional(a.type) : std::nullopt;
+  }
+  if (a_is_wide && a.type != b.type) {
+    refuse("a has type ", name_of(a.type), " and b has ", name_of(b.type),
+           ", but they must be alike unless one has 8 bits");
+  }
+  return b.type;
+}
+
+DataType requested_type(nb::handle dtype) {
+  try {
+    return type_named(std::string(to_optional_text(dtype, "dtype")));
+  } catch (const InvalidArgument&) {
+    refuse_value("dtype", dtype, "a real type of Treadle's, such as float32 or bfloat16");
+  }
+}
+
+DataType product_type(const MatrixArgument& left, const MatrixArgument& right, const Array* bias,
+                      bool is_activated) {
+  const bool is_real = is_activated || left.is_quantized() || right.is_quantized() ||
+                       graph::is_real(left.matrix().type) || graph::is_real(right.matrix().type) ||
+                       (bias != nullptr && graph::is_real(bias->type));
+  return wide_type(left, right).value_or(is_real ? DataType::kFloat32 : DataType::kInt32);
+}
+
 void bind_matmul(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("matmul", &matmul, any, any, any, any, any, any, any, any, any, any, any);
-  module.def("activation_backward", &activation_backward, any, any, any, any, any);
+  module.def("activation_backward", &activation_backward, any, any, any, any, any, any);
 }
 
 }  // namespace treadle::python

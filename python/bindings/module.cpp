@@ -14,7 +14,9 @@
 #include "call.h"
 #include "cudnn.h"
 #include "graph.h"
+#include "grouped_matmul.h"
 #include "matmul.h"
+#include "moe.h"
 #include "norm.h"
 #include "quantized.h"
 #include "rowwise.h"
@@ -85,6 +87,8 @@ NB_MODULE(_core, module) {
   treadle::python::bind_rowwise(module);
   treadle::python::bind_norm(module);
   treadle::python::bind_matmul(module);
+  treadle::python::bind_grouped_matmul(module);
+  treadle::python::bind_moe(module);
   treadle::python::bind_quantized(module);
   treadle::python::bind_cudnn(module);
 }

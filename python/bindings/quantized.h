@@ -28,6 +28,8 @@ class MatrixArgument {
   /// The values as the matrix that they stand for: transposed, in their real type, and with dims
   /// and strides that count elements.
   [[nodiscard]] const Array& matrix() const { return values_; }
+  /// Of `matrix()`.
+  [[nodiscard]] ScaleBlock block() const { return block_; }
   /// For `Call::run`: the values, the scales and the global scale, or null.
   [[nodiscard]] std::array<const Array*, kArrays> arrays() const;
   /// What the arrays do not tell.

@@ -9,6 +9,7 @@ from treadle._attention import Gradients, alibi_slopes, attention, attention_bac
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
 from treadle._matmul import gated_mlp, matmul
 from treadle._merge import merge_attention
+from treadle._moe import grouped_matmul, moe
 from treadle._norm import layer_norm, rms_norm
 from treadle._quantized import Quantized, dequantize, quantize
 from treadle._system import engine_calls, kernel_counts, last_engine
@@ -28,11 +29,13 @@ __all__ = [
     "flash_attn",
     "flash_attn2",
     "gated_mlp",
+    "grouped_matmul",
     "kernel_counts",
     "last_engine",
     "layer_norm",
     "matmul",
     "merge_attention",
+    "moe",
     "quantize",
     "rms_norm",
 ]

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle import _core
@@ -45,24 +45,41 @@ def _constants(
     return values or NO_CONSTANTS
 
 
+def mlp_constants(activation: Any, constants: Any, interleaved: Any) -> list[float]:
+    """Check the arguments that describe an MLP's activation, and return its constants."""
+    if not isinstance(constants, (Mapping, type(None))):
+        raise InvalidArgumentError(f"constants is {constants!r}, but must be a mapping or None")
+    values = _constants(activation, GATED + _UNGATED, constants or {})
+    if interleaved is not False and (interleaved is not True or activation not in GATED):
+        raise InvalidArgumentError(
+            f"interleaved is {interleaved!r}, but must be False, or True with a gated activation"
+        )
+    return values
+
+
+def needs_operator(arrays: tuple[Any, ...]) -> bool:
+    """Tell whether PyTorch has to see a matmul of these arrays."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and isinstance(arrays[0], torch.Tensor)
+        and (
+            is_intercepted(torch, arrays)
+            or is_differentiated(torch, arrays)
+            or torch._C._is_any_autocast_enabled()
+        )
+    )
+
+
 def _matmul(
     arrays: tuple[Any, Any, Any], options: tuple[Any, ...], out: Any, stream: int | None
 ) -> Any:
     """`options` is (activation, constants, interleaved, allow_tf32, the name of a type)."""
-    torch = sys.modules.get("torch")
     a, b, bias = arrays
     is_quantized = isinstance(a, Quantized) or isinstance(b, Quantized)
     seen = (*arrays_of(a), *arrays_of(b), bias, out) if is_quantized else (*arrays, out)
     with contextlib.nullcontext() if stream is None else use_stream(seen[0], stream):
-        if (
-            torch is not None
-            and isinstance(seen[0], torch.Tensor)
-            and (
-                is_intercepted(torch, seen)
-                or is_differentiated(torch, seen)
-                or torch._C._is_any_autocast_enabled()
-            )
-        ):
+        if needs_operator(seen):
             import treadle.torch._matmul as operators
 
             if not is_quantized:
@@ -122,6 +139,36 @@ def _hidden_type(x: Any, w1: Any, w2: Any) -> str | None:
     return own if own in ("float16", "float32", "float64") else "bfloat16"
 
 
+def both_products(
+    multiply: Callable[..., list[Any]],
+    arrays: tuple[Any, ...],
+    activation: tuple[Any, ...],
+    hidden_type: str | None = None,
+) -> list[Any]:
+    """Return the results of an MLP's second matmul, and then those of its first."""
+    names = "x, w1 and bias1"
+    try:
+        first = multiply(arrays[:3], *activation, False, hidden_type)
+        names = "the activation, w2 and bias2"
+        return multiply((first[0], *arrays[3:]), None, NO_CONSTANTS, False, False, None) + first
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{error} (a, b and bias are {names})") from None
+
+
+def _has_fused_backward(arrays: tuple[Any, ...]) -> bool:
+    """Tell whether autograd wants the activation's gradient, and one matmul can make it."""
+    torch = sys.modules.get("torch")
+    x, w1, bias1, w2, bias2 = arrays
+    return (
+        torch is not None
+        and is_differentiated(torch, arrays[:3])
+        and all(isinstance(one, torch.Tensor) for one in (x, w1, w2))
+        and all(one is None or isinstance(one, torch.Tensor) for one in (bias1, bias2))
+        and min(x.ndim, w1.ndim) >= 2
+        and w2.ndim == 2
+    )
+
+
 def gated_mlp(
     x: Array | Quantized,
     w1: Array | Quantized,
@@ -157,18 +204,15 @@ def gated_mlp(
         InvalidArgumentError: An argument is wrong.
         UnsupportedError: No engine serves the request.
     """
-    if not isinstance(constants, (Mapping, type(None))):
-        raise InvalidArgumentError(f"constants is {constants!r}, but must be a mapping or None")
-    values = _constants(activation, GATED + _UNGATED, constants or {})
-    if interleaved is not False and (interleaved is not True or activation not in GATED):
-        raise InvalidArgumentError(
-            f"interleaved is {interleaved!r}, but must be False, or True with a gated activation"
-        )
-    names = "x, w1 and bias1"
-    try:
-        options = (activation, values, interleaved, False, _hidden_type(x, w1, w2))
-        hidden = _matmul((x, w1, bias1), options, None, stream)
-        names = "the activation, w2 and bias2"
-        return _matmul((hidden, w2, bias2), (None, NO_CONSTANTS, False, False, None), None, stream)
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{error} (a, b and bias are {names})") from None
+    options = activation, mlp_constants(activation, constants, interleaved), interleaved
+    arrays: tuple[Any, ...] = x, w1, bias1, w2, bias2
+    if _has_fused_backward(arrays):
+        import treadle.torch._gated_mlp as operators
+
+        with contextlib.nullcontext() if stream is None else use_stream(arrays[0], stream):
+            return operators.gated_mlp(arrays, options)
+
+    def multiply(operands: tuple[Any, Any, Any], *own: Any) -> list[Any]:
+        return [_matmul(operands, own, None, stream)]
+
+    return both_products(multiply, arrays, options, _hidden_type(x, w1, w2))[0]

@@ -249,7 +249,12 @@ QuantizeProblem validate(const QuantizeNode& node, TensorTable& tensors) {
   to.values = matrix_operand(
       describe_matrices(tensors, node.result.values, "values", options.type, dims, by_columns));
   const Dims& given = tensors[node.result.scales.id].layout.strides;
-  const bool is_row_major = given.empty() ? !by_columns : given.back() == 1;
+  // Between two matmuls, a tile writes and reads one scale of each row at a time.
+  const bool is_between = tensors[node.result.scales.id].storage == Storage::kIntermediate &&
+                          tensors[x.id].storage == Storage::kIntermediate && !tensors[x.id].alias &&
+                          dims.size() == 2 && options.block.rows == 1 && !to.is_swizzled &&
+                          options.scale_type == kFloat32;
+  const bool is_row_major = given.empty() ? !by_columns && !is_between : given.back() == 1;
   const Argument scales =
       describe_matrices(tensors, node.result.scales, "scales", options.scale_type,
                         scale_dims(to, is_row_major), !is_row_major);

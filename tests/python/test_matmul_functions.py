@@ -143,6 +143,34 @@ def test_gated_mlp(options, dtype):
     check(treadle.gated_mlp, plain_mlp, arrays, **options)
 
 
+@pytest.mark.devices("emulator")
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_activations_gradient_is_made_by_the_matmul_before_it(interleaved):
+    arrays = draw(bfloat16, grad=(2, 9, 16), w2=(24, 16), gate=(2, 9, 24), up=(2, 9, 24))
+    before = emulator.counter("launches")
+    with emulator.on_device(arrays) as on:
+        grad, w2, *kept = on.values()
+        found = _core.activation_backward(grad, w2, kept, "swiglu", [0.0], interleaved)
+    assert emulator.counter("launches") == before + 1
+    grad, w2, *kept = (x.double().requires_grad_() for x in arrays.values())
+    parts = torch.autograd.grad(GATED["swiglu"](*kept) @ w2, kept, grad)
+    wanted = torch.stack(parts, -1 if interleaved else -2).flatten(-2)
+    assert_close(emulator.to_host(found), wanted, bfloat16)
+
+
+@on_cpu
+def test_the_mlp_has_a_second_derivative_by_way_of_w2():
+    arrays = draw(float64, x=(9, 32), w1=(32, 48), w2=(24, 16)).values()
+
+    def penalty_gradient(mlp):
+        x, w1, w2 = (one.detach().requires_grad_() for one in arrays)
+        out = mlp(x, w1, w2)
+        (of_w2,) = torch.autograd.grad(out.square().sum(), w2, create_graph=True)
+        return torch.autograd.grad(of_w2.square().sum(), x)[0]
+
+    assert_close(penalty_gradient(treadle.gated_mlp), penalty_gradient(plain_mlp), float64)
+
+
 @pytest.mark.parametrize("shift", [0, 1])
 def test_out_and_operands_may_have_any_strides(shift):
     arrays = draw(bfloat16, a=(20, 41), b=(24, 40), bias=(25,))

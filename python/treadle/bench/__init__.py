@@ -12,6 +12,7 @@ _SUITES = (
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
     "matmul", "matmul-random", "matmul-types", "matmul-prologues",
     "quantize", "matmul-quantized",
+    "moe", "moe-train", "moe-random", "moe-fp8",
 )  # fmt: skip
 _PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch", "compiled", "cublas")
 

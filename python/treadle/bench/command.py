@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 import treadle
-from treadle.bench import floor, matmul, norm, pointwise, quantization, report
+from treadle.bench import floor, matmul, moe, norm, pointwise, quantization, report
 from treadle.bench.attention import (
     accuracy,
     activations,
@@ -74,6 +74,10 @@ SUITES = {
     "matmul": Suite(matmul.listed_rows),
     "matmul-random": Suite(matmul.random_rows),
     "matmul-types": Suite(matmul.type_rows),
+    "moe": Suite(moe.listed_rows),
+    "moe-train": Suite(moe.training_rows),
+    "moe-random": Suite(moe.random_rows),
+    "moe-fp8": Suite(moe.fp8_rows),
     "quantize": Suite(quantization.conversion_rows, remarks=floor.remarks),
     "matmul-quantized": Suite(quantization.product_rows),
     "matmul-prologues": Suite(matmul.prologue_rows),

@@ -23,14 +23,14 @@ _library.define(
     "bool interleaved, bool allow_tf32, str? dtype, bool keeps) -> Tensor[]",
     tags=_TAGS,
 )
-# It returns the gradient of a @ b + bias.
+# It returns the gradient of a @ b + bias, from that of the result, or of the result @ weights.
 _library.define(
-    "activation_backward(Tensor grad_out, Tensor[] kept, str activation, float[] constants, "
-    "bool interleaved) -> Tensor",
+    "activation_backward(Tensor grad_out, Tensor? weights, Tensor[] kept, str activation, "
+    "float[] constants, bool interleaved) -> Tensor",
     tags=_TAGS,
 )
 _forward = torch.ops.treadle.matmul.default
-_activation_backward = torch.ops.treadle.activation_backward.default
+activation_backward = torch.ops.treadle.activation_backward.default
 
 
 def matmul(
@@ -64,8 +64,15 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _wide_type(a: Tensor, b: Tensor) -> torch.dtype:
+def wide_type(a: Tensor, b: Tensor) -> torch.dtype:
+    """Return the type in which gradients meet these operands."""
     return next((x.dtype for x in (a, b) if x.dtype.itemsize > 1), torch.float32)
+
+
+def product_type(a: Tensor, b: Tensor, bias: Any, is_activated: bool = False) -> torch.dtype:
+    """Return the type of a result for which none was given."""
+    is_real = is_activated or any(x is not None and x.is_floating_point() for x in (a, b, bias))
+    return wide_type(a, b) if is_real else torch.int32
 
 
 def _run_forward(*arguments: Any) -> list[Tensor]:
@@ -78,39 +85,27 @@ def fake_forward(a: Tensor, b: Tensor, bias: Tensor | None, *options: Any) -> li
     shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1]]
     if b.ndim > 1:
         shape.append(b.shape[-1] // 2 if activation in GATED else b.shape[-1])
-    is_real = activation or any(x is not None and x.is_floating_point() for x in (a, b, bias))
-    own = _wide_type(a, b) if is_real else torch.int32
+    own = product_type(a, b, bias, activation is not None)
     kept = 0 if activation is None or not keeps else 2 if activation in GATED else 1
     types = [own if dtype is None else getattr(torch, dtype)] + [own] * kept
     return [a.new_empty(shape, dtype=x) for x in types]
 
 
-def _empty_gradient(grad_out: Tensor, kept: Sequence[Tensor], *_: Any) -> Tensor:
-    if len(kept) == 1:
-        return kept[0].new_empty(grad_out.shape)
-    return kept[0].new_empty(*grad_out.shape[:-1], 2 * grad_out.shape[-1])
-
-
-def _run_activation_backward(grad_out: Tensor, kept: Sequence[Tensor], *options: Any) -> Tensor:
-    activation, constants, interleaved = options
-    whole = _empty_gradient(grad_out, kept)
-    parts: Sequence[Tensor] = [whole]
-    if len(kept) == 2:
-        parts = [whole[..., ::2], whole[..., 1::2]] if interleaved else whole.tensor_split(2, -1)
-    _core.activation_backward(grad_out, kept, activation, constants, parts)
-    return whole
+def _empty_gradient(grad_out: Tensor, weights: Any, kept: Sequence[Tensor], *_: Any) -> Tensor:
+    shape = kept[0].shape
+    return kept[0].new_empty(shape if len(kept) == 1 else (*shape[:-1], 2 * shape[-1]))
 
 
 def note_arguments(ctx: Any, inputs: Sequence[Any]) -> None:
     """Keep what `find_gradients` needs besides tensors."""
     a, b, bias, *ctx.activation, ctx.allow_tf32, _dtype, _keeps = inputs
-    ctx.set_materialize_grads(False)
     ctx.layouts = [None if x is None else (x.shape, x.dtype) for x in (a, b, bias)]
-    ctx.wide_type = _wide_type(a, b)
+    ctx.wide_type = wide_type(a, b)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     note_arguments(ctx, inputs)
+    ctx.set_materialize_grads(False)
     a, b = inputs[:2]
     # The kept sums stay differentiable, so that a second derivative reaches its refusal.
     ctx.save_for_backward(
@@ -149,7 +144,7 @@ def find_gradients(ctx: Any, saved: Sequence[Any], grad: Any, needs: Sequence[bo
     if ctx.activation[0] is not None:
         if not kept:
             raise UnsupportedError("this matmul was traced without gradients; trace it with them")
-        grad = _activation_backward(grad, kept, *ctx.activation)
+        grad = activation_backward(grad, None, kept, *ctx.activation)
     if needs[2]:
         found[2] = _summed(grad, *bias_layout)
 
@@ -183,9 +178,9 @@ def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
 
 for _operator, _kernel, _fake in (
     (_forward, _run_forward, fake_forward),
-    (_activation_backward, _run_activation_backward, _empty_gradient),
+    (activation_backward, _core.activation_backward, _empty_gradient),
 ):
     torch.library.register_kernel(_operator, None, _kernel, lib=_library)
     torch.library.register_fake(_operator, _fake, lib=_library)
 torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=_library)
-torch.library.register_autograd(_activation_backward, _refuse_second_derivative, lib=_library)
+torch.library.register_autograd(activation_backward, _refuse_second_derivative, lib=_library)

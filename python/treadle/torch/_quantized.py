@@ -148,7 +148,7 @@ def _run_matmul(*arguments: Any) -> list[Tensor]:
     return _core.matmul(*_operands(arguments), None, None)
 
 
-def _stand_in(x: Any) -> Any:
+def stand_in(x: Any) -> Any:
     """Return a tensor whose shape and type have the same effect on a matmul's results."""
     if not isinstance(x, Quantized):
         return x
@@ -156,12 +156,13 @@ def _stand_in(x: Any) -> Any:
 
 
 def _fake_matmul(*arguments: Any) -> list[Tensor]:
-    return _matmul.fake_forward(*map(_stand_in, _operands(arguments)))
+    return _matmul.fake_forward(*map(stand_in, _operands(arguments)))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     a, b, *rest = _operands(inputs)
-    _matmul.note_arguments(ctx, [_stand_in(a), _stand_in(b), *rest])
+    _matmul.note_arguments(ctx, [stand_in(a), stand_in(b), *rest])
+    ctx.set_materialize_grads(False)
     # Only a quantised operand can be needed, since it has no gradient itself.
     ctx.quantized_slot = 0 if isinstance(a, Quantized) else 1
     arguments = flattened((a, b)[ctx.quantized_slot])

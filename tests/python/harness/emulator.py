@@ -14,7 +14,7 @@ from torch import Tensor
 from harness.reference import Arguments
 from treadle import _attention, _score_function
 
-DLPACK_CUDA = 2
+DLPACK_CPU, DLPACK_CUDA = 1, 2
 # In a DLManagedTensor, the device type follows the data pointer.
 DEVICE_TYPE_OFFSET = ctypes.sizeof(ctypes.c_void_p)
 
@@ -72,6 +72,14 @@ class DeviceArray:
     def copy(self) -> "DeviceArray":
         dense = self._tensor.clone(memory_format=torch.contiguous_format)
         return DeviceArray(dense, self._registry)
+
+
+def to_host(array: Any) -> Tensor:
+    """Copies a result that Treadle allocated on the emulated GPU."""
+    capsule = array.__dlpack__()
+    address = capsule_pointer(capsule, b"dltensor")
+    ctypes.c_int32.from_address(address + DEVICE_TYPE_OFFSET).value = DLPACK_CPU
+    return torch.from_dlpack(capsule).clone()
 
 
 @contextlib.contextmanager
