@@ -59,6 +59,18 @@ struct GenericGraph::State {
     if (plans.empty()) refuse("the graph has no plan; call create_execution_plans first");
   }
 
+  void list_plans() {
+    std::vector<Candidate> all = candidates();
+    plans.clear();
+    chosen.reset();
+    for (Candidate& candidate : all) plans.push_back({std::move(candidate)});
+  }
+
+  /// Other engines may serve the graph afterwards.
+  void follow(const PlanFilter& filter) {
+    if (description && allow_tf32_if_asked(filter, *description) && !plans.empty()) list_plans();
+  }
+
   /// Returns why the filter rules the plan out, if it does.
   std::optional<std::string> build(std::int64_t index, const PlanFilter& filter) {
     const Candidate& candidate = listed(index).candidate;
@@ -125,10 +137,8 @@ std::uint64_t GenericGraph::key() const {
 std::string GenericGraph::print() const { return json_of(state_->current(settings)); }
 
 void GenericGraph::create_plans() {
-  std::vector<Candidate> candidates = state_->candidates();
-  state_->plans.clear();
-  state_->chosen.reset();
-  for (Candidate& candidate : candidates) state_->plans.push_back({std::move(candidate)});
+  state_->follow(filter);
+  state_->list_plans();
 }
 
 void GenericGraph::create_plan(const PlanChoice& choice) {
@@ -138,6 +148,7 @@ void GenericGraph::create_plan(const PlanChoice& choice) {
               "; Treadle's one knob is KERNEL_CFG, which counts from 0");
     }
   }
+  state_->follow(filter);
   const std::vector<Candidate> candidates = state_->candidates();
   const Candidate* found = find_candidate(candidates, choice);
   if (found == nullptr) {
@@ -149,6 +160,7 @@ void GenericGraph::create_plan(const PlanChoice& choice) {
 
 void GenericGraph::check_support() const {
   state_->require_plans();
+  state_->follow(filter);
   std::string reasons;
   for (const auto& plan : state_->plans) {
     const auto reason = objection(filter, plan.candidate, state_->validated());
@@ -160,6 +172,7 @@ void GenericGraph::check_support() const {
 
 void GenericGraph::build_plans(bool all) {
   state_->require_plans();
+  state_->follow(filter);
   std::optional<std::int64_t> best;
   std::string reasons;
   for (std::int64_t index = 0; index < plan_count() && (all || !best); ++index) {
@@ -174,6 +187,7 @@ void GenericGraph::build_plans(bool all) {
 }
 
 void GenericGraph::build_plan(std::int64_t index) {
+  state_->follow(filter);
   if (const auto reason = state_->build(index, filter)) decline(*reason);
   state_->chosen = index;
   if (settings.kernel_record) {

@@ -104,6 +104,12 @@ Dims strides_like(const Dims& dims, const Dims& model) {
   return strides_in_order(dims, model.size() == dims.size() ? memory_order(model) : axes_of(dims));
 }
 
+Dims strides_with_innermost(const Dims& dims, const Dims& model, int axis) {
+  Axes order = memory_order(model);
+  std::rotate(order.begin(), std::ranges::find(order, axis) + 1, order.end());
+  return strides_in_order(dims, order);
+}
+
 Tensor reinterpret(Graph& graph, Tensor tensor, const TensorProperties& from,
                    const TensorProperties& to) {
   return from_memory_order(graph, graph.transpose(tensor, compact_order(from)), to);

@@ -15,6 +15,8 @@ Dims row_major(const Dims& dims);
 Dims channels_last(const Dims& dims);
 /// Compact, with the axes in the order that `model` has them, which has as many.
 Dims strides_like(const Dims& dims, const Dims& model);
+/// The same, but that order is rotated until `axis` is the innermost.
+Dims strides_with_innermost(const Dims& dims, const Dims& model, int axis);
 
 /// Reads the memory of a compact tensor as that of another.
 Tensor reinterpret(Graph& graph, Tensor tensor, const TensorProperties& from,

@@ -11,7 +11,8 @@ using support::refuse;
 constexpr std::int64_t kLargestExactInteger = std::int64_t{1} << 53;
 
 Rule rule_for(std::string_view operation) {
-  for (const auto family : {attention_rule, fusible_rule, matmul_rule, norm_rule}) {
+  for (const auto family :
+       {attention_rule, block_scale_rule, fusible_rule, matmul_rule, norm_rule}) {
     if (const Rule rule = family(operation)) return rule;
   }
   return nullptr;
@@ -20,27 +21,50 @@ Rule rule_for(std::string_view operation) {
 DataType own_type(const TensorProperties& tensor) {
   using enum fe::DataType_t;
   static constexpr std::pair<fe::DataType_t, DataType> kTypes[] = {
-      {FLOAT, DataType::kFloat32},       {DOUBLE, DataType::kFloat64},
-      {HALF, DataType::kFloat16},        {BFLOAT16, DataType::kBFloat16},
-      {INT8, DataType::kInt8},           {UINT8, DataType::kUInt8},
-      {INT32, DataType::kInt32},         {INT64, DataType::kInt64},
-      {BOOLEAN, DataType::kBool},        {BYTE_BOOLEAN, DataType::kBool},
-      {FP8_E4M3, DataType::kFloat8E4M3}, {FP8_E5M2, DataType::kFloat8E5M2}};
+      {FLOAT, DataType::kFloat32},
+      {DOUBLE, DataType::kFloat64},
+      {HALF, DataType::kFloat16},
+      {BFLOAT16, DataType::kBFloat16},
+      {INT8, DataType::kInt8},
+      {UINT8, DataType::kUInt8},
+      {INT32, DataType::kInt32},
+      {INT64, DataType::kInt64},
+      {BOOLEAN, DataType::kBool},
+      {BYTE_BOOLEAN, DataType::kBool},
+      {FP8_E4M3, DataType::kFloat8E4M3},
+      {FP8_E5M2, DataType::kFloat8E5M2},
+      {FP8_E8M0, DataType::kFloat8E8M0},
+      {FP4_E2M1, DataType::kFloat4E2M1},
+      {INT4, DataType::kInt4}};
   for (const auto& [theirs, own] : kTypes) {
     if (theirs == tensor.type) return own;
   }
-  decline(label_of(tensor), " has type ", name_of(tensor.type), ", which Treadle does not serve");
+  decline(label_of(tensor), " has type ", name_of(tensor.type),
+          ", which Treadle does not serve here");
 }
 
-void check_plain(const TensorProperties& tensor) {
-  if (tensor.reordering != fe::TensorReordering_t::NONE || tensor.vector_count != 1) {
-    decline(label_of(tensor), " is reordered or vectorised; give it a plain layout");
+DataType computable(DataType type, const TensorProperties& tensor) {
+  if (bits_in(type) < 8 || type == DataType::kFloat8E8M0) {
+    decline(label_of(tensor), " has type ", name_of(tensor.type),
+            ", which only block scaling takes");
   }
+  return type;
+}
+
+void check_strides(const TensorProperties& tensor) {
   if (tensor.strides.size() != tensor.dims.size()) {
     refuse(label_of(tensor), " has dims ", tensor.dims, " but strides ", tensor.strides,
            "; give one stride for each dim");
   }
   element_count(tensor.dims);
+}
+
+void check_input(const TensorProperties& tensor) {
+  if (tensor.is_virtual) refuse(label_of(tensor), " is virtual, but no earlier operation gives it");
+  if (tensor.dims.empty() || tensor.strides.empty()) {
+    missing(label_of(tensor), " needs dims and strides");
+  }
+  check_strides(tensor);
 }
 
 /// What Treadle's own messages call it.
@@ -54,6 +78,12 @@ bool is_exact_widening(DataType from, DataType to) {
 }
 
 }  // namespace
+
+void require_plain(const TensorProperties& tensor) {
+  if (tensor.reordering != fe::TensorReordering_t::NONE || tensor.vector_count != 1) {
+    decline(label_of(tensor), " is reordered or vectorised; give it a plain layout");
+  }
+}
 
 std::optional<std::string> lacking_operation(const Description& description) {
   for (const Node& node : description.nodes) {
@@ -73,7 +103,8 @@ Lowering::Lowering(Description description, const LoweringOptions& options)
     : lowered_{{}, std::move(description), {}, {}},
       options_(options),
       values_(lowered_.description.tensors.size()),
-      is_used_(values_.size()) {}
+      is_used_(values_.size()),
+      is_read_(values_.size()) {}
 
 Lowered Lowering::run() && {
   const std::vector<bool> is_used = find_used_nodes();
@@ -101,7 +132,10 @@ std::vector<bool> Lowering::find_used_nodes() {
       if (is_used_[index]) is_used[i] = true;
     }
     if (!is_used[i]) continue;
-    for (const auto& [role, index] : nodes[i].inputs) use(index);
+    for (const auto& [role, index] : nodes[i].inputs) {
+      use(index);
+      is_read_[index] = true;
+    }
   }
   return is_used;
 }
@@ -191,6 +225,10 @@ fe::DataType_t Lowering::compute_type() {
 }
 
 DataType Lowering::declared_type(Index index) {
+  return computable(stored_type(index), entry(index));
+}
+
+DataType Lowering::stored_type(Index index) {
   TensorEntry& tensor = entry(index);
   const Description& description = lowered_.description;
   if (tensor.type == fe::DataType_t::NOT_SET) {
@@ -205,9 +243,15 @@ DataType Lowering::declared_type(Index index) {
 
 DataType Lowering::held_type(Index index) { return value(index).type; }
 
-const Lowering::Value& Lowering::value(Index index) {
+const Lowering::Value& Lowering::stored_value(Index index) {
   if (!values_[index]) values_[index] = declare(index);
   return *values_[index];
+}
+
+const Lowering::Value& Lowering::value(Index index) {
+  const Value& stored = stored_value(index);
+  computable(stored.type, entry(index));
+  return stored;
 }
 
 /// cuDNN's norm kernels take BOOLEAN as bits, and its pointwise ones as bytes.
@@ -221,12 +265,9 @@ bool Lowering::is_bit_mask(const TensorEntry& tensor) const {
 
 Lowering::Value Lowering::declare(Index index) {
   const TensorEntry& tensor = entry(index);
-  if (tensor.is_virtual) refuse(label_of(tensor), " is virtual, but no earlier operation gives it");
-  if (tensor.dims.empty() || tensor.strides.empty()) {
-    missing(label_of(tensor), " needs dims and strides");
-  }
-  check_plain(tensor);
-  const DataType type = declared_type(index);
+  check_input(tensor);
+  require_plain(tensor);
+  const DataType type = stored_type(index);
   if (tensor.value || (tensor.is_pass_by_value && element_count(tensor.dims) == 1)) {
     return declare_scalar(index);
   }
@@ -261,12 +302,36 @@ void Lowering::add_port(Index index, Tensor tensor, bool is_on_host) {
   lowered_.ports.push_back({*entry(index).uid, tensor, is_on_host});
 }
 
-Tensor Lowering::read(Index index) {
-  const auto [tensor, type, is_scalar, is_score] = value(index);
-  if (is_score)
+Tensor Lowering::with_dims(Index index, const Value& value) {
+  if (value.depends_on_scores) {
     decline(label_of(entry(index)),
             " is part of a score_mod, which may hold only pointwise operations");
-  return is_scalar ? graph().reshape(cast(tensor, type), entry(index).dims) : tensor;
+  }
+  return value.is_scalar ? graph().reshape(cast(value.tensor, value.type), entry(index).dims)
+                         : value.tensor;
+}
+
+Tensor Lowering::read(Index index) { return with_dims(index, value(index)); }
+
+Tensor Lowering::read_stored(Index index) { return with_dims(index, stored_value(index)); }
+
+Tensor Lowering::read_as(Index index, TensorSpec spec) {
+  const TensorEntry& tensor = entry(index);
+  check_input(tensor);
+  if (tensor.is_pass_by_value || tensor.ragged_offset || tensor.vector_count != 1) {
+    decline(label_of(tensor),
+            " is passed by value, ragged or vectorised, which it may not be here");
+  }
+  if (!redescribed_.contains(index) && !values_[index]) {
+    spec.name = short_label(tensor);
+    redescribed_[index] = {graph().input(spec), spec};
+    add_port(index, redescribed_[index].first);
+  }
+  const auto& [bound, earlier] = redescribed_[index];
+  if (!earlier || earlier->dims != spec.dims || earlier->strides != spec.strides) {
+    decline(label_of(tensor), " is used in two ways; declare a tensor for each");
+  }
+  return bound;
 }
 
 std::optional<Tensor> Lowering::read(std::optional<Index> index) {
@@ -322,16 +387,35 @@ void Lowering::define(const std::string& role, Result result) {
   if (const auto index = optional_output(role)) define(*index, std::move(result));
 }
 
-void Lowering::define(Index index, Result result) {
+TensorEntry& Lowering::complete(Index index, const Dims& dims, Dims default_strides) {
   TensorEntry& tensor = entry(index);
-  if (values_[index]) refuse(label_of(tensor), " is a result, but was used or given before");
-  if (tensor.dims.empty()) tensor.dims = result.dims;
-  if (tensor.dims != result.dims) {
-    refuse(label_of(tensor), " was given dims ", tensor.dims, ", but comes out as ", result.dims);
+  if (values_[index] || redescribed_.contains(index)) {
+    refuse(label_of(tensor), " is a result, but was used or given before");
   }
-  if (tensor.strides.empty()) tensor.strides = std::move(result.strides);
-  check_plain(tensor);
+  if (tensor.dims.empty()) tensor.dims = dims;
+  if (tensor.dims != dims) {
+    refuse(label_of(tensor), " was given dims ", tensor.dims, ", but comes out as ", dims);
+  }
+  if (tensor.strides.empty()) tensor.strides = std::move(default_strides);
+  check_strides(tensor);
+  return tensor;
+}
 
+void Lowering::store_as(Index index, Tensor tensor, Dims strides) {
+  const TensorEntry& stored = entry(index);
+  if (stored.ragged_offset || stored.vector_count != 1) {
+    decline(label_of(stored), " is ragged or vectorised, which it may not be here");
+  }
+  graph().output(tensor, {std::move(strides), {}, short_label(stored)});
+  add_port(index, tensor);
+  redescribed_[index] = {tensor, std::nullopt};
+}
+
+void Lowering::hold(Index index, Tensor tensor) { values_[index] = {tensor, stored_type(index)}; }
+
+void Lowering::define(Index index, Result result) {
+  const TensorEntry& tensor = complete(index, result.dims, std::move(result.strides));
+  require_plain(tensor);
   const DataType type = declared_type(index);
   if (type != result.type && !(tensor.is_virtual && is_exact_widening(result.type, type))) {
     if (tensor.ragged_offset && !tensor.is_virtual) {

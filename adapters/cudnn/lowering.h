@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -47,6 +48,12 @@ std::optional<std::string> lacking_operation(const Description& description);
 
 Lowered lower(Description description, const LoweringOptions& options);
 
+/// An attribute of the matmuls that no caller sets: see `allow_tf32_if_asked`.
+inline constexpr const char* kAllowTf32 = "allow_tf32";
+
+/// Declines a tensor that is reordered or vectorised.
+void require_plain(const TensorProperties& tensor);
+
 /// What an operation gives, before the caller's wishes for it apply.
 struct Result {
   Tensor tensor;
@@ -84,6 +91,8 @@ class Lowering {
   TensorEntry& entry(Index index) { return lowered_.description.tensors[index]; }
   /// The type that the caller set, or else the graph's.
   DataType declared_type(Index index);
+  /// The same, but it may be a type that only block scaling takes.
+  DataType stored_type(Index index);
   /// The type of what `read` gives, which for a virtual tensor may be narrower.
   DataType held_type(Index index);
 
@@ -92,6 +101,10 @@ class Lowering {
   std::optional<Tensor> read(std::optional<Index> index);
   /// The same, but such a scalar has rank 0 and stays on the host.
   Tensor read_for_broadcast(Index index) { return value(index).tensor; }
+  /// In its `stored_type`, or in a narrower one if it is virtual.
+  Tensor read_stored(Index index);
+  /// An input whose memory Treadle describes otherwise than the caller did.
+  Tensor read_as(Index index, TensorSpec spec);
   /// A scalar that the graph carries or that lies in host memory.
   double read_number(Index index);
 
@@ -104,6 +117,15 @@ class Lowering {
   void define(Index index, Result result);
   /// Does nothing if nobody uses the result.
   void define(const std::string& role, Result result);
+
+  // The parts of `define`, for a result that Treadle describes otherwise than the caller did.
+
+  /// Checks its dims, and fills in what the caller left unset.
+  TensorEntry& complete(Index index, const Dims& dims, Dims default_strides);
+  void store_as(Index index, Tensor tensor, Dims strides);
+  /// Whether a later operation reads it. Then it must be held.
+  [[nodiscard]] bool is_read(Index index) const { return is_read_[index]; }
+  void hold(Index index, Tensor tensor);
 
   /// Inside a `score_mod`, where a tensor has neither memory nor dims of its own.
   bool depends_on_scores(Index index) { return value(index).depends_on_scores; }
@@ -123,7 +145,9 @@ class Lowering {
   void lower_node(const Node& node);
   template <class Kind>
   std::optional<Kind> attribute(const std::string& name);
+  const Value& stored_value(Index index);
   const Value& value(Index index);
+  Tensor with_dims(Index index, const Value& value);
   [[nodiscard]] bool is_bit_mask(const TensorEntry& tensor) const;
   Value declare(Index index);
   Value declare_scalar(Index index);
@@ -133,7 +157,9 @@ class Lowering {
   Lowered lowered_;
   const LoweringOptions& options_;
   std::vector<std::optional<Value>> values_;
-  std::vector<bool> is_used_;
+  std::vector<bool> is_used_, is_read_;
+  /// Those that `read_as` or `store_as` has bound. The latter leaves no description.
+  std::map<Index, std::pair<Tensor, std::optional<TensorSpec>>> redescribed_;
   const Node* node_ = nullptr;
   std::set<const void*> seen_;
 };
@@ -141,6 +167,7 @@ class Lowering {
 /// Each lowers the current node. They are null for an operation of another family.
 using Rule = void (*)(Lowering&);
 Rule attention_rule(std::string_view operation);
+Rule block_scale_rule(std::string_view operation);
 Rule fusible_rule(std::string_view operation);
 Rule matmul_rule(std::string_view operation);
 Rule norm_rule(std::string_view operation);

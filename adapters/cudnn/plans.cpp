@@ -23,12 +23,36 @@ bool passes(const std::vector<Note>& notes, const std::vector<Note>& with,
   return std::ranges::all_of(with, is_there) && std::ranges::none_of(without, is_there);
 }
 
+/// Whether it is a matmul that, without TF32, has no use for tensor cores.
+bool multiplies_floats(const Description& description, const Node& node) {
+  if (matmul_rule(node.operation) == nullptr) return false;
+  const auto is_float = [&](const auto& input) {
+    const auto dequantizes_to_it = [&input](const Node& other) {
+      return other.operation == "block_scale_dequantize" &&
+             std::ranges::count(other.outputs, input.second,
+                                &decltype(other.outputs)::value_type::second) > 0;
+    };
+    const fe::DataType_t type = description.tensors[input.second].type;
+    return (type == fe::DataType_t::FLOAT || type == fe::DataType_t::COMPLEX_FP32) &&
+           std::ranges::none_of(description.nodes, dequantizes_to_it);
+  };
+  return std::ranges::any_of(node.inputs, is_float);
+}
+
 /// NONDETERMINISTIC is never among them, since ruling it out makes every plan deterministic.
 std::vector<fe::NumericalNote_t> numerical_notes(const Description& description, Device device) {
-  if (device.kind == Device::Kind::kCuda && has_attention(description)) {
-    return {fe::NumericalNote_t::TENSOR_CORE};
+  using enum fe::NumericalNote_t;
+  if (device.kind == Device::Kind::kCpu) return {};
+  std::vector<fe::NumericalNote_t> notes;
+  if (has_attention(description)) notes.push_back(TENSOR_CORE);
+  for (const Node& node : description.nodes) {
+    if (node.attributes.contains(kAllowTf32)) {
+      notes.insert(notes.end(), {TENSOR_CORE, DOWN_CONVERT_INPUTS});
+    } else if (matmul_rule(node.operation) != nullptr && !multiplies_floats(description, node)) {
+      notes.push_back(TENSOR_CORE);
+    }
   }
-  return {};
+  return notes;
 }
 
 }  // namespace
@@ -79,6 +103,20 @@ std::vector<fe::BehaviorNote_t> behavior_notes_on(Device device) {
 
 bool asks_for_determinism(const PlanFilter& filter) {
   return has_note(filter.without_numerical_notes, fe::NumericalNote_t::NONDETERMINISTIC);
+}
+
+bool allow_tf32_if_asked(const PlanFilter& filter, Description& description) {
+  const auto& selected = filter.with_numerical_notes;
+  if (!has_note(selected, fe::NumericalNote_t::TENSOR_CORE) &&
+      !has_note(selected, fe::NumericalNote_t::DOWN_CONVERT_INPUTS)) {
+    return false;
+  }
+  bool is_changed = false;
+  for (Node& node : description.nodes) {
+    if (multiplies_floats(description, node))
+      is_changed |= node.attributes.emplace(kAllowTf32, std::int64_t{1}).second;
+  }
+  return is_changed;
 }
 
 std::optional<std::string> objection(const PlanFilter& filter, const Candidate& candidate,

@@ -148,4 +148,78 @@ TEST(CudnnFrontend, ReturnsErrorsAsCodes) {
   EXPECT_EQ(declined.get_message(), "Treadle has no kernel for the operation conv_fprop");
 }
 
+Tensor matrices(Graph& graph, const std::vector<std::int64_t>& dims,
+                fe::DataType_t type = fe::DataType_t::FLOAT) {
+  return graph.tensor(Tensor_attributes()
+                          .set_dim(dims)
+                          .set_stride({dims[1] * dims[2], dims[2], 1})
+                          .set_data_type(type));
+}
+
+void run(Graph& graph, std::unordered_map<Tensor, void*> pack) {
+  const auto status = graph.build({fe::HeurMode_t::A});
+  ASSERT_TRUE(status.is_good()) << status.get_message();
+  Floats workspace(graph.get_workspace_size() / sizeof(float) + 1, NAN);
+  ASSERT_TRUE(graph.execute(nullptr, pack, workspace.data()).is_good());
+}
+
+TEST(CudnnFrontend, PadsWhatAMatmulsOverridesLeaveOut) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  const Tensor a = matrices(graph, {2, 2, 2});
+  const Tensor b = matrices(graph, {2, 2, 2});
+  const Tensor m = matrices(graph, {2, 1, 1}, fe::DataType_t::INT32);
+  const Tensor n = graph.tensor_like(m);
+  const Tensor k = graph.tensor_like(m);
+  const Tensor c = graph.matmul(a, b,
+                                fe::graph::Matmul_attributes()
+                                    .set_m_override(m)
+                                    .set_n_override(n)
+                                    .set_k_override(k)
+                                    .set_padding(-9));
+  c->set_output(true);
+  Floats left = {1, NAN, 2, NAN, 1, 2, NAN, NAN};
+  Floats right = {3, NAN, NAN, NAN, 1, 2, 3, 4};
+  Floats out(8, NAN);
+  std::vector<int> rows = {2, 1};
+  std::vector<int> others = {1, 2};
+  run(graph, {{a, left.data()},
+              {b, right.data()},
+              {c, out.data()},
+              {m, rows.data()},
+              {n, others.data()},
+              {k, others.data()}});
+  EXPECT_EQ(out, (Floats{3, -9, 6, -9, 7, 10, -9, -9}));
+}
+
+TEST(CudnnFrontend, MultipliesGroupsByFourBitWeights) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  const Tensor token = matrices(graph, {1, 3, 2});
+  const Tensor codes = matrices(graph, {2, 2, 2}, fe::DataType_t::INT4);
+  const Tensor scale = matrices(graph, {2, 1, 2});
+  const Tensor starts = matrices(graph, {2, 1, 1}, fe::DataType_t::INT32);
+  const Tensor weight = graph.block_scale_dequantize(
+      codes, scale,
+      fe::graph::Block_scale_dequantize_attributes().set_block_size(2).set_block_size(1, 1));
+  const Tensor product = graph.moe_grouped_matmul(
+      token, weight, starts, nullptr, nullptr,
+      fe::graph::Moe_grouped_matmul_attributes().set_mode(fe::MoeGroupedMatmulMode_t::NONE));
+  const Tensor gradient = graph.moe_grouped_matmul_bwd(product, token, starts, {});
+  product->set_output(true);
+  gradient->set_output(true);
+  Floats tokens = {1, 2, 1, 0, 0, 1};
+  std::vector<std::uint8_t> nibbles = {0x21, 0xf3, 0x54, 0x86};
+  Floats scales = {1, 10, 2, 3};
+  std::vector<int> firsts = {0, 1};
+  Floats out(6, NAN);
+  Floats gradients(8, NAN);
+  run(graph, {{token, tokens.data()},
+              {codes, nibbles.data()},
+              {scale, scales.data()},
+              {starts, firsts.data()},
+              {product, out.data()},
+              {gradient, gradients.data()}});
+  EXPECT_EQ(out, (Floats{7, 0, 8, 15, 12, -24}));
+  EXPECT_EQ(gradients, (Floats{7, 14, 0, 0, 8, 12, 15, -24}));
+}
+
 }  // namespace

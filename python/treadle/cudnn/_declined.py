@@ -24,13 +24,9 @@ def _declined(operation: str, *roles: str) -> Callable[..., Any]:
 
 
 class Declined(Recorder):
-    moe_grouped_matmul = _declined("moe_grouped_matmul", "Output")
-    moe_grouped_matmul_bwd = _declined("moe_grouped_matmul_bwd", "DWeight")
     conv_fprop = _declined("conv_fprop", "Y")
     conv_dgrad = _declined("conv_dgrad", "DX")
     conv_wgrad = _declined("conv_wgrad", "DW")
-    block_scale_quantize = _declined("block_scale_quantize", "Y", "scale")
-    block_scale_dequantize = _declined("block_scale_dequantize", "Y")
     rope = _declined("rope", "OUTPUT")
     rope_backward = _declined("rope_backward", "DX")
     sdpa_fp8 = _declined("sdpa_fp8", "O", "Stats", "Amax_S", "Amax_O")

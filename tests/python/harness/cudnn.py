@@ -51,8 +51,10 @@ class Session:
         self.pack: dict[Any, Tensor] = {}
         self.on_host: dict[Any, Tensor] = {}
 
-    def input(self, values: Tensor, dim: Any = None, stride: Any = None) -> Any:
-        tensor = self.graph.tensor(dim or values.shape, stride or values.stride(), values.dtype)
+    def input(self, values: Tensor, dim: Any = None, stride: Any = None, dtype: Any = None) -> Any:
+        tensor = self.graph.tensor(
+            dim or values.shape, stride or values.stride(), dtype or values.dtype
+        )
         self.pack[tensor] = values
         return tensor
 
@@ -75,3 +77,16 @@ class Session:
                 self.pack[result] = memory.as_strided(dims, strides)
         execute(self.graph, self.pack, self.on_host)
         return [self.pack[result] for result in results]
+
+    def assert_survives_serialisation(self, *results: Any) -> None:
+        """Checks that a restored graph gives the bits that `run` gave."""
+        copy = new_graph()
+        copy.deserialize(self.graph.serialize())
+        assert copy.explain() == self.graph.explain()
+        pack = {tensor.get_uid(): values for tensor, values in self.pack.items()}
+        before = [self.pack[result].clone() for result in results]
+        for result in results:
+            self.pack[result].zero_()
+        execute(copy, pack)
+        for result, wanted in zip(results, before, strict=True):
+            assert torch.equal(self.pack[result], wanted)

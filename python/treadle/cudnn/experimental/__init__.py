@@ -1,0 +1,1 @@
+"""What cuDNN Frontend keeps under `cudnn.experimental`."""
