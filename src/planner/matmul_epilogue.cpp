@@ -49,7 +49,15 @@ std::vector<Columns> views_in(const Region& region, const Access& product) {
 }
 
 /// Gives a region over the rows of all groups the axis of the experts, along which nothing moves.
+/// A leading dim of 1, as cuDNN's tensors have, becomes that axis.
 void add_expert_axis(Region& region, std::int64_t experts) {
+  if (region.dims.size() == 3 && region.dims[0] == 1) {
+    region.dims.erase(region.dims.begin());
+    if (!region.reduced.empty()) region.reduced.erase(region.reduced.begin());
+    for (std::vector<Access>* accesses : {&region.inputs, &region.outputs}) {
+      for (Access& access : *accesses) access.strides.erase(access.strides.begin());
+    }
+  }
   region.dims.insert(region.dims.begin(), experts);
   if (!region.reduced.empty()) region.reduced.insert(region.reduced.begin(), false);
   for (std::vector<Access>* accesses : {&region.inputs, &region.outputs}) {
