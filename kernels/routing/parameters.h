@@ -31,10 +31,25 @@ struct TopKParameters {
 };
 
 inline constexpr int kSortThreads = 512;
-/// Every GPU since Ampere has this much.
-inline constexpr int kSortSharedBytes = 96 << 10;
 
 /// A bucket is an expert, and one more holds the dropped choices.
+struct SortConfig {
+  int experts;
+  /// Every tensor is contiguous.
+  bool is_compact;
+
+  /// Words in a row of counts.
+  [[nodiscard]] constexpr int pitch() const { return tile::round_up(experts + 1, 4); }
+  /// Those of a block that take choices. Shared memory holds a row of counts for each, two more,
+  /// and the words of a scan; every GPU since Ampere has 96 KiB of it.
+  [[nodiscard]] constexpr int warps() const {
+    return tile::lesser(((24 << 10) - kSortThreads / 32) / pitch() - 2, kSortThreads / 32);
+  }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return 4 * ((warps() + 2) * pitch() + kSortThreads / 32);
+  }
+};
+
 struct SortParameters {
   Matrix experts, scores, offsets, tokens, rows, sorted_scores;
   /// A row for each block, with its count of each bucket. Null if there is one block.
@@ -42,18 +57,10 @@ struct SortParameters {
   /// The launch that writes `counts`, and nothing else.
   bool only_counts;
   tile::Divisor k;
-  i32 choices, expert_count;
-  /// Words in a row of counts, a multiple of 4; and the bits in a bucket's number.
-  i32 pitch, bucket_bits;
-  /// So many warps of a block each take a run of choices, whose length is a multiple of 32.
-  i32 warps, warp_choices;
+  i32 choices;
+  /// Each warp's run, a multiple of 32.
+  i32 warp_choices;
 };
-
-/// Shared memory holds a row of counts for each warp, two more, and the words of a scan.
-constexpr i32 most_sorting_warps(i32 pitch) {
-  constexpr int kWarps = kSortThreads / 32;
-  return tile::lesser((kSortSharedBytes / 4 - kWarps) / pitch - 2, kWarps);
-}
 
 /// A unit is the columns of one access. A block takes a slab, which is 2^`lane_bits` units of a
 /// row, in as many rows as that leaves it threads for.
@@ -63,11 +70,25 @@ struct Slabs {
 
 inline constexpr int kCombineThreads = 128;
 
+struct CombineConfig {
+  /// Of a unit.
+  int columns;
+  int k;
+  /// A token's indices and scores are adjacent, and the rows of X are less than 4 GiB apart.
+  bool is_compact;
+
+  /// A thread loads so many rows of so many tokens at once.
+  [[nodiscard]] constexpr int slots() const {
+    return k == 0 ? 1 : tile::ceil_div(k, tile::ceil_div(k, 8));
+  }
+  [[nodiscard]] constexpr int tokens() const { return tile::ceil_div(4, slots()); }
+};
+
 struct CombineParameters {
   Matrix x, rows, scores, result;
-  i32 x_rows, tokens, k;
+  i32 x_rows, tokens;
   Slabs slabs;
-  i64 tasks;
+  tile::Divisor slab_count;
 };
 
 inline constexpr int kReduceThreads = 256;

@@ -129,7 +129,11 @@ def test_a_gpu_refuses_too_many_experts(f: Grouped) -> None:
             (0, 2, 8, (BF16, I32, None, None)),
             (7, 2, 0, (BF16, I32, None, None)),
         ],
-        emulator=[(9, 11, 1160, (BF16, I32, F32, None)), (131, 1, 3, (F32, I64, None, BF16))],
+        emulator=[
+            (9, 11, 1160, (BF16, I32, F32, None)),
+            (7, 3, 24, (F16, I32, F16, F32)),
+            (131, 1, 3, (F32, I64, None, BF16)),
+        ],
     ),
     ids=str,
 )
@@ -138,8 +142,9 @@ def test_combining(f: Grouped, tokens: int, k: int, columns: int, types: tuple) 
     x_type, index_type, score_type, result_type = types
     x, rows = small(90, columns, dtype=x_type), choices(tokens, k, 90, index_type)
     x[0], rows[rows == 0] = math.nan, 1
+    order = [1, 0] if tokens in (9, 77) else None
     scores = torch.where((rows < 0) | (rows >= 90), math.nan, small(tokens, k) / 4)
-    scores = None if score_type is None else f.input(scores.to(score_type), order=[1, 0])
+    scores = None if score_type is None else f.input(scores.to(score_type), order=order)
     y = f.combine_rows(f.input(x, gaps=True), f.input(rows, gaps=True), scores, result_type)
     assert y.wanted.isfinite().all()
     check(f, y)

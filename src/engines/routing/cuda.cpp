@@ -1,5 +1,5 @@
-// Routing, sorting, combining and grouped reduction on any GPU. Types are compiled in, and whether
-// rows go in vectors; sizes are arguments.
+// Routing, sorting, combining and grouped reduction on any GPU. Types, k and the experts of a sort
+// are compiled in, and what the strides allow; the other sizes are arguments.
 #include <algorithm>
 #include <bit>
 
@@ -25,7 +25,7 @@ using std::int64_t;
 using support::concat;
 using tile::ceil_div;
 
-constexpr int64_t kMostBlocks = 1 << 30;
+constexpr int64_t kMostBlocks = INT32_MAX;
 
 routing::Matrix matrix_of(const Operand& operand, const Execution& execution) {
   return {execution.addresses[operand.id], operand.strides[0],
@@ -116,31 +116,37 @@ class CudaTopK final : public Launcher<TopKProblem> {
   }
 };
 
-int pitch_of(const SortProblem& problem) {
-  return static_cast<int>(tile::round_up<int64_t>(problem.expert_count() + 1, 4));
+bool is_adjacent(const Operand& one) { return one.dims.back() <= 1 || one.strides.back() == 1; }
+
+routing::SortConfig config_of(const SortProblem& problem) {
+  const auto is_contiguous = [](const graph::OperandUse& use) {
+    const Operand& one = *use.operand;
+    return is_adjacent(one) &&
+           (one.dims.size() == 1 || one.dims[0] <= 1 || one.strides[0] == one.dims[1]);
+  };
+  return {.experts = static_cast<int>(problem.expert_count()),
+          .is_compact = std::ranges::all_of(operands_of(problem), is_contiguous)};
 }
 
 class CudaSort final : public Launcher<SortProblem> {
  public:
-  CudaSort(const SortProblem& problem, int device, Knobs& knobs) : Launcher(problem, device) {
+  CudaSort(const SortProblem& problem, int device, Knobs& knobs)
+      : Launcher(problem, device), config_(config_of(problem)) {
     routing::SortParameters& p = parameters_;
     p.k = tile::Divisor::of(static_cast<int>(std::max<int64_t>(problem.experts.dims[1], 1)));
     p.choices = static_cast<int>(problem.choices());
-    p.expert_count = static_cast<int>(problem.expert_count());
-    p.pitch = pitch_of(problem);
-    p.bucket_bits = static_cast<int>(std::bit_width<unsigned>(p.expert_count));
-    p.warps = routing::most_sorting_warps(p.pitch);
 
-    const int rounds = ceil_div(p.choices, 32 * p.warps);
+    const int rounds = ceil_div(p.choices, 32 * config_.warps());
     if (rounds > kMostRoundsAlone) {
-      blocks_ = std::min({ceil_div(rounds, 2), static_cast<int>(sms()), kMostCounts / p.pitch});
+      blocks_ =
+          std::min({ceil_div(rounds, 2), static_cast<int>(sms()), kMostCounts / config_.pitch()});
     }
     take_knob(knobs, "blocks", blocks_, 1, 1024);
     p.warp_choices = 32 * ceil_div(rounds, blocks_);
   }
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
-    return blocks_ == 1 ? 0 : sizeof(tile::u32) * blocks_ * parameters_.pitch;
+    return blocks_ == 1 ? 0 : sizeof(tile::u32) * blocks_ * config_.pitch();
   }
 
   void run(const Execution& execution) const override {
@@ -168,38 +174,35 @@ class CudaSort final : public Launcher<SortProblem> {
   /// Every block reads them all.
   static constexpr int kMostCounts = 1 << 17;
 
+  routing::SortConfig config_;
   routing::SortParameters parameters_ = {};
   int blocks_ = 1;
 };
 
-/// What a thread of the combining kernel loads at once.
-struct CombineShape {
-  int columns, slots, tokens;
-
-  explicit CombineShape(const CombineProblem& problem)
-      : columns(unit_columns(problem.result, unit_columns(problem.x))) {
-    const int64_t k = std::max<int64_t>(problem.rows.dims[1], 1);
-    slots = static_cast<int>(ceil_div(k, ceil_div<int64_t>(k, 8)));
-    tokens = ceil_div(4, slots);
-  }
-};
+routing::CombineConfig config_of(const CombineProblem& problem) {
+  return {.columns = unit_columns(problem.result, unit_columns(problem.x)),
+          .k = static_cast<int>(problem.rows.dims[1]),
+          .is_compact = is_adjacent(problem.rows) &&
+                        is_adjacent(problem.scores.value_or(problem.rows)) &&
+                        problem.x.strides[0] * size_of(problem.x.type) <= UINT32_MAX};
+}
 
 class CudaCombine final : public Launcher<CombineProblem> {
  public:
   CudaCombine(const CombineProblem& problem, int device, Knobs& /*knobs*/)
-      : Launcher(problem, device), shape_(problem) {
+      : Launcher(problem, device), config_(config_of(problem)) {
     routing::CombineParameters& p = parameters_;
     p.x_rows = static_cast<int>(problem.x.dims[0]);
     p.tokens = static_cast<int>(problem.rows.dims[0]);
-    p.k = static_cast<int>(problem.rows.dims[1]);
-    p.slabs = slabs_of(problem.x.dims[1] / shape_.columns, routing::kCombineThreads);
-    const int block_tokens = shape_.tokens * (routing::kCombineThreads >> p.slabs.lane_bits);
-    p.tasks = int64_t{ceil_div(p.tokens, block_tokens)} * p.slabs.count;
+    p.slabs = slabs_of(problem.x.dims[1] / config_.columns, routing::kCombineThreads);
+    const int block_tokens = config_.tokens() * (routing::kCombineThreads >> p.slabs.lane_bits);
+    p.slab_count = tile::Divisor::of(std::max(p.slabs.count, 1));
+    blocks_ = int64_t{ceil_div(p.tokens, block_tokens)} * p.slabs.count;
   }
 
   [[nodiscard]] int alignment(const Operand& operand) const override {
     const bool has_units = operand.id == problem().x.id || operand.id == problem().result.id;
-    return unit_alignment(operand, has_units ? shape_.columns : 1);
+    return unit_alignment(operand, has_units ? config_.columns : 1);
   }
 
   void run(const Execution& execution) const override {
@@ -208,11 +211,12 @@ class CudaCombine final : public Launcher<CombineProblem> {
     p.rows = matrix_of(problem().rows, execution);
     p.scores = matrix_of(problem().scores, execution);
     p.result = matrix_of(problem().result, execution);
-    launch(p.tasks, routing::kCombineThreads, &p, execution.stream);
+    launch(blocks_, routing::kCombineThreads, &p, execution.stream);
   }
 
  private:
-  CombineShape shape_;
+  routing::CombineConfig config_;
+  int64_t blocks_;
   routing::CombineParameters parameters_ = {};
 };
 
@@ -280,9 +284,15 @@ std::optional<std::string> decline(const Problem& problem, Device device) {
   }
   if constexpr (std::is_same_v<Problem, SortProblem>) {
     constexpr int kMostExperts = 8000;
-    static_assert(routing::most_sorting_warps(kMostExperts + 4) >= 1);
+    static_assert(routing::SortConfig{kMostExperts, true}.warps() >= 1);
     if (problem.expert_count() > kMostExperts) {
       return concat("there are ", problem.expert_count(), " experts; the most is ", kMostExperts);
+    }
+  }
+  if constexpr (std::is_same_v<Problem, CombineProblem>) {
+    // Each block has one task.
+    if (problem.result.dims[0] * problem.result.dims[1] >= int64_t{1} << 36) {
+      return concat("the sums have dims ", problem.result.dims, "; they must be under 2^36");
     }
   }
   return std::nullopt;
@@ -309,20 +319,25 @@ runtime::KernelRequest cuda_request(const TopKProblem& problem, int capability) 
 
 runtime::KernelRequest cuda_request(const SortProblem& problem, int capability) {
   const std::string score = problem.scores ? device_type(problem.scores->given.type) : "Absent";
+  const routing::SortConfig config = config_of(problem);
+  const std::string fields =
+      FieldList().add("experts", config.experts).add("is_compact", config.is_compact).text();
   return {source_of("sort", "Sort", "kSortThreads, 1",
-                    concat("Sort<", device_type(problem.experts.type), ", ", score,
-                           ">(parameters).run();"),
+                    concat("Sort<", device_type(problem.experts.type), ", ", score, ", SortConfig",
+                           fields, ">(parameters).run();"),
                     capability),
-          routing::kSortSharedBytes};
+          config.shared_bytes()};
 }
 
 runtime::KernelRequest cuda_request(const CombineProblem& problem, int capability) {
-  const CombineShape shape(problem);
+  const auto [columns, k, is_compact] = config_of(problem);
+  const std::string config =
+      FieldList().add("columns", columns).add("k", k).add("is_compact", is_compact).text();
   return {source_of(
       "combine", "Combine", "kCombineThreads, 6",
-      concat("combine_rows<", device_type(problem.x.type), ", ", device_type(problem.rows.type),
-             ", ", type_of(problem.scores), ", ", device_type(problem.result.type), ", ",
-             shape.columns, ", ", shape.tokens, ", ", shape.slots, ">(parameters);"),
+      concat("Combine<", device_type(problem.x.type), ", ", device_type(problem.rows.type), ", ",
+             type_of(problem.scores), ", ", device_type(problem.result.type), ", CombineConfig",
+             config, ">::run(parameters);"),
       capability)};
 }
 
