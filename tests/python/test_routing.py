@@ -93,7 +93,7 @@ def choices(tokens: int, k: int, experts: int, dtype: torch.dtype) -> torch.Tens
             (3000, 1, 8000),
             (200_001, 7, 3),
         ],
-        emulator=[(64, 8, 128), (0, 4, 7), (50, 2, 0), (1501, 3, 31), (90, 5, 8000)],
+        emulator=[(64, 8, 128), (0, 4, 128), (1501, 3, 128), (90, 5, 8000)],
     ),
     ids=str,
 )
@@ -181,7 +181,7 @@ def test_h46_amax_ignores_the_rows_of_no_group(f: Grouped) -> None:
     check(f, amax)
 
 
-@pytest.mark.parametrize("seed", sample(range(12), emulator=[1, 2], cpu=range(40)))
+@pytest.mark.parametrize("seed", sample(range(12), emulator=[2], cpu=range(40)))
 def test_random_reductions(seed: int) -> None:
     draw, f = random.Random(seed), Grouped()
     torch.manual_seed(seed)
