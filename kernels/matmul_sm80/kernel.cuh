@@ -5,7 +5,7 @@
 // step's registers are loaded during the step before. So the one barrier of a stage comes before
 // its last step: by then every warp has read all of it, and needs the next.
 //
-// For a side that a prologue makes, the ring holds its inputs, one stage early. Each thread reads
+// For a side that a prologue makes, the ring holds its inputs, one stage early. Each warp reads
 // back what it copied, and writes the results to one of two slots while the other is multiplied.
 //
 // The largest tile is 128 by 256. Each of its 8 warps has 64 by 64 sums in 128 registers, and 64
@@ -73,6 +73,7 @@ __forceinline__ void multiply_tile(const Launch<kOperands>& parameters) {
     tile::copy_commit();
   }
   tile::copy_wait<kConfig.stages - 2>();
+  tile::sync_warp();
   compute(kLastStage, 0, 0, 1);
   tile::sync_block();
   load(0, 0, 0);

@@ -31,13 +31,21 @@ class Prologue {
 #pragma unroll
     for (int chunk = 0; chunk < Own::kCount; ++chunk) {
       if (!Own::is_due(chunk, part, parts)) continue;
-      for_each_piece(stage, chunk, [&]<class A, class Piece>(A, Piece, int piece, i32 offset) {
+      for_each_piece(stage, chunk, [&]<class A, class Piece>(A, Piece, int turn, i32 offset) {
+        // Neighbours copy for each other, so that an instruction reads whole sectors.
+        constexpr u32 kPieces = kInputBytes<A> / sizeof(Piece);
+        constexpr u32 kGroup = tile::lesser(kPieces, Own::kPerRow);
+        const u32 member = tile::thread_index() % kGroup;
+        const i32 piece = (turn * kGroup + member) % kPieces;
+        const i32 neighbour = (turn * kGroup + member) / kPieces - member;
         const pointwise::Operand& operand = operands_[A::kConfig.operand];
-        const auto* const first = static_cast<const typename A::Stored*>(operand.address) +
-                                  place_of(chunk, filled_).template offset<A::kConfig>(operand);
-        tile::copy_async<sizeof(Piece)>(shared + offset,
-                                        reinterpret_cast<const Piece*>(first) + piece,
-                                        is_inside(chunk, filled_) ? sizeof(Piece) : 0);
+        const auto* const first =
+            static_cast<const typename A::Stored*>(operand.address) +
+            place_of(chunk, filled_, neighbour).template offset<A::kConfig>(operand);
+        tile::copy_async<sizeof(Piece)>(
+            shared + offset + ((piece - turn) * kConfig.threads() + neighbour) * i32{sizeof(Piece)},
+            reinterpret_cast<const Piece*>(first) + piece,
+            is_inside(chunk, filled_, neighbour) ? sizeof(Piece) : 0);
       });
     }
     if (part + 1 == parts) filled_ += kConfig.depth();
@@ -99,21 +107,21 @@ class Prologue {
   static __forceinline__ i32 row_of(int chunk, i32 depth) {
     return Own::row() + chunk % Own::kPasses * Own::kPassRows + (kSide.along_depth ? 0 : depth);
   }
-  static __forceinline__ i32 column_of(i32 depth) {
-    return Own::column() + (kSide.along_depth ? depth : 0);
+  static __forceinline__ i32 column_of(i32 depth, i32 neighbour) {
+    return Own::column() + neighbour * kWidth + (kSide.along_depth ? depth : 0);
   }
-  [[nodiscard]] __forceinline__ bool is_inside(int chunk, i32 depth) const {
+  [[nodiscard]] __forceinline__ bool is_inside(int chunk, i32 depth, i32 neighbour = 0) const {
     return row_of(chunk, depth) < Own::rows_of(at_).count &&
-           column_of(depth) < Own::columns_of(at_).count;
+           column_of(depth, neighbour) < Own::columns_of(at_).count;
   }
 
   /// A chunk past an edge has the place of the last one inside.
-  [[nodiscard]] __forceinline__ auto place_of(int chunk, i32 depth) const {
+  [[nodiscard]] __forceinline__ auto place_of(int chunk, i32 depth, i32 neighbour = 0) const {
     const Range rows = Own::rows_of(at_);
     const Range columns = Own::columns_of(at_);
     auto place = at_.template place<Program>(
         rows.first + tile::lesser(row_of(chunk, depth), rows.count - 1),
-        columns.first + tile::lesser(column_of(depth), columns.count - kWidth));
+        columns.first + tile::lesser(column_of(depth, neighbour), columns.count - kWidth));
     if constexpr (kSide.views > 1) place.at[2 + kBatchDims] = chunk / Own::kPasses;
     return place;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul_sm80/layout.cuh"
+#include "tile/ptx/math.cuh"
 #include "tile/ptx/matrix.cuh"
 #include "tile/ptx/mma.cuh"
 
@@ -60,11 +61,14 @@ class Fragments {
     }
   }
 
-  /// The tensor cores would cut the bits off, which shrinks every product.
+  /// The tensor cores would cut the bits off, which shrinks every product. So each value first
+  /// grows by half its last place. cvt.rna would chain them all through one predicate.
   __forceinline__ void round_to_tf32() {
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks; ++i) {
-      registers[i / 4][i % 4] = tile::round_to_tf32(registers[i / 4][i % 4]);
+      u32& bits = registers[i / 4][i % 4];
+      const float power = tile::float_from_bits(bits & 0xff800000);
+      bits = tile::bits_of(tile::multiply_add(power, 0x1p-11F, tile::float_from_bits(bits)));
     }
   }
 };

@@ -33,3 +33,12 @@ def test_an_operand_that_is_needed_in_memory_is_stored(use: str) -> None:
         f.output(x)
     engines = f.check(exact=True).engines()
     assert use == "sliced" or engines == [fusion.ENGINE, device.ENGINE]
+
+
+@pytest.mark.devices("emulator", "cuda")
+@pytest.mark.parametrize(("columns", "engine"), [(64, "sm80"), (512, "sm90")])
+def test_hopper_fuses_a_large_prologue_that_one_tile_needs(columns: int, engine: str) -> None:
+    graph = Fusion().graph
+    x, w = (graph.input("bfloat16", dims, [], "") for dims in [(8192, 1024), (1024, columns)])
+    graph.output(graph.matmul(graph.pointwise("relu", [x], "bfloat16", {}), w, None), [])
+    assert graph.candidates(fusion.GPU)[0][0] == engine

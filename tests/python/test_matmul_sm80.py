@@ -186,10 +186,10 @@ def test_float32_is_as_close_as_cublas(depth: int) -> None:
 
 def test_tf32_rounds_to_the_nearest() -> None:
     f = Fusion()
-    a = torch.tensor([1 + 3 * 2**-12, -1 - 2**-12, math.inf, 3.0])[:, None] * torch.ones(4)
+    a = torch.tensor([1 + 3 * 2**-12, -1 - 2**-12, math.inf, 2 - 2**-12])[:, None] * torch.ones(4)
     result = f.output(f.matmul(f.input(a), f.input(torch.ones(4, 4)), allow_tf32=True))
     f.run()
-    assert result[:, 0].tolist() == [4 + 2**-8, -4, math.inf, 12]
+    assert result[:, 0].tolist() == [4 + 2**-8, -4, math.inf, 8]
 
 
 @on_hardware
@@ -233,6 +233,21 @@ def test_narrow_gated_weights_are_converted_as_they_are_loaded(dtype, interleave
     gate, up = (f.slice(c, slice(None), half) for half in halves)
     f.output(f.call("mul", f.call("relu", gate), up))
     assert f.check(exact=True, fuses_b=1, parts=1).workspace_bytes() == 0
+
+
+@pytest.mark.parametrize(
+    ("types", "by_columns"),
+    sample(
+        list(itertools.product([(float32, bfloat16), (float64, int8)], [False, True]))[:3],
+        emulator=[((float32, bfloat16), False)],
+    ),
+    ids=str,
+)
+def test_wide_inputs_of_a_prologue_are_copied_in_pieces(types: tuple, by_columns: bool) -> None:
+    f, (wide, narrow) = Fusion(), types
+    b = f.call("identity", small(f, (80, 24), wide, by_columns=not by_columns), dtype=narrow)
+    f.output(f.matmul(small(f, (70, 80), narrow), b))
+    assert f.check(exact=True, fuses_b=1, **tiles(64, 16, depth_bytes=64)).workspace_bytes() == 0
 
 
 @on_hardware

@@ -343,17 +343,6 @@ TEST(Warp, MmaTakesBytesAndWraps) {
   EXPECT_TRUE(same(results.first, expected));
 }
 
-TEST(Thread, RoundsToTf32) {
-  const std::vector<u32> bits = {0x3f800fff, 0x3f801000, 0xbf801000, 0x3fffffff,
-                                 0x00001001, 0xff800000, 0x7fffffff};
-  std::vector<u32> rounded =
-      run_action(doing(Action::kRoundToTf32), {.threads = 7}, bits, bits).first;
-  // The tensor cores do not read the rest.
-  for (u32& x : rounded) x &= ~0x1fffU;
-  EXPECT_TRUE(same(rounded, {0x3f800000, 0x3f802000, 0xbf802000, 0x40000000, 0x00002000, 0xff800000,
-                             0x7fffe000}));
-}
-
 void expect_copy(Action action) {
   const std::vector<u32> words = counting<u32>(64 * 8, 1);
   std::vector<u32> expected = words;

@@ -28,14 +28,6 @@ __forceinline__ void mma(float* d, const u32* a, const u32* b) {
 
 // These have as many bytes of depth, 32, and their registers hold the same bytes of A and B.
 
-/// Rounds the bits of a float32 for `mma_tf32`, with ties away from zero. The last 13 are
-/// arbitrary.
-__forceinline__ u32 round_to_tf32(u32 bits) {
-  u32 rounded;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
-  return rounded;
-}
-
 /// Ignores the last 13 bits of each float32.
 __forceinline__ void mma_tf32(float* d, const u32* a, const u32* b) {
   asm volatile(

@@ -46,7 +46,12 @@ Estimator::Side::Side(const Factor& factor)
   const std::optional<Prologue> prologue = factor.prologue();
   if (!prologue) return;
   has_prologue = true;
-  instructions = static_cast<double>(prologue->region.expression.terms().size()) + 1;
+  // Fitted on an H200, where this work hardly overlaps the products.
+  instructions = 2.6;
+  for (const codegen::Term& term : prologue->region.expression.terms()) {
+    const bool is_function = codegen::facts_of(term.op).domain == codegen::Domain::kFloats;
+    instructions += is_function ? 17 : 2.6;
+  }
   const int width = prologue->program.config.width;
   for (std::size_t i = 0; i < prologue->region.inputs.size(); ++i) {
     const codegen::Access& input = prologue->region.inputs[i];
@@ -68,6 +73,23 @@ Estimator::Side::Side(const Factor& factor)
       input_bytes += bytes;
     }
   }
+}
+
+bool Estimator::saves_a_pass(const graph::MatmulProblem& problem) {
+  if (problem.a_prologue.has_value() == problem.b_prologue.has_value() || problem.groups ||
+      problem.a_scales || problem.b_scales || problem.quantized ||
+      !problem.epilogue.reduced.empty()) {
+    return false;
+  }
+  const Factor made(problem, problem.b_prologue.has_value());
+  const Factor other(problem, !made.is_b);
+  const Side side(made);
+  const double needed = side.lines * static_cast<double>(made.offsets.size()) *
+                        static_cast<double>(problem.depth() * problem.batch());
+  // One tile spans the other operand, and no batch repeats the work.
+  return side.has_prologue && side.instructions <= 40 && side.elements >= 0x1p22 &&
+         side.elements >= needed && size_of(made.type) == 2 && other.operand.type == other.type &&
+         other.operand.dims[other.line_axis] * std::ssize(other.offsets) <= 128;
 }
 
 Estimator::Estimator(const graph::MatmulProblem& problem, const runtime::DeviceFacts& device)

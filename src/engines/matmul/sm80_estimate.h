@@ -10,6 +10,9 @@ class Estimator {
  public:
   Estimator(const graph::MatmulProblem& problem, const runtime::DeviceFacts& device);
 
+  /// Whether fusing the problem's prologue beats a pass and then Hopper's own kernel.
+  static bool saves_a_pass(const graph::MatmulProblem& problem);
+
   [[nodiscard]] bool can_compute(bool is_b) const { return (is_b ? b_ : a_).has_prologue; }
   /// What `Side::input_bytes` is if the operand is computed.
   [[nodiscard]] int staged_bytes(bool is_b) const { return (is_b ? b_ : a_).staged_bytes; }

@@ -32,7 +32,6 @@ enum class Action {
   kMma,
   kMmaTf32,
   kMmaBytes,
-  kRoundToTf32,
   kCopyInGroups,
   kCopyToBarrier,
   // barriers.cuh

@@ -204,9 +204,6 @@ extern "C" __global__ void test(const __grid_constant__ Parameters p) {
       return mma_tf32(own_output<float>(p, 4), own_input<u32>(p, 6), own_input<u32>(p, 6) + 4);
     case Action::kMmaBytes:
       return multiply_bytes(p);
-    case Action::kRoundToTf32:
-      *own_output<u32>(p, 1) = round_to_tf32(*own_input<u32>(p, 1));
-      return;
     case Action::kCopyInGroups:
       return copy_in_groups(p);
     default:

@@ -12,11 +12,6 @@ void mma(float* d, const u32* a, const u32* b) {
   emulator::mma(emulator::kFormatOf<Element>, d, a, b);
 }
 
-inline u32 round_to_tf32(u32 bits) {
-  const bool is_finite = (bits & 0x7fffffff) < 0x7f800000;
-  return is_finite ? bits + 0x1000 : bits;
-}
-
 using emulator::mma_tf32;
 
 template <bool kSignedA, bool kSignedB>
