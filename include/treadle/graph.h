@@ -8,6 +8,7 @@
 
 #include "treadle/append.h"
 #include "treadle/attention.h"
+#include "treadle/causal_conv.h"
 #include "treadle/matmul.h"
 #include "treadle/norm.h"
 #include "treadle/plan.h"
@@ -73,6 +74,21 @@ class Graph {
   QuantizeResult quantize(Tensor x, const QuantizeOptions& options = {});
   /// Each value times its block's scale. The scales' leading dims broadcast.
   Tensor dequantize(Tensor values, Tensor scales, const DequantizeOptions& options = {});
+
+  /// y[d, t] = bias[d] + the sum of weight[d, j] * x[d, t - (W - 1) + j], for a weight of (D, W).
+  CausalConvResult causal_conv1d(Tensor x, Tensor weight, const CausalConvOptions& options = {});
+  /// `options` must be those of the forward pass.
+  CausalConvGradients causal_conv1d_backward(const CausalConvBackwardInputs& inputs,
+                                             const CausalConvOptions& options = {});
+  /// One token for each row of `x` (N, D). `state` (slots, D, L) is an input of the graph, written
+  /// in place: the row's slot drops its oldest column and gains the token.
+  Tensor causal_conv1d_update(Tensor x, Tensor state, Tensor weight,
+                              const CausalConvUpdateOptions& options = {});
+  Tensor b2b_causal_conv1d(const B2bConvTensors& inputs);
+  B2bConvTensors b2b_causal_conv1d_backward(const B2bConvTensors& inputs, Tensor output_gradient);
+  /// For long filters: y[d, t] = the sum of weight[d, j] * x[d, t - j]. Note the order of the taps.
+  Tensor fft_causal_conv1d(Tensor x, Tensor weight);
+  CausalConvGradients fft_causal_conv1d_backward(Tensor x, Tensor weight, Tensor output_gradient);
 
   /// A tensor of rank 0 that is compiled into the kernels that use it.
   Tensor constant(double value, DataType type = DataType::kFloat32);

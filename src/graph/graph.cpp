@@ -22,6 +22,20 @@ Tensor add_fusible(Graph::State& state, graph::FusibleNode::Kind kind,
   return state.add(graph::add_fusible(state.tensors, std::move(kind), std::move(arguments)));
 }
 
+CausalConvResult add_forward(Graph::State& state, graph::CausalConvNode node) {
+  const CausalConvResult result = node.add_forward(state.tensors);
+  state.nodes.emplace_back(node);
+  return result;
+}
+
+CausalConvGradients add_backward(Graph::State& state, graph::CausalConvNode& node,
+                                 Tensor output_gradient,
+                                 std::optional<Tensor> final_state_gradient = {}) {
+  const auto gradients = node.add_backward(state.tensors, output_gradient, final_state_gradient);
+  state.nodes.emplace_back(node);
+  return gradients;
+}
+
 template <class Node>
 std::optional<graph::Operations::Problem> problem_of(const Node& node,
                                                      graph::TensorTable& tensors) {
@@ -162,6 +176,44 @@ NormResult Graph::norm(Tensor x, const NormOptions& options) {
 NormGradients Graph::norm_backward(const NormBackwardInputs& inputs,
                                    const NormBackwardOptions& options) {
   return state().add(graph::add_norm_backward(state().tensors, inputs, options));
+}
+
+CausalConvResult Graph::causal_conv1d(Tensor x, Tensor weight, const CausalConvOptions& options) {
+  return add_forward(state(), graph::CausalConvNode::direct(x, weight, options));
+}
+
+CausalConvGradients Graph::causal_conv1d_backward(const CausalConvBackwardInputs& inputs,
+                                                  const CausalConvOptions& options) {
+  auto node = graph::CausalConvNode::direct(inputs.x, inputs.weight, options);
+  return add_backward(state(), node, inputs.output_gradient, inputs.final_state_gradient);
+}
+
+Tensor Graph::causal_conv1d_update(Tensor x, Tensor state, Tensor weight,
+                                   const CausalConvUpdateOptions& options) {
+  const auto node = graph::CausalConvNode::update(x, state, weight, options);
+  return add_forward(this->state(), node).output;
+}
+
+Tensor Graph::b2b_causal_conv1d(const B2bConvTensors& inputs) {
+  return add_forward(state(), graph::CausalConvNode::back_to_back(inputs)).output;
+}
+
+B2bConvTensors Graph::b2b_causal_conv1d_backward(const B2bConvTensors& inputs,
+                                                 Tensor output_gradient) {
+  auto node = graph::CausalConvNode::back_to_back(inputs);
+  const CausalConvGradients gradients = add_backward(state(), node, output_gradient);
+  return {gradients.x, gradients.weight, node.tensors[graph::CausalConv::kMixerGradient].value(),
+          gradients.bias.value()};
+}
+
+Tensor Graph::fft_causal_conv1d(Tensor x, Tensor weight) {
+  return add_forward(state(), graph::CausalConvNode::fft(x, weight)).output;
+}
+
+CausalConvGradients Graph::fft_causal_conv1d_backward(Tensor x, Tensor weight,
+                                                      Tensor output_gradient) {
+  auto node = graph::CausalConvNode::fft(x, weight);
+  return add_backward(state(), node, output_gradient);
 }
 
 Tensor Graph::constant(double value, DataType type) {

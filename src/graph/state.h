@@ -8,6 +8,7 @@
 #include "graph/append_node.h"
 #include "graph/attention_backward_node.h"
 #include "graph/attention_node.h"
+#include "graph/causal_conv_node.h"
 #include "graph/dropout_mask_node.h"
 #include "graph/fusible_node.h"
 #include "graph/grouped_reduce_node.h"
@@ -36,8 +37,8 @@ struct OperationList {
 };
 
 using Operations = OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode,
-                                 MergeNode, MatmulNode, GroupedReduceNode, TopKNode, SortNode,
-                                 CombineNode, QuantizeNode, DequantizeNode>;
+                                 MergeNode, CausalConvNode, MatmulNode, GroupedReduceNode, TopKNode,
+                                 SortNode, CombineNode, QuantizeNode, DequantizeNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 
+#include "engines/causal_conv/engines.h"
 #include "engines/quantization/engines.h"
 #include "support/text.h"
 
