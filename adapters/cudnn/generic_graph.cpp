@@ -111,7 +111,7 @@ void GenericGraph::validate() {
   auto [description, sources] = take_snapshot(settings, state.nodes);
   const Device device = resolve_device(settings.device);
   // Callers expect attention's limits to show here, and any other lack when plans are sought.
-  if (!lacking_operation(description)) {
+  if (has_attention(description) || !lacking_operation(description)) {
     Lowered lowered = lower(std::move(description), {device});
     if (has_attention(lowered.description)) lowered.graph.check_support({device});
     description = std::move(lowered.description);

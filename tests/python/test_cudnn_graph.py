@@ -111,7 +111,7 @@ def test_filters_rule_plans_out(method: str, argument: Any) -> None:
 
 
 @on_cpu
-@pytest.mark.parametrize("operation", ["rope", "conv_fprop", "sdpa_fp8"])
+@pytest.mark.parametrize("operation", ["rope", "conv_fprop"])
 def test_an_operation_without_a_kernel_is_declined_when_plans_are_sought(operation: str) -> None:
     graph = new_graph()
     x = graph.tensor([1, 8, 8], [64, 8, 1])
@@ -122,6 +122,14 @@ def test_an_operation_without_a_kernel_is_declined_when_plans_are_sought(operati
     with pytest.raises(Declined, match=f"no kernel for the operation {operation}"):
         graph.create_execution_plans([cudnn.heur_mode.A])
     assert operation in cudnn.get_last_error_string()
+
+
+@on_cpu
+def test_attention_without_a_kernel_is_declined_when_it_is_validated() -> None:
+    graph = new_graph()
+    graph.sdpa_fp8(graph.tensor([1, 8, 8], [64, 8, 1]))[0].set_output(True)
+    with pytest.raises(Declined, match="no kernel for the operation sdpa_fp8"):
+        graph.validate()
 
 
 def test_a_pack_may_hold_addresses_and_entries_that_the_graph_lacks() -> None:
@@ -191,6 +199,30 @@ def test_execution_follows_the_handles_stream_into_a_capture() -> None:
     replayed = pack[9].clone()
     execute(graph, pack)
     assert torch.equal(replayed, pack[9])
+
+
+@pytest.mark.devices("cuda")
+def test_an_instantiated_cuda_graph_takes_updated_buffers() -> None:
+    driver = pytest.importorskip("cuda.bindings.driver")
+
+    def call(name: str, *arguments: Any) -> Any:
+        status, *results = getattr(driver, name)(*arguments)
+        assert status == driver.CUresult.CUDA_SUCCESS, name
+        return results[0] if results else None
+
+    graph, handle, first, second = built(), cudnn.create_handle(), fixture_pack(), fixture_pack()
+    workspace = poisoned([graph.get_workspace_size()], torch.uint8)
+    inner, outer = call("cuGraphCreate", 0), call("cuGraphCreate", 0)
+    graph.populate_cuda_graph(handle, first, workspace, int(inner))
+    node = call("cuGraphAddChildGraphNode", outer, None, 0, inner)
+    runnable = call("cuGraphInstantiate", outer, 0)
+    embedded = call("cuGraphChildGraphNodeGetGraph", node)
+    graph.update_cuda_graph(handle, second, workspace, int(embedded))
+    call("cuGraphExecChildGraphNodeSetParams", runnable, node, embedded)
+    call("cuGraphLaunch", runnable, 0)
+    assert first[9].isnan().all()
+    execute(graph, first)
+    assert torch.equal(second[9], first[9])
 
 
 @on_cpu
