@@ -44,8 +44,7 @@ def _new_result(
     return token.new_empty(1, rows, weight.shape[-1])
 
 
-@torch.library.custom_op("cudnn::moe_grouped_matmul", mutates_args=())
-def _operator(
+def _run(
     token: Tensor,
     weight: Tensor,
     first_token_offset: Tensor,
@@ -67,6 +66,7 @@ def _operator(
     return result
 
 
+_operator = torch.library.custom_op("cudnn::moe_grouped_matmul", _run, mutates_args=())
 _operator.register_fake(_new_result)
 
 
