@@ -9,6 +9,7 @@
 #include "treadle/append.h"
 #include "treadle/attention.h"
 #include "treadle/causal_conv.h"
+#include "treadle/delta_rule.h"
 #include "treadle/matmul.h"
 #include "treadle/norm.h"
 #include "treadle/plan.h"
@@ -45,6 +46,13 @@ class Graph {
   /// Attention over the keys of 2 to 16 parts together, in the type of the first. A part's row is
   /// empty, and its output ignored, where its LSE is infinite.
   AttentionResult merge_attention(const std::vector<AttentionResult>& parts);
+
+  /// Linear attention: GDN, KDA, GDN-2 and GDP.
+  DeltaRuleResult delta_rule(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options = {});
+  /// `inputs` and `options` must be those of the forward pass, whose states it recomputes.
+  DeltaRuleGradients delta_rule_backward(const DeltaRuleInputs& inputs,
+                                         const DeltaRuleResultGradients& gradients,
+                                         const DeltaRuleOptions& options = {});
 
   /// LayerNorm, RMSNorm, and adaptive layer, instance and batch norm.
   NormResult norm(Tensor x, const NormOptions& options = {});

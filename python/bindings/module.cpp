@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "call.h"
 #include "cudnn.h"
+#include "delta_rule.h"
 #include "graph.h"
 #include "grouped_matmul.h"
 #include "matmul.h"
@@ -86,6 +87,7 @@ NB_MODULE(_core, module) {
   treadle::python::bind_attention(module);
   treadle::python::bind_rowwise(module);
   treadle::python::bind_norm(module);
+  treadle::python::bind_delta_rule(module);
   treadle::python::bind_matmul(module);
   treadle::python::bind_grouped_matmul(module);
   treadle::python::bind_moe(module);

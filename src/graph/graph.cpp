@@ -129,6 +129,16 @@ AttentionResult Graph::merge_attention(const std::vector<AttentionResult>& parts
   return state().add(graph::add_merge(state().tensors, parts));
 }
 
+DeltaRuleResult Graph::delta_rule(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
+  return state().add(graph::add_delta_rule(state().tensors, inputs, options));
+}
+
+DeltaRuleGradients Graph::delta_rule_backward(const DeltaRuleInputs& inputs,
+                                              const DeltaRuleResultGradients& gradients,
+                                              const DeltaRuleOptions& options) {
+  return state().add(graph::add_delta_rule_backward(state().tensors, inputs, gradients, options));
+}
+
 Tensor Graph::matmul(Tensor a, Tensor b, const MatmulOptions& options) {
   return state().add(graph::add_matmul(state().tensors, a, b, options));
 }

@@ -9,6 +9,7 @@
 #include "graph/attention_backward_node.h"
 #include "graph/attention_node.h"
 #include "graph/causal_conv_node.h"
+#include "graph/delta_rule_node.h"
 #include "graph/dropout_mask_node.h"
 #include "graph/fusible_node.h"
 #include "graph/grouped_reduce_node.h"
@@ -36,9 +37,10 @@ struct OperationList {
   using Problem = ProblemOr<>;
 };
 
-using Operations = OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode,
-                                 MergeNode, CausalConvNode, MatmulNode, GroupedReduceNode, TopKNode,
-                                 SortNode, CombineNode, QuantizeNode, DequantizeNode>;
+using Operations =
+    OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode, MergeNode,
+                  DeltaRuleNode, DeltaRuleBackwardNode, CausalConvNode, MatmulNode,
+                  GroupedReduceNode, TopKNode, SortNode, CombineNode, QuantizeNode, DequantizeNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>

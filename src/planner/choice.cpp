@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "engines/causal_conv/engines.h"
+#include "engines/delta_rule/engines.h"
 #include "engines/quantization/engines.h"
 #include "support/text.h"
 
