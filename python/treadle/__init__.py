@@ -6,6 +6,7 @@ from types import ModuleType
 from treadle import _core, _system, flash_attn, flash_attn2
 from treadle._append import append_kv
 from treadle._attention import Gradients, alibi_slopes, attention, attention_backward
+from treadle._delta_rule import Transition, delta_rule, delta_rule_transition
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
 from treadle._matmul import gated_mlp, matmul
 from treadle._merge import merge_attention
@@ -19,11 +20,14 @@ __all__ = [
     "Gradients",
     "InvalidArgumentError",
     "Quantized",
+    "Transition",
     "UnsupportedError",
     "alibi_slopes",
     "append_kv",
     "attention",
     "attention_backward",
+    "delta_rule",
+    "delta_rule_transition",
     "dequantize",
     "engine_calls",
     "flash_attn",
