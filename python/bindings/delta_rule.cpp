@@ -95,7 +95,7 @@ DeltaRuleOptions options_from(const nb::tuple& given) {
 class DeltaCall {
  public:
   DeltaCall(const nb::tuple& inputs, const nb::tuple& options, bool update_state, nb::handle stream)
-      : call_(inputs[kQ], "q", stream), options_(options_from(options)) {
+      : call_(inputs[0], "q", stream), options_(options_from(options)) {
     options_.update_state = update_state;
     keep_input(kQ, call_.first());
     for (int role = kK; role <= kStateSlots; ++role) {
@@ -217,9 +217,10 @@ nb::object delta_rule(const nb::tuple& inputs, const nb::tuple& options, nb::han
                       nb::handle stream) {
   const bool updates = to_bool(update_state, "update_state");
   DeltaCall call(inputs, options, updates, stream);
+  const nb::handle state = inputs[int{kInitialState}];
   if (out.ptr() != Py_False) call.prepare(kOut, out, call[kV].type, call.output_dims());
   if (updates) {
-    call.read_updated_state(inputs[kInitialState]);
+    call.read_updated_state(state);
   } else if (final_state.ptr() != Py_False) {
     call.prepare(kFinalState, final_state, DataType::kFloat32, call.state_dims());
   }
@@ -228,9 +229,8 @@ nb::object delta_rule(const nb::tuple& inputs, const nb::tuple& options, nb::han
     call.output(graph, kOut, result.output);
     call.output(graph, kFinalState, result.final_state);
   });
-  return nb::make_tuple(call.finish(kOut, out),
-                        updates ? call.finish(kInitialState, inputs[kInitialState])
-                                : call.finish(kFinalState, final_state));
+  return nb::make_tuple(call.finish(kOut, out), updates ? call.finish(kInitialState, state)
+                                                        : call.finish(kFinalState, final_state));
 }
 
 /// `gradients` has an array for each differentiable input, or None where that is not wanted.

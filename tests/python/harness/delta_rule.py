@@ -118,21 +118,22 @@ def draw_any(
         dice.choice([0, 1, *[dice.randint(2, longest)] * 4]) for _ in range(dice.randint(1, 3))
     ]
     activation = dice.choice(["none", "softplus", "sigmoid"]) if variant != "ungated" else "none"
-    key_heads, dtype = dice.randint(1, 2), dice.choice(dtypes)
+    key_heads, dtype, keys = dice.randint(1, 2), dice.choice(dtypes), dice.choice(sizes)
     return draw(
         variant,
         lengths if packed else [dice.randint(1, longest)] * dice.randint(1, 2),
         packed=packed,
         margins=(dice.choice([0, 3]), dice.choice([0, 5])),
         heads=(key_heads, key_heads * dice.choice([1, 1, 2])),
-        sizes=(dice.choice(sizes), dice.choice(sizes)),
+        sizes=(keys, dice.choice(sizes)),
         dtype=dtype,
         gate_dtype=dice.choice([dtype, float32]),
         states=dice.random() < 0.7,
         seed=seed,
         updates_per_token=dice.randint(2, 3) if variant == "gdp" else 1,
         scale=dice.choice([None, 0.3]),
-        normalize_qk=dice.random() < 0.5,
+        # One channel normalises to its sign, whose gradient is all rounding error.
+        normalize_qk=dice.random() < 0.5 and keys > 1,
         decay_activation=activation,
         lower_bound=-5.0 if activation == "sigmoid" else None,
         beta_activation=dice.choice(
@@ -284,7 +285,8 @@ def _rms(x: Tensor, **axes: Any) -> Tensor:
 
 def _size(name: str, wanted: Results) -> Tensor:
     """A result's typical element, or that of the terms whose sum it is if those cancel."""
-    size = _rms(wanted[name])
+    # Near its subnormals, float32 has few bits left.
+    size = _rms(wanted[name]).clamp(min=1e-30)
     if name == "grad_decay":
         return size.maximum(0.1 * _rms(wanted["grad_beta"]))
     if name in ("grad_a_log", "grad_dt_bias"):
@@ -307,7 +309,8 @@ def assert_close(found: Results, wanted: Results, engine: str = RECURRENT) -> No
         bound = (FLOAT32_LIMIT if engine in ("cpu", "cuda") else limit) * (right.abs() + 6 * local)
         bound += stored.eps / 2 * (right.abs() + stored.smallest_normal)
         reports.append(describe_mismatch(name, result, right, bound))
-    assert not any(reports), "".join(reports)
+    report = "".join(reports)
+    assert not report, report
 
 
 def check(case: Case, engine: str = RECURRENT, *, backward: bool = True, **how: Any) -> Results:
