@@ -81,6 +81,8 @@ void complete(const MatmulNode& node, const GroupedMatmulOptions& options, Tenso
            "; it needs one entry for each of the ", rows, " rows");
   }
   problem.a = repeated(problem.a, experts, rows);
+  // Rows without elements need no finding, and engines bind nothing of an operand that has none.
+  if (problem.depth() == 0) groups.gather_a.reset();
   problem.groups = groups;
 
   codegen::Region& epilogue = problem.epilogue;

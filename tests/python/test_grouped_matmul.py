@@ -219,15 +219,26 @@ def test_h45_experts_without_tokens(f: Grouped, sizes: tuple[int, ...]) -> None:
 
 @pytest.mark.parametrize(
     "shape",
-    [(0, 3, 8, 8), (9, 3, 8, 0), (9, 0, 8, 8), *sample([], emulator=[], cpu=[(9, 3, 0, 8)])],
+    [(0, 3, 8, 8), (9, 3, 8, 0), (9, 0, 8, 8), (9, 3, 0, 8)],
     ids=str,
 )
 def test_empty_dims(f: Grouped, shape: tuple[int, int, int, int]) -> None:
     rows, experts, k, n = shape
+    if k == 0 and device.NAME != "cpu":
+        f.allow_engine("sm80")
     a, offsets = small(f, (rows, k)), f.offsets([2] * experts, 1)
-    bias = small(f, (experts, n))
-    f.output(f.grouped_matmul(a, small(f, (experts, k, n)), offsets, bias=bias))
-    f.output(f.weight_gradient(a, small(f, (rows, n)), offsets))
+    bias, gather = small(f, (experts, n)), f.indices(range(rows))
+    f.output(f.grouped_matmul(a, small(f, (experts, k, n)), offsets, bias=bias, gather=gather))
+    f.output(f.weight_gradient(a, small(f, (rows, n)), offsets, gather_a=gather))
+    f.check(exact=True)
+
+
+def test_gathering_from_nothing_gives_zeros(f: Grouped) -> None:
+    a, offsets, gather = small(f, (0, 16)), f.offsets([4, 5]), f.indices(range(-1, 8))
+    f.output(f.grouped_matmul(a, small(f, (2, 16, 8)), offsets, gather=gather))
+    f.output(f.weight_gradient(a, a, offsets, gather_a=gather, gather_b=gather))
+    f.output(f.grouped_reduce("max", a, offsets, gather=gather))
+    f.output(f.combine_rows(a, f.indices([[0, -1]])))
     f.check(exact=True)
 
 

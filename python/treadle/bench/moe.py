@@ -48,7 +48,7 @@ def _swiglu(sums: Tensor) -> Tensor:
 
 def _combine(rows: Tensor, scores: Tensor, order: Tensor, inverse: Tensor, k: int) -> Any:
     terms = _Permute.apply(rows, inverse, order).unflatten(0, (-1, k))
-    return (terms * scores.view(-1, k, 1)).sum(1).to(rows.dtype)
+    return (terms * scores.float().view(-1, k, 1)).sum(1).to(rows.dtype)
 
 
 _PASSES: tuple[Any, ...] = (_dispatch, _swiglu, _combine)
@@ -83,9 +83,8 @@ def _step(layer: Callable[..., Any], inputs: Inputs) -> Call:
         with torch.enable_grad():
             out = layer(**leaves, experts=inputs["experts"])
             gradients = torch.autograd.grad(out, list(leaves.values()), inputs["grad_out"])
-        # The scores' is float32, but comes from bfloat16.
         named = zip(leaves, gradients, strict=True)
-        return {"the output": out.detach(), **{f"d{x}": y.to(out.dtype) for x, y in named}}
+        return {"the output": out.detach(), **{f"d{x}": y for x, y in named}}
 
     return call
 
@@ -123,7 +122,7 @@ class Work:
             "w1": draw(self.experts, 2 * self.width, self.hidden).mul_(self.hidden**-0.5).mT,
             "w2": draw(self.experts, self.hidden, self.width).mul_(self.width**-0.5).mT,
             "experts": experts.int(),
-            "scores": best.softmax(-1),
+            "scores": best.softmax(-1).bfloat16(),
         }
         return inputs | ({"grad_out": draw(self.tokens, self.hidden)} if self.backward else {})
 

@@ -128,6 +128,9 @@ class Fusion:
         # How often `run` executes the plan, with nothing cleaned in between.
         self.launches = 1
 
+    def allow_engine(self, name: str) -> None:
+        self._engines.add(name)
+
     def input(self, values: Tensor, *, shift: int = 0, name: str = "", **layout: object) -> Value:
         """`shift` moves the tensor off its alignment by so many elements."""
         tensor = _shifted(memory.poisoned(values.shape, values.dtype, **layout), shift)
