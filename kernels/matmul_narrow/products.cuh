@@ -76,6 +76,21 @@ class Products {
         scales[i / 2][i % 2] = reader_.scale(stage, depth, line, 0);
       words[i / 2][i % 2] = reader_.words(stage, line);
     }
+    if constexpr (kConfig.folds_bias()) {
+      u32 all = 0;
+#pragma unroll
+      for (const auto& two : scales) all |= two[0] | two[1];
+      if (tile::any_lane(Wide::is_large(all)) && stage != kConfig.sums_at()) [[unlikely]] {
+        return add_runs<kTiles, true>(sums, stage, depth, words, scales);
+      }
+    }
+    add_runs<kTiles, false>(sums, stage, depth, words, scales);
+  }
+
+  template <int kTiles, bool kHasLargeScales>
+  __forceinline__ void add_runs(Sums<kConfig>& sums, int stage, i32 depth,
+                                const Words<2> (&words)[kTiles][2],
+                                u32 (&scales)[kTiles][2]) const {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       Words<4> rows[kConfig.row_blocks];
@@ -84,14 +99,16 @@ class Products {
         const auto eight =
             shared_at<Words<4>>(stage + rows_[run] + block * kBlockRows * tile::kPanelRowBytes);
         rows[block] = eight;
-        if constexpr (kConfig.is_packed()) Wide::follow_nibbles(rows[block].values, eight.values);
+        if (kConfig.is_packed() && run >= kConfig.lookups)
+          Wide::follow_nibbles(rows[block].values, eight.values);
       }
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         u32 weights[8];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          reader_.widen_run(weights + half, words[tile][half], run, scales[tile][half]);
+          reader_.template widen_run<kHasLargeScales>(weights + half, words[tile][half], run,
+                                                      scales[tile][half]);
           if constexpr (kConfig.scales_sums()) {
             scales[tile][half] = reader_.scale(stage, depth, Own::line_after(tile, half), run);
           }

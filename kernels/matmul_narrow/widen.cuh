@@ -31,12 +31,16 @@ struct Widen {
       return tile::pack<Element>(value, value);
     } else {
       const u32 bits = code << 23 | (code == 0 || code == 255 ? 1 << 22 : 0);
-      return kConfig.scales_weights() ? bits | bits >> 16 : bits;
+      if (!kConfig.scales_weights()) return bits;
+      if (!kConfig.folds_bias()) return bits | bits >> 16;
+      // A scale that is too large to take the bias is marked by its sign.
+      return code <= 128 ? kBoth * (code + 126) << 7 : bits | bits >> 16 | kSigns;
     }
   }
 
   /// Pair j has weights j and j + 4 of a packed word, and otherwise 2j and 2j + 1. `scale` counts
   /// only if the kernel scales weights.
+  template <bool kHasLargeScales>
   static __forceinline__ void weights(u32 (&pairs)[kPairs], u32 word, u32 scale) {
     if constexpr (kConfig.weights == Weights::kInt4) {
       // The value plus 8 goes in the mantissa of 128 or 1024.
@@ -48,17 +52,37 @@ struct Widen {
       }
     } else if constexpr (kConfig.weights == Weights::kE2M1) {
       spread_nibbles(pairs, word);
-#pragma unroll
-      for (u32& pair : pairs) {
-        if constexpr (kConfig.scales != Scales::kE4M3) pair = multiply(pair, kNibbleBias);
-        if constexpr (kConfig.scales_weights()) pair = multiply(pair, scale);
-      }
+      finish_nibbles<kHasLargeScales>(pairs, scale);
     } else if constexpr (kConfig.weights == Weights::kInt8 || kConfig.weights == Weights::kUInt8) {
       pairs[0] = integers(word, 0x4140);
       pairs[1] = integers(word, 0x4342);
     } else {
       pairs[0] = float8s(word);
       pairs[1] = float8s(word >> 16);
+    }
+  }
+
+  static __forceinline__ bool is_large(u32 scale) { return static_cast<i32>(scale) < 0; }
+
+  /// The two weights of a byte, as `finish_nibbles` takes them.
+  static __forceinline__ u32 pair_of_nibbles(u32 byte) {
+    u32 pairs[kPairs];
+    spread_nibbles(pairs, byte % 16 | byte / 16 << 16);
+    return pairs[0];
+  }
+
+  template <bool kHasLargeScales>
+  static __forceinline__ void finish_nibbles(u32 (&pairs)[kPairs], u32 scale) {
+#pragma unroll
+    for (u32& pair : pairs) {
+      if constexpr (kHasLargeScales) {
+        pair = multiply(pair, is_large(scale) ? kNibbleBias : kOne);
+        pair = multiply(pair, scale & ~kSigns);
+      } else {
+        if constexpr (kConfig.scales != Scales::kE4M3 && !kConfig.folds_bias())
+          pair = multiply(pair, kNibbleBias);
+        if constexpr (kConfig.scales_weights()) pair = multiply(pair, scale);
+      }
     }
   }
 

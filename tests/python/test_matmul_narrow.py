@@ -128,18 +128,29 @@ def test_formats_with_ragged_edges(form: Format, dtype: torch.dtype) -> None:
 
 
 TILINGS = [
-    {"rows": 16, "columns": 112, "teams": 2, "parts": 2, "stages": 2, "prefetch": 1},
+    {
+        "rows": 16,
+        "columns": 112,
+        "teams": 2,
+        "parts": 2,
+        "stages": 2,
+        "prefetch": 2,
+        "rehearse": 1,
+        "lookahead": 2,
+    },
     {"rows": 8, "columns": 16, "teams": 1, "parts": 1},
     {"rows": 24, "columns": 160, "teams": 3, "parts": 1},
     {"rows": 64, "columns": 96, "teams": 2, "parts": 3},
     {"rows": 40, "columns": 32, "teams": 1, "parts": 1},
     {"rows": 16, "columns": 256, "teams": 2, "parts": 1},
 ]
-WGMMA_TILINGS = [
+FP4_TILINGS = [
     {"wgmma": 1, "rows": 24, "columns": 128, "parts": 1, "stages": 2},
     {"wgmma": 1, "rows": 64, "columns": 128, "parts": 3},
     {"wgmma": 1, "rows": 8, "columns": 64, "parts": 1},
     {"wgmma": 1, "rows": 32, "columns": 192, "parts": 1},
+    {"rows": 16, "columns": 112, "wgmma": 0, "lookups": 1, "rehearse": 1},
+    {"rows": 8, "columns": 48, "wgmma": 0, "lookups": 2, "teams": 3},
 ]
 
 
@@ -148,9 +159,9 @@ WGMMA_TILINGS = [
     sample(
         [
             *itertools.product(TILINGS, [replace(NVFP4, is_swizzled=True), FP8_BLOCKS]),
-            *itertools.product(WGMMA_TILINGS, [NVFP4, MXFP4]),
+            *itertools.product(FP4_TILINGS, [NVFP4, MXFP4]),
         ],
-        emulator=[(TILINGS[0], replace(NVFP4, is_swizzled=True)), (WGMMA_TILINGS[0], NVFP4)],
+        emulator=[(TILINGS[0], replace(NVFP4, is_swizzled=True)), (FP4_TILINGS[0], NVFP4)],
     ),
     ids=str,
 )
@@ -213,7 +224,7 @@ def test_random_problems(seed: int) -> None:
     choose, f = random.Random(seed), Narrow()
     form = choose.choice([one for one in SCALED if one.block != (16, 16)] + UNSCALED)
     m, n = (
-        round(2 ** choose.uniform(0, sample(8, emulator=5))),
+        round(2 ** choose.uniform(0, sample(7.3, emulator=5))),
         choose.randint(2, sample(3000, emulator=99)),
     )
     k = 4 * choose.randint(8, sample(700, emulator=150))
@@ -242,6 +253,6 @@ def test_bad_knobs_are_refused(knobs: dict[str, int], message: str) -> None:
 
 def test_many_rows_are_left_to_another_engine() -> None:
     f = Narrow()
-    f.output(f.matmul(f.rows((257, 64)), f.weights(NVFP4, (16, 64))))
-    with pytest.raises(treadle.UnsupportedError, match="257 rows; it must have at most 256"):
+    f.output(f.matmul(f.rows((385, 64)), f.weights(NVFP4, (16, 64))))
+    with pytest.raises(treadle.UnsupportedError, match="385 rows; it must have at most 384"):
         f.run("narrow")

@@ -26,8 +26,9 @@ using pointwise::Pattern;
 using support::concat;
 
 constexpr std::size_t kOffered = 8;
-/// Beyond this, widening B once for the wgmma kernel costs less than mma.sync loses.
-constexpr std::int64_t kMostRows = 256;
+/// Beyond these it is faster to widen B once, as measured on an H200 for N = 14336 and K = 4096.
+constexpr std::int64_t kMostMmaRows = 160;
+constexpr std::int64_t kMostWgmmaRows = 384;
 
 std::string text_of(const Config& config) {
   return FieldList()
@@ -43,7 +44,10 @@ std::string text_of(const Config& config) {
       .add("gathers", config.gathers)
       .add("scatters", config.scatters)
       .add("reads_once", config.reads_once)
-      .add("prefetches", config.prefetches)
+      .add("first_prefetches", config.first_prefetches)
+      .add("lookahead", config.lookahead)
+      .add("rehearses", config.rehearses)
+      .add("lookups", config.lookups)
       .add("uses_wgmma", config.uses_wgmma)
       .add("row_blocks", config.row_blocks)
       .add("tiles", config.tiles)
@@ -158,8 +162,10 @@ std::optional<std::string> decline(const MatmulProblem& problem, Device device) 
     return "a and b both have 8 bits, and need no widening";
   }
   const std::int64_t groups = problem.groups ? problem.groups->count : 1;
-  if (problem.rows() > kMostRows * groups) {
-    return concat("a has ", problem.rows(), " rows; it must have at most ", kMostRows,
+  const std::int64_t most_rows =
+      narrow_formats(problem).scales_weights() ? kMostWgmmaRows : kMostMmaRows;
+  if (problem.rows() > most_rows * groups) {
+    return concat("a has ", problem.rows(), " rows; it must have at most ", most_rows,
                   problem.groups ? " for each group" : "");
   }
   // Items are counted in 31 bits, with up to 8 parts each.
@@ -216,8 +222,10 @@ std::vector<Knobs> offer(const MatmulProblem& given, Device device) {
   widen_rows(problem, stages);
   const auto ranked = rank_narrow_tilings(problem, runtime::device_facts(device.index).sm_count);
   std::vector<Knobs> offers = {{}};
-  while (offers.size() < std::min(kOffered, ranked.size())) {
-    offers.push_back(ranked[offers.size()].knobs());
+  for (const NarrowTiling& tiling : ranked) {
+    const bool has_idle_rows = tiling.config.rows() >= problem.rows() + narrow::kBlockRows;
+    if (&tiling != ranked.data() && !has_idle_rows && offers.size() < kOffered)
+      offers.push_back(tiling.knobs());
   }
   return offers;
 }

@@ -132,7 +132,7 @@ narrow::Config narrow_formats(const MatmulProblem& problem) {
   narrow::Config config = {};
   config.weights = weights_of(problem.b.type).value_or(Weights::kE2M1);
   config.scales = scales_of(problem);
-  config.is_bfloat16 = problem.a.type == DataType::kBFloat16;
+  config.is_bfloat16 = problem.a.type != DataType::kFloat16;
   config.scales_are_swizzled = problem.b_scales && problem.b_scales->is_swizzled;
   config.scales_are_ragged =
       problem.b_scales && (config.scale_size() == 2 || !are_aligned(*problem.b_scales, 4));

@@ -13,7 +13,8 @@ namespace treadle::engines {
 /// Why the kernel cannot read B or its scales where they lie.
 std::optional<std::string> decline_narrow_weights(const graph::MatmulProblem& problem);
 
-/// The part of a configuration that follows from the operands. A has 16 bits.
+/// The part of a configuration that follows from the operands. An A of fewer than 16 bits counts as
+/// bfloat16.
 narrow::Config narrow_formats(const graph::MatmulProblem& problem);
 
 /// All but their addresses.

@@ -24,12 +24,13 @@ constexpr int kMostParts = 8;
 
 // Fitted on an H200. Bytes in a cycle:
 constexpr double kMemoryRate = 2300;
-constexpr double kCacheRate = 3400;
+constexpr double kCacheRate = 3000;
 constexpr double kRateIntoOneSm = 56;
-// Cycles. Little else issues while mma.sync runs, and about half as much while wgmma does.
+// Cycles. Little else issues while mma.sync runs.
 constexpr double kInstructionTime = 1.15;
 constexpr double kMmaTime = 8;
-constexpr double kWgmmaTime = 2;
+constexpr double kWgmmaTime = 3;
+constexpr double kInstructionTimeWithWgmma = 1.32;
 constexpr double kSecondKernelTime = 2200;
 
 /// More weights in flight only delay the first stage.
@@ -53,7 +54,7 @@ bool lay_out(Config& config) {
 double pair_work(const Config& config) {
   switch (config.weights) {
     case Weights::kE2M1:
-      return config.scales == narrow::Scales::kE8M0 && config.is_bfloat16 ? 4.75 : 3.75;
+      return config.scales == narrow::Scales::kE8M0 && config.uses_wgmma ? 4.75 : 3.75;
     case Weights::kInt4:
       return 3;
     case Weights::kE4M3:
@@ -78,7 +79,8 @@ double stage_work(const Config& config) {
   if (config.uses_wgmma) {
     const double tile = widening + 16;
     const double all = tiles * tile + 20 * config.teams + loading + 20 + 12 * blocks;
-    return std::max(all * kInstructionTime + tiles * products * kWgmmaTime, 8 * tile + 150);
+    return std::max(all * kInstructionTimeWithWgmma + tiles * products * kWgmmaTime,
+                    8 * tile + 60 * blocks + 50);
   }
   const double tile = widening + (config.scales_sums() ? 2 * products : 0);
   const double each_warp = blocks * (config.is_packed() ? 10 : 1) + 20;
@@ -214,8 +216,15 @@ NarrowTiling choose_narrow_tiling(const MatmulProblem& problem, int sm_count, Kn
     if (agrees(rows, config.rows()) && agrees(columns, config.columns()) &&
         agrees(teams, config.teams) && agrees(parts, tiling.parts) &&
         agrees(wgmma + 1, config.uses_wgmma ? 2 : 1)) {
+      if (!problem.groups) take_knob(knobs, "prefetch", config.first_prefetches, 0, 4);
+      take_knob(knobs, "lookahead", config.lookahead, 0, 4);
+      if (!problem.groups && !config.uses_wgmma)
+        take_knob(knobs, "rehearse", config.rehearses, 0, 1);
+      if (config.scales_weights() && !config.uses_wgmma)
+        take_knob(knobs, "lookups", config.lookups, 0, 2);
+      config.stages = std::min(config.stages, most_stages(config));
+      if (config.stages < 2) break;
       take_knob(knobs, "stages", config.stages, 2, most_stages(config));
-      if (!problem.groups) take_knob(knobs, "prefetch", config.prefetches, 0, 1);
       return tiling;
     }
   }
