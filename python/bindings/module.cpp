@@ -12,6 +12,7 @@
 
 #include "attention.h"
 #include "call.h"
+#include "causal_conv.h"
 #include "cudnn.h"
 #include "delta_rule.h"
 #include "graph.h"
@@ -88,6 +89,7 @@ NB_MODULE(_core, module) {
   treadle::python::bind_rowwise(module);
   treadle::python::bind_norm(module);
   treadle::python::bind_delta_rule(module);
+  treadle::python::bind_causal_conv(module);
   treadle::python::bind_matmul(module);
   treadle::python::bind_grouped_matmul(module);
   treadle::python::bind_moe(module);

@@ -7,6 +7,12 @@ from treadle import _core, _system, flash_attn, flash_attn2
 from treadle._append import append_kv
 from treadle._attention import Gradients, alibi_slopes, attention, attention_backward
 from treadle._delta_rule import Transition, delta_rule, delta_rule_transition
+from treadle._causal_conv import (
+    b2b_causal_conv1d,
+    causal_conv1d,
+    causal_conv1d_update,
+    fft_causal_conv1d,
+)
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
 from treadle._matmul import gated_mlp, matmul
 from treadle._merge import merge_attention
@@ -28,8 +34,12 @@ __all__ = [
     "attention_backward",
     "delta_rule",
     "delta_rule_transition",
+    "b2b_causal_conv1d",
+    "causal_conv1d",
+    "causal_conv1d_update",
     "dequantize",
     "engine_calls",
+    "fft_causal_conv1d",
     "flash_attn",
     "flash_attn2",
     "gated_mlp",

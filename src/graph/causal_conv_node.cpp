@@ -118,7 +118,7 @@ class Validator {
 
   void read_sequences() {
     if (has(kSlots)) {
-      problem_.operands[kSlots] = index_vector(argument(kSlots), problem_.batch, "x's rows as");
+      problem_.operands[kSlots] = index_vector(argument(kSlots), problem_.batch, "rows");
     }
     if (has(kIds)) {
       if (has(kOffsets) || has(kState) || has(kFinalStateGradient) || node_.state_length) {

@@ -2,7 +2,6 @@
 // gradient of a filter is summed by one thread, in one order.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <memory>
 #include <utility>
@@ -356,10 +355,5 @@ std::unique_ptr<Executable> build(const Problem& problem, Device /*device*/, con
 }  // namespace
 
 const CausalConvEngine kCpuCausalConv = {.name = "cpu", .decline = decline, .build = build};
-
-std::span<const CausalConvEngine* const> engines_for(const Problem& /*problem*/) {
-  static constexpr std::array kEngines = {&kCpuCausalConv};
-  return kEngines;
-}
 
 }  // namespace treadle::engines

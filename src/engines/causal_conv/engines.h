@@ -7,7 +7,7 @@ namespace treadle::engines {
 
 using CausalConvEngine = Engine<graph::CausalConvProblem>;
 
-extern const CausalConvEngine kCudaCausalConv, kCpuCausalConv;
+extern const CausalConvEngine kCpuCausalConv;
 
 std::span<const CausalConvEngine* const> engines_for(const graph::CausalConvProblem& problem);
 
