@@ -47,13 +47,13 @@ class Fft {
 #pragma unroll
     for (int i = 0; i < kThreadPoints; ++i) points[i] = turned<false>(points[i], i);
     tile::sync_block();
-    descend<kPoints>(points);
+    descend<kPoints>(points, opaque_thread());
   }
 
   /// Gives kPoints times what `forward` took.
   static __forceinline__ void inverse(Points& points) {
     tile::sync_block();
-    ascend<kPoints>(points);
+    ascend<kPoints>(points, opaque_thread());
 #pragma unroll
     for (int i = 0; i < kThreadPoints; ++i) points[i] = turned<true>(points[i], i);
   }
@@ -61,21 +61,21 @@ class Fft {
  private:
   /// A stage works on independent transforms of kLength points.
   template <int kLength>
-  static __forceinline__ void descend(Points& points) {
+  static __forceinline__ void descend(Points& points, int thread) {
     butterflies<tile::lesser(kLength, kThreadPoints) / 2, false>(points);
     if constexpr (kLength > kThreadPoints) {
-      twiddle<kLength, false>(points);
-      exchange<kLength, kLength / kThreadPoints>(points);
-      descend<kLength / kThreadPoints>(points);
+      twiddle<kLength, false>(points, thread);
+      exchange<kLength, kLength / kThreadPoints>(points, thread);
+      descend<kLength / kThreadPoints>(points, thread);
     }
   }
 
   template <int kLength>
-  static __forceinline__ void ascend(Points& points) {
+  static __forceinline__ void ascend(Points& points, int thread) {
     if constexpr (kLength > kThreadPoints) {
-      ascend<kLength / kThreadPoints>(points);
-      exchange<kLength / kThreadPoints, kLength>(points);
-      twiddle<kLength, true>(points);
+      ascend<kLength / kThreadPoints>(points, thread);
+      exchange<kLength / kThreadPoints, kLength>(points, thread);
+      twiddle<kLength, true>(points, thread);
     }
     butterflies<tile::lesser(kLength, kThreadPoints) / 2, true>(points);
   }
@@ -97,11 +97,15 @@ class Fft {
     if constexpr (!kInverse && kHalf > 1) butterflies<kHalf / 2, false>(points);
   }
 
-  /// Opaque, or the twiddles of every stage would be held across a loop of transforms.
-  static __forceinline__ int thread() {
-    auto index = static_cast<u32>(tile::thread_index());
-    tile::make_opaque(index);
-    return static_cast<int>(index % kThreads);
+  /// The thread's index, by way of its word of padding. If ptxas saw that two transforms have the
+  /// same twiddles, it would hold them all from one to the next, and spill.
+  static __forceinline__ int opaque_thread() {
+    const int thread = tile::thread_index();
+    auto* const padding =
+        reinterpret_cast<Complex*>(tile::shared_memory()) + (thread + 1) * (kThreadPoints + 1) - 1;
+    volatile int& word = *reinterpret_cast<int*>(padding);
+    word = thread;
+    return word & (kThreads - 1);
   }
 
   /// `parts` out of kWhole of a turn. The instructions are best within half a turn of 0.
@@ -112,32 +116,32 @@ class Fft {
   }
 
   template <int kLength, bool kInverse>
-  static __forceinline__ void twiddle(Points& points) {
+  static __forceinline__ void twiddle(Points& points, int thread) {
     // The first stage also does the part of the twist that a thread's points share.
     constexpr bool kTwists = kLength == kPoints;
-    const int place = thread() % (kLength / kThreadPoints);
-    Complex powers[kThreadPoints];
-    if constexpr (kTwists) powers[0] = root<4 * kPoints>(place);
+    const int place = thread % (kLength / kThreadPoints);
+    // Point 4 * i + j has the frequency of its bits reversed, and gets coarse[i] * fine[j].
+    Complex fine[4] = {{}, root<kLength>(8 * place), root<kLength>(4 * place)};
+    fine[3] = times<false>(fine[1], fine[2]);
 #pragma unroll
-    for (int bit = 1; bit < kThreadPoints; bit *= 2) {
-      const Complex factor = root<kLength>(place * (kThreadPoints / 2 / bit));
+    for (int i = 0; i < 4; ++i) {
+      const int frequency = i / 2 + i % 2 * 2;
+      const Complex coarse = root<4 * kLength>(place * (4 * frequency + (kTwists ? 1 : 0)));
+      const bool is_one = i == 0 && !kTwists;
+      if (!is_one) points[4 * i] = times<kInverse>(points[4 * i], coarse);
 #pragma unroll
-      for (int i = 0; i < bit; ++i) {
-        powers[bit + i] = i == 0 && !kTwists ? factor : times<false>(powers[i], factor);
+      for (int j = 1; j < 4; ++j) {
+        const Complex factor = is_one ? fine[j] : times<false>(coarse, fine[j]);
+        points[4 * i + j] = times<kInverse>(points[4 * i + j], factor);
       }
-    }
-#pragma unroll
-    for (int i = kTwists ? 0 : 1; i < kThreadPoints; ++i) {
-      points[i] = times<kInverse>(points[i], powers[i]);
     }
   }
 
   /// Calls `visit(i, its place in shared memory)` for each point that the thread has in a stage.
   template <int kLength, class Visit>
-  static __forceinline__ void for_each_place(const Visit& visit) {
+  static __forceinline__ void for_each_place(int thread, const Visit& visit) {
     constexpr int kStride = tile::greater(kLength / kThreadPoints, 1);
-    const int index = thread();
-    const int first = index / kStride * kStride * kThreadPoints + index % kStride;
+    const int first = thread / kStride * kStride * kThreadPoints + thread % kStride;
     Complex* const base =
         reinterpret_cast<Complex*>(tile::shared_memory()) + first + first / kThreadPoints;
 #pragma unroll
@@ -148,14 +152,14 @@ class Fft {
 
   /// A thread writes where it last read, so one barrier is enough.
   template <int kFrom, int kTo>
-  static __forceinline__ void exchange(Points& points) {
-    for_each_place<kFrom>([&](int i, Complex& place) { place = points[i]; });
+  static __forceinline__ void exchange(Points& points, int thread) {
+    for_each_place<kFrom>(thread, [&](int i, Complex& place) { place = points[i]; });
     if constexpr (tile::greater(kFrom, kTo) > kThreadPoints * kWarpThreads) {
       tile::sync_block();
     } else {
       tile::sync_warp();
     }
-    for_each_place<kTo>([&](int i, Complex& place) { points[i] = place; });
+    for_each_place<kTo>(thread, [&](int i, Complex& place) { points[i] = place; });
   }
 };
 

@@ -142,19 +142,34 @@ class Patch {
   template <class Visit>
   __forceinline__ void for_each_element(const View& view, Element* origin, Place place,
                                         Extent extent, const Visit& visit) {
-    const i64 token_stride = opaque(view.token_stride);
-    const i64 channel_stride = opaque(view.channel_stride);
-    Bits* row = reinterpret_cast<Bits*>(origin) - kBefore * token_stride;
+    const i64 stride = opaque(view.token_stride);
+    Bits* row = reinterpret_cast<Bits*>(origin) - kBefore * stride;
+    const auto visit_at = [&](Bits* address, Pack& pack, int element) {
+      visit(address, pack.words[element / Pack::kPerWord],
+            element % Pack::kPerWord * 8 * static_cast<int>(sizeof(Element)));
+    };
+    if constexpr (kAlong) {
 #pragma unroll
-    for (int i = -kBefore; i < kConfig.tokens + kAfter; ++i, row += token_stride) {
-      if (!is_below(place.token + i, extent.tokens)) continue;
+      for (int i = -kBefore; i < kConfig.tokens + kAfter; ++i, row += stride) {
+        if (!is_below(place.token + i, extent.tokens)) continue;
+        visit_at(row, packs_[(i + kLead) / kVector], (i + kLead) % kVector);
+      }
+    } else {
+      // Only a misaligned address comes here. Unrolled, this would set the kernel's registers, so
+      // the packs take turns in the first place.
+#pragma unroll 1
+      for (int i = -kBefore; i < kConfig.tokens + kAfter; ++i, row += stride) {
+        Pack pack = packs_[0];
 #pragma unroll
-      for (int channel = 0; channel < kConfig.channels; ++channel) {
-        if (channel > 0 && place.channel + channel >= extent.channels) continue;
-        const int element = kAlong ? (i + kLead) % kVector : channel;
-        visit(row + channel * channel_stride,
-              packs_[(i + kLead) / kPackTokens].words[element / Pack::kPerWord],
-              element % Pack::kPerWord * 8 * static_cast<int>(sizeof(Element)));
+        for (int channel = 0; channel < kVector; ++channel) {
+          if (is_below(place.token + i, extent.tokens) &&
+              place.channel + channel < extent.channels) {
+            visit_at(row + channel * view.channel_stride, pack, channel);
+          }
+        }
+#pragma unroll
+        for (int j = 0; j < kPacks; ++j)
+          packs_[j] = j + 1 < kPacks ? packs_[(j + 1) % kPacks] : pack;
       }
     }
   }

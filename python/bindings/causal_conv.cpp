@@ -60,11 +60,11 @@ class ConvCall {
     key.add(silu_, state_length_);
     call_.run(operation, std::move(key), arrays_, nb::none(),
               [this](Graph& graph) { return describe(graph); });
-    if (is_updated(kState) && framework_of(given_[kState]).is_torch) {
-      torch::mark_written(given_[kState]);
+    if (is_updated(kState) && framework_of(given(kState)).is_torch) {
+      torch::mark_written(given(kState));
     }
     const auto finish = [this](Role role) {
-      return has(role) ? call_.finish(*arrays_[role], given_[role]) : nb::none();
+      return has(role) ? call_.finish(*arrays_[role], given(role)) : nb::none();
     };
     return nb::make_tuple(finish(kOutput), finish(kFinalState));
   }
@@ -81,6 +81,7 @@ class ConvCall {
     return is_updated(role) ? "state" : kNames[role];
   }
 
+  [[nodiscard]] nb::handle given(int role) const { return given_[role]; }
   [[nodiscard]] bool has(int role) const { return arrays_[role] != nullptr; }
   [[nodiscard]] bool is_updated(int role) const { return form_ == Form::kUpdate && role == kState; }
   [[nodiscard]] bool is_required(int role) const {

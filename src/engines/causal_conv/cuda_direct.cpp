@@ -1,5 +1,6 @@
 // Chooses the patches and the kernels of every form but the FFT's.
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "engines/causal_conv/cuda_plan.h"
@@ -59,6 +60,16 @@ class Planner {
     return problem_[problem_.has(result) ? result : kX];
   }
 
+  [[nodiscard]] bool all_take_vectors_of(int channels) const {
+    const auto takes = [&](Role role) {
+      if (!problem_.has(role)) return true;
+      const auto& strides = problem_[role].strides;
+      return strides[1] == 1 && (strides[0] | strides[2] | p_.channels) % channels == 0;
+    };
+    return channels == 1 ||
+           std::ranges::all_of(std::array{kX, kOutput, kOutputGradient, kXGradient}, takes);
+  }
+
   void choose_patch(Knobs& knobs) {
     const auto& strides = model().strides;
     const bool backward = problem_.is_backward();
@@ -77,18 +88,20 @@ class Planner {
     } else if (is_plain) {
       // The filters, and their gradients, must fit in registers beside the patch.
       config_.channels = vector / (backward ? 2 : 1) / (p_.width > 4 ? 2 : 1);
-      while ((strides[0] | strides[2]) % config_.channels != 0) config_.channels /= 2;
+      while (!all_take_vectors_of(config_.channels)) config_.channels /= 2;
       if (config_.channels < vector / 2) config_.tokens = 16;
       take_knob(knobs, "channels", config_.channels, 1, vector);
       config_.channels = static_cast<int>(std::bit_floor<unsigned>(config_.channels));
     } else if (is_wide()) {
       config_.tokens = 16;
     }
+    // Left to itself, ptxas would spill a few of this one's registers.
+    if (is_fused() && backward) blocks_per_sm_ = 1;
     const int step = config_.along_tokens ? vector : 1;
     take_knob(knobs, "tokens", config_.tokens, step, 16, step);
     take_knob(knobs, "patches", config_.patches, 1, is_wide() ? 1 : 8);
     take_knob(knobs, "threads", config_.threads, kWarpThreads, 1024, kWarpThreads);
-    take_knob(knobs, "blocks", blocks_per_sm_, 1, 16);
+    take_knob(knobs, "blocks", blocks_per_sm_, 0, 16);
   }
 
   void deal_patches(Knobs& knobs) {
@@ -119,12 +132,14 @@ class Planner {
   }
 
   void add(const std::string& name, const std::string& header, const std::string& body,
-           int64_t threads, int block_threads, int blocks_per_sm = 1, int shared_bytes = 0) {
+           int64_t threads, int block_threads, int blocks_per_sm = 0, int shared_bytes = 0) {
     const KernelText text = {.entry = "treadle_conv_" + name,
                              .header = "causal_conv/" + header + ".cuh",
                              .name_space = "treadle::causal_conv",
                              .parameter_type = "Parameters",
-                             .launch_bounds = concat(block_threads, ", ", blocks_per_sm),
+                             .launch_bounds = blocks_per_sm > 0
+                                                  ? concat(block_threads, ", ", blocks_per_sm)
+                                                  : concat(block_threads),
                              .body = body};
     if (threads == 0) return;
     plan_.launches.push_back({{portable_source(text, device_.capability), shared_bytes},
@@ -195,7 +210,7 @@ class Planner {
     if (!has_sums) return;
     constexpr int kThreads = causal_conv::kTotalsThreads;
     add("totals", "totals", "write_totals(parameters);",
-        ceil_div<int64_t>(columns, kWarpThreads) * kThreads, kThreads, 1, kThreads * sizeof(float));
+        ceil_div<int64_t>(columns, kWarpThreads) * kThreads, kThreads, 0, kThreads * sizeof(float));
   }
 
   void add_update() {
@@ -212,7 +227,8 @@ class Planner {
   DirectPlan plan_;
   causal_conv::Parameters& p_;
   causal_conv::Config config_;
-  int blocks_per_sm_ = 1;
+  /// 0 leaves the registers to ptxas.
+  int blocks_per_sm_ = 0;
   int64_t patch_threads_ = 0;
 };
 

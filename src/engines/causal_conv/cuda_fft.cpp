@@ -18,8 +18,11 @@ using support::concat;
 
 class FftPlanner {
  public:
-  FftPlanner(const Problem& problem, int capability, int points)
-      : problem_(problem), capability_(capability), points_(points) {}
+  FftPlanner(const Problem& problem, int capability, int points, int blocks_per_sm)
+      : problem_(problem),
+        capability_(capability),
+        points_(points),
+        blocks_per_sm_(blocks_per_sm) {}
 
   FftPlan run() {
     const int64_t taps = std::min(problem_.width, problem_.tokens);
@@ -54,8 +57,9 @@ class FftPlanner {
            const FftPlan::Step& step) {
     if (blocks == 0) return;
     const int threads = points_ / causal_conv::kThreadPoints;
-    // Without sums, 64 registers are enough.
-    const int blocks_per_sm = std::min((sums ? 512 : 1024) / threads, 16);
+    // 64 registers would spill.
+    const int blocks_per_sm =
+        blocks_per_sm_ > 0 ? blocks_per_sm_ : std::max((sums ? 384 : 768) / threads, 1);
     const KernelText text = {.entry = "treadle_conv_" + name,
                              .header = "causal_conv/long.cuh",
                              .name_space = "treadle::causal_conv",
@@ -101,6 +105,8 @@ class FftPlanner {
   const Problem& problem_;
   int capability_;
   int points_;
+  /// 0 chooses for each kernel.
+  int blocks_per_sm_;
   FftPlan plan_;
 };
 
@@ -110,8 +116,12 @@ FftPlan plan_fft(const Problem& problem, const runtime::DeviceFacts& device, Kno
   auto points = static_cast<unsigned>(
       std::clamp<int64_t>(std::min(problem.width, problem.tokens), kFewestPoints, kMostPoints));
   take_knob(knobs, "points", points, kFewestPoints, kMostPoints, kFewestPoints);
+  int blocks_per_sm = 0;
+  take_knob(knobs, "blocks", blocks_per_sm, 0, 16);
   refuse_unknown_knobs(knobs, "cuda");
-  return FftPlanner(problem, device.capability, static_cast<int>(std::bit_ceil(points))).run();
+  return FftPlanner(problem, device.capability, static_cast<int>(std::bit_ceil(points)),
+                    blocks_per_sm)
+      .run();
 }
 
 }  // namespace treadle::engines::conv
