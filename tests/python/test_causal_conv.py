@@ -121,7 +121,7 @@ def test_offsets_in_disorder_stay_inside_the_tensors():
     case = Case(tokens=96, offsets=OFFSETS, initial=True, final=True)
     inputs = case.inputs()
     inputs["offsets"].copy_(torch.tensor([-5, 2**31 - 1, 7, 3, -(2**31), 95, 200, 1]))
-    assert all(memory.guards_are_intact(x) for x in case.run(inputs).values())
+    assert all(map(memory.guards_are_intact, case.run(inputs).values()))
 
 
 @NOT_EMULATED
@@ -200,6 +200,8 @@ def test_update(width, length, dtype, slots):
     call("update", (x, weight, bias, None, state, None, None, indices, None, None, out), True, None)
     assert_close("out", out, wanted, 2**-21 * 4 * width)
     assert_close("state", state, wanted_state, 0)
+    assert memory.guards_are_intact(out)
+    assert memory.guards_are_intact(state)
 
 
 BLOCKS = [

@@ -90,7 +90,6 @@ def assert_close(name: str, actual: Tensor, wanted: Tensor, slack: Tensor | floa
     bound = limits.eps * 0.51 * (wanted.abs() + limits.smallest_normal) + slack
     mismatch = describe_mismatch(name, actual.cpu(), wanted, bound)
     assert not mismatch, mismatch
-    assert memory.guards_are_intact(actual), name
 
 
 @dataclass(frozen=True)
@@ -195,6 +194,7 @@ class Case:
             if results.keys() & FLOATS:
                 seeds = (inputs["grad_out"], inputs.get("grad_state"), None, None)
                 call(self.form, (*given, *seeds, *map(results.get, FLOATS)), silu, length)
+        assert all(memory.guards_are_intact(x) for x in results.values())
         return results
 
     def compare(self, inputs: Tensors, results: Tensors) -> None:
