@@ -6,13 +6,13 @@ from types import ModuleType
 from treadle import _core, _system, flash_attn, flash_attn2
 from treadle._append import append_kv
 from treadle._attention import Gradients, alibi_slopes, attention, attention_backward
-from treadle._delta_rule import Transition, delta_rule, delta_rule_transition
 from treadle._causal_conv import (
     b2b_causal_conv1d,
     causal_conv1d,
     causal_conv1d_update,
     fft_causal_conv1d,
 )
+from treadle._delta_rule import Transition, delta_rule, delta_rule_transition
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
 from treadle._matmul import gated_mlp, matmul
 from treadle._merge import merge_attention
@@ -32,11 +32,11 @@ __all__ = [
     "append_kv",
     "attention",
     "attention_backward",
-    "delta_rule",
-    "delta_rule_transition",
     "b2b_causal_conv1d",
     "causal_conv1d",
     "causal_conv1d_update",
+    "delta_rule",
+    "delta_rule_transition",
     "dequantize",
     "engine_calls",
     "fft_causal_conv1d",

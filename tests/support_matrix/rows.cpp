@@ -78,6 +78,26 @@ Tensor norm(Probe& p, const std::vector<int>& axes, const Dims& scale_dims, bool
   return p.graph.norm_backward({p.input(dims), x, forward.statistics.value(), scale}, {axes}).x;
 }
 
+/// Both passes.
+Tensor causal_conv(Probe& p, std::int64_t width, const CausalConvOptions& options = {}) {
+  const Tensor x = p.input({1, 64, 256});
+  const Tensor weight = p.input({64, width});
+  const Tensor output = p.graph.causal_conv1d(x, weight, options).output;
+  return p.graph.causal_conv1d_backward({x, weight, output}, options).x;
+}
+
+Tensor back_to_back(Probe& p, std::int64_t mixer_width) {
+  const B2bConvTensors inputs = {p.input({1, 192, 256}), p.input({192, 3}),
+                                 p.input({64, mixer_width}), p.input({64})};
+  return p.graph.b2b_causal_conv1d_backward(inputs, p.graph.b2b_causal_conv1d(inputs)).x;
+}
+
+Tensor fft_conv(Probe& p) {
+  const Tensor x = p.input({1, 64, 256});
+  const Tensor weight = p.input({64, 256});
+  return p.graph.fft_causal_conv1d_backward(x, weight, p.graph.fft_causal_conv1d(x, weight)).x;
+}
+
 Tensor matrix(Probe& p) { return p.input({256, 256}); }
 
 Tensor product(Probe& p, Tensor a, Tensor b, const MatmulOptions& options = {}) {
@@ -131,6 +151,13 @@ std::vector<Row> rows() {
     {"Adaptive LayerNorm", kFloats, [](Probe& p) { return norm(p, {3}, {4, 1, 1, 64}); }},
     {"Instance norm", kFloats, [](Probe& p) { return norm(p, {2, 3}, {8, 1, 1}); }},
     {"Batch norm", kFloats, [](Probe& p) { return norm(p, {0, 2, 3}, {8, 1, 1}); }},
+
+    {"[Causal conv1d](conv1d.md), forward and backward", kFloats, [](Probe& p) { return causal_conv(p, 4, {.silu = true}); }},
+    {"Causal conv1d of packed sequences, with states", kFloats, [](Probe& p) { return causal_conv(p, 4, {.offsets = p.indices({3}), .initial_state = p.input({2, 64, 3})}); }},
+    {"Causal conv1d's decoding step", kFloats, [](Probe& p) { return p.graph.causal_conv1d_update(p.input({2, 64}), p.input({2, 64, 3}), p.input({64, 4})); }},
+    {"Back-to-back conv1d, of up to 8 taps", kFloats, [](Probe& p) { return back_to_back(p, 7); }},
+    {"Back-to-back conv1d, of more", kFloats, [](Probe& p) { return back_to_back(p, 128); }},
+    {"Causal conv1d by FFT", kFloats, fft_conv},
 
     {"[Matmul](matmul.md)", kFloats, [](Probe& p) { return product(p, matrix(p), matrix(p)); }},
     {"Matmul of 8-bit operands", {kFloat8E4M3, kFloat8E5M2, kInt8}, [](Probe& p) { return product(p, matrix(p), matrix(p)); }},

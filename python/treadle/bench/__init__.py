@@ -11,10 +11,22 @@ _SUITES = (
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
     "matmul", "matmul-random", "matmul-types", "matmul-prologues",
+    "conv1d", "conv1d-kinds", "conv1d-random",
     "quantize", "matmul-quantized",
     "moe", "moe-train", "moe-random", "moe-fp8",
 )  # fmt: skip
-_PEERS = ("cudnn", "fa2", "fa3", "flash_attn", "varlen", "flex", "torch", "compiled", "cublas")
+_PEERS = (
+    "cudnn",
+    "fa2",
+    "fa3",
+    "flash_attn",
+    "varlen",
+    "flex",
+    "torch",
+    "compiled",
+    "cublas",
+    "fla",
+)
 
 
 def _positive(text: str) -> int:

@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 import treadle
-from treadle.bench import floor, matmul, moe, norm, pointwise, quantization, report
+from treadle.bench import conv1d, floor, matmul, moe, norm, pointwise, quantization, report
 from treadle.bench.attention import (
     accuracy,
     activations,
@@ -65,6 +65,9 @@ SUITES = {
     "cache": Suite(cache.rows, comparable=False, remarks=floor.remarks),
     "append": Suite(rowwise.append_rows, remarks=floor.remarks),
     "merge": Suite(rowwise.merge_rows, remarks=floor.remarks),
+    "conv1d": Suite(conv1d.listed_rows, remarks=floor.remarks),
+    "conv1d-kinds": Suite(conv1d.kind_rows, remarks=floor.remarks),
+    "conv1d-random": Suite(conv1d.random_rows, remarks=floor.remarks),
     "norm": Suite(norm.listed_rows, remarks=floor.remarks),
     "norm-widths": Suite(norm.width_rows, remarks=floor.remarks),
     "norm-kinds": Suite(norm.kind_rows, remarks=floor.remarks),

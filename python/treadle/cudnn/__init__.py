@@ -92,6 +92,6 @@ def __getattr__(name: str) -> Any:
     # These import PyTorch, so they wait until they are used.
     if name == "sdpa_torch":
         return importlib.import_module("treadle.cudnn.sdpa.fwd.torch_op").sdpa
-    if name in ("experimental", "fla", "linear_attention", "sdpa", "torch"):
+    if name in ("experimental", "fla", "linear_attention", "ops", "sdpa", "torch"):
         return importlib.import_module(f"treadle.cudnn.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
