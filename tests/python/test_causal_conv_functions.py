@@ -1,5 +1,7 @@
 """The causal convolutions' functions: autograd, torch.compile, errors, and others' names."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from treadle.bench.contest import time_contenders
 from treadle.bench.results import Result
 from treadle.bench.timing import Schedule
 from treadle.cudnn import ops
+from treadle.fla.modules import convolution
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
 
@@ -99,6 +102,31 @@ def test_cudnns_final_states_out():
     _, state = ops.causal_conv1d(x, zeros(3, 3), return_final_states=True, final_states_out=given)
     assert state is given
     assert given.eq(1).all()
+
+
+def test_flas_functions():
+    case = replace(RICH, extra_columns=1)
+    inputs = case.inputs()
+    x, weight, bias, residual = (
+        inputs["x"].mT,
+        inputs["weight"],
+        inputs["bias"],
+        inputs["grad_out"].mT,
+    )
+    options = {"activation": "swish", "cu_seqlens": inputs["offsets"]}
+    out, state = convolution.causal_conv1d(x, weight, bias, None, inputs["state"], True, **options)
+    assert out.is_contiguous()
+    case.compare(inputs, {"out": out.mT, "final": state})
+    added, absent = convolution.causal_conv1d(x, weight, bias, residual, inputs["state"], **options)
+    assert torch.equal(added, out + residual)
+    assert absent is None
+
+    whole, _ = convolution.causal_conv1d(x, weight, bias, residual)
+    _, cache = convolution.causal_conv1d(x[:, :-1], weight, output_final_state=True)
+    last, same = convolution.causal_conv1d_update(x[:, -1:], cache, residual[:, -1:], weight, bias)
+    torch.testing.assert_close(last, whole[:, -1:])
+    assert same is cache
+    assert torch.equal(cache, x[:, -4:].mT)
 
 
 BAD = [

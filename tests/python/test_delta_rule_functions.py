@@ -219,7 +219,9 @@ def test_cudnns_functions(name, variant, options):
         rows = [given[x][0] for x in ("q", "k", "v", "decay", "beta", "write") if x in given]
         shared = {x: given[x] for x in ("a_log", "dt_bias") if x in given}
         shared |= dict.fromkeys(["use_qk_l2norm_in_kernel", "safe_gate"], bool(options))
-        shared |= dict.fromkeys(["use_beta_sigmoid_in_kernel", "allow_neg_eigval"], variant == "gdn")
+        shared |= dict.fromkeys(
+            ["use_beta_sigmoid_in_kernel", "allow_neg_eigval"], variant == "gdn"
+        )
         return rows, [given["offsets"], *[2] * (variant == "gdp")], shared
 
     def call(**given):

@@ -7,6 +7,7 @@ import sys
 
 from treadle._errors import Error
 from treadle.fla import ops
+from treadle.fla.modules.convolution import causal_conv1d, causal_conv1d_update
 from treadle.fla.ops.delta_rule import chunk_delta_rule, fused_recurrent_delta_rule
 from treadle.fla.ops.gated_delta_product import chunk_gated_delta_product
 from treadle.fla.ops.gated_delta_rule import (
@@ -19,6 +20,8 @@ from treadle.fla.ops.gdn2 import chunk_gdn2, fused_recurrent_gdn2
 from treadle.fla.ops.kda import chunk_kda, fused_recurrent_kda, fused_recurrent_kda_fwd
 
 __all__ = [
+    "causal_conv1d",
+    "causal_conv1d_update",
     "chunk_delta_rule",
     "chunk_gated_delta_product",
     "chunk_gated_delta_rule",

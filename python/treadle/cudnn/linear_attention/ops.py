@@ -220,7 +220,9 @@ def gated_delta_product_summary(
     **options: Any,
 ) -> Pair:
     """Return each sequence's final state, and the M for which it is `initial @ M + from_zero`."""
-    return Call(k, g, beta, cu_seqlens, Options(**options), updates=num_householder).summary(v, initial_state)
+    return Call(k, g, beta, cu_seqlens, Options(**options), updates=num_householder).summary(
+        v, initial_state
+    )
 
 
 def gated_delta_product_summary_bwd(

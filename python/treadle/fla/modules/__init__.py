@@ -1,0 +1,1 @@
+"""The functions that FLA keeps among its modules."""
