@@ -156,7 +156,7 @@ Tensor matrices(Graph& graph, const std::vector<std::int64_t>& dims,
                           .set_data_type(type));
 }
 
-void run(Graph& graph, std::unordered_map<Tensor, void*> pack) {
+void run(Graph& graph, const std::unordered_map<Tensor, void*>& pack) {
   const auto status = graph.build({fe::HeurMode_t::A});
   ASSERT_TRUE(status.is_good()) << status.get_message();
   Floats workspace(graph.get_workspace_size() / sizeof(float) + 1, NAN);
