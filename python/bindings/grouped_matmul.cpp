@@ -28,9 +28,9 @@ nb::object grouped_matmul(nb::handle a_object, nb::handle b_object, nb::handle o
   if (b->rank() != 3) refuse_shape(*b.array, "(experts, K, N)");
   if (!offsets) support::refuse("offsets is None, but must be an array");
   if (offsets->dims != Shape{b->dims[0] + 1}) {
-    refuse_shape(*offsets.array, concat("(", b->dims[0] + 1, "), one more than the experts of b"));
+    refuse_shape(*offsets.array, concat("(", b->dims[0] + 1, ",), one more than the experts of b"));
   }
-  if (gather && gather->rank() != 1) refuse_shape(*gather.array, "(rows)");
+  if (gather && gather->rank() != 1) refuse_shape(*gather.array, "(rows,)");
 
   const std::optional<DataType> wide = wide_type(left, right);
   const DataType type =

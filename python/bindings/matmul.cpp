@@ -11,6 +11,7 @@
 #include "array_table.h"
 #include "call.h"
 #include "graph/arithmetic_types.h"
+#include "graph/storage_types.h"
 #include "graph/tensors.h"
 #include "names.h"
 #include "quantized.h"
@@ -220,7 +221,9 @@ std::optional<DataType> wide_type(const MatrixArgument& left, const MatrixArgume
 
 DataType requested_type(nb::handle dtype) {
   try {
-    return type_named(std::string(to_optional_text(dtype, "dtype")));
+    const DataType type = type_named(std::string(to_optional_text(dtype, "dtype")));
+    graph::refuse_storage_type({"dtype", {}}, type);
+    return type;
   } catch (const InvalidArgument&) {
     refuse_value("dtype", dtype, "a real type of Treadle's, such as float32 or bfloat16");
   }

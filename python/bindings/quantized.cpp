@@ -160,7 +160,7 @@ nb::tuple quantize(nb::handle x_object, nb::handle global_object, nb::handle typ
 nb::object dequantize(nb::handle object, nb::handle dtype, nb::handle stream) {
   const DataType type = type_of(dtype, "dtype");
   Call call(MatrixArgument::first_array(object), "values", stream);
-  const MatrixArgument x(call, object, "values");
+  const MatrixArgument x(call, object, "x");
   const Array result = allocated(call, "the result", type, x.matrix().dims);
   const auto [values, scales, global_scale] = x.arrays();
   const std::array arrays = {values, scales, global_scale, &result};
@@ -237,7 +237,12 @@ std::array<const Array*, MatrixArgument::kArrays> MatrixArgument::arrays() const
 
 Tensor MatrixArgument::add_to(Graph& graph, std::span<Tensor> tensors, DataType type) const {
   for (auto tensor = tensors.begin(); const Array* array : arrays()) {
-    if (array != nullptr) *tensor = graph.input(array->spec());
+    if (array != nullptr) {
+      TensorSpec spec = array->spec();
+      // A call may have several arguments with scales.
+      if (array != &values_) spec.name = support::concat(values_.name, ".", spec.name);
+      *tensor = graph.input(spec);
+    }
     ++tensor;
   }
   return matrix_in(graph, tensors, type);

@@ -196,7 +196,7 @@ def quantize(
         scale_type,
         block,
         swizzled,
-        rule or own_rule,
+        own_rule if rule is None else rule,
         float(amax_floor),
         hadamard_signs,
     )

@@ -209,6 +209,9 @@ def _made(**changes: object) -> treadle.Quantized:
         (lambda _: treadle.dequantize(_made(dtype="float16")), "only bytes can stand"),
         (lambda _: treadle.dequantize(_made(scales=None)), "scales is a NoneType"),
         (lambda _: treadle.dequantize(_made(scale_dtype=E8M0)), "scales has type float32"),
+        (lambda x: treadle.matmul(x, _made(block=(1, 16)).T), r'"b\.scales"'),
+        (lambda x: treadle.matmul(x, x.T, dtype=E2M1), f"dtype is '{E2M1}'"),
+        (lambda x: treadle.quantize(x, "fp8", rule=""), "rule is ''"),
         (lambda x: treadle.matmul(x, _made()), r"b has \(4, 64\)"),
         (
             lambda x: treadle.matmul(x, treadle.quantize(x, "mxfp8").scales.T[:1].expand(64, 4)),
