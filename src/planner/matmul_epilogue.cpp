@@ -108,8 +108,8 @@ bool can_fold(const Region& region, const graph::MatmulProblem& problem) {
         graph::held_as(type) != DataType::kFloat32)
       return false;
   }
-  const bool groups_rows = problem.groups && !problem.groups->along_depth;
-  return problem.has_sums() && (region.reduced.end()[-2] ? !groups_rows : region.reduced.back());
+  return problem.has_sums() &&
+         (region.reduced.end()[-2] ? !problem.groups_rows() : region.reduced.back());
 }
 
 void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
@@ -117,7 +117,7 @@ void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
   const Region* reader = neighbours.reader_of(product.id);
   if (reader == nullptr) return;
   Region region = *reader;
-  if (problem.groups && !problem.groups->along_depth) {
+  if (problem.groups_rows()) {
     if (!needs_only_groups(*reader, product.id, *problem.groups, neighbours)) return;
     add_expert_axis(region, problem.batch());
   }
@@ -132,6 +132,8 @@ void absorb_reader(graph::MatmulProblem& problem, Neighbours& neighbours) {
                           (views.empty() || views[0].step <= products);
   const bool has_room = std::ssize(reader->outputs) + products <= codegen::kMostOutputs;
   if (views.empty() || (is_kept && !(is_covered && has_room)) || !can_fold(region, problem)) return;
+  // The Hopper kernel gathers the rows of one view.
+  if (products > 1 && problem.groups && problem.groups->gather_b) return;
   // Each view has its own columns of the scale and the bias.
   const std::span<const Access> own_inputs = std::span(problem.epilogue.inputs).subspan(1);
   if (region.inputs.size() + views.size() * own_inputs.size() > codegen::kMostInputs) return;

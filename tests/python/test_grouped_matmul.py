@@ -242,6 +242,10 @@ def test_gathering_from_nothing_gives_zeros(f: Grouped) -> None:
     f.check(exact=True)
 
 
+def test_experts_without_any_group(f: Grouped) -> None:
+    check_one_step(f, f.grouped_matmul(small(f, (9, 8)), small(f, (2, 8, 8)), f.offsets([])))
+
+
 @pytest.mark.parametrize("experts", sample([300, 3000], emulator=[70]))
 def test_many_groups(f: Grouped, experts: int) -> None:
     sizes = (torch.randint(0, 4, [experts]) * torch.randint(0, 2, [experts])).tolist()
@@ -322,6 +326,12 @@ def test_a_gated_unit_with_a_scale_and_a_bias_is_one_step(
     if kept:
         f.output(c)
     check_one_step(f, f.call("mul", f.call("relu", gate), up, dtype=BF16), **knobs)
+
+
+def test_two_views_of_a_weight_gradient_whose_b_is_gathered(f: Grouped) -> None:
+    dw, whole = gradient(f, 24, 32, gathers="b"), [slice(None)] * 2
+    f.output(f.call("sub", *(f.slice(dw, *whole, x) for x in (slice(16), slice(16, None)))))
+    assert f.check(exact=True).engines() == [device.ENGINE, fusion.ENGINE]
 
 
 def test_a_weight_gradient_is_added_to_another_in_its_layout(f: Grouped) -> None:

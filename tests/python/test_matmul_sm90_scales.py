@@ -84,6 +84,14 @@ def test_scales_follow_gathered_rows_and_gated_columns(
     assert f.check("sm90", exact=True, **knobs).workspace_bytes() < 1024
 
 
+def test_groups_start_anywhere_within_a_block_of_scales(f: Scaled) -> None:
+    values = small(f, (300, 256), torch.float8_e4m3fn)
+    scales = f.input(torch.tensor([[1.0, 2], [4, 8], [0.5, 0.25]]))
+    a, b = f.dequantize(values, scales, FP8_TILES), f.lines((2, 40, 256), FP8_ROWS)
+    f.output(f.grouped_matmul(a, f.transpose(b, [0, 2, 1]), f.offsets([110, 190])))
+    assert f.check("sm90", exact=True, **tiles(1, 1, 64, swapped=1)).workspace_bytes() < 1024
+
+
 RESULTS = [FP8_ROWS, replace(MXFP8, values=E5M2, is_swizzled=True), MXFP4, NVFP4]
 
 

@@ -14,7 +14,7 @@ std::optional<codegen::Region> peel_folds(graph::MatmulProblem& problem, MatmulS
   if (epilogue.reduced.empty()) return std::nullopt;
   codegen::Region join = {epilogue.dims, epilogue.reduced, {}, {}, {}};
   // The experts share the rows.
-  if (problem.groups && !problem.groups->along_depth) join.dims[0] = 1;
+  if (problem.groups_rows()) join.dims[0] = 1;
   double strips_per_value = 1;
   for (const auto& [axis, size] : {std::pair(-2, strip.rows), std::pair(-1, strip.columns)}) {
     std::int64_t& count = join.dims.end()[axis];

@@ -134,19 +134,12 @@ class Sm80Matmul final : public Executable {
   runtime::LaunchShape shape_;
 };
 
-/// Only the kernel finds the rows of groups, so their epilogue needs it even with nothing to sum.
-bool needs_kernel(const MatmulProblem& problem) {
-  if (!problem.groups || problem.groups->along_depth) return problem.has_sums();
-  return problem.groups->count > 0 && problem.rows() > 0 &&
-         std::ranges::count(problem.epilogue.dims, 0) == 0;
-}
-
 std::optional<std::string> decline(const MatmulProblem& problem, Device device) {
   // It runs where the pointwise kernels do.
   if (auto reason = kCudaRegion.decline(problem.epilogue, device)) return reason;
   // Blocks are counted in 31 bits, with up to 16 parts for each tile.
   const auto tiles = [](int64_t lines) { return static_cast<double>(lines) / 16 + 1; };
-  const double rows = problem.groups && !problem.groups->along_depth
+  const double rows = problem.groups_rows()
                           ? tiles(problem.rows()) + static_cast<double>(problem.groups->count)
                           : tiles(problem.rows()) * static_cast<double>(problem.batch());
   if (rows * tiles(problem.columns()) >= 0x1p27) {
@@ -163,7 +156,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
     stages->add(kCudaRegion.build(region, device, {}));
   };
   if (!needs_kernel(problem)) {
-    if (!sm80::groups_rows(problem)) add_region(stages->defer_epilogue(problem, 0));
+    if (!problem.groups_rows()) add_region(stages->defer_epilogue(problem, 0));
     return stages;
   }
   Knobs unused = knobs;

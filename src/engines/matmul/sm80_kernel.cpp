@@ -47,7 +47,7 @@ std::string text_of(const Config& config) {
 bool stores_by_columns(const graph::MatmulProblem& problem) {
   const std::vector<std::int64_t>& strides = problem.epilogue.outputs[0].strides;
   return strides.end()[-2] == 1 && strides.back() != 1 && problem.rows() > 1 &&
-         !groups_rows(problem);
+         !problem.groups_rows();
 }
 
 }  // namespace

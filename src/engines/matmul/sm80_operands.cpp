@@ -128,7 +128,7 @@ std::vector<Region> make_readable(MatmulProblem& problem, bool computes_a, bool 
       std::ranges::fill(operand.strides, 0);
       std::ranges::fill(factor.offsets, 0);
     } else {
-      const std::size_t rows = groups_rows(problem) ? factor.line_axis : factor.depth_axis;
+      const std::size_t rows = problem.groups_rows() ? factor.line_axis : factor.depth_axis;
       const int64_t taken = operand.dims[rows];
       if (factor.gather) operand.dims[rows] = factor.gather->rows;
       copy_if_needed(operand, factor.offsets, factor.type, factor.required_axis(), stages, regions);

@@ -12,10 +12,6 @@ namespace treadle::engines::sm80 {
 /// A prologue that the kernel runs has no more inputs.
 inline constexpr int kMostPrologueInputs = 6;
 
-inline bool groups_rows(const graph::MatmulProblem& problem) {
-  return problem.groups && !problem.groups->along_depth;
-}
-
 /// The kernel's way to make an operand.
 struct Prologue {
   /// Its last axis is the contiguous one. If there are two views, they are its first.

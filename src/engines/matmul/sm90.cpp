@@ -31,7 +31,7 @@ std::optional<std::string> decline(const MatmulProblem& given, Device device) {
         "; they must be float16 or bfloat16 alike, or 8-bit. Two integers, or two float32 "
         "with allow_tf32, must also lie along the depth unless the product is large");
   }
-  if (problem.groups && !problem.groups->along_depth && problem.depth() == 0) {
+  if (problem.groups_rows() && problem.depth() == 0) {
     return "the depth is 0, but groups of rows need one";
   }
   if (problem.groups && std::max(std::ranges::max(problem.a.strides),
@@ -40,7 +40,7 @@ std::optional<std::string> decline(const MatmulProblem& given, Device device) {
   }
   // Tiles are counted in 31 bits.
   const auto tiles = [](std::int64_t lines) { return static_cast<double>(lines) / 32 + 1; };
-  const double row_tiles = problem.groups && !problem.groups->along_depth
+  const double row_tiles = problem.groups_rows()
                                ? tiles(problem.rows()) + static_cast<double>(problem.groups->count)
                                : tiles(problem.rows()) * static_cast<double>(problem.batch());
   if (row_tiles * tiles(problem.columns()) >= 0x1p28) {
@@ -72,9 +72,8 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   const auto add_region = [&](const codegen::Region& region) {
     stages->add(kCudaRegion.build(region, device, {}));
   };
-  if (!problem.has_sums()) {
-    if (!problem.groups || problem.groups->along_depth)
-      add_region(stages->defer_epilogue(problem, 0));
+  if (!needs_kernel(problem)) {
+    if (!problem.groups_rows()) add_region(stages->defer_epilogue(problem, 0));
     return stages;
   }
   std::ranges::for_each(peel_prologues(problem, *stages), add_region);
@@ -93,7 +92,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
 
 std::vector<Knobs> offer(const MatmulProblem& given, Device device) {
   std::vector<Knobs> offers = {{}};
-  if (!given.has_sums()) return offers;
+  if (!needs_kernel(given)) return offers;
   MatmulProblem problem = given;
   peel_what_the_kernel_lacks(problem, [&] { problem = without_quantization(problem); });
   MatmulStages stages(problem);

@@ -59,8 +59,7 @@ bool quantizes_result(const MatmulProblem& problem) {
   const bool has_padding =
       to.is_swizzled &&
       (problem.rows() % 128 != 0 || tile::ceil_div(problem.columns(), to.block.columns) % 4 != 0);
-  const bool groups_rows = problem.groups && !problem.groups->along_depth;
-  const int64_t all_rows = problem.rows() * (groups_rows ? 1 : problem.batch());
+  const int64_t all_rows = problem.rows() * (problem.groups_rows() ? 1 : problem.batch());
   const bool wants_parts =
       !problem.groups && problem.depth() > 2048 && all_rows * problem.columns() < 1 << 20;
   const DataType type = problem.epilogue.outputs[problem.quantized->slot].type;

@@ -87,7 +87,9 @@ int scale_run_of(const MatrixView& right, const Config& config) {
   if (!right.scales) return 0;
   const graph::BlockScales& scales = *right.scales;
   const int64_t step = scales.line_step;
-  if (right.gather || scales.block_lines % step != 0) return 1;
+  // A group's tiles start where it does, which may be within a block.
+  const bool starts_anywhere = config.grouping == Grouping::kRows && config.swapped;
+  if (starts_anywhere || scales.block_lines % step != 0) return 1;
   int64_t run = std::gcd(config.right().lines, config.float8_columns());
   run = std::gcd(run, scales.block_lines / step);
   for (const int64_t first : scales.first_lines) run = std::gcd(run, first / step);

@@ -108,6 +108,12 @@ void MatmulStages::run(const Execution& execution) const {
   }
 }
 
+bool needs_kernel(const graph::MatmulProblem& problem) {
+  if (!problem.groups_rows()) return problem.has_sums();
+  return problem.groups->count > 0 && problem.rows() > 0 &&
+         std::ranges::count(problem.epilogue.dims, 0) == 0;
+}
+
 int most_parts(const graph::MatmulProblem& problem) {
   const int others = static_cast<int>(problem.epilogue.inputs.size()) - problem.products();
   return (codegen::kMostInputs - others) / problem.products();

@@ -43,6 +43,9 @@ class MatmulStages final : public Executable {
   int closing_ = 0;
 };
 
+/// Only the kernel finds the rows of groups, so their epilogue needs it even with nothing to sum.
+bool needs_kernel(const graph::MatmulProblem& problem);
+
 /// The most parts whose sums the epilogue has room to read.
 int most_parts(const graph::MatmulProblem& problem);
 
