@@ -93,6 +93,8 @@ struct Config {
   /// Whether there are `marks`.
   bool marked = false;
   int threads = 128;
+  /// Whether the filters follow one another without gaps, so that several load as one.
+  bool dense_weight = false;
 };
 
 }  // namespace treadle::causal_conv

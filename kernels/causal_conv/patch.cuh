@@ -177,14 +177,18 @@ class Patch {
   Pack packs_[kPacks];
 };
 
+/// Any `kCount` elements of one row.
+template <class Element, int kCount>
+using Piece = Patch<Element, Config{.along_tokens = true, .tokens = kCount & -kCount}, 0,
+                    kCount - (kCount & -kCount)>;
+
 /// `kCount` taps of one filter, from `first` on. Those outside it are 0.
 template <class Weight, int kCount>
 __forceinline__ void load_taps(const View& view, int channel, int first, Extent extent,
                                float (&taps)[kCount]) {
-  constexpr int kWhole = kCount & -kCount;
-  Patch<Weight, Config{.along_tokens = true, .tokens = kWhole}, 0, kCount - kWhole> patch;
-  patch.load(view, {0, tile::lesser(channel, extent.channels - 1), first}, extent);
-  patch.widen(0, taps);
+  Piece<Weight, kCount> piece;
+  piece.load(view, {0, tile::lesser(channel, extent.channels - 1), first}, extent);
+  piece.widen(0, taps);
 }
 
 }  // namespace treadle::causal_conv

@@ -7,7 +7,7 @@
 
 namespace treadle::causal_conv {
 
-template <class Element, class Weight, Config kConfig>
+template <class Element, class Weight, class Bias, Config kConfig>
 class Short {
  public:
   static __forceinline__ void forward(const Parameters& p) {
@@ -99,11 +99,23 @@ class Short {
     float bias[kChannels];
 
     __forceinline__ Filters(const Parameters& p, int first) {
+      // Nothing is widened until all is asked for, since the first patch waits for this.
+      Piece<Bias, kChannels> biases;
+      biases.load({p.bias.data, 0, 0, p.bias.channel_stride, p.bias.type}, {0, 0, first},
+                  {1, p.bias.exists() ? p.channels : 0});
+      if constexpr (kConfig.dense_weight) {
+        float all[kChannels * kWidth];
+        load_taps<Weight>({p.weight.data, 0, 0, 1, p.weight.type}, 0, first * kWidth,
+                          {1, p.channels * kWidth}, all);
 #pragma unroll
-      for (int i = 0; i < kChannels; ++i) {
-        load_taps<Weight>(p.weight, first + i, 0, {p.channels, kWidth}, taps[i]);
-        bias[i] = read_bias(p, first + i);
+        for (int i = 0; i < kChannels * kWidth; ++i) taps[i / kWidth][i % kWidth] = all[i];
+      } else {
+#pragma unroll
+        for (int i = 0; i < kChannels; ++i) {
+          load_taps<Weight>(p.weight, first + i, 0, {p.channels, kWidth}, taps[i]);
+        }
       }
+      biases.widen(0, bias);
     }
   };
 };

@@ -32,6 +32,7 @@ Problem problem_of(const Variant& variant) {
   if (variant.channels_last) rows.strides = {0, 1, kChannels};
   const auto add = [&](Role role) { problem.operands[role] = rows; };
   for (const Role role : {kX, kWeight, variant.backward ? kXGradient : kOutput}) add(role);
+  problem.operands[kWeight]->strides = {0, variant.width, 1};
   if (variant.backward) {
     add(kOutputGradient);
     add(kWeightGradient);

@@ -39,7 +39,9 @@ _backward = torch.ops.treadle.causal_conv_backward.default
 _update = torch.ops.treadle.causal_conv_update.default
 
 
-def run(form: str, arrays: Arrays, silu: bool, state_length: int | None, wants_state: bool) -> Any:
+def run(
+    form: str, arrays: Arrays, silu: bool, state_length: int | None, wants_state: bool
+) -> tuple[Any, Any]:
     """Serve a convolution where PyTorch has to see the call."""
     for name, array in zip(Arrays._fields, arrays, strict=True):
         if not isinstance(array, Tensor) and (array is not None or name == "weight"):
@@ -47,7 +49,8 @@ def run(form: str, arrays: Arrays, silu: bool, state_length: int | None, wants_s
                 f"{name} is a {type(array).__name__}, but must be a tensor, as PyTorch follows x"
             )
     if form != "update":
-        return _forward(*arrays[:_TENSORS], form, silu, state_length, wants_state)
+        out, state = _forward(*arrays[:_TENSORS], form, silu, state_length, wants_state)
+        return out, state
     if is_differentiated(torch, arrays):
         raise UnsupportedError(
             "causal_conv1d_update has no backward pass; call it under torch.no_grad(), or use "

@@ -78,6 +78,9 @@ class Planner {
     config_.width = is_wide() ? 0 : p_.width;
     config_.mixer_width = p_.mixer_width;
     config_.silu = p_.silu;
+    const auto& taps = problem_[kWeight].strides;
+    config_.dense_weight = taps[1] == p_.width && (taps[2] == 1 || p_.width == 1) &&
+                           problem_.channels * p_.width < graph::kDimLimit;
     config_.marked = problem_.has(kIds) || problem_.has(kOffsets) || has_head_slopes();
 
     const bool is_plain = !is_wide() && !is_fused();
@@ -148,8 +151,6 @@ class Planner {
   }
 
   void add_patches(const std::string& pass) {
-    const char* header = is_wide() ? "wide" : "short";
-    const char* kernel = is_wide() ? "Wide" : "Short";
     const std::string config = FieldList()
                                    .add("along_tokens", config_.along_tokens)
                                    .add("channels", config_.channels)
@@ -160,10 +161,19 @@ class Planner {
                                    .add("silu", config_.silu)
                                    .add("marked", config_.marked)
                                    .add("threads", config_.threads)
+                                   .add("dense_weight", config_.dense_weight)
                                    .text();
-    add(pass, is_fused() ? "back_to_back" : header,
-        concat(is_fused() ? "BackToBack" : kernel, '<', type_text(problem_[kX].type), ", ",
-               type_text(problem_[kWeight].type), ", Config", config, ">::", pass, "(parameters);"),
+    std::string types = type_text(problem_[kX].type) + ", " + type_text(problem_[kWeight].type);
+    std::array<std::string, 2> names = {"short", "Short"};
+    if (is_fused()) {
+      names = {"back_to_back", "BackToBack"};
+    } else if (is_wide()) {
+      names = {"wide", "Wide"};
+    } else {
+      types += ", " + type_text(problem_[problem_.has(kBias) ? kBias : kWeight].type);
+    }
+    add(pass, names[0],
+        concat(names[1], '<', types, ", Config", config, ">::", pass, "(parameters);"),
         patch_threads_, config_.threads, blocks_per_sm_);
   }
 

@@ -147,7 +147,9 @@ class Case:
         if self.offsets is not None:
             inputs["offsets"] = memory.placed(torch.tensor(self.offsets, dtype=torch.int32))
         if self.ids:
-            changes = torch.rand(batch, self.tokens, generator=generator) < 0.2
+            changes = torch.rand(batch, self.tokens, generator=generator) < min(
+                0.2, 20 / self.tokens
+            )
             inputs["sequence_ids"] = memory.placed(changes.cumsum(1) % 2, gaps=self.gaps)
         return inputs
 
