@@ -57,7 +57,7 @@ class InputGradients {
  private:
   template <class Row>
   __forceinline__ Row kept(const View& view) const {
-    return Row::template load<Type::kFloat32>(view, view.offset(batch_, number_, head_));
+    return Row::template load<Type::kFloat32, true>(view, view.offset(batch_, number_, head_));
   }
 
   template <Type kType, class Row>

@@ -105,7 +105,8 @@ __forceinline__ void sweep_rows(const BackwardParameters& parameters) {
   };
   const auto prepare = [&](i32 number, Staged& to) {
     const auto kept = [&](const View& view) {
-      return Channels<kConfig.values>::template load<Type::kFloat32>(view, offset_in(view, number));
+      return Channels<kConfig.values>::template load<Type::kFloat32, true>(view,
+                                                                           offset_in(view, number));
     };
     to.stage_values(to.update, kept(parameters.update));
     to.stage_values(to.d_update, kept(parameters.d_update));

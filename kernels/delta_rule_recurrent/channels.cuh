@@ -55,11 +55,12 @@ struct Channels {
     return row;
   }
 
-  template <Type kType>
+  template <Type kType, bool kIsDense = false>
   __forceinline__ static Channels load(const View& view, i64 offset) {
+    const i64 stride = kIsDense ? 1 : view.strides[3];
     return of([&](int i) {
       if constexpr (kSize == 1) return load_element<kType>(view.data, offset);
-      const i64 at = offset + channel(i) * view.strides[3];
+      const i64 at = offset + lane_index() * stride + i * kWarpThreads * stride;
       return channel(i) < kSize ? load_element<kType>(view.data, at) : 0.0F;
     });
   }

@@ -31,6 +31,8 @@ struct Config {
   /// The limit of beta's sigmoid, or 0 if it has none.
   int beta_limit;
   StateVectors state_vectors;
+  /// Whether the channels of every input but the state are adjacent.
+  bool has_dense_rows;
 };
 
 /// A warp holds the whole of one axis of a state, of `size`, spread over this many lanes.

@@ -76,14 +76,15 @@ class State {
     return *reinterpret_cast<const Four*>(row + first_);
   }
 
-  /// Writes this thread's places of a row that runs across, from one lane of those that share them.
+  /// Writes this thread's places of a row that runs across. The lanes that share them take one
+  /// each.
   template <Type kType>
   __forceinline__ void write_across(const View& view, i64 offset, const Four& row) const {
+    float value = row.values[0];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if (lane_ != 0 || first_ + j >= kAcross) continue;
-      store_element<kType>(view.data, offset + (first_ + j) * view.strides[3], row.values[j]);
-    }
+    for (int j = 1; j < 4; ++j) value = lane_ == j ? row.values[j] : value;
+    if (lane_ >= 4 || first_ + lane_ >= kAcross) return;
+    store_element<kType>(view.data, offset + (first_ + lane_) * view.strides[3], value);
   }
 
   __forceinline__ void scale_along(const float* factors) {

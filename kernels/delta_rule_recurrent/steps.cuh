@@ -53,15 +53,18 @@ struct Step {
       : token(step / in.batch.updates),
         decays(kConfig.decay != Type::kAbsent && step == token * in.batch.updates),
         is_read(step + 1 == (token + 1) * in.batch.updates) {
+    constexpr bool kDense = kConfig.has_dense_rows;
     const i32 key_head = head / in.group;
-    q = Keys::template load<kConfig.rows>(in.q, in.q.offset(batch, token, key_head));
-    k = Keys::template load<kConfig.rows>(in.k, in.k.offset(batch, step, key_head));
-    v = Values::template load<kConfig.rows>(in.v, in.v.offset(batch, step, head));
-    beta = beta.template load<kConfig.beta>(in.beta, in.beta.offset(batch, step, head));
-    write = write.template load<kConfig.write>(in.write, in.write.offset(batch, step, head));
-    logits = Decays::template load<kConfig.decay>(in.decay, in.decay.offset(batch, token, head));
+    q = Keys::template load<kConfig.rows, kDense>(in.q, in.q.offset(batch, token, key_head));
+    k = Keys::template load<kConfig.rows, kDense>(in.k, in.k.offset(batch, step, key_head));
+    v = Values::template load<kConfig.rows, kDense>(in.v, in.v.offset(batch, step, head));
+    beta = beta.template load<kConfig.beta, kDense>(in.beta, in.beta.offset(batch, step, head));
+    write =
+        write.template load<kConfig.write, kDense>(in.write, in.write.offset(batch, step, head));
+    logits =
+        Decays::template load<kConfig.decay, kDense>(in.decay, in.decay.offset(batch, token, head));
     const auto bias =
-        Decays::template load<kConfig.dt_bias>(in.dt_bias, in.dt_bias.offset(0, 0, head));
+        Decays::template load<kConfig.dt_bias, kDense>(in.dt_bias, in.dt_bias.offset(0, 0, head));
     rate = library::exp(load_element<kConfig.a_log>(in.a_log.data, in.a_log.offset(0, 0, head)));
 
     logits = Decays::of([&](int i) { return logits[i] + bias[i]; });

@@ -15,7 +15,7 @@ import torch
 from harness import device
 from harness.reference import expected
 from treadle import bench
-from treadle.bench import command, matmul, norm, pointwise, quantization, report, timing
+from treadle.bench import command, delta_rule, matmul, norm, pointwise, quantization, report, timing
 from treadle.bench.attention import activations, cache, decode, peers, speed, training
 from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work
@@ -311,6 +311,25 @@ def test_norm_work_agrees_with_pytorch(kind: str, backward: bool) -> None:
     assert (result.error, list(result.refused)) == (None, ["cudnn"])
     assert len(work.with_treadle(inputs)()) == 1 + work.residual + backward * (len(inputs) - 1)
     assert norm.random_work(3) == norm.random_work(3) != norm.random_work(4)
+
+
+@on_cpu
+@pytest.mark.parametrize("kind", [delta_rule.GDN, delta_rule.GDN2, delta_rule.GDP])
+def test_a_delta_rules_decode_step_agrees_with_pytorch(kind: str, monkeypatch: Any) -> None:
+    monkeypatch.setattr(delta_rule, "Schedule", lambda _: BRIEF)
+    work = delta_rule.Work(kind, 3, 1, 4, 32, group=2, transposed=kind == delta_rule.GDN2)
+    args = argparse.Namespace(peers=["torch", "cudnn"], engine="", seed=0, rounds=1)
+    delta_rule.contest(result := Result("row"), work, args, "cpu")
+    assert (result.error, list(result.refused)) == (None, ["cudnn"])
+    assert result.differences["torch"] < 1e-3
+    step = replace(work, tokens=5, backward=True)
+    inputs = step.inputs("cpu", 0)
+    results = step.with_treadle(inputs)()
+    twice_read = sum(x.nbytes for x in inputs.values()) * 2 - inputs["grad_out"].nbytes
+    assert step.bytes == twice_read + sum(x.nbytes for x in results.values())
+    delta_rule.compare(result, results, "peer", results | {"grad_k": results["grad_k"] * 1.05})
+    assert "grad_k" in str(result.error)
+    assert delta_rule.random_work(3) == delta_rule.random_work(3) != delta_rule.random_work(4)
 
 
 @on_cpu

@@ -98,6 +98,33 @@ Tensor fft_conv(Probe& p) {
   return p.graph.fft_causal_conv1d_backward(x, weight, p.graph.fft_causal_conv1d(x, weight)).x;
 }
 
+/// Both passes. `decay` and `beta` are the dims that those gates have after their heads.
+Tensor delta_rule(Probe& p, const Dims& decay, const Dims& beta, int updates = 1,
+                  std::int64_t size = 128) {
+  const auto rows = [&](std::int64_t count, const Dims& rest, DataType type) {
+    Dims dims = {2, count, 4};
+    dims.insert(dims.end(), rest.begin(), rest.end());
+    return p.input(dims, type);
+  };
+  const std::int64_t steps = std::int64_t{256} * updates;
+  DeltaRuleInputs inputs = {rows(256, {size}, p.type), rows(steps, {size}, p.type),
+                            rows(steps, {size}, p.type), rows(steps, beta, p.type),
+                            rows(256, decay, kFloat32)};
+  if (!beta.empty()) inputs.write = rows(steps, beta, p.type);
+  const DeltaRuleOptions options = {.updates_per_token = updates, .normalize_qk = true};
+  p.graph.output(p.graph.delta_rule(inputs, options).output);
+  return p.graph.delta_rule_backward(inputs, {rows(256, {size}, p.type)}, options).q;
+}
+
+Tensor delta_rule_decode(Probe& p) {
+  const auto rows = [&] { return p.input({2, 1, 4, 128}); };
+  const Tensor pool = p.input({8, 4, 128, 128}, kFloat32);
+  return p.graph
+      .delta_rule({rows(), rows(), rows(), p.input({2, 1, 4}), p.input({2, 1, 4}), {}, pool},
+                  {.update_state = true, .state_slots = p.indices({2})})
+      .output;
+}
+
 Tensor matrix(Probe& p) { return p.input({256, 256}); }
 
 Tensor product(Probe& p, Tensor a, Tensor b, const MatmulOptions& options = {}) {
@@ -141,6 +168,13 @@ std::vector<Row> rows() {
     {"Batch invariance", kHalves, [](Probe& p) { return cached(p, {.batch_invariant = true}); }},
     {"[Appending to a cache](kv-cache.md#appending), with rotary embedding", kFloats, append},
     {"[Merging attention](kv-cache.md#merging)", kFloats, merge},
+
+    {"[Gated delta net](linear-attention.md), forward and backward", {kBFloat16, kFloat16, kFloat32}, [](Probe& p) { return delta_rule(p, {}, {}); }},
+    {"Kimi delta attention", {kBFloat16, kFloat16, kFloat32}, [](Probe& p) { return delta_rule(p, {128}, {}); }},
+    {"GDN-2", {kBFloat16, kFloat16, kFloat32}, [](Probe& p) { return delta_rule(p, {128}, {128}); }},
+    {"Gated delta product", {kBFloat16, kFloat16, kFloat32}, [](Probe& p) { return delta_rule(p, {}, {}, 2); }},
+    {"Delta rule with head size 256", kHalves, [](Probe& p) { return delta_rule(p, {}, {}, 1, 256); }},
+    {"Its decode step, in slots of a pool", {kBFloat16, kFloat16, kFloat32}, delta_rule_decode},
 
     {"[Pointwise operations](fusion.md)", kNumbers, [](Probe& p) { return p.graph.pointwise(kAdd, {matrix(p), p.input({256})}, {p.type}); }},
     {"Reductions", kNumbers, [](Probe& p) { return p.graph.reduce(Reduction::kSum, matrix(p), {0}); }},

@@ -14,6 +14,7 @@ _SUITES = (
     "conv1d", "conv1d-kinds", "conv1d-random",
     "quantize", "matmul-quantized",
     "moe", "moe-train", "moe-random", "moe-fp8",
+    "delta", "delta-variants", "delta-decode", "delta-random",
 )  # fmt: skip
 _PEERS = (
     "cudnn",
@@ -60,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PEER",
         help=f"any of {', '.join(_PEERS)} (default: the suite's own; flex only if named)",
     )
-    add("--engine", default="", help="matmul suites: pin Treadle's engine, such as sm80")
+    add("--engine", default="", help="matmul and delta suites: pin Treadle's engine, such as sm80")
     add("--rounds", type=_positive, default=6, help="bursts for each contender (default: 6)")
     add(
         "--timeout",

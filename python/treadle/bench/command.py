@@ -14,7 +14,17 @@ import torch
 from tqdm import tqdm
 
 import treadle
-from treadle.bench import conv1d, floor, matmul, moe, norm, pointwise, quantization, report
+from treadle.bench import (
+    conv1d,
+    delta_rule,
+    floor,
+    matmul,
+    moe,
+    norm,
+    pointwise,
+    quantization,
+    report,
+)
 from treadle.bench.attention import (
     accuracy,
     activations,
@@ -84,6 +94,10 @@ SUITES = {
     "quantize": Suite(quantization.conversion_rows, remarks=floor.remarks),
     "matmul-quantized": Suite(quantization.product_rows),
     "matmul-prologues": Suite(matmul.prologue_rows),
+    "delta": Suite(delta_rule.listed_rows, remarks=floor.remarks),
+    "delta-variants": Suite(delta_rule.variant_rows, remarks=delta_rule.variant_costs),
+    "delta-decode": Suite(delta_rule.decode_rows, remarks=floor.remarks),
+    "delta-random": Suite(delta_rule.random_rows, remarks=floor.remarks),
 }
 
 

@@ -107,7 +107,7 @@ def run(
 def chunk_states(
     k: Tensor, v: Tensor, beta: Tensor, initial_state: Tensor | None, size: int, keywords: Keywords
 ) -> Tensor:
-    """Return the state before each chunk, (B, chunks, HV, K, V). It reads the offsets on the host."""
+    """Return the state before each chunk, (B, chunks, HV, K, V). The host reads the offsets."""
     batch, tokens = k.shape[:2]
     offsets, transposed = keywords["offsets"], keywords["transposed_states"]
     bounds = [i * tokens for i in range(batch + 1)] if offsets is None else offsets.tolist()

@@ -65,6 +65,14 @@ StateVectors vectors_of(const States& states, const DeltaRule& rule) {
   return StateVectors::kNone;
 }
 
+bool has_dense_rows(const DeltaRule& rule) {
+  const std::array<std::optional<Operand>, 7> inputs = {
+      rule.q, rule.k, rule.v, rule.beta, rule.decay, rule.write, rule.dt_bias};
+  return std::ranges::all_of(inputs, [](const std::optional<Operand>& input) {
+    return !input || input->dims.back() == 1 || input->strides.back() == 1;
+  });
+}
+
 template <class Problem>
 Config config_of(const Problem& problem, Knobs knobs = {}) {
   int warps = kDefaultWarps;
@@ -85,7 +93,8 @@ Config config_of(const Problem& problem, Knobs knobs = {}) {
           .normalizes = problem.normalizes_qk,
           .decay_form = static_cast<recurrent::DecayForm>(problem.decay_form),
           .beta_limit = static_cast<int>(problem.beta_activation),
-          .state_vectors = vectors_of(states_of(problem), problem)};
+          .state_vectors = vectors_of(states_of(problem), problem),
+          .has_dense_rows = has_dense_rows(problem)};
 }
 static_assert(static_cast<int>(BetaActivation::kDoubledSigmoid) == 2 &&
               static_cast<int>(graph::DecayForm::kSoftplus) ==
@@ -103,9 +112,11 @@ runtime::KernelSource source_of(const Config& config, bool is_forward, int capab
   fields.add("decay_form", concat("DecayForm(", static_cast<int>(config.decay_form), ')'));
   fields.add("beta_limit", config.beta_limit);
   fields.add("state_vectors", concat("StateVectors(", static_cast<int>(config.state_vectors), ')'));
+  fields.add("has_dense_rows", config.has_dense_rows);
   const std::string pass = is_forward ? "forward" : "backward";
-  // Long rows, and states without vectors, need more than 128 registers.
-  const bool is_lean = is_forward && config.state_vectors != StateVectors::kNone &&
+  // Long or strided rows, and states without vectors, need more than 128 registers.
+  const bool is_lean = is_forward && config.has_dense_rows &&
+                       config.state_vectors != StateVectors::kNone &&
                        std::max(config.keys, config.values) <= 128;
   return portable_source({.entry = "treadle_delta_rule_recurrent_" + pass,
                           .header = "delta_rule_recurrent/" + pass + ".cuh",
