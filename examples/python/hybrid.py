@@ -1,10 +1,11 @@
 """Run a small Qwen3-Next, whose layers are mostly gated delta nets, on Treadle.
 
 The weights are random. It takes a training step and decodes a few tokens, first on transformers'
-own PyTorch code and then on `treadle.fla`, and fails unless the two agree.
+own PyTorch code and then on Treadle, and fails unless the two agree.
 """
 
 import sys
+from typing import Any
 
 import torch
 from transformers import Qwen3NextConfig
@@ -16,11 +17,22 @@ import treadle.fla
 PROMPT, DECODED = 70, 4
 
 
+def convolve(x: Any, weight: Any, bias: Any, activation: Any, **_: Any) -> Any:
+    return treadle.causal_conv1d(x, weight, bias, activation=activation)
+
+
+def convolve_token(x: Any, state: Any, weight: Any, bias: Any, activation: Any) -> Any:
+    out = treadle.causal_conv1d_update(x[..., 0], state, weight, bias, activation=activation)
+    return out[..., None]
+
+
 def use_treadle() -> None:
     """Replace the module's functions, so that one process can run both.
 
-    A program that wants only Treadle calls `treadle.fla.install()` before it imports the model.
+    For the delta rule it is enough to call `treadle.fla.install()` before importing the model.
     """
+    modeling.causal_conv1d_fn = convolve
+    modeling.causal_conv1d_update = convolve_token
     modeling.torch_chunk_gated_delta_rule = treadle.fla.chunk_gated_delta_rule
     modeling.torch_recurrent_gated_delta_rule = treadle.fla.fused_recurrent_gated_delta_rule
 

@@ -10,6 +10,13 @@ namespace treadle::recurrent {
 __forceinline__ int lane_index() { return tile::thread_index() % kWarpThreads; }
 __forceinline__ int warp_index() { return tile::thread_index() / kWarpThreads; }
 
+/// Keeps the addresses made from `value` out of registers until they are needed.
+__forceinline__ i32 unhoisted(i32 value) {
+  auto bits = static_cast<tile::u32>(value);
+  tile::make_opaque(bits);
+  return static_cast<i32>(bits);
+}
+
 __forceinline__ float sum_over_warp(float value) {
 #pragma unroll
   for (int mask = 1; mask < kWarpThreads; mask *= 2) value += tile::shuffle_xor(value, mask);

@@ -161,7 +161,8 @@ class State {
   __forceinline__ float* address(const Matrix& matrix, int i, int j) const {
     if constexpr (kVectors == Axis::kAlong) return matrix.data + ((first_ + j) * kAlong + place(i));
     if constexpr (kVectors == Axis::kAcross) return matrix.data + (place(i) * kAcross + first_ + j);
-    return matrix.data + place(i) * matrix.along_stride + (first_ + j) * matrix.across_stride;
+    return matrix.data + unhoisted(place(i)) * matrix.along_stride +
+           (first_ + j) * matrix.across_stride;
   }
 
   float held_[kHeld][4];

@@ -54,6 +54,8 @@ struct Step {
         decays(kConfig.decay != Type::kAbsent && step == token * in.batch.updates),
         is_read(step + 1 == (token + 1) * in.batch.updates) {
     constexpr bool kDense = kConfig.has_dense_rows;
+    head = unhoisted(head);
+    batch = unhoisted(batch);
     const i32 key_head = head / in.group;
     q = Keys::template load<kConfig.rows, kDense>(in.q, in.q.offset(batch, token, key_head));
     k = Keys::template load<kConfig.rows, kDense>(in.k, in.k.offset(batch, step, key_head));

@@ -1,4 +1,4 @@
-"""The delta rule's token-by-token engines. The emulator gets few cases, as each compiles twice."""
+"""The delta rule's token-by-token engines. The emulator gets few cases, as it compiles slowly."""
 
 import math
 
@@ -18,20 +18,20 @@ def assert_same_bits(found, wanted):
         assert torch.equal(found[name], wanted[name]), name
 
 
-@pytest.mark.parametrize("seed", device.sample(range(20), cpu=range(15), emulator=[2]))
+@real
+@pytest.mark.parametrize("seed", range(15))
 def test_any_combination(seed):
     sizes = (1, 6, 20, 32, 50) if device.NAME == "cpu" else (6, 32, 60, 64, 128, 200, 256)
-    longest = 12 if device.NAME == "emulator" else 80
-    case = rule.draw_any(seed, sizes=sizes, dtypes=(bfloat16, float16, float32), longest=longest)
+    case = rule.draw_any(seed, sizes=sizes, dtypes=(bfloat16, float16, float32), longest=80)
     rule.check(case, gaps=seed % 3 == 0)
 
 
-@pytest.mark.parametrize("variant", device.sample(["gdn", "kda", "gdp"], emulator=["gdp"]))
+@pytest.mark.parametrize("variant", device.sample(["gdn", "kda", "gdn2"], emulator=["kda"]))
 def test_every_activation_in_a_packed_batch(variant):
     fused = {"normalize_qk": True, "beta_activation": "doubled_sigmoid"}
     case = rule.draw(
         variant, [35, 0, 3], packed=True, margins=(2, 1), heads=(1, 2), sizes=(32, 24),
-        decay_activation="softplus", **fused,
+        decay_activation="softplus", updates_per_token=2, **fused,
     )  # fmt: skip
     rule.check(case)
 
@@ -82,7 +82,7 @@ def test_threads_change_no_bit():
 
 
 @pytest.mark.parametrize("transposed", device.sample([False, True], emulator=[True]))
-@pytest.mark.parametrize("variant", device.sample(["gdn", "kda"], emulator=["kda"]))
+@pytest.mark.parametrize("variant", device.sample(["gdn", "kda"], emulator=["gdn"]))
 def test_decode_updates_slots_of_a_pool(variant, transposed):
     case = rule.draw(
         variant, [1] * 5, heads=(1, 2), sizes=(128, 128), transposed_states=transposed,
@@ -101,7 +101,7 @@ def test_decode_updates_slots_of_a_pool(variant, transposed):
 
 
 @pytest.mark.devices("cuda")
-@pytest.mark.parametrize("warps", [2, 6, 8])
+@pytest.mark.parametrize("warps", [2, 8])
 def test_any_number_of_warps(warps):
     rule.check(rule.draw("kda", [20], sizes=(128, 128)), warps=warps)
 

@@ -1,5 +1,6 @@
 """The delta rule's entry points: Treadle's own, FLA's and cuDNN's."""
 
+import importlib
 import sys
 from types import ModuleType
 
@@ -278,3 +279,12 @@ def test_accelerating_fla_patches_importers_and_falls_back(monkeypatch):
     assert model.chunk_kda is theirs
     with pytest.raises(treadle.Error, match="another module named fla"):
         fla.install()
+
+
+def test_installing_gives_the_package_flas_name():
+    try:
+        fla.install()
+        assert importlib.import_module("fla.ops.kda").chunk_kda is fla.chunk_kda
+    finally:
+        for name in [x for x in sys.modules if x.partition(".")[0] == "fla"]:
+            del sys.modules[name]

@@ -1,13 +1,14 @@
 """The examples, and the code in the manual."""
 
 import re
+import runpy
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 import treadle
-from harness import device, process, rowwise
+from harness import delta_rule, device, process, rowwise
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
 
@@ -47,6 +48,27 @@ def test_a_tiny_llama_learns_as_with_pytorchs_attention() -> None:
     assert ours == pytest.approx(stock, abs=1e-3)
     assert ours[-1] < ours[0] / 2
     assert "('attention_backward', 'cpu'): 100" in printed
+
+
+def test_a_hybrid_model_agrees_with_transformers(monkeypatch: pytest.MonkeyPatch) -> None:
+    """It runs in this process, which saves importing transformers once more."""
+    example = runpy.run_path(str(ROOT / "examples" / "python" / "hybrid.py"))
+    for name, function in list(vars(example["modeling"]).items()):
+        if name.startswith(("torch_", "causal_conv1d_")):
+            monkeypatch.setattr(example["modeling"], name, function)
+    key = ("delta_rule", delta_rule.RECURRENT)
+    before = treadle.engine_calls().get(key, 0)
+    assert example["main"]() == 0
+    assert treadle.engine_calls()[key] == before + 6
+
+
+def test_the_code_in_the_manual_of_linear_attention_runs() -> None:
+    manual = (ROOT / "docs" / "linear-attention.md").read_text()
+    names: dict[str, Any] = {}
+    for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(block.replace('"cuda"', f'"{device.NAME}"'), names)
+    assert (names["out"] - names["state"]).norm() < 0.012 * names["state"].norm()
+    assert names["pool"].flatten(1).any(1).nonzero().tolist() == [[3]]
 
 
 @pytest.mark.parametrize(
