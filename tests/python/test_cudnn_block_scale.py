@@ -78,7 +78,7 @@ def test_a_matmul_takes_in_the_scales_of_its_operands(form: Format) -> None:
     session = Session(FLOAT)
     (a, left), (b, right) = (
         draw_operand(session, form, 137, False),
-        draw_operand(session, form, 40, True),
+        draw_operand(session, form, 200, True),
     )
     c = session.graph.matmul(a, b)
     # Every product is a multiple of 2^-4, and no sum needs more than 24 bits.
