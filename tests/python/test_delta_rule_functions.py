@@ -198,6 +198,10 @@ def test_flas_intermediate_states_and_decode_step():
     wanted = torch.stack([first, after_a_chunk["final_state"][0], last])[None]
     rule.assert_close({"states": states.cpu()}, {"states": wanted})
 
+    older = given | {"state_v_first": False, "transpose_state_layout": True}
+    with pytest.warns(DeprecationWarning, match="state_v_first"):
+        assert torch.equal(fla.chunk_kda(**older)[1], final)
+
     pool = given["initial_state"] = given["initial_state"].flip(0)
     slots = torch.tensor([2, 1, 0], device=device.MEMORY)
     assert fla.fused_recurrent_kda_fwd(**given, ssm_state_indices=slots)[1] is pool

@@ -77,7 +77,7 @@ class Work:
         given = sum(x.nbytes for name, x in inputs.items() if name != "grad_out")
         out = inputs["v"].nbytes // self.updates
         state = inputs["initial_state"].nbytes if self.tokens == 1 else 0
-        return 3 * given + 2 * out if self.backward else given + out + state
+        return int(3 * given + 2 * out if self.backward else given + out + state)
 
     def inputs(self, device: str, seed: int) -> Inputs:
         generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)

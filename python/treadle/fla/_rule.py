@@ -1,5 +1,6 @@
 """Translates the arguments that FLA's delta rules share."""
 
+import warnings
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -33,7 +34,13 @@ def is_transposed(state_v_first: bool, kwargs: Mapping[str, Any]) -> bool:
     """Read the options that older releases of FLA had."""
     if kwargs.get("head_first"):
         raise InvalidArgumentError("head_first is set, but the tensors must be (B, T, H, ...)")
-    return state_v_first or bool(kwargs.get("transpose_state_layout"))
+    if "transpose_state_layout" not in kwargs:
+        return state_v_first
+    advice = "transpose_state_layout is the old name of state_v_first; give that alone"
+    if state_v_first:
+        raise InvalidArgumentError(advice)
+    warnings.warn(advice, DeprecationWarning, stacklevel=3)
+    return bool(kwargs["transpose_state_layout"])
 
 
 def refuse_context(cp_context: object) -> None:
@@ -103,7 +110,6 @@ def run(
     return out.to(v.dtype), state
 
 
-@torch.no_grad()
 def chunk_states(
     k: Tensor, v: Tensor, beta: Tensor, initial_state: Tensor | None, size: int, keywords: Keywords
 ) -> Tensor:
@@ -116,13 +122,14 @@ def chunk_states(
     packed |= {x: packed[x].flatten(0, 1)[None] for x in ("decay", "write") if x in packed}
     packed["offsets"] = torch.tensor([*(x for run in starts for x in run), bounds[-1]]).to(k.device)
     rows = (x.flatten(0, 1)[None] for x in (*_in_one_type(k, k, v)[1:], beta))
-    matrices, added = delta_rule_transition(*rows, **packed)
+    with torch.no_grad():
+        matrices, added = delta_rule_transition(*rows, **packed)
 
     states, chunk = torch.empty_like(added), 0
     for index, sequence in enumerate(starts):
         state = added.new_zeros(added.shape[1:])
         if initial_state is not None:
-            state = initial_state[index].float().mT if transposed else initial_state[index].float()
+            state = (initial_state.mT if transposed else initial_state)[index].detach().float()
         for _ in sequence:
             states[chunk] = state
             state, chunk = matrices[chunk] @ state + added[chunk], chunk + 1

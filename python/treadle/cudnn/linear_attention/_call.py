@@ -114,11 +114,11 @@ class Call:
         out, final = results if wants_state else (results, q.new_empty(0, dtype=torch.float32))
         return out[0], final if state is None else final.to(state.dtype)
 
-    @torch.no_grad()
     def summary(self, v: Tensor, state: Tensor | None) -> Pair:
         values = _with_heads(v, self.heads, "v")
-        transition = delta_rule_transition(self.k[None], values, self.beta, **self.keywords)
-        final = transition.offset if state is None else transition.apply(state.mT)
+        with torch.no_grad():
+            transition = delta_rule_transition(self.k[None], values, self.beta, **self.keywords)
+            final = transition.offset if state is None else transition.apply(state.mT)
         return final.mT.contiguous(), transition.matrix.mT.contiguous()
 
     def summary_backward(
