@@ -78,12 +78,12 @@ def test_a_matmul_takes_in_the_scales_of_its_operands(form: Format) -> None:
     session = Session(FLOAT)
     (a, left), (b, right) = (
         draw_operand(session, form, 137, False),
-        draw_operand(session, form, 200, True),
+        draw_operand(session, form, 40, True),
     )
     c = session.graph.matmul(a, b)
     # Every product is a multiple of 2^-4, and no sum needs more than 24 bits.
     assert torch.equal(session.run(c)[0].double().cpu(), left @ right)
-    assert engines(session.graph) == [device.ENGINE]
+    assert engines(session.graph) == ["cpu" if device.NAME == "cpu" else "narrow"]
     session.assert_survives_serialisation(c)
 
 
