@@ -108,14 +108,12 @@ def test_any_number_of_warps(warps):
 
 @pytest.mark.devices("cuda")
 def test_offsets_past_32_bits():
-    """Entry 16 starts at element 2^31. The others have no memory of their own to fill."""
-    case = rule.draw("gdn", [8], heads=(2, 2), sizes=(128, 128), states=False)
-    memory = torch.zeros(2**31 + 4 * case["q"].numel(), dtype=bfloat16, device="cuda")
-    wide = {}
-    for i, name in enumerate(("q", "k", "v")):
-        x = case[name]
-        wide[name] = memory.as_strided((17, *x.shape[1:]), (2**27, *x.stride()[1:]), i * x.numel())
-        wide[name][16] = x[0]
-    gates = {name: case[name].cuda().expand(17, -1, -1) for name in ("beta", "decay")}
-    out = treadle.delta_rule(**wide, **gates, engine="cuda")
-    rule.assert_close({"out": out[16:].cpu()}, rule.expected(case, backward=False))
+    """Entry 16 starts at element 2^31."""
+    x = torch.randn(17, 32768, 32, 128, dtype=bfloat16, device="cuda")
+    beta = torch.rand(x.shape[:3], device="cuda")
+
+    def last_entry(x, beta):
+        out = treadle.delta_rule(x, x, x, beta, decay=-beta, normalize_qk=True, engine="cuda")
+        return out[-1]
+
+    assert torch.equal(last_entry(x, beta), last_entry(x[16:], beta[16:]))
