@@ -13,7 +13,7 @@ namespace treadle::matmul {
 /// Of a stage. Depths and strides count 16 bits, whatever the type.
 inline constexpr int kDepth = 64;
 /// A warp's buffers for results on their way to TMA, of 16 rows by one panel. Where the result is
-/// transposed, a warpgroup joins its four.
+/// transposed, a warpgroup joins its four. A single output may have more than this.
 inline constexpr int kOutputBuffers = 2;
 inline constexpr int kOutputBufferBytes = 16 * tile::kPanelRowBytes;
 
@@ -95,6 +95,7 @@ struct Config {
   /// How many of the epilogue's outputs leave through the buffers, and which.
   int staged;
   int staged_slots[kMostStaged];
+  int buffers;
   /// Of the tile, by the outputs that are reductions.
   bool folds_rows, folds_columns;
   Quantization quantization;
@@ -165,7 +166,7 @@ struct Config {
   }
   [[nodiscard]] constexpr int output_at() const { return stages * stage_bytes(); }
   [[nodiscard]] constexpr int scales_at() const {
-    return output_at() + (staged == 0 ? 0 : 4 * consumers * kOutputBuffers * kOutputBufferBytes);
+    return output_at() + (staged == 0 ? 0 : 4 * consumers * buffers * kOutputBufferBytes);
   }
   [[nodiscard]] constexpr int ring_at() const { return scales_at() + stages * scale_bytes(); }
   [[nodiscard]] constexpr int tickets_at() const { return ring_at() + 16 * stages; }

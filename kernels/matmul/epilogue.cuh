@@ -155,12 +155,12 @@ class Epilogue {
         }
         if ((i + kWidth) % 8 == 0 && staged < kOutputBuffers) {
           const int column = run.in_chunk + i / 8 * 16;
-          if (column == 0 && staged == 0) buffers_.template open<kConfig.staged == 1 ? 1 : 0>();
+          if (column == 0 && staged == 0)
+            buffers_.template open<kConfig.staged == 1 ? kConfig.buffers - 1 : 0>();
           buffers_.put(staged, strip.panels[staged], column);
         }
       });
-      if constexpr (kConfig.quantization.block > 0)
-        quantize(at, run, i, exists, results, strip.quantizer);
+      if constexpr (kConfig.quantization.block > 0) quantize(at, run, i, results, strip.quantizer);
       strip.totals.add(results, exists, Values::half(i), i % 2);
       if (kConfig.folds_rows && !kConfig.folds_columns && is_new && (i + kWidth) % 4 == 0) {
 #pragma unroll
@@ -171,15 +171,14 @@ class Epilogue {
   }
 
   template <class Results>
-  __forceinline__ void quantize(const Own& at, const Run& run, int i, bool exists, Results& results,
+  __forceinline__ void quantize(const Own& at, const Run& run, int i, Results& results,
                                 Quantizer<kConfig>& quantizer) const {
     Program::Outputs::for_each([&]<class A>(A access) {
       if constexpr (A::kConfig.slot == kConfig.quantization.slot) {
 #pragma unroll
         for (int k = 0; k < kWidth; ++k) {
-          quantizer.set(
-              run.first / 2 + i + k,
-              exists ? pointwise::round_to<typename A::Stored>(results.of(access)[k]) : 0);
+          quantizer.set(run.first / 2 + i + k,
+                        pointwise::round_to<typename A::Stored>(results.of(access)[k]));
         }
       }
     });

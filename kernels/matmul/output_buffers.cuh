@@ -54,7 +54,7 @@ class OutputBuffers {
       tile::tma_store(map, {column, 0, box.row, box.fine, box.coarse}, buffer(i).address);
       tile::tma_store_commit();
     }
-    if constexpr (kConfig.staged == 1) turn_ ^= 1;
+    if constexpr (kConfig.staged == 1) turn_ = (turn_ + 1) % kConfig.buffers;
   }
 
   __forceinline__ void scatter(int i, const Parameters& p, void* data, const Matrix& output,
@@ -84,7 +84,7 @@ class OutputBuffers {
 
   [[nodiscard]] __forceinline__ Buffer buffer(int i) const {
     const u32 first = tile::shared_address(tile::shared_memory()) + kConfig.output_at();
-    return Buffer{first}[warp_ / kWarps * kOutputBuffers + (turn_ + i) % kOutputBuffers];
+    return Buffer{first}[warp_ / kWarps * kConfig.buffers + (turn_ + i) % kConfig.buffers];
   }
 
   [[nodiscard]] __forceinline__ bool is_sender() const {
@@ -101,7 +101,7 @@ class OutputBuffers {
   }
 
   int warp_;
-  /// A single output alternates between the buffers. Several have one each, and a third the
+  /// A single output goes round the buffers. Several have one each, and a third the
   /// first's.
   u32 turn_ = 0;
 };

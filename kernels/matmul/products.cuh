@@ -124,7 +124,8 @@ class StageScales {
 };
 
 /// The tensor cores would lose what is small beside a long sum, so each stage's is added in fp32.
-/// One consumer adds while another multiplies.
+/// One consumer adds while another multiplies, which leaves it no time for anything else. So it
+/// awaits the next stage, and reads its scales, while its last product runs.
 template <Config kConfig, class Position>
 __forceinline__ void sum_float8(Sums<kConfig>& sums, u32 own_rows, int stages, Position& at) {
   using Shared = Stages<kConfig>;
@@ -135,10 +136,15 @@ __forceinline__ void sum_float8(Sums<kConfig>& sums, u32 own_rows, int stages, P
 #pragma unroll
     for (float& sum : block) sum = 0;
   }
+  StageScales<kConfig> coming;
+  Shared::acquire(at);
+  coming.read(at, own_row);
 #pragma unroll 1
   for (int done = 0; done < stages; ++done, at.advance()) {
-    Shared::acquire(at);
-    StageScales<kConfig> scales;
+    const StageScales<kConfig> scales = coming;
+    // The last stage looks at itself again, as a branch here would serialise the products.
+    Position next = at;
+    if (done + 1 < stages) next.advance();
 #pragma unroll
     for (int block = 0; block < kConfig.row_blocks; ++block) {
 #pragma unroll
@@ -158,10 +164,13 @@ __forceinline__ void sum_float8(Sums<kConfig>& sums, u32 own_rows, int stages, P
             kConfig.left_format == Format::kE5M2, kConfig.right_format == Format::kE5M2>(
             part.values, left, right);
         tile::wgmma_commit();
-        if (block == 0 && first == 0) scales.read(at, own_row);
+        const bool is_last = block == kConfig.row_blocks - 1 && first + kColumns == kConfig.columns;
+        if (is_last) {
+          Shared::acquire(next);
+          coming.read(next, own_row);
+        }
         tile::wgmma_wait<0>();
         tile::pin(part);
-        const bool is_last = block == kConfig.row_blocks - 1 && first + kColumns == kConfig.columns;
         if (is_last && !scales.kReadsLate) Shared::release(at);
         scales.add(sums, part, block, first);
         if (is_last && scales.kReadsLate) {

@@ -17,7 +17,6 @@ class Quantizer {
   /// Columns that are encoded together.
   static constexpr int kGroup = tile::greater(kForm.block, 32);
 
-  /// What lies past the edge is 0.
   __forceinline__ void set(int index, float value) { values_.values[index] = value; }
 
   /// The group from `first`, of the warp's rows from `first_row`.
@@ -42,6 +41,8 @@ class Quantizer {
     float most = to.amax_floor;
 #pragma unroll
     for (int i = 0; i < kForm.block / 4; ++i) {
+      // The columns end with a whole eight.
+      if (i / 2 * 8 >= at.column_end - at.column - first) continue;
       most = tile::maximum_or_nan(most, tile::absolute(own[Values::index(half, i)]));
     }
     most = tile::maximum_or_nan(most, tile::shuffle_xor(most, 1));

@@ -50,6 +50,7 @@ std::string text_of(const Config& config) {
       .add("right_reads_once", config.right_reads_once)
       .add("staged", config.staged)
       .add("staged_slots", concat('{', first, ", ", second, ", ", third, '}'))
+      .add("buffers", config.buffers)
       .add("folds_rows", config.folds_rows)
       .add("folds_columns", config.folds_columns)
       .add("quantization", text_of(config.quantization))

@@ -96,6 +96,11 @@ int scale_run_of(const MatrixView& right, const Config& config) {
   return run >= kLeastScaleRun && run % 8 == 0 ? static_cast<int>(run) : 1;
 }
 
+void fit_stages(Config& config) {
+  config.stages = kMostStages;
+  while (config.shared_bytes() > kSharedBytes) --config.stages;
+}
+
 void complete(Tiling& tiling, const MatmulProblem& problem, const Sides& sides,
               const std::vector<int>& stageable) {
   Config& config = tiling.config;
@@ -122,8 +127,8 @@ void complete(Tiling& tiling, const MatmulProblem& problem, const Sides& sides,
     config.staged = static_cast<int>(stageable.size());
     std::ranges::copy(stageable, config.staged_slots);
   }
-  config.stages = kMostStages;
-  while (config.shared_bytes() > kSharedBytes) --config.stages;
+  config.buffers = matmul::kOutputBuffers;
+  fit_stages(config);
 
   const ExpectedTiles counts = expect_tiles(problem, config);
   const auto reads_once = [](const MatrixView& view, double across) {
@@ -188,6 +193,8 @@ Tiling choose_tiling(const MatmulProblem& problem, int sm_count, Knobs& knobs) {
     support::refuse("no tiling of this matmul has these knobs; see Graph::candidates");
   }
   Tiling tiling = *agreeing;
+  take_knob(knobs, "buffers", tiling.config.buffers, 2, tiling.config.staged == 1 ? 4 : 2);
+  fit_stages(tiling.config);
   take_knob(knobs, "stages", tiling.config.stages, 2, tiling.config.stages);
   take_knob(knobs, "band_rows", tiling.band_rows, 1, 1024);
   return tiling;
