@@ -1,17 +1,30 @@
 #include <array>
 
 #include "engines/delta_rule/engines.h"
+#include "engines/delta_rule/sm90.h"
 
 namespace treadle::engines {
+namespace {
 
-std::span<const DeltaRuleEngine* const> engines_for(const graph::DeltaRuleProblem& /*problem*/) {
-  static constexpr std::array kEngines = {&kCudaDeltaRule, &kCpuDeltaRule};
-  return kEngines;
+// A chunk costs the same however few tokens it has.
+bool is_mostly_decode(const graph::DeltaRule& problem) {
+  constexpr std::int64_t kMostTokens = 8;
+  return !problem.is_batch_invariant &&
+         problem.q.dims[0] * problem.tokens() <= kMostTokens * problem.sequences();
+}
+
+}  // namespace
+
+std::span<const DeltaRuleEngine* const> engines_for(const graph::DeltaRuleProblem& problem) {
+  static constexpr std::array kEngines = {&kSm90DeltaRule, &kCudaDeltaRule, &kCpuDeltaRule};
+  static constexpr std::array kForDecode = {&kCudaDeltaRule, &kSm90DeltaRule, &kCpuDeltaRule};
+  return is_mostly_decode(problem) ? kForDecode : kEngines;
 }
 
 std::span<const DeltaRuleBackwardEngine* const> engines_for(
     const graph::DeltaRuleBackwardProblem& /*problem*/) {
-  static constexpr std::array kEngines = {&kCudaDeltaRuleBackward, &kCpuDeltaRuleBackward};
+  static constexpr std::array kEngines = {&kSm90DeltaRuleBackward, &kCudaDeltaRuleBackward,
+                                          &kCpuDeltaRuleBackward};
   return kEngines;
 }
 

@@ -1,0 +1,146 @@
+// What is compiled into the chunked delta-rule kernels, and the shared memory that follows from it.
+#pragma once
+
+#include "delta_rule/batch.h"
+#include "tile/tile_layout.h"
+
+namespace treadle::delta_rule {
+
+/// A warpgroup keeps 64 columns of the state in fp32, and again in 16 bits. More would spill.
+inline constexpr int kMostKeySize = 128;
+
+/// The side of a block, and how many of them a chunk's steps make.
+inline constexpr int kBlock = 16;
+inline constexpr int kChunkBlocks = kChunk / kBlock;
+inline constexpr int kTriangleBlocks = kChunkBlocks * (kChunkBlocks + 1) / 2;
+inline constexpr int kPackedBytes = 2 * kBlock * kBlock;
+inline constexpr int kPackedWords = kPackedBytes / 4;
+
+constexpr int triangle_index(int row, int column) { return row * (row + 1) / 2 + column; }
+
+enum class Type : i32 { kFloat32, kBFloat16, kFloat16 };
+
+struct Config {
+  int key_size;
+  int value_size;
+  /// Which gates are per channel. The erase gate is so only if the decay is.
+  bool channel_decay = false;
+  bool channel_erase = false;
+  bool channel_write = false;
+  /// Of those gates. A gate per head has its type at run time.
+  Type decay_type = Type::kFloat32;
+  Type erase_type = Type::kFloat32;
+  Type write_type = Type::kFloat32;
+
+  [[nodiscard]] constexpr int key_blocks() const { return key_size / kBlock; }
+  [[nodiscard]] constexpr int value_blocks() const { return value_size / kBlock; }
+  /// A transition has the columns of V, and from here those of an identity.
+  [[nodiscard]] constexpr int identity_column() const { return tile::round_up(value_size, 64); }
+  [[nodiscard]] constexpr int transition_columns() const { return identity_column() + key_size; }
+  /// Those for dt_bias, and then one for a_log.
+  [[nodiscard]] constexpr int gate_sums() const { return (channel_decay ? key_size : 1) + 1; }
+};
+
+/// Of the kernels that give each block of steps a warp.
+inline constexpr int kChunkThreads = 32 * kChunkBlocks;
+inline constexpr int kStepFactorBytes = 8 * 4 * kChunk;
+
+/// Offsets in bytes.
+struct PrepareLayout {
+  int q, k, erase_scores, query_scores, factors, exchanges, bytes;
+};
+
+inline constexpr int kPrepareExchangeBytes = kChunkBlocks * (2 * kPackedBytes + 4 * kBlock);
+
+constexpr PrepareLayout prepare_layout(const Config& config) {
+  PrepareLayout at = {};
+  const auto take = [&at](int bytes) { return (at.bytes += bytes) - bytes; };
+  at.q = take(tile::tile_bytes(kChunk, config.key_size));
+  at.k = take(tile::tile_bytes(kChunk, config.key_size));
+  at.erase_scores = take(kTriangleBlocks * 2 * kPackedBytes);
+  at.query_scores = take(kTriangleBlocks * 2 * kPackedBytes);
+  at.factors = take(kStepFactorBytes);
+  at.exchanges = take(config.channel_decay ? 2 * kPrepareExchangeBytes : 0);
+  return at;
+}
+
+enum class Scan {
+  /// Forward, writing O.
+  kOutputs,
+  /// Forward or in reverse, writing `Saved`.
+  kSaves,
+  kReverseSaves,
+  /// Forward or in reverse, writing only the state at the end.
+  kState,
+  kReverseState,
+};
+
+constexpr bool is_reverse(Scan scan) {
+  return scan == Scan::kReverseSaves || scan == Scan::kReverseState;
+}
+constexpr bool saves(Scan scan) { return scan == Scan::kSaves || scan == Scan::kReverseSaves; }
+constexpr bool uses_queries(Scan scan) { return scan == Scan::kOutputs || is_reverse(scan); }
+
+inline constexpr int kScanStages = 3;
+inline constexpr int kScanConsumers = 2;
+inline constexpr int kScanThreads = 128 * (kScanConsumers + 1);
+
+/// Offsets within a stage. The ring's barriers follow the last stage.
+struct ScanLayout {
+  int erasers, keys, values, queries, scores, factors, stage_bytes;
+
+  [[nodiscard]] constexpr int ring() const { return kScanStages * stage_bytes; }
+  [[nodiscard]] constexpr int bytes() const { return ring() + 16 * kScanStages; }
+};
+
+constexpr ScanLayout scan_layout(const Config& config, Scan scan) {
+  ScanLayout at = {};
+  const auto take = [&at](int bytes) { return (at.stage_bytes += bytes) - bytes; };
+  const int key_tile = tile::tile_bytes(kChunk, config.key_size);
+  at.erasers = take(key_tile);
+  at.keys = take(key_tile);
+  at.values = take(kScanConsumers * tile::tile_bytes(kChunk, 64));
+  at.queries = take(uses_queries(scan) ? key_tile : 0);
+  at.scores = take(uses_queries(scan) ? tile::tile_bytes(kChunk, kChunk) : 0);
+  at.factors = take(2048);
+  return at;
+}
+
+/// The columns of a state that one block composes. It has a thread for each channel.
+inline constexpr int kComposeColumns = 4;
+
+constexpr int compose_shared_bytes(const Config& config) {
+  return 4 * kComposeColumns * config.key_size;
+}
+
+struct GradientLayout {
+  int output_gradient, residual_gradients, updates, state, state_gradient, q, k, sums, exchange,
+      factors, notes, bytes;
+};
+
+inline constexpr int kGradientNoteBytes = 2048;
+
+/// `planes` is the 16-bit numbers that make one sum of dQ or dK over a group of value heads.
+constexpr GradientLayout gradient_layout(const Config& config, int planes) {
+  GradientLayout at = {};
+  const auto take = [&at](int bytes) { return (at.bytes += bytes) - bytes; };
+  const int value_strip = config.value_blocks() * kPackedBytes;
+  at.output_gradient = take(tile::tile_bytes(kChunk, config.value_size));
+  at.residual_gradients = take(kChunkBlocks * value_strip);
+  at.updates = take(kChunkBlocks * value_strip);
+  at.state = take(value_strip);
+  at.state_gradient = take(value_strip);
+  at.q = take(kChunkBlocks * kPackedBytes);
+  at.k = take(kChunkBlocks * kPackedBytes);
+  at.sums = take(2 * planes * kChunkBlocks * config.key_blocks() * kPackedBytes);
+  at.exchange = take(3 * kChunkBlocks * 2 * kPackedBytes);
+  at.factors = take(kStepFactorBytes);
+  at.notes = take(kGradientNoteBytes);
+  return at;
+}
+
+/// The kernel that adds up `gate_sums` has a block for each head and 8 of the numbers.
+inline constexpr int kGateSumColumns = 8;
+inline constexpr int kGateSumThreads = 512;
+
+}  // namespace treadle::delta_rule

@@ -1,0 +1,129 @@
+// The chunked delta rule on Hopper. Forward, it prepares the chunks and scans them. Backward, it
+// prepares them again, scans in both directions, and takes each chunk's gradients.
+#include "engines/delta_rule/sm90.h"
+
+#include <type_traits>
+#include <vector>
+
+#include "engines/delta_rule/cuda.h"
+#include "engines/delta_rule/sm90_operands.h"
+#include "engines/delta_rule/sm90_scan.h"
+#include "engines/knobs.h"
+#include "runtime/device.h"
+
+namespace treadle::engines {
+namespace chunked {
+namespace {
+
+using delta_rule::Scan;
+using graph::DeltaRuleBackwardProblem;
+using graph::DeltaRuleProblem;
+
+std::vector<ScanLaunch> scans_of(const DeltaRuleProblem& problem, const ChunkPlan& plan) {
+  return {{problem,
+           plan,
+           problem.output ? Scan::kOutputs : Scan::kState,
+           {problem.output, problem.initial_state, problem.final_state, problem.state_slots}}};
+}
+
+std::vector<ScanLaunch> scans_of(const DeltaRuleBackwardProblem& problem, const ChunkPlan& plan) {
+  return {
+      {problem, plan, Scan::kSaves, {.first_state = problem.initial_state}},
+      {problem,
+       plan,
+       Scan::kReverseSaves,
+       {problem.output_gradient, problem.final_state_gradient, problem.gradients.initial_state}}};
+}
+
+template <class Problem>
+class Chunked final : public Executable {
+ public:
+  static constexpr bool kIsBackward = std::is_same_v<Problem, DeltaRuleBackwardProblem>;
+
+  Chunked(const Problem& problem, const ChunkPlan& plan, int device)
+      : problem_(problem), plan_(plan), scans_(scans_of(problem, plan)) {
+    std::vector<runtime::KernelRequest> requests = {prepare_kernel(plan.variant)};
+    for (const ScanLaunch& scan : scans_) {
+      const std::vector<runtime::KernelRequest> own = scan.requests();
+      requests.insert(requests.end(), own.begin(), own.end());
+      kernels_in_scan_ = own.size();
+    }
+    if (kIsBackward)
+      requests.push_back(
+          gradient_kernel(plan.variant, problem.value_heads() / problem.key_heads()));
+    if (plan.has_gate_sums) requests.push_back(gate_sum_kernel(plan.variant));
+    kernels_ = runtime::load_kernels(requests, device);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    return plan_.workspace_at(nullptr).bytes;
+  }
+
+  [[nodiscard]] int alignment(const graph::Operand& operand) const override {
+    return is_in_rows(problem_, operand) ? 16 : size_of(operand.type);
+  }
+
+  void run(const Execution& execution) const override {
+    const Workspace workspace = plan_.workspace_at(execution.workspace);
+    const delta_rule::PrepareParameters prepare = {bind_problem(problem_, execution),
+                                                   workspace.prepared};
+    kernels_[0]->launch(
+        {.blocks = static_cast<unsigned>(plan_.chunks), .threads = delta_rule::kChunkThreads},
+        &prepare, execution.stream);
+    auto rest = std::span(kernels_).subspan(1);
+    for (const ScanLaunch& scan : scans_) {
+      scan.run(rest, prepare.problem, workspace, execution);
+      rest = rest.subspan(kernels_in_scan_);
+    }
+    if constexpr (kIsBackward) take_gradients(rest, prepare.problem, workspace, execution);
+  }
+
+ private:
+  void take_gradients(std::span<const runtime::Kernel* const> kernels,
+                      const delta_rule::Problem& problem, const Workspace& workspace,
+                      const Execution& execution) const {
+    const delta_rule::GradientParameters parameters = {
+        .problem = problem,
+        .prepared = workspace.prepared,
+        .forward = workspace.forward,
+        .reverse = workspace.reverse,
+        .output_gradient = chunked::bind(problem_.output_gradient, execution),
+        .gradients = chunked::bind(problem_.gradients, execution),
+        .gate_sums = workspace.gate_sums};
+    kernels[0]->launch({.blocks = static_cast<unsigned>(plan_.chunks / problem.group),
+                        .threads = delta_rule::kChunkThreads},
+                       &parameters, execution.stream);
+    if (!plan_.has_gate_sums) return;
+    const int blocks = plan_.value_heads * tile::ceil_div(plan_.variant.config.gate_sums(),
+                                                          delta_rule::kGateSumColumns);
+    kernels[1]->launch(
+        {.blocks = static_cast<unsigned>(blocks), .threads = delta_rule::kGateSumThreads},
+        &parameters, execution.stream);
+  }
+
+  Problem problem_;
+  ChunkPlan plan_;
+  std::vector<ScanLaunch> scans_;
+  std::size_t kernels_in_scan_ = 0;
+  std::vector<const runtime::Kernel*> kernels_;
+};
+
+template <class Problem>
+std::unique_ptr<Executable> build(const Problem& problem, Device device, const Knobs& knobs) {
+  Knobs unused = knobs;
+  const ChunkPlan plan = ChunkPlan::of(problem, Chunked<Problem>::kIsBackward,
+                                       runtime::device_facts(device.index).sm_count, unused);
+  refuse_unknown_knobs(unused, "sm90");
+  return with_margins_zeroed(problem, device,
+                             std::make_unique<Chunked<Problem>>(problem, plan, device.index));
+}
+
+}  // namespace
+}  // namespace chunked
+
+const DeltaRuleEngine kSm90DeltaRule = {"sm90", chunked::decline,
+                                        chunked::build<graph::DeltaRuleProblem>};
+const DeltaRuleBackwardEngine kSm90DeltaRuleBackward = {
+    "sm90", chunked::decline, chunked::build<graph::DeltaRuleBackwardProblem>};
+
+}  // namespace treadle::engines

@@ -1,0 +1,52 @@
+// The delta rule's chunked kernels, through the real compiler.
+#include <gtest/gtest.h>
+
+#include "engines/delta_rule/sm90_kernels.h"
+#include "shipped.h"
+
+namespace treadle::engines::chunked {
+namespace {
+
+using delta_rule::Scan;
+
+void check(const runtime::KernelRequest& kernel) {
+  constexpr int kMostSharedBytes = 227 * 1024;
+  EXPECT_LE(kernel.shared_bytes, kMostSharedBytes);
+  shipped::expect_no_faults(kernel.source.text, kernel.source);
+}
+
+void check_forward(const Variant& variant) {
+  check(prepare_kernel(variant));
+  check(scan_kernel(variant, Scan::kOutputs));
+}
+
+void check_rest(const Variant& variant) {
+  for (const Scan scan : {Scan::kSaves, Scan::kReverseSaves, Scan::kState, Scan::kReverseState}) {
+    check(scan_kernel(variant, scan));
+  }
+  check(compose_kernel(variant));
+  check(gradient_kernel(variant, 1));
+  check(gate_sum_kernel(variant));
+}
+
+TEST(ShippedChunkedDeltaRule, CompilesWithoutFaults) {
+  const Variant gdn = {DataType::kBFloat16, {128, 128}};
+  const Variant kda = {DataType::kBFloat16, {128, 128, true}};
+  check_forward(gdn);
+  check(scan_kernel(kda, Scan::kReverseSaves));
+  if (!shipped::wants_more_kernels()) return;
+  check_forward(kda);
+  check_rest(gdn);
+  check_rest(kda);
+  if (!shipped::wants_all_kernels()) return;
+  for (const Variant& variant :
+       {Variant{DataType::kBFloat16, {128, 128, true, true, true}},
+        Variant{DataType::kFloat16, {128, 256}}, Variant{DataType::kFloat16, {64, 64, true}},
+        Variant{DataType::kBFloat16, {48, 96}}}) {
+    check_forward(variant);
+    check_rest(variant);
+  }
+}
+
+}  // namespace
+}  // namespace treadle::engines::chunked

@@ -1,0 +1,142 @@
+"""The chunked delta rule. A case compiles up to nine kernels, so the emulator gets few."""
+
+import math
+
+import pytest
+import torch
+from torch import bfloat16, float16
+
+import treadle
+from harness import delta_rule as rule
+from harness import device
+
+pytestmark = pytest.mark.devices("emulator", "cuda")
+on_gpu = pytest.mark.devices("cuda")
+FUSED = {"normalize_qk": True, "decay_activation": "softplus", "beta_activation": "sigmoid"}
+
+
+def assert_same_bits(found, wanted):
+    for name in found.keys() & wanted.keys() - {"grad_a_log", "grad_dt_bias"}:
+        assert torch.equal(found[name], wanted[name]), name
+
+
+def test_a_packed_batch_of_grouped_heads_with_every_activation():
+    case = rule.draw(
+        "kda", [70, 0, 3], packed=True, margins=(2, 1), heads=(1, 2), sizes=(32, 32), **FUSED
+    )
+    rule.check(case, "sm90", force=False)
+
+
+@pytest.mark.parametrize("variant", device.sample(["gdn", "kda", "gdn2", "gdp"], emulator=["gdp"]))
+def test_segments(variant):
+    is_small = device.NAME == "emulator"
+    case = rule.draw(
+        variant,
+        [70, 0, 3] if is_small else [330, 0, 128, 65],
+        packed=True,
+        sizes=(32, 32) if is_small else (128, 128),
+        **FUSED,
+    )
+    # A state that lasts, so that every segment depends on those before it.
+    case["dt_bias"] -= 3
+    case["beta"] -= 2
+    rule.check(case, "sm90", backward=not is_small, segment_chunks=1 if is_small else 2)
+
+
+@on_gpu
+@pytest.mark.parametrize("seed", range(5))
+def test_any_combination(seed):
+    case = rule.draw_any(seed, sizes=(32, 48, 64, 96))
+    rule.check(case, "sm90" if case["q"].numel() else "cuda")
+
+
+@on_gpu
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+def test_more_blocks_than_sms_and_more_chunks_than_stages(variant):
+    case = rule.draw(variant, [270] * 2, heads=(1, 2), sizes=(128, 128), **FUSED)
+    found = rule.check(case, "sm90")
+    copies = {
+        name: x.repeat(40, *[1] * (x.dim() - 1))
+        for name, x in case.items()
+        if getattr(x, "ndim", 0) > 2
+    }
+    many = case | copies
+    assert_same_bits(rule.alone(many, 79, rule.run(many, "sm90")), rule.alone(case, 1, found))
+
+
+@on_gpu
+def test_wide_values_and_a_large_group():
+    case = rule.draw("gdn", [100], heads=(1, 6), sizes=(32, 256), dtype=float16, normalize_qk=True)
+    rule.check(case | {"write": case["beta"].flip(1)}, "sm90")
+
+
+@on_gpu
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+def test_alike_keys(variant):
+    rule.check(rule.alike_keys(variant, 200), "sm90")
+    case = rule.alike_keys(variant, 8192)
+    found = rule.run(case, "sm90")
+    rule.assert_close({"out": found["out"]}, {"out": case["v"].double()}, "sm90")
+    assert all(x.isfinite().all() for x in found.values())
+
+
+@on_gpu
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+@pytest.mark.parametrize("decays", [[-5.0], [-100.0], [0.0, -30.0], [0.0, -math.inf]])
+def test_strong_decay(variant, decays):
+    rule.check(rule.strong_decay(variant, decays, size=128), "sm90")
+
+
+@on_gpu
+@pytest.mark.parametrize("size", [32, 128])
+def test_each_sequence_has_the_bits_that_it_has_alone(size):
+    for lengths in ([64, 1, 0, 65, 3], [3, 65, 0, 1, 64]):
+        case = rule.draw("gdn", lengths, packed=True, sizes=(size, size), batch_invariant=True)
+        found = rule.check(case, "sm90", force=False)
+        assert torch.equal(found["final_state"][2], case["initial_state"][2])
+        for index in (0, 1, 3, 4):
+            part = rule.run(rule.alone(case, index), "sm90", force=False)
+            assert_same_bits(part, rule.alone(case, index, found))
+
+
+@on_gpu
+@pytest.mark.parametrize("segment_chunks", [0, 1])
+def test_prefill_updates_slots_of_a_pool(segment_chunks):
+    case = rule.draw("gdn", [130, 70, 9], packed=True, sizes=(128, 128), transposed_states=True)
+    slots, kept = torch.tensor([3, -1, 0]), [0, 2]
+    pool = torch.full((4, *case["initial_state"].shape[1:]), 7.0)
+    pool[slots[kept]] = case["initial_state"][kept]
+    case["initial_state"][1] = 0
+    wanted = rule.expected(case, backward=False)
+    wanted["final_state"] = pool.double().index_copy(0, slots[kept], wanted["final_state"][kept])
+    update = {"initial_state": pool, "state_slots": slots, "update_state": True}
+    found = rule.run(case | update, "sm90", backward=False, segment_chunks=segment_chunks)
+    rule.assert_close(found, wanted, "sm90")
+
+
+@on_gpu
+def test_offsets_past_32_bits():
+    """Entry 16 starts at element 2^31. The others have no memory of their own to fill."""
+    case = rule.draw("gdn", [70], heads=(2, 2), sizes=(128, 128), states=False)
+    memory = torch.zeros(2**31 + 4 * case["q"].numel(), dtype=bfloat16, device="cuda")
+    wide = {}
+    for i, name in enumerate(("q", "k", "v")):
+        x = case[name]
+        wide[name] = memory.as_strided((17, *x.shape[1:]), (2**27, *x.stride()[1:]), i * x.numel())
+        wide[name][16] = x[0]
+    gates = {name: case[name].cuda().expand(17, -1, -1) for name in ("beta", "decay")}
+    out = treadle.delta_rule(**wide, **gates, engine="sm90")
+    rule.assert_close({"out": out[16:].cpu()}, rule.expected(case, backward=False), "sm90")
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ({"sizes": (256, 64)}, "head size is 256"),
+        ({"sizes": (64, 40)}, "head size is 40"),
+        ({"dtype": torch.float32}, "float32"),
+    ],
+)
+def test_declines_by_name(how, reason):
+    with pytest.raises(treadle.UnsupportedError, match=reason):
+        rule.run(rule.draw("gdn", [5], **how), "sm90", backward=False)
