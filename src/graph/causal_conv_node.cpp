@@ -17,7 +17,7 @@ using support::refuse;
 
 std::string_view role_name(Form form, int role) {
   // clang-format off
-  constexpr std::array<std::string_view, kRoleCount> kNames = {
+  constexpr std::array<std::string_view, Role::kRoleCount> kNames = {
       "x", "weight", "bias", "mixer", "initial_state", "sequence_ids", "offsets", "slots",
       "output_gradient", "final_state_gradient", "output", "final_state", "x's gradient",
       "weight's gradient", "bias's gradient", "mixer's gradient", "initial_state's gradient"};
@@ -30,7 +30,7 @@ std::string_view role_name(Form form, int role) {
 
 /// Not `mark_as_read`, which would have a view with its channels innermost copied.
 void mark_inputs(const CausalConvNode& node, TensorTable& table) {
-  for (int role = 0; role < kOutput; ++role) {
+  for (int role = 0; role < Role::kOutput; ++role) {
     if (const auto& tensor = node.tensors[role]) {
       table.check_handle(*tensor, role_name(node.form, role));
     }
@@ -268,7 +268,7 @@ CausalConvGradients CausalConvNode::add_backward(TensorTable& table, Tensor outp
 std::vector<Tensor> results_of(const CausalConvNode& node) {
   std::vector<Tensor> results;
   if (node.form == Form::kUpdate) results.push_back(node.tensors[kState].value());
-  for (int role = kOutput; role < kRoleCount; ++role) {
+  for (int role = kOutput; role < Role::kRoleCount; ++role) {
     if (const auto& tensor = node.tensors[role]) results.push_back(*tensor);
   }
   return results;
@@ -280,7 +280,7 @@ CausalConvProblem validate(const CausalConvNode& node, TensorTable& tensors) {
 
 std::vector<OperandUse> operands_of(const CausalConvProblem& problem) {
   std::vector<OperandUse> uses;
-  for (int role = 0; role < kRoleCount; ++role) {
+  for (int role = 0; role < Role::kRoleCount; ++role) {
     if (const auto& operand = problem.operands[role]) {
       uses.push_back({role_name(problem.form, role), &*operand});
     }

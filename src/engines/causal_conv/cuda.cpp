@@ -72,24 +72,24 @@ class CudaConv : public Executable {
 
   void launch_all(const DirectPlan& plan, const Execution& execution) const {
     causal_conv::Parameters p = plan.parameters;
-    const std::array<View*, kRoleCount> views = {&p.x,
-                                                 &p.weight,
-                                                 &p.bias,
-                                                 &p.mixer,
-                                                 &p.state,
-                                                 &p.indices,
-                                                 &p.indices,
-                                                 &p.indices,
-                                                 &p.output_gradient,
-                                                 &p.final_state_gradient,
-                                                 &p.output,
-                                                 &p.final_state,
-                                                 &p.x_gradient,
-                                                 &p.weight_gradient,
-                                                 &p.bias_gradient,
-                                                 &p.mixer_gradient,
-                                                 &p.state_gradient};
-    for (int index = 0; index < kRoleCount; ++index) {
+    const std::array<View*, Role::kRoleCount> views = {&p.x,
+                                                       &p.weight,
+                                                       &p.bias,
+                                                       &p.mixer,
+                                                       &p.state,
+                                                       &p.indices,
+                                                       &p.indices,
+                                                       &p.indices,
+                                                       &p.output_gradient,
+                                                       &p.final_state_gradient,
+                                                       &p.output,
+                                                       &p.final_state,
+                                                       &p.x_gradient,
+                                                       &p.weight_gradient,
+                                                       &p.bias_gradient,
+                                                       &p.mixer_gradient,
+                                                       &p.state_gradient};
+    for (int index = 0; index < Role::kRoleCount; ++index) {
       const auto role = static_cast<Role>(index);
       if (problem_.has(role)) *views[role] = view(role, execution);
     }

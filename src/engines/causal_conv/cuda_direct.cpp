@@ -185,9 +185,11 @@ class Planner {
   }
 
   void add_states(const std::string& pass) {
+    // Left to choose the registers, ptxas spills a few.
+    constexpr int kBlocks = 6;
     add("states_" + pass, "states",
         concat("Sequence<", config_.width, ">(parameters, ", kSmallBlock, ").", pass, "();"),
-        int64_t{p_.sequences} * p_.channels, kSmallBlock);
+        int64_t{p_.sequences} * p_.channels, kSmallBlock, kBlocks);
   }
 
   void add_forward() {
