@@ -29,6 +29,7 @@ ERROR = re.compile(r"^(?=(?:.*:\d+:\d+: )?error: )", re.MULTILINE)
 # A macro between sources makes readability-duplicate-include forget the includes so far.
 SEPARATOR = "#define TREADLE_NEXT_SOURCE\n#undef TREADLE_NEXT_SOURCE\n"
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
+INNER_NAMESPACE = re.compile(r"^namespace (?:\w+::)*(\w+) \{\nnamespace \{$", re.MULTILINE)
 TYPE = re.compile(r"^(?:struct|class|enum class|enum) (\w+)", re.MULTILINE)
 VALUE_OR_ALIAS = re.compile(
     r"^(?!using enum|using namespace)[\w[][^(={\n]*? (\w+)(?:[([;]| =)", re.MULTILINE
@@ -105,8 +106,11 @@ def with_distinct_names(texts: list[str]) -> list[str]:
     for index, (text, own) in enumerate(zip(texts, private, strict=True)):
         # A function may be an overload of a header's, so it keeps its name if it can.
         shared = [name for name in VALUE_OR_ALIAS.findall(own) if counts[name] > 1]
+        qualifiers = "".join(rf"\b{space}::|" for space in INNER_NAMESPACE.findall(text))
         for name in {*shared, *TYPE.findall(own)}:
-            text = re.sub(rf'(?<![.>:/"])\b{name}\b', f"{name}_{index}", text)
+            text = re.sub(rf'({qualifiers}(?<![.>:/"]))\b{name}\b', rf"\1{name}_{index}", text)
+            # Inherited constructors.
+            text = re.sub(rf"\b({name}_{index})::{name}\b", r"\1::\1", text)
         renamed.append(text)
     return renamed
 
