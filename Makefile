@@ -3,6 +3,8 @@
 
 # CMake, Ninja and the Python tools come from the project's environment.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# tools/setup.sh leaves modules to be compiled at their first import, and that must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 JOBS ?= $(shell nproc)
 # Their verdicts differ between versions, and CI has 14.

@@ -73,8 +73,10 @@ create_venv() {
 install_treadle() {
   local extras=$1 stamp=.venv/treadle-$1.toml
   cmp -s pyproject.toml "$stamp" && return
-  .venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$extras]" \
-    --config-settings wheel.cmake=false --config-settings editable.mode=inplace
+  # Few of PyTorch's modules are ever imported, and Python compiles those as it meets them.
+  .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+    --editable ".[$extras]" --config-settings wheel.cmake=false \
+    --config-settings editable.mode=inplace
   cp pyproject.toml "$stamp"
 }
 
