@@ -4,7 +4,7 @@
 
 #include "engines/knobs.h"
 #include "engines/matmul/sm80_estimate.h"
-#include "support/text.h"
+#include "engines/matmul/tilings.h"
 
 namespace treadle::engines::sm80 {
 namespace {
@@ -157,15 +157,7 @@ std::vector<Tiling> rank_tilings(const MatmulProblem& problem, const DeviceFacts
 }
 
 Tiling choose_tiling(const MatmulProblem& problem, const DeviceFacts& device, Knobs& knobs) {
-  const std::vector<Tiling> ranked = rank_tilings(problem, device);
-  Knobs wanted;
-  for (const auto& [name, value] : ranked[0].knobs()) wanted.insert(knobs.extract(name));
-  const auto agreeing = std::ranges::find_if(
-      ranked, [&wanted](const Tiling& one) { return std::ranges::includes(one.knobs(), wanted); });
-  if (agreeing == ranked.end()) {
-    support::refuse("no tiling of this matmul has these knobs; see Graph::candidates");
-  }
-  Tiling tiling = *agreeing;
+  Tiling tiling = take_tiling(rank_tilings(problem, device), knobs);
   const int room = count_stages(tiling.config, device.shared_bytes_per_block, 2, kMostStages);
   take_knob(knobs, "stages", tiling.config.stages, 2, room);
   take_knob(knobs, "band_rows", tiling.band_tiles, 1, 1024);

@@ -8,7 +8,7 @@
 #include "engines/matmul/sm90_estimate.h"
 #include "engines/matmul/sm90_quantization.h"
 #include "engines/matmul/stages.h"
-#include "support/text.h"
+#include "engines/matmul/tilings.h"
 
 namespace treadle::engines::sm90 {
 namespace {
@@ -184,15 +184,7 @@ std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count) {
 }
 
 Tiling choose_tiling(const MatmulProblem& problem, int sm_count, Knobs& knobs) {
-  const std::vector<Tiling> ranked = rank_tilings(problem, sm_count);
-  Knobs wanted;
-  for (const auto& [name, value] : ranked[0].knobs()) wanted.insert(knobs.extract(name));
-  const auto agreeing = std::ranges::find_if(
-      ranked, [&wanted](const Tiling& one) { return std::ranges::includes(one.knobs(), wanted); });
-  if (agreeing == ranked.end()) {
-    support::refuse("no tiling of this matmul has these knobs; see Graph::candidates");
-  }
-  Tiling tiling = *agreeing;
+  Tiling tiling = take_tiling(rank_tilings(problem, sm_count), knobs);
   take_knob(knobs, "buffers", tiling.config.buffers, 2, tiling.config.staged == 1 ? 4 : 2);
   fit_stages(tiling.config);
   take_knob(knobs, "stages", tiling.config.stages, 2, tiling.config.stages);
