@@ -162,7 +162,7 @@ class State {
     if constexpr (kVectors == Axis::kAlong) return matrix.data + ((first_ + j) * kAlong + place(i));
     if constexpr (kVectors == Axis::kAcross) return matrix.data + (place(i) * kAcross + first_ + j);
     return matrix.data + unhoisted(place(i)) * matrix.along_stride +
-           (first_ + j) * matrix.across_stride;
+           unhoisted(first_ + j) * matrix.across_stride;
   }
 
   float held_[kHeld][4];
