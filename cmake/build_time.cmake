@@ -10,22 +10,36 @@ function(treadle_list_targets folder result)
   set(${result} ${targets} PARENT_SCOPE)
 endfunction()
 
+set(treadle_common_headers
+  <algorithm> <array> <atomic> <cmath> <functional> <locale> <map> <memory> <mutex> <numeric>
+  <optional> <set> <span> <sstream> <string> <string_view> <variant> <vector>)
+
 # A precompiled header costs about as much as it saves in three or four sources.
 function(treadle_precompile target)
   get_target_property(sources ${target} SOURCES)
   list(LENGTH sources count)
   get_target_property(is_joined ${target} UNITY_BUILD)
   if(count GREATER 3 AND NOT is_joined)
-    target_precompile_headers(${target} PRIVATE
-      <algorithm> <array> <cmath> <functional> <locale> <map> <memory> <numeric> <optional>
-      <sstream> <string> <string_view> <vector> ${ARGN})
+    target_precompile_headers(${target} PRIVATE ${treadle_common_headers} ${ARGN})
   endif()
 endfunction()
 
 treadle_list_targets(${PROJECT_SOURCE_DIR} targets)
+
+# One precompiled header serves all the tests that are not optimised.
+if(TREADLE_QUICK_BUILD AND TREADLE_BUILD_TESTS)
+  file(CONFIGURE OUTPUT generated/empty.cpp CONTENT "")
+  add_library(treadle_test_headers OBJECT ${PROJECT_BINARY_DIR}/generated/empty.cpp)
+  target_link_libraries(treadle_test_headers PRIVATE GTest::gmock)
+  target_compile_options(treadle_test_headers PRIVATE -O0)
+  target_precompile_headers(treadle_test_headers PRIVATE
+    ${treadle_common_headers} <filesystem> <fstream> <random> <thread> <gmock/gmock.h>)
+endif()
+
 foreach(target IN LISTS targets)
   get_target_property(type ${target} TYPE)
   get_target_property(libraries ${target} LINK_LIBRARIES)
+  get_target_property(standard ${target} CXX_STANDARD)
   if(type MATCHES "INTERFACE_LIBRARY|UTILITY")
     continue()
   endif()
@@ -46,9 +60,14 @@ foreach(target IN LISTS targets)
   elseif(target MATCHES "^(treadle_emulator|nanobind-static)$")
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   elseif(target STREQUAL "treadle_python")
-    treadle_precompile(${target} <nanobind/nanobind.h>)
-  elseif(is_test)
-    treadle_precompile(${target} <random> <gmock/gmock.h>)
+    treadle_precompile(${target} <nanobind/nanobind.h> include/treadle/graph.h
+                       include/treadle/plan.h src/support/text.h)
+  elseif(target STREQUAL "treadle")
+    treadle_precompile(${target} src/support/text.h)
+  elseif(target STREQUAL "treadle_cpu_tests")
+    treadle_precompile(${target} <random> <gtest/gtest.h>)
+  elseif(is_test AND standard EQUAL CMAKE_CXX_STANDARD)
+    target_precompile_headers(${target} REUSE_FROM treadle_test_headers)
   else()
     treadle_precompile(${target})
   endif()

@@ -9,6 +9,7 @@ target_link_libraries(treadle_fake_cuda PRIVATE ${CMAKE_DL_LIBS})
 
 add_executable(treadle_probe probe.cpp)
 target_link_libraries(treadle_probe PRIVATE treadle_internals)
+target_compile_options(treadle_probe PRIVATE -O0)
 
 add_library(treadle_test_support OBJECT support.cpp)
 target_link_libraries(treadle_test_support PUBLIC treadle_internals GTest::gmock GTest::gtest_main)
