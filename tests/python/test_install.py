@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import treadle
+from harness import device, reuse_objects
 
 pytestmark = pytest.mark.devices("cpu")
 
@@ -18,6 +19,12 @@ ROOT = Path(__file__).resolve().parents[2]
 def package_files(package: Path) -> set[Path]:
     files = (path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc")
     return {path.relative_to(package) for path in files if path.suffix != ".so"}
+
+
+def build_is_current() -> bool:
+    built = Path(treadle._core.__file__).stat().st_mtime
+    folders = ("adapters", "cmake", "include", "kernels", "python/bindings", "src")
+    return all(x.stat().st_mtime < built for folder in folders for x in (ROOT / folder).rglob("*"))
 
 
 @pytest.mark.timeout(900, method="thread")
@@ -34,8 +41,10 @@ def test_the_installed_package_is_whole_and_runs_outside_the_checkout(tmp_path: 
     venv.create(tmp_path / "venv", symlinks=True)
     python = tmp_path / "venv" / "bin" / "python"
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
-    # The other tests run the optimised code, which takes twice as long to build.
-    output(*install, ROOT, "--config-settings", "cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0")
+    objects = device.BUILD if build_is_current() else tmp_path / "none"
+    launcher = f"{sys.executable};-IS;{reuse_objects.__file__};{objects}"
+    setting = f"cmake.define.CMAKE_CXX_COMPILER_LAUNCHER={launcher}"
+    output(*install, ROOT, "--config-settings", setting)
 
     package = Path(output(python, "-c", "import treadle; print(treadle.__file__)").strip()).parent
     assert package.is_relative_to(tmp_path)
