@@ -31,7 +31,8 @@ struct FftSource {
 struct FftParameters {
   FftSource signal, filter;
   View result;
-  int result_tokens, result_batch, result_chunks;
+  int result_tokens;
+  tile::Divisor result_batch, result_chunks;
   /// Batch entries that are summed over.
   int summed;
 };

@@ -51,15 +51,15 @@ struct Spectra {
     for (int i = 0; i < kThreadPoints; ++i) to[i * kThreads] = points[i];
   }
 
-  template <class Element, bool kIsWindow, bool kIsKept>
-  static __forceinline__ void get(const FftSource& source, int channel, int batch, int chunk,
-                                  Points& points) {
+  template <class Element, bool kIsKept>
+  static __forceinline__ void get_window(const FftSource& source, int channel, int batch, int chunk,
+                                         Points& points) {
     if constexpr (kIsKept) {
       const Complex* const from = kept(source, channel, batch, chunk);
 #pragma unroll
       for (int i = 0; i < kThreadPoints; ++i) points[i] = from[i * kThreads];
     } else {
-      compute<Element, kIsWindow>(source, channel, batch, chunk, points);
+      compute<Element, true>(source, channel, batch, chunk, points);
     }
   }
 };
@@ -69,10 +69,10 @@ __forceinline__ void convolve_long(const FftParameters& p) {
   using Source = Spectra<kConfig.points>;
   constexpr bool kSums = kConfig.sums;
   // Blocks that use the same filter run together, so that its spectra stay in cache.
-  const int chunk = tile::block_index() % p.result_chunks;
-  const int row = tile::block_index() / p.result_chunks;
-  const int channel = row / p.result_batch;
-  const int batch = row % p.result_batch;
+  const int chunk = p.result_chunks.remainder(tile::block_index());
+  const int row = p.result_chunks.divide(tile::block_index());
+  const int channel = p.result_batch.divide(row);
+  const int batch = p.result_batch.remainder(row);
   const int windows = kConfig.correlates ? p.signal.chunks - chunk : chunk + 1;
   const int parts = kSums ? tile::lesser(p.filter.chunks, windows) : 1;
 
@@ -83,13 +83,19 @@ __forceinline__ void convolve_long(const FftParameters& p) {
     for (int part = 0; part < parts; ++part) {
       Points signal;
       Points filter;
-      Source::template get<Signal, true, kConfig.signal_is_kept>(
+      Source::template get_window<Signal, kConfig.signal_is_kept>(
           p.signal, channel, batch + entry, kConfig.correlates ? chunk + part : chunk - part,
           signal);
-      Source::template get<Filter, false, kConfig.filter_is_kept>(p.filter, channel, entry, part,
-                                                                  filter);
+      if constexpr (!kConfig.filter_is_kept) {
+        Source::template compute<Filter, false>(p.filter, channel, entry, part, filter);
+      }
 #pragma unroll
       for (int i = 0; i < kThreadPoints; ++i) {
+        // Keeps half of the loads back, or two whole spectra would fill all 64 registers.
+        if (!kSums && i == kThreadPoints / 2) tile::sync_warp();
+        if constexpr (kConfig.filter_is_kept) {
+          filter[i] = Source::kept(p.filter, channel, entry, part)[i * Source::kThreads];
+        }
         const Complex product = times<kConfig.correlates>(signal[i], filter[i]);
         sums[i] = kSums
                       ? Complex{sums[i].real + product.real, sums[i].imaginary + product.imaginary}

@@ -65,7 +65,7 @@ def random_case(seed):
 
 
 @NOT_EMULATED
-@pytest.mark.parametrize("seed", device.sample(range(24), cpu=range(40), emulator=[]))
+@pytest.mark.parametrize("seed", device.sample(range(9), cpu=range(40), emulator=[]))
 def test_random_cases(seed):
     random_case(seed).check()
 

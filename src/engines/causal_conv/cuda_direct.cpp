@@ -89,10 +89,11 @@ class Planner {
       if (is_plain) config_.patches = backward ? 2 : 4;
       p_.deal.shifts = strides[0] % vector != 0 || strides[1] % vector != 0;
     } else if (is_plain) {
-      // The filters, and their gradients, must fit in registers beside the patch.
-      config_.channels = vector / (backward ? 2 : 1) / (p_.width > 4 ? 2 : 1);
+      // Whole vectors hold so many filters that too few warps fit. On an H200, B4 T8192 D4096 W4 in
+      // bfloat16 takes 136 and 251 us, against 143 and 310 with twice the channels and 8 tokens.
+      config_.channels = vector / (backward ? 4 : 2);
       while (!all_take_vectors_of(config_.channels)) config_.channels /= 2;
-      if (config_.channels < vector / 2) config_.tokens = 16;
+      config_.tokens = 16;
       take_knob(knobs, "channels", config_.channels, 1, vector);
       config_.channels = static_cast<int>(std::bit_floor<unsigned>(config_.channels));
     } else if (is_wide()) {
@@ -119,7 +120,8 @@ class Planner {
     const int64_t threads_per_run = int64_t{p_.batch} * deal.channel_groups << deal.lane_bits;
 
     // Longer runs load the filters, and leave partial sums, less often. Short ones fill the GPU.
-    const int run_tokens = problem_.is_backward() ? std::max(128, 16 * p_.width) : 32;
+    int run_tokens = config_.along_tokens ? 128 : 32;
+    if (problem_.is_backward()) run_tokens = std::max(128, 16 * std::min(p_.width, 1 << 12));
     const int longest = std::max(run_tokens / (config_.tokens * config_.patches), 1);
     int steps = static_cast<int>(
         std::clamp<int64_t>(threads_per_run * team_turns / (int64_t{device_.sm_count} * 1024), 1,

@@ -57,9 +57,9 @@ class FftPlanner {
            const FftPlan::Step& step) {
     if (blocks == 0) return;
     const int threads = points_ / causal_conv::kThreadPoints;
-    // 64 registers would spill.
+    // Without sums 64 registers are enough, and a second block hides the first one's loads.
     const int blocks_per_sm =
-        blocks_per_sm_ > 0 ? blocks_per_sm_ : std::max((sums ? 384 : 768) / threads, 1);
+        blocks_per_sm_ > 0 ? blocks_per_sm_ : std::max((sums ? 384 : 1024) / threads, 1);
     const KernelText text = {.entry = "treadle_conv_" + name,
                              .header = "causal_conv/long.cuh",
                              .name_space = "treadle::causal_conv",
@@ -85,9 +85,12 @@ class FftPlanner {
   void convolve(const Source& signal, const Source& filter, Role result, bool sums) {
     const auto& dims = problem_[result].dims;
     causal_conv::FftParameters parameters = {};
-    parameters.result_batch = static_cast<int>(dims[0]);
     parameters.result_tokens = static_cast<int>(dims[2]);
-    parameters.result_chunks = tile::ceil_div(parameters.result_tokens, points_);
+    const int chunks = tile::ceil_div(parameters.result_tokens, points_);
+    const int64_t blocks = dims[0] * dims[1] * chunks;
+    if (blocks == 0) return;
+    parameters.result_batch = tile::Divisor::of(static_cast<int>(dims[0]));
+    parameters.result_chunks = tile::Divisor::of(chunks);
     parameters.summed = filter.source.batch;
     const std::string config = FieldList()
                                    .add("points", points_)
@@ -99,7 +102,7 @@ class FftPlanner {
     add("fft",
         concat("convolve_long<", type_of(signal.role), ", ", type_of(filter.role), ", ",
                type_of(result), ", FftConfig", config, ">(parameters);"),
-        dims[0] * dims[1] * parameters.result_chunks, sums, {signal, filter, result, parameters});
+        blocks, sums, {signal, filter, result, parameters});
   }
 
   const Problem& problem_;
