@@ -57,9 +57,9 @@ class FftPlanner {
            const FftPlan::Step& step) {
     if (blocks == 0) return;
     const int threads = points_ / causal_conv::kThreadPoints;
-    // Without sums 64 registers are enough, and a second block hides the first one's loads.
-    const int blocks_per_sm =
-        blocks_per_sm_ > 0 ? blocks_per_sm_ : std::max((sums ? 384 : 1024) / threads, 1);
+    // Without sums two of the largest blocks fit, and each hides the other's loads.
+    const int fitting = sums ? std::max(384 / threads, 1) : tile::ceil_div(768, threads);
+    const int blocks_per_sm = blocks_per_sm_ > 0 ? blocks_per_sm_ : fitting;
     const KernelText text = {.entry = "treadle_conv_" + name,
                              .header = "causal_conv/long.cuh",
                              .name_space = "treadle::causal_conv",
