@@ -52,11 +52,10 @@ Tensor read_like(Lowering& lowering, Index index, Index x) {
   return tensor;
 }
 
-void decline_peers(Lowering& lowering) {
+bool has_peers(Lowering& lowering) {
   // One entry is this GPU's own.
   lowering.optional_input("peer_stats.0");
-  if (lowering.optional_input("peer_stats.1"))
-    decline("peer_stats spreads the batch over GPUs, which Treadle does not serve");
+  return lowering.optional_input("peer_stats.1").has_value();
 }
 
 std::optional<DataType> wanted_type(Lowering& lowering, const std::string& role) {
@@ -89,7 +88,6 @@ void lower_norm(Lowering& lowering) {
   }
   if (!operation.starts_with("batchnorm") && !lowering.flag("phase"))
     missing("the phase is not set");
-  decline_peers(lowering);
   const auto old_mean = lowering.optional_input("in_running_mean");
   if (old_mean) {
     options.running = {read_like(lowering, *old_mean, x),
@@ -129,7 +127,6 @@ void lower_norm_backward(Lowering& lowering) {
                                .statistics = {{}, read_like(lowering, inv_std, x)},
                                .scale = read_like(lowering, scale, x)};
   if (!is_rms) inputs.statistics.mean = read_like(lowering, lowering.input("mean"), x);
-  decline_peers(lowering);
 
   const auto is_reduced = [&](std::size_t axis) { return lowering.entry(inv_std).dims[axis] == 1; };
   const NormBackwardOptions options = {
@@ -146,6 +143,14 @@ void lower_norm_backward(Lowering& lowering) {
   define("DX", gradients.x, options.x_type, x);
   define(scale_role, gradients.scale, options.scale_type, scale);
   define(bias_role, gradients.bias, options.bias_type, scale);
+}
+
+void lower_batch_norm(Lowering& lowering) {
+  (has_peers(lowering) ? lower_peer_norm : lower_norm)(lowering);
+}
+
+void lower_batch_norm_backward(Lowering& lowering) {
+  (has_peers(lowering) ? lower_peer_norm_backward : lower_norm_backward)(lowering);
 }
 
 void lower_channel_sums(Lowering& lowering) {
@@ -215,8 +220,9 @@ Rule norm_rule(std::string_view operation) {
   if (operation == "genstats") return lower_channel_sums;
   if (operation == "bn_finalize") return lower_batch_statistics;
   if (operation == "batchnorm_inference") return lower_norm;
-  for (const std::string norm :
-       {"layernorm", "adalayernorm", "rmsnorm", "instancenorm", "batchnorm"}) {
+  if (operation == "batchnorm") return lower_batch_norm;
+  if (operation == "batchnorm_backward") return lower_batch_norm_backward;
+  for (const std::string norm : {"layernorm", "adalayernorm", "rmsnorm", "instancenorm"}) {
     if (operation == norm) return lower_norm;
     if (operation == norm + "_backward") return lower_norm_backward;
   }

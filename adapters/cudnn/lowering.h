@@ -172,4 +172,8 @@ Rule fusible_rule(std::string_view operation);
 Rule matmul_rule(std::string_view operation);
 Rule norm_rule(std::string_view operation);
 
+/// Batch norm with `peer_stats` of several GPUs.
+void lower_peer_norm(Lowering& lowering);
+void lower_peer_norm_backward(Lowering& lowering);
+
 }  // namespace treadle::cudnn

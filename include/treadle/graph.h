@@ -98,6 +98,10 @@ class Graph {
   Tensor fft_causal_conv1d(Tensor x, Tensor weight);
   CausalConvGradients fft_causal_conv1d_backward(Tensor x, Tensor weight, Tensor output_gradient);
 
+  /// Gives each of P GPUs the float32 `x` (N) of all, as (P, N). Each GPU holds one of the float32
+  /// `mailboxes` (P, 2 * N), which are mapped on all, and must be zero before any GPU starts.
+  Tensor all_gather(Tensor x, std::vector<Tensor> mailboxes);
+
   /// A tensor of rank 0 that is compiled into the kernels that use it.
   Tensor constant(double value, DataType type = DataType::kFloat32);
   /// An input of rank 0 that is bound to host memory, and read before `execute` returns.

@@ -113,6 +113,10 @@ Tensor Graph::dropout_mask(const Dropout& dropout, std::vector<std::int64_t> dim
   return state().add(graph::add_dropout_mask(state().tensors, dropout, std::move(dims)));
 }
 
+Tensor Graph::all_gather(Tensor x, std::vector<Tensor> mailboxes) {
+  return state().add(graph::add_all_gather(state().tensors, x, std::move(mailboxes)));
+}
+
 Tensor Graph::score() {
   return graph::add_score_argument(state().tensors, graph::ScoreStep::Kind::kScore);
 }

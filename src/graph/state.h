@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "graph/all_gather_node.h"
 #include "graph/append_node.h"
 #include "graph/attention_backward_node.h"
 #include "graph/attention_node.h"
@@ -37,10 +38,10 @@ struct OperationList {
   using Problem = ProblemOr<>;
 };
 
-using Operations =
-    OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode, MergeNode,
-                  DeltaRuleNode, DeltaRuleBackwardNode, CausalConvNode, MatmulNode,
-                  GroupedReduceNode, TopKNode, SortNode, CombineNode, QuantizeNode, DequantizeNode>;
+using Operations = OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode,
+                                 MergeNode, DeltaRuleNode, DeltaRuleBackwardNode, CausalConvNode,
+                                 MatmulNode, GroupedReduceNode, TopKNode, SortNode, CombineNode,
+                                 QuantizeNode, DequantizeNode, AllGatherNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>

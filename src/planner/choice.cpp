@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 
+#include "engines/all_gather/engines.h"
 #include "engines/causal_conv/engines.h"
 #include "engines/delta_rule/engines.h"
 #include "engines/quantization/engines.h"

@@ -32,6 +32,7 @@ enum class DeviceAttribute : int {
   kSharedBytesPerBlockOptIn = 97,
 };
 enum class FunctionAttribute : int { kMaxDynamicSharedBytes = 8 };
+enum class PointerAttribute : int { kDeviceOrdinal = 9 };
 enum class CaptureMode : int { kGlobal = 0, kThreadLocal = 1, kRelaxed = 2 };
 
 enum class LaunchAttributeId : int { kClusterDimension = 4, kProgrammaticStreamSerialization = 6 };
@@ -104,6 +105,8 @@ enum class MapFill : int { kZero = 0 };
   X(allocate_on_stream, cuMemAllocAsync,                                                           \
     (cu::Address* address, std::size_t bytes, cu::Stream stream))                                  \
   X(release_on_stream, cuMemFreeAsync, (cu::Address address, cu::Stream stream))                   \
+  X(pointer_attribute, cuPointerGetAttribute,                                                      \
+    (void* value, cu::PointerAttribute which, cu::Address address))                                \
   X(synchronize_stream, cuStreamSynchronize, (cu::Stream stream))                                  \
   /* The library never calls the rest; its tests and benchmarks do. */                             \
   X(copy_to_device, cuMemcpyHtoD_v2, (cu::Address to, const void* from, std::size_t bytes))        \

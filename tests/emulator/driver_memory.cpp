@@ -55,6 +55,15 @@ Result cuMemFreeAsync(u64 address, void* stream) {
   return result == Result::kSuccess ? cuMemFree_v2(address) : result;
 }
 
+Result cuPointerGetAttribute(int* value, int attribute, u64 address) {
+  constexpr int kDeviceOrdinal = 9;
+  return guarded(Result::kInvalidValue, [&] {
+    if (attribute != kDeviceOrdinal) fail("pointer attribute ", attribute, " is not emulated");
+    const int device = device_holding(address);
+    *value = device == kEveryDevice ? current_device() : device;
+  });
+}
+
 Result cuMemcpyHtoD_v2(u64 target, const void* source, std::size_t bytes) {
   ++counters.synchronizations;
   return guarded(Result::kInvalidValue,

@@ -33,6 +33,14 @@ bool remove_tensor(u64 start) {
   return true;
 }
 
+int device_holding(u64 address) {
+  const std::lock_guard lock(tensors_mutex);
+  for (const Tensor& tensor : all_tensors) {
+    if (tensor.holds(address, 1)) return tensor.device;
+  }
+  fail(hex(address), " is outside every tensor");
+}
+
 GlobalMemory::GlobalMemory(int device) {
   const std::lock_guard lock(tensors_mutex);
   std::copy_if(all_tensors.begin(), all_tensors.end(), std::back_inserter(tensors_),

@@ -24,6 +24,9 @@ void add_tensor(const Tensor& tensor);
 /// Removes the newest tensor at `start`. False if there is none.
 bool remove_tensor(u64 start);
 
+/// The device of the oldest tensor that holds `address`. Reports if there is none.
+int device_holding(u64 address);
+
 /// The tensors of one device, at the moment of construction.
 class GlobalMemory {
  public:

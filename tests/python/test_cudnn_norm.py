@@ -99,11 +99,3 @@ def test_booleans_are_bits_beside_a_norm() -> None:
     assert torch.equal(written, bits)
     assert guards_are_intact(written)
     assert torch.equal(unpacked, (~positive).double())
-
-
-def test_a_batch_over_several_gpus_is_declined() -> None:
-    session = Session(DOUBLE)
-    x, channel = session.input(doubles(2, 4, 1, 1)), session.input(doubles(1, 4, 1, 1))
-    results = session.graph.batchnorm_backward(x, x, *[channel] * 3, peer_stats=[channel] * 2)
-    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="peer_stats"):
-        session.run(*results)
