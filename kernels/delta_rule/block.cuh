@@ -190,9 +190,38 @@ struct alignas(16) SharedBlock {
     });
   }
 
+  // Another layout, for a block that will only be a left operand.
+  __forceinline__ void store_left(const Block& block) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      *reinterpret_cast<tile::Floats<4>*>(&values[32 * i + 4 * lane()]) = {block[i], block[i + 2], block[i + 1], block[i + 3]};
+    }
+  }
+  [[nodiscard]] __forceinline__ Block load_left() const {
+    const auto* const own = reinterpret_cast<const tile::Floats<4>*>(values) + lane();
+    const tile::Floats<4> halves[2] = {own[0], own[32]};
+    return Block::of([&](int i) { return halves[i / 4].values[i % 2 * 2 + Block::own_row(i)]; });
+  }
+
  private:
   /// Within one of the four 8 x 8 quarters.
   static __forceinline__ int place(int row, int column) { return 8 * (row ^ row / 4) + column; }
+};
+
+/// The operand that a block will be. The two want its registers in different orders, and a load in
+/// the other order costs a move for each.
+enum class Side { kLeft, kRight };
+
+/// What this lane names to ldmatrix for a block in shared memory: with its 8 x 8 quarters taken
+/// down the columns, and along the rows.
+struct BlockAddress {
+  u32 down, along;
+
+  /// `address` takes a row of the block, and 0 or 1 for the half of it.
+  template <class Address>
+  static __forceinline__ BlockAddress of(int lane, Address address) {
+    return {address(lane % 16, lane / 16), address(lane % 8 + lane / 16 * 8, lane / 8 % 2)};
+  }
 };
 
 /// A block of 16-bit elements. In memory it is four plain 8 x 8 matrices, one for each word.
@@ -213,22 +242,19 @@ struct Packed {
     });
   }
 
-  // Shared memory. Lane l names eight elements of row l % 16, from column l / 16 * 8.
-  static __forceinline__ Packed load(u32 address) {
+  // Shared memory.
+  static __forceinline__ Packed load(const BlockAddress& address, Side side = Side::kLeft) {
     Packed packed;
-    tile::load_matrices(packed.words, address);
-    return packed;
+    tile::load_matrices(packed.words, side == Side::kLeft ? address.down : address.along);
+    return side == Side::kLeft ? packed : packed.crossed();
   }
-  static __forceinline__ Packed load_transposed(u32 address) {
-    u32 words[4];
-    tile::load_matrices_transposed(words, address);
-    return {words[0], words[2], words[1], words[3]};
+  static __forceinline__ Packed load_transposed(const BlockAddress& address, Side side = Side::kLeft) {
+    Packed packed;
+    tile::load_matrices_transposed(packed.words, side == Side::kLeft ? address.along : address.down);
+    return side == Side::kLeft ? packed : packed.crossed();
   }
-  __forceinline__ void store(u32 address) const { tile::store_matrices(address, words); }
-  __forceinline__ void store_transposed(u32 address) const {
-    const u32 crossed[4] = {words[0], words[2], words[1], words[3]};
-    tile::store_matrices_transposed(address, crossed);
-  }
+  __forceinline__ void store(const BlockAddress& address) const { tile::store_matrices(address.down, words); }
+  __forceinline__ void store_transposed(const BlockAddress& address) const { tile::store_matrices_transposed(address.along, words); }
 
   // Global memory.
   static __forceinline__ Packed read(const u32* block) {
@@ -238,19 +264,22 @@ struct Packed {
 #pragma unroll
     for (int i = 0; i < 4; ++i) block[32 * i + lane()] = words[i];
   }
+
+ private:
+  [[nodiscard]] __forceinline__ Packed crossed() const { return {words[0], words[2], words[1], words[3]}; }
 };
 
-/// What this lane names to `Packed::load`, for one of an array of packed blocks. The lane is
-/// pinned, or every array's address is kept in a register.
-__forceinline__ u32 packed_address(u32 blocks, int index) {
-  return blocks + index * kPackedBytes + 16 * tile::lane_index();
+/// One of an array of packed blocks.
+__forceinline__ BlockAddress packed_address(u32 blocks, int index) {
+  return BlockAddress::of(lane(), [&](int row, int half) { return blocks + index * kPackedBytes + 16 * (16 * half + row); });
 }
 
-/// The same, for a block of a swizzled tile.
+/// A block of a swizzled tile.
 template <class Tile>
-__forceinline__ u32 tile_address(Tile tile, int row_block, int column_block) {
-  return Tile::right_of(tile.chunk(kBlock * row_block + lane() % 16, lane() / 16 * 8),
-                        kBlock * column_block);
+__forceinline__ BlockAddress tile_address(Tile tile, int row_block, int column_block) {
+  return BlockAddress::of(lane(), [&](int row, int half) {
+    return Tile::right_of(tile.chunk(row, 8 * half), kBlock * column_block) + row_block * kBlock * tile::kPanelRowBytes;
+  });
 }
 
 template <class Element>

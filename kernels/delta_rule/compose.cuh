@@ -38,22 +38,27 @@ __forceinline__ void compose(const ComposeParameters& parameters) {
     float* const transition = all.data + slot * all.index + head * all.head + channel;
     const Row start = state;
     if (turn + 1 < count) {
-      // All of M's row is in flight at once: each turn waits for memory only once.
-      float weights[kKeySize];
-#pragma unroll
-      for (int from = 0; from < kKeySize; ++from)
-        weights[from] = transition[(kConfig.identity_column() + from) * kKeySize];
-#pragma unroll
-      for (int i = 0; i < kComposeColumns; ++i)
-        state.values[i] = transition[(first_column + i) * kKeySize];
       tile::sync_block();
       rows[channel] = start;
+#pragma unroll
+      for (int i = 0; i < kComposeColumns; ++i) state.values[i] = transition[(first_column + i) * kKeySize];
       tile::sync_block();
+      // Many loads are in flight at once, so that a turn seldom waits for memory.
+      constexpr int kAtOnce = kKeySize <= kWideKeys ? kKeySize : 64;
+#pragma unroll 1
+      for (int part = 0; part < kKeySize; part += kAtOnce) {
+        float weights[kAtOnce];
 #pragma unroll
-      for (int from = 0; from < kKeySize; ++from) {
-        const Row row = rows[from];
+        for (int i = 0; i < kAtOnce; ++i) weights[i] = transition[(kConfig.identity_column() + part + i) * kKeySize];
+        // Keeps the loads ahead of the sums.
 #pragma unroll
-        for (int i = 0; i < kComposeColumns; ++i) state.values[i] += weights[from] * row.values[i];
+        for (float& weight : weights) tile::pin(weight);
+#pragma unroll
+        for (int from = 0; from < kAtOnce; ++from) {
+          const Row row = rows[part + from];
+#pragma unroll
+          for (int i = 0; i < kComposeColumns; ++i) state.values[i] += weights[from] * row.values[i];
+        }
       }
     }
 #pragma unroll

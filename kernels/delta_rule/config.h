@@ -6,8 +6,10 @@
 
 namespace treadle::delta_rule {
 
-/// A warpgroup keeps 64 columns of the state in fp32, and again in 16 bits. More would spill.
-inline constexpr int kMostKeySize = 128;
+inline constexpr int kMostKeySize = 256;
+/// Keys wider than this come in whole panels.
+inline constexpr int kWideKeys = 128;
+inline constexpr int kMostSharedBytes = 227 * 1024;
 
 /// The side of a block, and how many of them a chunk's steps make.
 inline constexpr int kBlock = 16;
@@ -81,7 +83,6 @@ constexpr bool is_reverse(Scan scan) {
 constexpr bool saves(Scan scan) { return scan == Scan::kSaves || scan == Scan::kReverseSaves; }
 constexpr bool uses_queries(Scan scan) { return scan == Scan::kOutputs || is_reverse(scan); }
 
-inline constexpr int kScanStages = 3;
 inline constexpr int kScanConsumers = 2;
 inline constexpr int kScanThreads = 128 * (kScanConsumers + 1);
 
@@ -89,8 +90,9 @@ inline constexpr int kScanThreads = 128 * (kScanConsumers + 1);
 struct ScanLayout {
   int erasers, keys, values, queries, scores, factors, stage_bytes;
 
-  [[nodiscard]] constexpr int ring() const { return kScanStages * stage_bytes; }
-  [[nodiscard]] constexpr int bytes() const { return ring() + 16 * kScanStages; }
+  [[nodiscard]] constexpr int stages() const { return tile::lesser(kMostSharedBytes / (stage_bytes + 16), 3); }
+  [[nodiscard]] constexpr int ring() const { return stages() * stage_bytes; }
+  [[nodiscard]] constexpr int bytes() const { return ring() + 16 * stages(); }
 };
 
 constexpr ScanLayout scan_layout(const Config& config, Scan scan) {
@@ -120,7 +122,10 @@ struct GradientLayout {
 
 inline constexpr int kGradientNoteBytes = 2048;
 
-/// `planes` is the 16-bit numbers that make one sum of dQ or dK over a group of value heads.
+/// The 16-bit numbers that make one sum of dQ or dK over a group of value heads. One is rounded once
+/// for each head. Two leave room for only one block on an SM.
+constexpr int planes_for(int group) { return group > 4 ? 2 : 1; }
+
 constexpr GradientLayout gradient_layout(const Config& config, int planes) {
   GradientLayout at = {};
   const auto take = [&at](int bytes) { return (at.bytes += bytes) - bytes; };

@@ -30,27 +30,25 @@ find_score_gradients(const GradientSite<Element, kConfig, kPlanes>& site) {
   PairGradients own_transposed = {};
 #pragma unroll 2
   for (int columns = 0; columns < kConfig.value_blocks(); ++columns) {
-    const Pack given = site.output_gradient(own, columns);
-    const Pack residual = site.residual_gradient(own, columns);
-    const Pack update = site.update(own, columns);
-    const auto add_earlier = [&](PairGradients& sums, const Pack& their_update) {
-      sums = {product(given, their_update, sums.query),
-              product(residual, their_update, sums.erase)};
+    const Pack given = site.output_gradient(own, columns, Side::kLeft);
+    const Pack residual = site.residual_gradient(own, columns, Side::kLeft);
+    const Pack update = site.update(own, columns, Side::kLeft);
+    const auto add_earlier = [&](PairGradients& sums, int other) {
+      const Pack theirs = site.update(other, columns, Side::kRight);
+      sums = {product(given, theirs, sums.query), product(residual, theirs, sums.erase)};
     };
-    const auto add_later = [&](PairGradients& sums, const Pack& their_given,
-                               const Pack& their_residual) {
-      sums = {product(update, their_given, sums.query),
-              product(update, their_residual, sums.erase)};
+    const auto add_later = [&](PairGradients& sums, int other) {
+      sums = {product(update, site.output_gradient(other, columns, Side::kRight), sums.query),
+              product(update, site.residual_gradient(other, columns, Side::kRight), sums.erase)};
     };
-    add_earlier(all.own, update);
-    add_later(own_transposed, given, residual);
+    add_earlier(all.own, own);
+    add_later(own_transposed, own);
 #pragma unroll
     for (int i = 0; i < kChunkBlocks - 1; ++i) {
       if (i < own) {
-        add_earlier(all.others[i], site.update(i, columns));
+        add_earlier(all.others[i], i);
       } else {
-        add_later(all.others[i], site.output_gradient(i + 1, columns),
-                  site.residual_gradient(i + 1, columns));
+        add_later(all.others[i], i + 1);
       }
     }
   }

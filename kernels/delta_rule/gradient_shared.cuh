@@ -49,21 +49,17 @@ struct GradientSite {
   }
 
   // Blocks of steps by value columns.
-  static __forceinline__ Pack output_gradient(int steps, int columns) {
-    return Pack::load(tile_address(OutputTile{shared_at(kAt.output_gradient)}, steps, columns));
+  static __forceinline__ Pack output_gradient(int steps, int columns, Side side) {
+    return Pack::load(tile_address(OutputTile{shared_at(kAt.output_gradient)}, steps, columns), side);
   }
-  static __forceinline__ Pack residual_gradient(int steps, int columns) {
-    return transposed_at(kAt.residual_gradients, columns * kChunkBlocks + steps);
+  static __forceinline__ Pack residual_gradient(int steps, int columns, Side side) {
+    return transposed_at(kAt.residual_gradients, columns * kChunkBlocks + steps, side);
   }
-  static __forceinline__ Pack update(int steps, int columns) {
-    return transposed_at(kAt.updates, columns * kChunkBlocks + steps);
-  }
+  static __forceinline__ Pack update(int steps, int columns, Side side) { return transposed_at(kAt.updates, columns * kChunkBlocks + steps, side); }
 
   // The block of channels at hand, by value columns or by the warp's steps.
   static __forceinline__ Pack state(int columns) { return transposed_at(kAt.state, columns); }
-  static __forceinline__ Pack state_gradient(int columns) {
-    return transposed_at(kAt.state_gradient, columns);
-  }
+  static __forceinline__ Pack state_gradient(int columns, Side side) { return transposed_at(kAt.state_gradient, columns, side); }
   [[nodiscard]] __forceinline__ Block q() const { return transposed_at(kAt.q, own).widen(); }
   [[nodiscard]] __forceinline__ Block k() const { return transposed_at(kAt.k, own).widen(); }
 
@@ -183,8 +179,8 @@ struct GradientSite {
   }
 
  private:
-  static __forceinline__ Pack transposed_at(int offset, int block) {
-    return Pack::load_transposed(packed_address(shared_at(offset), block));
+  static __forceinline__ Pack transposed_at(int offset, int block, Side side = Side::kLeft) {
+    return Pack::load_transposed(packed_address(shared_at(offset), block), side);
   }
 };
 

@@ -44,10 +44,13 @@ struct KeySums {
         raw[block] = inputs.read(rows, block);
 #pragma unroll
       for (int block = 0; block < kConfig.key_blocks(); ++block)
-        along = along + raw[block].widen() * sum(block);
+        {
+#pragma unroll
+        for (int plane = 0; plane < kPlanes; ++plane) along = product(raw[block], Pack::load_transposed(address(block, plane), Side::kRight), along);
+      }
       const Block norms = Block::by_row(
           site.own_part(is_query ? site.factors().query_norm : site.factors().key_norm));
-      along = row_sums(along) * norms * norms;
+      along = row_sums(masked(along, [](int i) { return Block::is_on_diagonal(i); })) * norms * norms;
     }
     const Rows<Element> results = rows_in(parameters.gradients);
 #pragma unroll
@@ -60,7 +63,7 @@ struct KeySums {
     return is_query ? site.q_rows(tensors) : site.k_rows(tensors);
   }
 
-  [[nodiscard]] __forceinline__ u32 address(int block, int plane) const {
+  [[nodiscard]] __forceinline__ BlockAddress address(int block, int plane) const {
     const int strip = (is_query ? 0 : kChunkBlocks) + site.own;
     return packed_address(shared_at(Site::kAt.sums),
                           (strip * kConfig.key_blocks() + block) * kPlanes + plane);

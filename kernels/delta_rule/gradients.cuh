@@ -78,7 +78,7 @@ class HeadGradients {
     Block write_gradient = {};
 #pragma unroll 4
     for (int columns = 0; columns < kConfig.value_blocks(); ++columns) {
-      const Block residual = site_.residual_gradient(site_.own, columns).widen();
+      const Block residual = site_.residual_gradient(site_.own, columns, Side::kLeft).widen();
       const Block terms = residual * site_.v_rows(problem().inputs).read(rows, columns).widen();
       if constexpr (kConfig.channel_write) {
         write = site_.write_rows(problem().inputs).gather(rows, columns);
@@ -182,10 +182,12 @@ class HeadGradients {
     const auto add = [&](const Block& by, auto counts) {
       const auto below = [&](int i) { return counts(i) && Block::is_below_diagonal(i); };
       const auto above = [&](int i) { return counts(i) && Block::is_above_diagonal(i); };
-      const Block keys = rounded(rows.k * by);
+      // Raw rows need no rounding.
+      const auto decayed = [&](const Block& raw) { return kConfig.channel_decay ? rounded(raw * by) : raw; };
+      const Block keys = decayed(rows.k);
       sums.q = sums.q + by * product(keys, masked(pairs.query, below));
       sums.e = sums.e + by * product(keys, masked(pairs.erase, below));
-      const Block from_queries = product(rounded(rows.q * by), masked(pairs.query, above));
+      const Block from_queries = product(decayed(rows.q), masked(pairs.query, above));
       sums.k =
           sums.k + by * product(rounded(rows.e * by), masked(pairs.erase, above), from_queries);
     };
@@ -207,9 +209,9 @@ class HeadGradients {
               rounded(rows.k * decays.after)};
       store_by_row(site_.notes().decays[site_.own], decays.whole);
     }
-    site_.exchange().queries[site_.own].store(rows.q);
-    site_.exchange().erasers[site_.own].store(rounded(rows.e));
-    site_.exchange().keys[site_.own].store(rows.k);
+    site_.exchange().queries[site_.own].store_left(rows.q);
+    site_.exchange().erasers[site_.own].store_left(rounded(rows.e));
+    site_.exchange().keys[site_.own].store_left(rows.k);
   }
 
   /// From the states on entry and exit. Each warp takes a quarter of `through`.
@@ -217,14 +219,17 @@ class HeadGradients {
     const int own = site_.own;
     Trio sums = {};
     through = {};
-#pragma unroll(kConfig.channel_decay ? 2 : 4)
+#pragma unroll
     for (int columns = 0; columns < kConfig.value_blocks(); ++columns) {
       const Pack state = site_.state(columns);
-      const Pack gradient = site_.state_gradient(columns);
-      sums = {product(state, site_.output_gradient(own, columns), sums.q),
-              product(state, site_.residual_gradient(own, columns), sums.e),
-              product(gradient, site_.update(own, columns), sums.k)};
-      if (columns % kChunkBlocks == own) through = product(state, gradient, through);
+      sums = {product(state, site_.output_gradient(own, columns, Side::kRight), sums.q),
+              product(state, site_.residual_gradient(own, columns, Side::kRight), sums.e),
+              product(site_.state_gradient(columns, Side::kLeft), site_.update(own, columns, Side::kRight), sums.k)};
+    }
+#pragma unroll
+    for (int first = 0; first < kConfig.value_blocks(); first += kChunkBlocks) {
+      if (first + kChunkBlocks > kConfig.value_blocks() && first + own >= kConfig.value_blocks()) break;
+      through = product(site_.state(first + own), site_.state_gradient(first + own, Side::kRight), through);
     }
     const StepFactors& of = site_.factors();
     return {sums.q * by_step(of.query_entry), sums.e * by_step(of.key_entry) * -1,
@@ -241,7 +246,7 @@ class HeadGradients {
 #pragma unroll
     for (int other = 0; other < kChunkBlocks - 1; ++other) {
       if (other >= site_.own) continue;
-      const Block keys = exchange.keys[other].load();
+      const Block keys = exchange.keys[other].load_left();
       sums.q = product(keys, scores_.others[other].query, decayed(sums.q, other));
       sums.e = product(keys, scores_.others[other].erase, decayed(sums.e, other));
     }
@@ -249,8 +254,8 @@ class HeadGradients {
     for (int other = kChunkBlocks - 1; other > 0; --other) {
       if (other <= site_.own) continue;
       const PairGradients& pairs = scores_.others[other - 1];
-      sums.k = product(exchange.queries[other].load(), pairs.query, decayed(sums.k, other));
-      sums.k = product(exchange.erasers[other].load(), pairs.erase, sums.k);
+      sums.k = product(exchange.queries[other].load_left(), pairs.query, decayed(sums.k, other));
+      sums.k = product(exchange.erasers[other].load_left(), pairs.erase, sums.k);
       leaving = decayed(leaving, other);
     }
   }
@@ -263,7 +268,7 @@ class HeadGradients {
       decay_gradient_.share(terms);
     } else {
       head_terms_ = {head_terms_.ending + terms.ending, head_terms_.leaving + terms.leaving,
-                     head_terms_.through + terms.through};
+                     head_terms_.through + masked(terms.through, [](int i) { return Block::own_row(i) == i / 4; })};
     }
   }
 

@@ -169,8 +169,8 @@ class Preparer {
     Block squares = {};
 #pragma unroll
     for (int block = 0; block < kConfig.key_blocks(); ++block) {
-      const Pack raw = Pack::load(tile_address(rows, own_, block));
-      squares = product(raw, raw, squares);
+      const BlockAddress address = tile_address(rows, own_, block);
+      squares = product(Pack::load(address), Pack::load(address, Side::kRight), squares);
     }
     for_diagonal(squares, [&](int row, float square) {
       norms[kBlock * own_ + row] =
@@ -219,7 +219,10 @@ class Preparer {
       erase = invert(masked(erase, [](int i) { return Block::is_below_diagonal(i); }));
       query = masked(query, [](int i) { return !Block::is_above_diagonal(i); });
     }
-    store_scores({erase, query}, column);
+    // Another lane may still be reading the sums that were here.
+    tile::sync_warp();
+    erase_scores()[triangle_index(own_, column)].store(erase);
+    query_scores()[triangle_index(own_, column)].store_left(query);
   }
 
   __forceinline__ void store_scores(const Scores& scores, int column) const {
@@ -232,28 +235,19 @@ class Preparer {
   }
 
   __forceinline__ void score_by_head() const {
-    Pack q[kConfig.key_blocks()];
-    Pack k[kConfig.key_blocks()];
-    Scores diagonal = {};
-#pragma unroll
-    for (int block = 0; block < kConfig.key_blocks(); ++block) {
-      q[block] = Pack::load(tile_address(q_tile(), own_, block));
-      k[block] = Pack::load(tile_address(k_tile(), own_, block));
-      diagonal = {product(k[block], k[block], diagonal.erase),
-                  product(q[block], k[block], diagonal.query)};
-    }
-#pragma unroll 1
-    for (int column = 0; column < own_; ++column) {
+    const auto score = [&](int column) {
       Scores scores = {};
 #pragma unroll
       for (int block = 0; block < kConfig.key_blocks(); ++block) {
-        const Pack earlier = Pack::load(tile_address(k_tile(), column, block));
-        scores = {product(k[block], earlier, scores.erase),
-                  product(q[block], earlier, scores.query)};
+        const Pack keys = Pack::load(tile_address(k_tile(), column, block), Side::kRight);
+        scores = {product(Pack::load(tile_address(k_tile(), own_, block)), keys, scores.erase),
+                  product(Pack::load(tile_address(q_tile(), own_, block)), keys, scores.query)};
       }
-      keep_scores<false>(scores, column);
-    }
-    keep_scores<true>(diagonal, own_);
+      return scores;
+    };
+#pragma unroll 1
+    for (int column = 0; column < own_; ++column) keep_scores<false>(score(column), column);
+    keep_scores<true>(score(own_), own_);
   }
 
   __forceinline__ void score_by_channel() const {
@@ -352,7 +346,7 @@ class Preparer {
       for (int inner = 0; inner <= row; ++inner) {
         if (inner < own_) continue;
         sums =
-            product(query_scores()[triangle_index(row, inner)].load(), inverse.blocks[inner], sums);
+            product(query_scores()[triangle_index(row, inner)].load_left(), inverse.blocks[inner], sums);
       }
       prepared_rows(prepared_.scores, kChunk).write(output_rows(row), own_, sums);
     }
@@ -375,8 +369,7 @@ class Preparer {
     for (int row = 0; row < kChunkBlocks; ++row) {
       if (row < own_) continue;
       const Block exits = Block::by_column(factors().key_exit + kBlock * row);
-      erase_scores()[triangle_index(row, own_)].store(
-          rounded(truncated(inverse.blocks[row]) * exits));
+      erase_scores()[triangle_index(row, own_)].store_left(rounded(truncated(inverse.blocks[row]) * exits));
     }
   }
 
@@ -393,7 +386,7 @@ class Preparer {
         }
 #pragma unroll
         for (int row = 0; row <= inner; ++row) {
-          sums[row] = product(erase_scores()[triangle_index(inner, row)].load(), keys, sums[row]);
+          sums[row] = product(erase_scores()[triangle_index(inner, row)].load_left(), keys, sums[row]);
         }
       }
 #pragma unroll

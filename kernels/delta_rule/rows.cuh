@@ -128,14 +128,13 @@ struct Rows {
     }
   }
 
+  /// Here a row of -1 reads as the chunk's first.
   [[nodiscard]] __forceinline__ Packed<Element> read(const OwnRows& own, int column_block) const {
     Packed<Element> packed;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const i32 row = own.rows[i % 2];
-      const Element* first = at(tile::greater(row, 0), Block::column(0)) + kBlock * column_block;
-      const u32 pair = *reinterpret_cast<const u32*>(first + i / 2 * 8);
-      packed.words[i] = row >= 0 ? pair : 0;
+      const Element* first = at(tile::greater(own.rows[i % 2], 0), Block::column(0));
+      packed.words[i] = *reinterpret_cast<const u32*>(first + kBlock * column_block + i / 2 * 8);
     }
     return packed;
   }

@@ -14,17 +14,14 @@ class ScanConsumer {
 
   __forceinline__ void run() {
     read_state();
-    tile::RingPosition<kScanStages> at;
+    typename Stage::Ring::Position at;
 #pragma unroll 1
     for (i32 turn = 0; turn < work_.chunks; ++turn, at.advance()) {
-      tile::RegisterTile<Element, kKeySize> state;
-      tile::convert<kKeySize>(state, state_);
-      if constexpr (saves(kScan)) save_state(state, turn);
       Stage::ring().wait_full(at);
       if constexpr (is_reverse(kScan)) {
-        step_back({at.stage}, state, turn);
+        step_back({at.stage}, turn);
       } else {
-        step({at.stage}, state, turn);
+        step({at.stage}, turn);
       }
       tile::finish_reading();
       if (tile::elect_one()) tile::mbarrier_arrive(Stage::ring().empty(at));
@@ -34,6 +31,9 @@ class ScanConsumer {
 
  private:
   static constexpr int kKeySize = kConfig.key_size;
+  /// A wider state leaves no registers for a whole rounded copy.
+  static constexpr int kPart = kKeySize <= kWideKeys ? kKeySize : 64;
+  using Part = tile::RegisterTile<Element, kPart>;
   using Stage = ScanStage<Element, kConfig, kScan>;
   using Pack = Packed<Element>;
   using State = tile::Accumulator<kKeySize>;
@@ -50,21 +50,45 @@ class ScanConsumer {
     return reinterpret_cast<Pack*>(operand.values)[block];
   }
 
+  /// Rounds the state a part at a time, and waits for the products that `issue` starts with each.
+  template <class Issue>
+  __forceinline__ void with_state(i32 turn, Issue issue) {
+#pragma unroll
+    for (int first = 0; first < kKeySize; first += kPart) {
+      Part part;
+#pragma unroll
+      for (int block = 0; block < kPart / kBlock; ++block) {
+        block_of(part, block) = Pack::of(block_of(state_, first / kBlock + block));
+        if constexpr (saves(kScan)) save_state(block_of(part, block), first / kBlock + block, turn);
+      }
+      tile::pin(part);
+      tile::wgmma_fence();
+      issue(part, first);
+      tile::wgmma_commit();
+      tile::wgmma_wait<0>();
+      tile::pin(part);
+    }
+  }
+
+  /// Issues sums += part * transpose(rows), or from the first channel sums = that.
+  static __forceinline__ void multiply_part(Sums& sums, const Part& part, int first, typename Stage::KeyTile rows) {
+    const tile::SharedTile<Element, kChunk, kPart> columns = {rows.panel(first / 64)};
+    tile::issue_from_registers<kChunk, kPart / kBlock, Element, false>(sums.values, part.values, columns, first > 0);
+  }
+
   /// R = write V - erase (E S);  O = read (Q S) + P' R;  S = decay S + K'^T R.
-  __forceinline__ void step(Stage stage, tile::RegisterTile<Element, kKeySize>& state, i32 turn) {
+  __forceinline__ void step(Stage stage, i32 turn) {
     constexpr bool kOutputs = kScan == Scan::kOutputs;
     const ScanFactors& factors = stage.factors();
     Sums erased;
     Sums output;
-    tile::pin(state);
-    tile::wgmma_fence();
-    tile::multiply_transposed<kChunk>(erased, state, stage.erasers());
-    if constexpr (kOutputs) tile::multiply_transposed<kChunk>(output, state, stage.queries());
-    tile::wgmma_commit();
-    Operand residuals = load_values(stage);
-    tile::wgmma_wait<0>();
+    with_state(turn, [&](const Part& part, int first) {
+      multiply_part(erased, part, first, stage.erasers());
+      if constexpr (kOutputs) multiply_part(output, part, first, stage.queries());
+    });
     tile::pin(erased);
     if constexpr (kOutputs) tile::pin(output);
+    Operand residuals = load_values(stage);
     decay(factors);
 
 #pragma unroll
@@ -103,18 +127,15 @@ class ScanConsumer {
   }
 
   /// dR = K' dS + P'^T dO;  dS = decay dS + Q^T (read dO) - E^T (erase dR).
-  __forceinline__ void step_back(Stage stage, tile::RegisterTile<Element, kKeySize>& state,
-                                 i32 turn) {
+  __forceinline__ void step_back(Stage stage, i32 turn) {
     const ScanFactors& factors = stage.factors();
     Operand given = load_values(stage);
     Sums sums;
-    tile::pin(state);
     tile::pin(given);
-    tile::wgmma_fence();
-    tile::multiply_transposed<kChunk>(sums, state, stage.keys());
-    tile::multiply_accumulate<kChunk>(sums, given, stage.scores());
-    tile::wgmma_commit();
-    tile::wgmma_wait<0>();
+    with_state(turn, [&](const Part& part, int first) {
+      multiply_part(sums, part, first, stage.keys());
+      if (first == 0) tile::multiply_accumulate<kChunk>(sums, given, stage.scores());
+    });
     tile::pin(sums);
     tile::pin(given);
     decay(factors);
@@ -140,7 +161,7 @@ class ScanConsumer {
     tile::pin(state_);
   }
 
-  [[nodiscard]] __forceinline__ u32 value_address(Stage stage, int block) const {
+  [[nodiscard]] __forceinline__ BlockAddress value_address(Stage stage, int block) const {
     return tile_address(stage.values(warp_ / 4), block, warp_ % 4);
   }
 
@@ -176,14 +197,9 @@ class ScanConsumer {
     return work_.index_at(turn, parameters_.segments.value_heads);
   }
 
-  __forceinline__ void save_state(tile::RegisterTile<Element, kKeySize>& state, i32 turn) const {
-    constexpr int kStrip = kConfig.value_blocks() * kPackedWords;
-    if (!has_values()) return;
-    u32* const first = parameters_.saved.states + index(turn) * kConfig.key_blocks() * kStrip +
-                       value_block() * kPackedWords;
-#pragma unroll
-    for (int block = 0; block < kConfig.key_blocks(); ++block)
-      block_of(state, block).write(first + block * kStrip);
+  __forceinline__ void save_state(const Pack& state, int block, i32 turn) const {
+    const i64 strip = index(turn) * kConfig.key_blocks() + block;
+    if (has_values()) state.write(parameters_.saved.states + (strip * kConfig.value_blocks() + value_block()) * kPackedWords);
   }
 
   __forceinline__ void save_residual(const Pack& residual, int block, i32 turn) const {

@@ -14,21 +14,22 @@ struct ScanLoader {
   const ScanWork& work;
 
   __forceinline__ void run() const {
+    constexpr int kStages = Stage::kAt.stages();
     constexpr bool kStores = kScan == Scan::kOutputs;
-    tile::RingPosition<kScanStages> at;
-    const i32 turns = work.chunks + (kStores ? kScanStages : 0);
+    typename Stage::Ring::Position at;
+    const i32 turns = work.chunks + (kStores ? kStages : 0);
 #pragma unroll 1
     for (i32 turn = 0; turn < turns; ++turn, at.advance()) {
       const Stage stage = {at.stage};
       const u32 full = Stage::ring().full(at);
       Stage::ring().wait_empty(at);
       if (tile::elect_one()) {
-        if (kStores && turn >= kScanStages) store_output(stage, turn - kScanStages);
+        if (kStores && turn >= kStages) store_output(stage, turn - kStages);
         if (turn < work.chunks) load_tiles(stage, turn, full);
       }
       if (turn < work.chunks) {
         constexpr int kBytes =
-            sizeof(ScanFactors) - (kConfig.channel_decay ? 0 : 4 * (kMostKeySize - 4));
+            sizeof(ScanFactors) - 4 * (kMostKeySize - (kConfig.channel_decay ? kConfig.key_size : 4));
         copy_bytes<kBytes, 32>(stage.address(Stage::kAt.factors), parameters.factors + index(turn),
                                lane());
         tile::mbarrier_arrive_after_copies(full);

@@ -53,8 +53,8 @@ template <class Element, Config kConfig, Scan kScan>
 struct ScanStage {
   using KeyTile = tile::SharedTile<Element, kChunk, kConfig.key_size>;
   using Panel = tile::SharedTile<Element, kChunk, 64>;
-  using Ring = tile::Ring<kScanStages>;
   static constexpr ScanLayout kAt = scan_layout(kConfig, kScan);
+  using Ring = tile::Ring<kAt.stages()>;
   static_assert(kAt.factors + sizeof(ScanFactors) <= kAt.stage_bytes);
 
   int index;

@@ -10,8 +10,7 @@ namespace {
 using delta_rule::Scan;
 
 void check(const runtime::KernelRequest& kernel) {
-  constexpr int kMostSharedBytes = 227 * 1024;
-  EXPECT_LE(kernel.shared_bytes, kMostSharedBytes);
+  EXPECT_LE(kernel.shared_bytes, delta_rule::kMostSharedBytes);
   shipped::expect_no_faults(kernel.source.text, kernel.source);
 }
 
@@ -41,7 +40,7 @@ TEST(ShippedChunkedDeltaRule, CompilesWithoutFaults) {
   if (!shipped::wants_all_kernels()) return;
   for (const Variant& variant :
        {Variant{DataType::kBFloat16, {128, 128, true, true, true}},
-        Variant{DataType::kFloat16, {128, 256}}, Variant{DataType::kFloat16, {64, 64, true}},
+        Variant{DataType::kFloat16, {256, 256}}, Variant{DataType::kFloat16, {64, 64, true}},
         Variant{DataType::kBFloat16, {48, 96}}}) {
     check_forward(variant);
     check_rest(variant);

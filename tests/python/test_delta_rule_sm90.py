@@ -65,6 +65,12 @@ def test_more_blocks_than_sms_and_more_chunks_than_stages(variant):
 
 
 @on_gpu
+@pytest.mark.parametrize(("variant", "sizes"), [("gdn", (256, 256)), ("kda", (192, 64))])
+def test_wide_keys(variant, sizes):
+    rule.check(rule.draw(variant, [200], sizes=sizes, normalize_qk=True), "sm90", segment_chunks=2)
+
+
+@on_gpu
 def test_wide_values_and_a_large_group():
     case = rule.draw("gdn", [100], heads=(1, 6), sizes=(32, 256), dtype=float16, normalize_qk=True)
     rule.check(case | {"write": case["beta"].flip(1)}, "sm90")
@@ -132,7 +138,7 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize(
     ("how", "reason"),
     [
-        ({"sizes": (256, 64)}, "head size is 256"),
+        ({"sizes": (160, 64)}, "head size is 160"),
         ({"sizes": (64, 40)}, "head size is 40"),
         ({"dtype": torch.float32}, "float32"),
     ],

@@ -122,8 +122,7 @@ runtime::KernelRequest compose_kernel(const Variant& variant) {
 }
 
 runtime::KernelRequest gradient_kernel(const Variant& variant, int group) {
-  // One plane is rounded once for each head. Two leave room for only one block on an SM.
-  const int planes = group > 4 ? 2 : 1;
+  const int planes = delta_rule::planes_for(group);
   return request_for({.name = "gradients",
                       .parameter_type = "GradientParameters",
                       .template_arguments = concat(text_of(variant), ", ", planes),

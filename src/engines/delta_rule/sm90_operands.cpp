@@ -61,10 +61,9 @@ std::optional<std::string> decline_shared(const graph::DeltaRule& problem,
   if (problem.q.type == DataType::kFloat32)
     return "q, k and v are float32; it needs float16 or bfloat16";
   const delta_rule::Config config = variant_of(problem).config;
-  if (config.key_size % delta_rule::kBlock != 0 || config.key_size < 32 ||
-      config.key_size > delta_rule::kMostKeySize) {
-    return concat("the keys' head size is ", config.key_size,
-                  "; it needs a multiple of 16 from 32 to ", delta_rule::kMostKeySize);
+  const int key_step = config.key_size > delta_rule::kWideKeys ? 64 : delta_rule::kBlock;
+  if (config.key_size % key_step != 0 || config.key_size < 32 || config.key_size > delta_rule::kMostKeySize) {
+    return concat("the keys' head size is ", config.key_size, "; it needs a multiple of 16 from 32 to 128, 192 or 256");
   }
   if (config.value_size % delta_rule::kBlock != 0 || config.value_size > kMostValueSize) {
     return concat("the values' head size is ", config.value_size,
@@ -117,6 +116,10 @@ std::optional<std::string> decline(const graph::DeltaRuleProblem& problem, Devic
 }
 std::optional<std::string> decline(const graph::DeltaRuleBackwardProblem& problem, Device device) {
   if (auto reason = decline_shared(problem, in_rows(problem), device)) return reason;
+  const int group = problem.value_heads() / problem.key_heads();
+  if (gradient_layout(variant_of(problem).config, delta_rule::planes_for(group)).bytes > delta_rule::kMostSharedBytes) {
+    return concat("a group of ", group, " value heads of these sizes overflows shared memory; one of up to 4 would fit");
+  }
   return decline_gates(problem.gradients, "the gradient of ");
 }
 
