@@ -14,13 +14,6 @@ namespace treadle::delta_rule {
 /// Not `tile::lane_index`: these kernels have registers to keep what follows from it.
 __forceinline__ int lane() { return static_cast<int>(static_cast<u32>(tile::thread_index()) % 32); }
 
-/// Keeps what follows from a warp's block of steps inside a loop. Hoisted, its addresses spill.
-__forceinline__ void forget(int& own) {
-  u32 bits = own;
-  tile::make_opaque(bits);
-  own = static_cast<int>(bits % kChunkBlocks);
-}
-
 /// A thread has two rows by four columns.
 struct Block {
   float values[8];
@@ -270,14 +263,14 @@ struct Packed {
 };
 
 /// One of an array of packed blocks.
-__forceinline__ BlockAddress packed_address(u32 blocks, int index) {
-  return BlockAddress::of(lane(), [&](int row, int half) { return blocks + index * kPackedBytes + 16 * (16 * half + row); });
+__forceinline__ BlockAddress packed_address(u32 blocks, int index, int own_lane = lane()) {
+  return BlockAddress::of(own_lane, [&](int row, int half) { return blocks + index * kPackedBytes + 16 * (16 * half + row); });
 }
 
 /// A block of a swizzled tile.
 template <class Tile>
-__forceinline__ BlockAddress tile_address(Tile tile, int row_block, int column_block) {
-  return BlockAddress::of(lane(), [&](int row, int half) {
+__forceinline__ BlockAddress tile_address(Tile tile, int row_block, int column_block, int own_lane = lane()) {
+  return BlockAddress::of(own_lane, [&](int row, int half) {
     return Tile::right_of(tile.chunk(row, 8 * half), kBlock * column_block) + row_block * kBlock * tile::kPanelRowBytes;
   });
 }

@@ -37,6 +37,15 @@ struct GradientSite {
   i64 index;
   /// The warp's block of steps.
   int own;
+  int own_lane = lane();
+
+  /// Keeps what follows from the warp and the lane inside a loop. Hoisted, their addresses spill.
+  __forceinline__ void forget_place() {
+    u32 warp = own;
+    tile::make_opaque(warp);
+    own = static_cast<int>(warp % kChunkBlocks);
+    own_lane = tile::lane_index();
+  }
 
   static __forceinline__ const StepFactors& factors() {
     return *shared_pointer<StepFactors>(kAt.factors);
@@ -49,17 +58,17 @@ struct GradientSite {
   }
 
   // Blocks of steps by value columns.
-  static __forceinline__ Pack output_gradient(int steps, int columns, Side side) {
-    return Pack::load(tile_address(OutputTile{shared_at(kAt.output_gradient)}, steps, columns), side);
+  [[nodiscard]] __forceinline__ Pack output_gradient(int steps, int columns, Side side) const {
+    return Pack::load(tile_address(OutputTile{shared_at(kAt.output_gradient)}, steps, columns, own_lane), side);
   }
-  static __forceinline__ Pack residual_gradient(int steps, int columns, Side side) {
+  [[nodiscard]] __forceinline__ Pack residual_gradient(int steps, int columns, Side side) const {
     return transposed_at(kAt.residual_gradients, columns * kChunkBlocks + steps, side);
   }
-  static __forceinline__ Pack update(int steps, int columns, Side side) { return transposed_at(kAt.updates, columns * kChunkBlocks + steps, side); }
+  [[nodiscard]] __forceinline__ Pack update(int steps, int columns, Side side) const { return transposed_at(kAt.updates, columns * kChunkBlocks + steps, side); }
 
   // The block of channels at hand, by value columns or by the warp's steps.
-  static __forceinline__ Pack state(int columns) { return transposed_at(kAt.state, columns); }
-  static __forceinline__ Pack state_gradient(int columns, Side side) { return transposed_at(kAt.state_gradient, columns, side); }
+  [[nodiscard]] __forceinline__ Pack state(int columns) const { return transposed_at(kAt.state, columns); }
+  [[nodiscard]] __forceinline__ Pack state_gradient(int columns, Side side) const { return transposed_at(kAt.state_gradient, columns, side); }
   [[nodiscard]] __forceinline__ Block q() const { return transposed_at(kAt.q, own).widen(); }
   [[nodiscard]] __forceinline__ Block k() const { return transposed_at(kAt.k, own).widen(); }
 
@@ -179,8 +188,8 @@ struct GradientSite {
   }
 
  private:
-  static __forceinline__ Pack transposed_at(int offset, int block, Side side = Side::kLeft) {
-    return Pack::load_transposed(packed_address(shared_at(offset), block), side);
+  [[nodiscard]] __forceinline__ Pack transposed_at(int offset, int block, Side side = Side::kLeft) const {
+    return Pack::load_transposed(packed_address(shared_at(offset), block, own_lane), side);
   }
 };
 

@@ -66,7 +66,7 @@ struct KeySums {
   [[nodiscard]] __forceinline__ BlockAddress address(int block, int plane) const {
     const int strip = (is_query ? 0 : kChunkBlocks) + site.own;
     return packed_address(shared_at(Site::kAt.sums),
-                          (strip * kConfig.key_blocks() + block) * kPlanes + plane);
+                          (strip * kConfig.key_blocks() + block) * kPlanes + plane, site.own_lane);
   }
 
   /// Steps by channels.

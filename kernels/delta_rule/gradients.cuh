@@ -36,7 +36,7 @@ class HeadGradients {
 
 #pragma unroll 1
     for (int block = 0; block < kConfig.key_blocks(); ++block) {
-      if constexpr (kConfig.channel_decay) forget(site_.own);
+      if constexpr (kConfig.channel_decay) site_.forget_place();
       take_channels(block);
       tile::copy_wait<0>();
       tile::sync_block();
@@ -105,6 +105,8 @@ class HeadGradients {
   }
 
   __forceinline__ void take_channels(int block) {
+    // Read beside the decay, so that the two wait for memory together.
+    const Block erase = erase_inputs(block);
     Decays decays;
     if constexpr (kConfig.channel_decay) {
       const auto rows =
@@ -113,7 +115,7 @@ class HeadGradients {
     }
     const Block q = site_.q();
     const Block k = site_.k();
-    const Trio rows = {q, k * erase_gate(block), k};
+    const Trio rows = {q, k * erase_gate(erase), k};
     Trio sums = within_block(rows, decays);
     share(rows, decays);
 
@@ -132,30 +134,30 @@ class HeadGradients {
     sums = {sums.q + far.q, sums.e + far.e, sums.k + far.k};
 
     // The gate is read again, since keeping it would spill.
-    const Block through_erasers = sums.e * erase_gate(block);
+    const Block erase_again = erase_inputs(block);
+    const Block through_erasers = sums.e * erase_gate(erase_again);
     terms.ending = q * sums.q + k * (through_erasers - sums.k);
     terms.leaving = k * leaving;
     keep(terms);
-    write_erase_gradient(block, k * sums.e);
+    write_erase_gradient(block, k * sums.e, erase_again);
     const Block same_step = by_step(site_.notes().same_step);
     KeySums<Element, kConfig, kPlanes>{site_, true}.add(block, sums.q + same_step * k);
     KeySums<Element, kConfig, kPlanes>{site_, false}.add(
         block, sums.k + leaving + same_step * q + through_erasers);
   }
 
+  /// Beta. One per head has had its activation.
   [[nodiscard]] __forceinline__ Block erase_inputs(int block) const {
-    return site_.erase_rows(problem().inputs)
-        .gather(site_.template update_rows<OwnColumns>(), block);
+    if constexpr (!kConfig.channel_erase) return by_step(site_.factors().beta);
+    return site_.erase_rows(problem().inputs).gather(site_.template update_rows<OwnColumns>(), block);
   }
-  [[nodiscard]] __forceinline__ Block erase_gate(int block) const {
-    if constexpr (kConfig.channel_erase) return activate_beta(problem(), erase_inputs(block));
-    return by_step(site_.factors().beta);
+  [[nodiscard]] __forceinline__ Block erase_gate(const Block& inputs) const {
+    return kConfig.channel_erase ? activate_beta(problem(), inputs) : inputs;
   }
 
-  __forceinline__ void write_erase_gradient(int block, Block gradient) {
+  __forceinline__ void write_erase_gradient(int block, Block gradient, const Block& inputs) {
     if constexpr (kConfig.channel_erase) {
       if (problem().beta_range != 0) {
-        const Block inputs = erase_inputs(block);
         gradient = Block::of([&](int i) { return gradient[i] * beta_slope(problem(), inputs[i]); });
       }
       site_.erase_rows(results()).scatter(site_.template update_rows<OwnColumns>(), block,

@@ -149,19 +149,37 @@ class Preparer {
     factors().logarithm[2 * lane() + 1] = through;
   }
 
+  /// A lane takes eight columns of four rows at a time, whose loads are all in flight at once.
   __forceinline__ void gate_values() const {
+    using Values = Run<Element, 8>;
+    using Writes = Run<typename ScalarOf<kConfig.write_type>::Scalar, 8>;
     const auto values = Rows<Element>::of(problem_.inputs.v, at_updates(chunk_, head_));
-    const auto write =
-        GateRows<kConfig.write_type>::of(problem_.inputs.write, at_updates(chunk_, head_));
-    const OwnRows rows = update_rows();
-    const i32 row = chunk_.update_row(kBlock * own_ + lane() / 2);
-    write.template prefetch<kConfig.value_size>(row);
-    values.template prefetch<kConfig.value_size>(row);
-#pragma unroll 2
-    for (int block = 0; block < kConfig.value_blocks(); ++block) {
-      const Pack raw = values.read(rows, block);
-      prepared_rows(prepared_.values, kConfig.value_size)
-          .write(plain_rows(own_), block, write.gather(rows, block) * raw.widen());
+    const auto writes = GateRows<kConfig.write_type>::of(problem_.inputs.write, at_updates(chunk_, head_));
+    const int first_step = kBlock * own_ + lane() / 8;
+    const i32 first_row = chunk_.update_row(kBlock * own_ + lane() / 2);
+    values.template prefetch<kConfig.value_size>(first_row);
+    writes.template prefetch<kConfig.value_size>(first_row);
+#pragma unroll 1
+    for (int column = lane() % 8 * 8; column < kConfig.value_size; column += 64) {
+      Values raw[4];
+      Writes gates[4];
+#pragma unroll
+      for (int pass = 0; pass < 4; ++pass) {
+        const i32 row = tile::greater(chunk_.update_row(first_step + 4 * pass), 0);
+        raw[pass] = *reinterpret_cast<const Values*>(values.at(row, column));
+        gates[pass] = *reinterpret_cast<const Writes*>(writes.at(row, column));
+      }
+#pragma unroll
+      for (int pass = 0; pass < 4; ++pass) {
+        const int step = first_step + 4 * pass;
+        const auto gated = [&](int i) { return widen(raw[pass].values[i]) * widen(gates[pass].values[i]); };
+        Run<u32, 4> words;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          words.values[i] = step < chunk_.steps() ? tile::pack<Element>(gated(2 * i), gated(2 * i + 1)) : 0;
+        }
+        *reinterpret_cast<Run<u32, 4>*>(prepared_rows(prepared_.values, kConfig.value_size).at(step, column)) = words;
+      }
     }
   }
 
@@ -259,14 +277,14 @@ class Preparer {
     for (int column = 0; column < own_; ++column) store_scores({}, column);
 #pragma unroll 1
     for (int block = 0; block < kConfig.key_blocks(); ++block) {
-      auto runs =
-          single_decays<Steps::kInRows>(decay.factors(decay_rows, decay.logits(decay_rows, block)));
+      // Read beside the decay, so that the two wait for memory together.
+      Block erase;
+      if constexpr (kConfig.channel_erase) erase = erase_rows().gather(update_rows(), block);
+      auto runs = single_decays<Steps::kInRows>(decay.factors(decay_rows, decay.logits(decay_rows, block)));
       Block q = Pack::load(tile_address(q_tile(), own_, block)).widen();
       Block k = Pack::load(tile_address(k_tile(), own_, block)).widen();
       Block e = k;
-      if constexpr (kConfig.channel_erase) {
-        e = k * activate_beta(problem_, erase_rows().gather(update_rows(), block));
-      }
+      if constexpr (kConfig.channel_erase) e = k * activate_beta(problem_, erase);
       score_within_block(q, k, e, runs, diagonal);
       q = q * runs.before;
       e = e * runs.before;

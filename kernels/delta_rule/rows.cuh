@@ -61,8 +61,14 @@ struct OwnColumns {
   static constexpr int channels_from_first(int i) { return 8 * Block::own_row(i); }
 };
 
-/// A row of -1 reads as zeros, and is not written. All but `gather`, `scatter` and `prefetch` need
-/// 16-bit elements in rows that start on 16 bytes.
+/// Neighbours in a row, read or written in one access.
+template <class Element, int kCount>
+struct alignas(tile::lesser<int>(kCount * sizeof(Element), 16)) Run {
+  Element values[kCount];
+};
+
+/// Rows start on 16 bytes. One of -1 reads as zeros, and is not written. Tiles and packed blocks need
+/// 16-bit elements.
 template <class Element>
 struct Rows {
   Element* data;
@@ -81,20 +87,38 @@ struct Rows {
     return data + static_cast<u32>(row * stride + column);
   }
 
-  template <class Own>
-  [[nodiscard]] __forceinline__ Block gather(const Own& own, int block) const {
+  [[nodiscard]] __forceinline__ Block gather(const OwnRows& own, int block) const {
+    Run<Element, 2> pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Element* first = at(tile::greater(own.rows[i % 2], 0), Block::column(0));
+      pairs[i] = *reinterpret_cast<const Run<Element, 2>*>(first + kBlock * block + i / 2 * 8);
+    }
+    return Block::of([&](int i) { return own.row(i) >= 0 ? widen(pairs[i / 2].values[i % 2]) : 0; });
+  }
+  [[nodiscard]] __forceinline__ Block gather(const OwnColumns& own, int block) const {
     return Block::of([&](int i) {
-      const Element* first = at(tile::greater(own.row(i), 0), kBlock * block + Own::channel(0));
-      const float value = widen(first[Own::channels_from_first(i)]);
+      const Element* first = at(tile::greater(own.row(i), 0), kBlock * block + Block::row(0));
+      const float value = widen(first[8 * Block::own_row(i)]);
       return own.row(i) >= 0 ? value : 0.0F;
     });
   }
-  template <class Own>
-  __forceinline__ void scatter(const Own& own, int block, const Block& values) const {
+
+  __forceinline__ void scatter(const OwnRows& own, int block, const Block& values) const {
+    if constexpr (sizeof(Element) == 2) {
+      write(own, block, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        tile::store_global_if(own.row(i) >= 0, at(own.row(i), Block::column(0)) + kBlock * block + i / 4 * 8, tile::bits_of(values[i]), tile::bits_of(values[i + 1]));
+      }
+    }
+  }
+  __forceinline__ void scatter(const OwnColumns& own, int block, const Block& values) const {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      Element* first = at(own.row(i), kBlock * block + Own::channel(0));
-      if (own.row(i) >= 0) narrow(first[Own::channels_from_first(i)], values[i]);
+      Element* first = at(own.row(i), kBlock * block + Block::row(0));
+      if (own.row(i) >= 0) narrow(first[8 * Block::own_row(i)], values[i]);
     }
   }
 

@@ -7,7 +7,7 @@
 // There is one ring. A stage is full once its tiles have landed and each lane of the loader has
 // copied its part of the factors. It is empty once each consumer warp has written O over its V.
 //
-// Registers: 40 + 2 x 232, or 24 + 2 x 240 for the widest keys. Shared memory: config.h.
+// Registers: 40 + 2 x 232. Shared memory: config.h.
 #pragma once
 
 #include "delta_rule/scan_consumer.cuh"
@@ -17,7 +17,7 @@ namespace treadle::delta_rule {
 
 template <class Element, Config kConfig, Scan kScan>
 __forceinline__ void scan(const ScanParameters& parameters) {
-  constexpr int kConsumerRegisters = kConfig.key_size > 192 ? 240 : 232;
+  constexpr int kConsumerRegisters = 232;
   const ScanWork work = ScanWork::of(parameters, is_reverse(kScan));
   if (!work.exists) return;
 

@@ -82,26 +82,36 @@ class ScanConsumer {
     const ScanFactors& factors = stage.factors();
     Sums erased;
     Sums output;
+    // The widest state leaves registers for one of the two at a time.
+    constexpr bool kReadsApart = kOutputs && kKeySize > 192;
     with_state(turn, [&](const Part& part, int first) {
       multiply_part(erased, part, first, stage.erasers());
-      if constexpr (kOutputs) multiply_part(output, part, first, stage.queries());
+      if constexpr (kOutputs && !kReadsApart) multiply_part(output, part, first, stage.queries());
     });
     tile::pin(erased);
-    if constexpr (kOutputs) tile::pin(output);
-    Operand residuals = load_values(stage);
-    decay(factors);
+    if constexpr (kOutputs && !kReadsApart) tile::pin(output);
 
+    Operand residuals = load_values(stage);
 #pragma unroll
     for (int block = 0; block < kChunkBlocks; ++block) {
       Pack& residual = block_of(residuals, block);
-      residual =
-          Pack::of(residual.widen() * Block::by_column(factors.write + kBlock * block) -
-                   block_of(erased, block) * Block::by_column(factors.erase + kBlock * block));
+      residual = Pack::of(residual.widen() * Block::by_column(factors.write + kBlock * block) - block_of(erased, block) * Block::by_column(factors.erase + kBlock * block));
       if constexpr (saves(kScan)) save_residual(residual, block, turn);
-      if constexpr (kOutputs)
-        block_of(output, block) =
-            block_of(output, block) * Block::by_column(factors.read + kBlock * block);
     }
+    if constexpr (kReadsApart) {
+      tile::pin(residuals);
+      tile::pin(state_);
+      with_state(turn, [&](const Part& part, int first) { multiply_part(output, part, first, stage.queries()); });
+      tile::pin(output);
+    }
+    if constexpr (kOutputs) {
+#pragma unroll
+      for (int block = 0; block < kChunkBlocks; ++block) {
+        Block& sums = block_of(output, block);
+        sums = sums * Block::by_column(factors.read + kBlock * block);
+      }
+    }
+    decay(factors);
 
     tile::pin(residuals);
     tile::pin(state_);

@@ -17,42 +17,38 @@ using support::concat;
 constexpr int kMostValueSize = 256;
 
 struct Named {
-  const char* name;
+  std::string name;
   const Operand* tensor;
 };
 
+void add_rows(std::vector<Named>& all, const graph::DeltaRuleOperands& tensors, const std::string& suffix) {
+  const auto add = [&](const char* name, const Operand& tensor) {
+    if (tensor.dims[3] > 1) all.push_back({name + suffix, &tensor});
+  };
+  add("q", tensors.q);
+  add("k", tensors.k);
+  add("v", tensors.v);
+  add("beta", tensors.beta);
+  if (tensors.decay) add("decay", *tensors.decay);
+  if (tensors.write) add("write", *tensors.write);
+}
+
 std::vector<Named> in_rows(const graph::DeltaRuleProblem& problem) {
-  std::vector<Named> all = {{"q", &problem.q}, {"k", &problem.k}, {"v", &problem.v}};
+  std::vector<Named> all;
+  add_rows(all, problem, "");
   if (problem.output) all.push_back({"the output", &*problem.output});
   return all;
 }
 
 std::vector<Named> in_rows(const graph::DeltaRuleBackwardProblem& problem) {
-  return {{"q", &problem.q},
-          {"k", &problem.k},
-          {"v", &problem.v},
-          {"the output's gradient", &problem.output_gradient},
-          {"q's gradient", &problem.gradients.q},
-          {"k's gradient", &problem.gradients.k},
-          {"v's gradient", &problem.gradients.v}};
+  std::vector<Named> all = {{"the output's gradient", &problem.output_gradient}};
+  add_rows(all, problem, "");
+  add_rows(all, problem.gradients, "'s gradient");
+  return all;
 }
 
 bool is_among(const std::vector<Named>& all, const Operand& operand) {
   return std::ranges::any_of(all, [&](const Named& one) { return one.tensor->id == operand.id; });
-}
-
-std::optional<std::string> decline_gates(const graph::DeltaRuleOperands& tensors,
-                                         const char* prefix) {
-  const auto given = [](const std::optional<Operand>& gate) { return gate ? &*gate : nullptr; };
-  const std::vector<Named> all = {
-      {"beta", &tensors.beta}, {"decay", given(tensors.decay)}, {"write", given(tensors.write)}};
-  for (const auto& [name, tensor] : all) {
-    if (tensor == nullptr || tensor->dims[3] == 1) continue;
-    if (tensor->strides[3] != 1 || tensor->strides[1] > delta_rule::kMostRowStride) {
-      return concat(prefix, name, " needs a last stride of 1, and rows at most 2^24 apart");
-    }
-  }
-  return std::nullopt;
 }
 
 std::optional<std::string> decline_shared(const graph::DeltaRule& problem,
@@ -75,14 +71,11 @@ std::optional<std::string> decline_shared(const graph::DeltaRule& problem,
     return "the batch has no tokens";
   for (const auto& [name, tensor] : rows) {
     const std::vector<std::int64_t>& strides = tensor->strides;
-    if (strides[3] != 1 || (strides[0] | strides[1] | strides[2]) % 8 != 0 ||
+    if (strides[3] != 1 || (strides[0] | strides[1] | strides[2]) % (16 / size_of(tensor->type)) != 0 ||
         strides[1] > delta_rule::kMostRowStride) {
-      return concat(
-          name,
-          " needs a last stride of 1, others that are multiples of 8, and rows at most 2^24 apart");
+      return name + " needs a last stride of 1, and rows on 16 bytes and at most 2^24 elements apart";
     }
   }
-  if (auto reason = decline_gates(problem, "")) return reason;
   const std::int64_t chunks = batch_of(problem).slots(delta_rule::kChunk);
   if (chunks > std::numeric_limits<int>::max() / kMostValueSize / problem.value_heads()) {
     return concat("the batch has up to ", chunks, " chunks for each of ", problem.value_heads(),
@@ -120,7 +113,7 @@ std::optional<std::string> decline(const graph::DeltaRuleBackwardProblem& proble
   if (gradient_layout(variant_of(problem).config, delta_rule::planes_for(group)).bytes > delta_rule::kMostSharedBytes) {
     return concat("a group of ", group, " value heads of these sizes overflows shared memory; one of up to 4 would fit");
   }
-  return decline_gates(problem.gradients, "the gradient of ");
+  return std::nullopt;
 }
 
 bool is_in_rows(const graph::DeltaRuleProblem& problem, const Operand& operand) {
