@@ -187,7 +187,8 @@ struct alignas(16) SharedBlock {
   __forceinline__ void store_left(const Block& block) {
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
-      *reinterpret_cast<tile::Floats<4>*>(&values[32 * i + 4 * lane()]) = {block[i], block[i + 2], block[i + 1], block[i + 3]};
+      *reinterpret_cast<tile::Floats<4>*>(&values[32 * i + 4 * lane()]) = {
+          block[i], block[i + 2], block[i + 1], block[i + 3]};
     }
   }
   [[nodiscard]] __forceinline__ Block load_left() const {
@@ -241,13 +242,19 @@ struct Packed {
     tile::load_matrices(packed.words, side == Side::kLeft ? address.down : address.along);
     return side == Side::kLeft ? packed : packed.crossed();
   }
-  static __forceinline__ Packed load_transposed(const BlockAddress& address, Side side = Side::kLeft) {
+  static __forceinline__ Packed load_transposed(const BlockAddress& address,
+                                                Side side = Side::kLeft) {
     Packed packed;
-    tile::load_matrices_transposed(packed.words, side == Side::kLeft ? address.along : address.down);
+    tile::load_matrices_transposed(packed.words,
+                                   side == Side::kLeft ? address.along : address.down);
     return side == Side::kLeft ? packed : packed.crossed();
   }
-  __forceinline__ void store(const BlockAddress& address) const { tile::store_matrices(address.down, words); }
-  __forceinline__ void store_transposed(const BlockAddress& address) const { tile::store_matrices_transposed(address.along, words); }
+  __forceinline__ void store(const BlockAddress& address) const {
+    tile::store_matrices(address.down, words);
+  }
+  __forceinline__ void store_transposed(const BlockAddress& address) const {
+    tile::store_matrices_transposed(address.along, words);
+  }
 
   // Global memory.
   static __forceinline__ Packed read(const u32* block) {
@@ -259,19 +266,25 @@ struct Packed {
   }
 
  private:
-  [[nodiscard]] __forceinline__ Packed crossed() const { return {words[0], words[2], words[1], words[3]}; }
+  [[nodiscard]] __forceinline__ Packed crossed() const {
+    return {words[0], words[2], words[1], words[3]};
+  }
 };
 
 /// One of an array of packed blocks.
 __forceinline__ BlockAddress packed_address(u32 blocks, int index, int own_lane = lane()) {
-  return BlockAddress::of(own_lane, [&](int row, int half) { return blocks + index * kPackedBytes + 16 * (16 * half + row); });
+  return BlockAddress::of(own_lane, [&](int row, int half) {
+    return blocks + index * kPackedBytes + 16 * (16 * half + row);
+  });
 }
 
 /// A block of a swizzled tile.
 template <class Tile>
-__forceinline__ BlockAddress tile_address(Tile tile, int row_block, int column_block, int own_lane = lane()) {
+__forceinline__ BlockAddress tile_address(Tile tile, int row_block, int column_block,
+                                          int own_lane = lane()) {
   return BlockAddress::of(own_lane, [&](int row, int half) {
-    return Tile::right_of(tile.chunk(row, 8 * half), kBlock * column_block) + row_block * kBlock * tile::kPanelRowBytes;
+    return Tile::right_of(tile.chunk(row, 8 * half), kBlock * column_block) +
+           row_block * kBlock * tile::kPanelRowBytes;
   });
 }
 

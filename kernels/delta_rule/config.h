@@ -90,7 +90,9 @@ inline constexpr int kScanThreads = 128 * (kScanConsumers + 1);
 struct ScanLayout {
   int erasers, keys, values, queries, scores, factors, stage_bytes;
 
-  [[nodiscard]] constexpr int stages() const { return tile::lesser(kMostSharedBytes / (stage_bytes + 16), 3); }
+  [[nodiscard]] constexpr int stages() const {
+    return tile::lesser(kMostSharedBytes / (stage_bytes + 16), 3);
+  }
   [[nodiscard]] constexpr int ring() const { return stages() * stage_bytes; }
   [[nodiscard]] constexpr int bytes() const { return ring() + 16 * stages(); }
 };
@@ -122,8 +124,8 @@ struct GradientLayout {
 
 inline constexpr int kGradientNoteBytes = 2048;
 
-/// The 16-bit numbers that make one sum of dQ or dK over a group of value heads. One is rounded once
-/// for each head. Two leave room for only one block on an SM.
+/// The 16-bit numbers that make one sum of dQ or dK over a group of value heads. One is rounded
+/// once for each head. Two leave room for only one block on an SM.
 constexpr int planes_for(int group) { return group > 4 ? 2 : 1; }
 
 constexpr GradientLayout gradient_layout(const Config& config, int planes) {

@@ -39,11 +39,18 @@ struct GradientSite {
   int own;
   int own_lane = lane();
 
-  /// Keeps what follows from the warp and the lane inside a loop. Hoisted, their addresses spill.
+  /// Keeps what follows from the heads, warp and lane inside a loop. Hoisted, their addresses
+  /// spill.
   __forceinline__ void forget_place() {
-    u32 warp = own;
-    tile::make_opaque(warp);
-    own = static_cast<int>(warp % kChunkBlocks);
+    const auto forget = [](i32& value) {
+      u32 bits = value;
+      tile::make_opaque(bits);
+      value = static_cast<i32>(bits);
+    };
+    forget(key_head);
+    forget(head);
+    forget(own);
+    own &= kChunkBlocks - 1;
     own_lane = tile::lane_index();
   }
 
@@ -59,16 +66,23 @@ struct GradientSite {
 
   // Blocks of steps by value columns.
   [[nodiscard]] __forceinline__ Pack output_gradient(int steps, int columns, Side side) const {
-    return Pack::load(tile_address(OutputTile{shared_at(kAt.output_gradient)}, steps, columns, own_lane), side);
+    return Pack::load(
+        tile_address(OutputTile{shared_at(kAt.output_gradient)}, steps, columns, own_lane), side);
   }
   [[nodiscard]] __forceinline__ Pack residual_gradient(int steps, int columns, Side side) const {
     return transposed_at(kAt.residual_gradients, columns * kChunkBlocks + steps, side);
   }
-  [[nodiscard]] __forceinline__ Pack update(int steps, int columns, Side side) const { return transposed_at(kAt.updates, columns * kChunkBlocks + steps, side); }
+  [[nodiscard]] __forceinline__ Pack update(int steps, int columns, Side side) const {
+    return transposed_at(kAt.updates, columns * kChunkBlocks + steps, side);
+  }
 
   // The block of channels at hand, by value columns or by the warp's steps.
-  [[nodiscard]] __forceinline__ Pack state(int columns) const { return transposed_at(kAt.state, columns); }
-  [[nodiscard]] __forceinline__ Pack state_gradient(int columns, Side side) const { return transposed_at(kAt.state_gradient, columns, side); }
+  [[nodiscard]] __forceinline__ Pack state(int columns) const {
+    return transposed_at(kAt.state, columns);
+  }
+  [[nodiscard]] __forceinline__ Pack state_gradient(int columns, Side side) const {
+    return transposed_at(kAt.state_gradient, columns, side);
+  }
   [[nodiscard]] __forceinline__ Block q() const { return transposed_at(kAt.q, own).widen(); }
   [[nodiscard]] __forceinline__ Block k() const { return transposed_at(kAt.k, own).widen(); }
 
@@ -188,7 +202,8 @@ struct GradientSite {
   }
 
  private:
-  [[nodiscard]] __forceinline__ Pack transposed_at(int offset, int block, Side side = Side::kLeft) const {
+  [[nodiscard]] __forceinline__ Pack transposed_at(int offset, int block,
+                                                   Side side = Side::kLeft) const {
     return Pack::load_transposed(packed_address(shared_at(offset), block, own_lane), side);
   }
 };

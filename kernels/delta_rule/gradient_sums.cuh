@@ -43,14 +43,16 @@ struct KeySums {
       for (int block = 0; block < kConfig.key_blocks(); ++block)
         raw[block] = inputs.read(rows, block);
 #pragma unroll
-      for (int block = 0; block < kConfig.key_blocks(); ++block)
-        {
+      for (int block = 0; block < kConfig.key_blocks(); ++block) {
 #pragma unroll
-        for (int plane = 0; plane < kPlanes; ++plane) along = product(raw[block], Pack::load_transposed(address(block, plane), Side::kRight), along);
+        for (int plane = 0; plane < kPlanes; ++plane)
+          along = product(raw[block], Pack::load_transposed(address(block, plane), Side::kRight),
+                          along);
       }
       const Block norms = Block::by_row(
           site.own_part(is_query ? site.factors().query_norm : site.factors().key_norm));
-      along = row_sums(masked(along, [](int i) { return Block::is_on_diagonal(i); })) * norms * norms;
+      along =
+          row_sums(masked(along, [](int i) { return Block::is_on_diagonal(i); })) * norms * norms;
     }
     const Rows<Element> results = rows_in(parameters.gradients);
 #pragma unroll

@@ -149,7 +149,8 @@ class HeadGradients {
   /// Beta. One per head has had its activation.
   [[nodiscard]] __forceinline__ Block erase_inputs(int block) const {
     if constexpr (!kConfig.channel_erase) return by_step(site_.factors().beta);
-    return site_.erase_rows(problem().inputs).gather(site_.template update_rows<OwnColumns>(), block);
+    return site_.erase_rows(problem().inputs)
+        .gather(site_.template update_rows<OwnColumns>(), block);
   }
   [[nodiscard]] __forceinline__ Block erase_gate(const Block& inputs) const {
     return kConfig.channel_erase ? activate_beta(problem(), inputs) : inputs;
@@ -185,7 +186,9 @@ class HeadGradients {
       const auto below = [&](int i) { return counts(i) && Block::is_below_diagonal(i); };
       const auto above = [&](int i) { return counts(i) && Block::is_above_diagonal(i); };
       // Raw rows need no rounding.
-      const auto decayed = [&](const Block& raw) { return kConfig.channel_decay ? rounded(raw * by) : raw; };
+      const auto decayed = [&](const Block& raw) {
+        return kConfig.channel_decay ? rounded(raw * by) : raw;
+      };
       const Block keys = decayed(rows.k);
       sums.q = sums.q + by * product(keys, masked(pairs.query, below));
       sums.e = sums.e + by * product(keys, masked(pairs.erase, below));
@@ -221,17 +224,20 @@ class HeadGradients {
     const int own = site_.own;
     Trio sums = {};
     through = {};
-#pragma unroll
+#pragma unroll(kConfig.channel_decay ? 4 : 8)
     for (int columns = 0; columns < kConfig.value_blocks(); ++columns) {
       const Pack state = site_.state(columns);
       sums = {product(state, site_.output_gradient(own, columns, Side::kRight), sums.q),
               product(state, site_.residual_gradient(own, columns, Side::kRight), sums.e),
-              product(site_.state_gradient(columns, Side::kLeft), site_.update(own, columns, Side::kRight), sums.k)};
+              product(site_.state_gradient(columns, Side::kLeft),
+                      site_.update(own, columns, Side::kRight), sums.k)};
     }
 #pragma unroll
     for (int first = 0; first < kConfig.value_blocks(); first += kChunkBlocks) {
-      if (first + kChunkBlocks > kConfig.value_blocks() && first + own >= kConfig.value_blocks()) break;
-      through = product(site_.state(first + own), site_.state_gradient(first + own, Side::kRight), through);
+      if (first + kChunkBlocks > kConfig.value_blocks() && first + own >= kConfig.value_blocks())
+        break;
+      through = product(site_.state(first + own), site_.state_gradient(first + own, Side::kRight),
+                        through);
     }
     const StepFactors& of = site_.factors();
     return {sums.q * by_step(of.query_entry), sums.e * by_step(of.key_entry) * -1,
@@ -270,7 +276,8 @@ class HeadGradients {
       decay_gradient_.share(terms);
     } else {
       head_terms_ = {head_terms_.ending + terms.ending, head_terms_.leaving + terms.leaving,
-                     head_terms_.through + masked(terms.through, [](int i) { return Block::own_row(i) == i / 4; })};
+                     head_terms_.through +
+                         masked(terms.through, [](int i) { return Block::own_row(i) == i / 4; })};
     }
   }
 

@@ -154,7 +154,8 @@ class Preparer {
     using Values = Run<Element, 8>;
     using Writes = Run<typename ScalarOf<kConfig.write_type>::Scalar, 8>;
     const auto values = Rows<Element>::of(problem_.inputs.v, at_updates(chunk_, head_));
-    const auto writes = GateRows<kConfig.write_type>::of(problem_.inputs.write, at_updates(chunk_, head_));
+    const auto writes =
+        GateRows<kConfig.write_type>::of(problem_.inputs.write, at_updates(chunk_, head_));
     const int first_step = kBlock * own_ + lane() / 8;
     const i32 first_row = chunk_.update_row(kBlock * own_ + lane() / 2);
     values.template prefetch<kConfig.value_size>(first_row);
@@ -172,13 +173,17 @@ class Preparer {
 #pragma unroll
       for (int pass = 0; pass < 4; ++pass) {
         const int step = first_step + 4 * pass;
-        const auto gated = [&](int i) { return widen(raw[pass].values[i]) * widen(gates[pass].values[i]); };
+        const auto gated = [&](int i) {
+          return widen(raw[pass].values[i]) * widen(gates[pass].values[i]);
+        };
         Run<u32, 4> words;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          words.values[i] = step < chunk_.steps() ? tile::pack<Element>(gated(2 * i), gated(2 * i + 1)) : 0;
+          words.values[i] =
+              step < chunk_.steps() ? tile::pack<Element>(gated(2 * i), gated(2 * i + 1)) : 0;
         }
-        *reinterpret_cast<Run<u32, 4>*>(prepared_rows(prepared_.values, kConfig.value_size).at(step, column)) = words;
+        *reinterpret_cast<Run<u32, 4>*>(
+            prepared_rows(prepared_.values, kConfig.value_size).at(step, column)) = words;
       }
     }
   }
@@ -280,7 +285,8 @@ class Preparer {
       // Read beside the decay, so that the two wait for memory together.
       Block erase;
       if constexpr (kConfig.channel_erase) erase = erase_rows().gather(update_rows(), block);
-      auto runs = single_decays<Steps::kInRows>(decay.factors(decay_rows, decay.logits(decay_rows, block)));
+      auto runs =
+          single_decays<Steps::kInRows>(decay.factors(decay_rows, decay.logits(decay_rows, block)));
       Block q = Pack::load(tile_address(q_tile(), own_, block)).widen();
       Block k = Pack::load(tile_address(k_tile(), own_, block)).widen();
       Block e = k;
@@ -363,8 +369,8 @@ class Preparer {
 #pragma unroll
       for (int inner = 0; inner <= row; ++inner) {
         if (inner < own_) continue;
-        sums =
-            product(query_scores()[triangle_index(row, inner)].load_left(), inverse.blocks[inner], sums);
+        sums = product(query_scores()[triangle_index(row, inner)].load_left(),
+                       inverse.blocks[inner], sums);
       }
       prepared_rows(prepared_.scores, kChunk).write(output_rows(row), own_, sums);
     }
@@ -387,7 +393,8 @@ class Preparer {
     for (int row = 0; row < kChunkBlocks; ++row) {
       if (row < own_) continue;
       const Block exits = Block::by_column(factors().key_exit + kBlock * row);
-      erase_scores()[triangle_index(row, own_)].store_left(rounded(truncated(inverse.blocks[row]) * exits));
+      erase_scores()[triangle_index(row, own_)].store_left(
+          rounded(truncated(inverse.blocks[row]) * exits));
     }
   }
 
@@ -404,7 +411,8 @@ class Preparer {
         }
 #pragma unroll
         for (int row = 0; row <= inner; ++row) {
-          sums[row] = product(erase_scores()[triangle_index(inner, row)].load_left(), keys, sums[row]);
+          sums[row] =
+              product(erase_scores()[triangle_index(inner, row)].load_left(), keys, sums[row]);
         }
       }
 #pragma unroll

@@ -67,8 +67,8 @@ struct alignas(tile::lesser<int>(kCount * sizeof(Element), 16)) Run {
   Element values[kCount];
 };
 
-/// Rows start on 16 bytes. One of -1 reads as zeros, and is not written. Tiles and packed blocks need
-/// 16-bit elements.
+/// Rows start on 16 bytes. One of -1 reads as zeros, and is not written. Tiles and packed blocks
+/// need 16-bit elements.
 template <class Element>
 struct Rows {
   Element* data;
@@ -94,7 +94,8 @@ struct Rows {
       const Element* first = at(tile::greater(own.rows[i % 2], 0), Block::column(0));
       pairs[i] = *reinterpret_cast<const Run<Element, 2>*>(first + kBlock * block + i / 2 * 8);
     }
-    return Block::of([&](int i) { return own.row(i) >= 0 ? widen(pairs[i / 2].values[i % 2]) : 0; });
+    return Block::of(
+        [&](int i) { return own.row(i) >= 0 ? widen(pairs[i / 2].values[i % 2]) : 0; });
   }
   [[nodiscard]] __forceinline__ Block gather(const OwnColumns& own, int block) const {
     return Block::of([&](int i) {
@@ -110,7 +111,9 @@ struct Rows {
     } else {
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
-        tile::store_global_if(own.row(i) >= 0, at(own.row(i), Block::column(0)) + kBlock * block + i / 4 * 8, tile::bits_of(values[i]), tile::bits_of(values[i + 1]));
+        tile::store_global_if(own.row(i) >= 0,
+                              at(own.row(i), Block::column(0)) + kBlock * block + i / 4 * 8,
+                              tile::bits_of(values[i]), tile::bits_of(values[i + 1]));
       }
     }
   }

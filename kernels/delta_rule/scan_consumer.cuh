@@ -32,7 +32,8 @@ class ScanConsumer {
  private:
   static constexpr int kKeySize = kConfig.key_size;
   /// A wider state leaves no registers for a whole rounded copy.
-  static constexpr int kPart = kKeySize <= kWideKeys ? kKeySize : 64;
+  static constexpr int kPart =
+      kKeySize <= kWideKeys ? kKeySize : (kKeySize > 192 && kScan == Scan::kOutputs ? 16 : 64);
   using Part = tile::RegisterTile<Element, kPart>;
   using Stage = ScanStage<Element, kConfig, kScan>;
   using Pack = Packed<Element>;
@@ -71,9 +72,12 @@ class ScanConsumer {
   }
 
   /// Issues sums += part * transpose(rows), or from the first channel sums = that.
-  static __forceinline__ void multiply_part(Sums& sums, const Part& part, int first, typename Stage::KeyTile rows) {
-    const tile::SharedTile<Element, kChunk, kPart> columns = {rows.panel(first / 64)};
-    tile::issue_from_registers<kChunk, kPart / kBlock, Element, false>(sums.values, part.values, columns, first > 0);
+  static __forceinline__ void multiply_part(Sums& sums, const Part& part, int first,
+                                            typename Stage::KeyTile rows) {
+    const tile::SharedTile<Element, kChunk, kPart> columns = {rows.panel(first / 64) +
+                                                              first % 64 * 2};
+    tile::issue_from_registers<kChunk, kPart / kBlock, Element, false>(sums.values, part.values,
+                                                                       columns, first > 0);
   }
 
   /// R = write V - erase (E S);  O = read (Q S) + P' R;  S = decay S + K'^T R.
@@ -82,27 +86,21 @@ class ScanConsumer {
     const ScanFactors& factors = stage.factors();
     Sums erased;
     Sums output;
-    // The widest state leaves registers for one of the two at a time.
-    constexpr bool kReadsApart = kOutputs && kKeySize > 192;
     with_state(turn, [&](const Part& part, int first) {
       multiply_part(erased, part, first, stage.erasers());
-      if constexpr (kOutputs && !kReadsApart) multiply_part(output, part, first, stage.queries());
+      if constexpr (kOutputs) multiply_part(output, part, first, stage.queries());
     });
     tile::pin(erased);
-    if constexpr (kOutputs && !kReadsApart) tile::pin(output);
+    if constexpr (kOutputs) tile::pin(output);
 
     Operand residuals = load_values(stage);
 #pragma unroll
     for (int block = 0; block < kChunkBlocks; ++block) {
       Pack& residual = block_of(residuals, block);
-      residual = Pack::of(residual.widen() * Block::by_column(factors.write + kBlock * block) - block_of(erased, block) * Block::by_column(factors.erase + kBlock * block));
+      residual =
+          Pack::of(residual.widen() * Block::by_column(factors.write + kBlock * block) -
+                   block_of(erased, block) * Block::by_column(factors.erase + kBlock * block));
       if constexpr (saves(kScan)) save_residual(residual, block, turn);
-    }
-    if constexpr (kReadsApart) {
-      tile::pin(residuals);
-      tile::pin(state_);
-      with_state(turn, [&](const Part& part, int first) { multiply_part(output, part, first, stage.queries()); });
-      tile::pin(output);
     }
     if constexpr (kOutputs) {
 #pragma unroll
@@ -209,7 +207,9 @@ class ScanConsumer {
 
   __forceinline__ void save_state(const Pack& state, int block, i32 turn) const {
     const i64 strip = index(turn) * kConfig.key_blocks() + block;
-    if (has_values()) state.write(parameters_.saved.states + (strip * kConfig.value_blocks() + value_block()) * kPackedWords);
+    if (has_values())
+      state.write(parameters_.saved.states +
+                  (strip * kConfig.value_blocks() + value_block()) * kPackedWords);
   }
 
   __forceinline__ void save_residual(const Pack& residual, int block, i32 turn) const {

@@ -21,7 +21,8 @@ struct Named {
   const Operand* tensor;
 };
 
-void add_rows(std::vector<Named>& all, const graph::DeltaRuleOperands& tensors, const std::string& suffix) {
+void add_rows(std::vector<Named>& all, const graph::DeltaRuleOperands& tensors,
+              const std::string& suffix) {
   const auto add = [&](const char* name, const Operand& tensor) {
     if (tensor.dims[3] > 1) all.push_back({name + suffix, &tensor});
   };
@@ -58,8 +59,10 @@ std::optional<std::string> decline_shared(const graph::DeltaRule& problem,
     return "q, k and v are float32; it needs float16 or bfloat16";
   const delta_rule::Config config = variant_of(problem).config;
   const int key_step = config.key_size > delta_rule::kWideKeys ? 64 : delta_rule::kBlock;
-  if (config.key_size % key_step != 0 || config.key_size < 32 || config.key_size > delta_rule::kMostKeySize) {
-    return concat("the keys' head size is ", config.key_size, "; it needs a multiple of 16 from 32 to 128, 192 or 256");
+  if (config.key_size % key_step != 0 || config.key_size < 32 ||
+      config.key_size > delta_rule::kMostKeySize) {
+    return concat("the keys' head size is ", config.key_size,
+                  "; it needs a multiple of 16 from 32 to 128, 192 or 256");
   }
   if (config.value_size % delta_rule::kBlock != 0 || config.value_size > kMostValueSize) {
     return concat("the values' head size is ", config.value_size,
@@ -71,9 +74,11 @@ std::optional<std::string> decline_shared(const graph::DeltaRule& problem,
     return "the batch has no tokens";
   for (const auto& [name, tensor] : rows) {
     const std::vector<std::int64_t>& strides = tensor->strides;
-    if (strides[3] != 1 || (strides[0] | strides[1] | strides[2]) % (16 / size_of(tensor->type)) != 0 ||
+    if (strides[3] != 1 ||
+        (strides[0] | strides[1] | strides[2]) % (16 / size_of(tensor->type)) != 0 ||
         strides[1] > delta_rule::kMostRowStride) {
-      return name + " needs a last stride of 1, and rows on 16 bytes and at most 2^24 elements apart";
+      return name +
+             " needs a last stride of 1, and rows on 16 bytes and at most 2^24 elements apart";
     }
   }
   const std::int64_t chunks = batch_of(problem).slots(delta_rule::kChunk);
@@ -110,8 +115,10 @@ std::optional<std::string> decline(const graph::DeltaRuleProblem& problem, Devic
 std::optional<std::string> decline(const graph::DeltaRuleBackwardProblem& problem, Device device) {
   if (auto reason = decline_shared(problem, in_rows(problem), device)) return reason;
   const int group = problem.value_heads() / problem.key_heads();
-  if (gradient_layout(variant_of(problem).config, delta_rule::planes_for(group)).bytes > delta_rule::kMostSharedBytes) {
-    return concat("a group of ", group, " value heads of these sizes overflows shared memory; one of up to 4 would fit");
+  if (gradient_layout(variant_of(problem).config, delta_rule::planes_for(group)).bytes >
+      delta_rule::kMostSharedBytes) {
+    return concat("a group of ", group,
+                  " value heads of these sizes overflows shared memory; one of up to 4 would fit");
   }
   return std::nullopt;
 }

@@ -13,13 +13,14 @@ using delta_rule::kChunk;
 constexpr std::size_t kPartAlignment = 256;
 
 // A cut runs about three times the products, and so pays only where most SMs would be idle. Each
-// SM gets one warpgroup's work: on an H200, with 8 heads of 128 over 32768 tokens, twice the segments
-// take a tenth longer. The host knows only a packed batch's mean length.
+// SM gets one warpgroup's work: on an H200, with 8 heads of 128 over 32768 tokens, twice the
+// segments take a tenth longer. The host knows only a packed batch's mean length.
 std::int64_t choose_segment_chunks(const graph::DeltaRule& problem, int sm_count) {
   constexpr std::int64_t kLeastSegments = 4;
   constexpr std::int64_t kLeastChunks = 16;
   if (problem.is_batch_invariant) return 0;
-  const std::int64_t blocks = problem.sequences() * problem.value_heads() * tile::panel_count(problem.value_size());
+  const std::int64_t blocks =
+      problem.sequences() * problem.value_heads() * tile::panel_count(problem.value_size());
   const std::int64_t chunks =
       tile::ceil_div(problem.k.dims[0] * problem.k.dims[1], problem.sequences() * kChunk);
   const std::int64_t segments = std::min(sm_count / blocks, chunks / kLeastChunks);
