@@ -224,7 +224,7 @@ class HeadGradients {
     const int own = site_.own;
     Trio sums = {};
     through = {};
-#pragma unroll(kConfig.channel_decay ? 4 : 8)
+#pragma unroll(kConfig.channel_decay ? 2 : 8)
     for (int columns = 0; columns < kConfig.value_blocks(); ++columns) {
       const Pack state = site_.state(columns);
       sums = {product(state, site_.output_gradient(own, columns, Side::kRight), sums.q),

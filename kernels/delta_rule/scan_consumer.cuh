@@ -33,7 +33,7 @@ class ScanConsumer {
   static constexpr int kKeySize = kConfig.key_size;
   /// A wider state leaves no registers for a whole rounded copy.
   static constexpr int kPart =
-      kKeySize <= kWideKeys ? kKeySize : (kKeySize > 192 && kScan == Scan::kOutputs ? 16 : 64);
+      kKeySize <= kWideKeys ? kKeySize : (kKeySize > 192 && uses_queries(kScan) ? 16 : 64);
   using Part = tile::RegisterTile<Element, kPart>;
   using Stage = ScanStage<Element, kConfig, kScan>;
   using Pack = Packed<Element>;
