@@ -77,7 +77,8 @@ struct Config {
   [[nodiscard]] constexpr int spare_registers() const {
     const int scaling = !scales_sums() ? 0 : scale_size() == 2 ? 44 : 28;
     const int operands = uses_wgmma ? 36 : 6 * warp_tiles() + 4 * row_blocks + scaling;
-    const int others = 40 + (is_grouped ? 16 : 0);
+    const int others =
+        40 + (is_grouped ? 16 : 0) + (folds_bias() ? 2 * warp_tiles() + 4 * row_blocks : 0);
     return tile::lesser(consumer_registers(), 224) - 4 * row_blocks * warp_tiles() - operands -
            others;
   }
