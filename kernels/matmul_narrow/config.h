@@ -34,13 +34,6 @@ struct Config {
   bool is_split;
   bool is_grouped, gathers, scatters;
   bool reads_once;
-  /// Stages that L2 is asked for at the start, and those beyond the ring that it is asked for
-  /// later.
-  int first_prefetches, lookahead;
-  /// The consumers first run once on nothing, which fetches their code while the first stage loads.
-  bool rehearses;
-  /// Of the two runs of FP4 in a slice, those whose pairs are looked up in shared memory.
-  int lookups;
   /// Only if it `scales_weights`. Then each warp has one tile, and the whole depth of a stage.
   bool uses_wgmma;
   /// What a block takes at a time: blocks of rows, by tiles of each view of B.
@@ -124,16 +117,10 @@ struct Config {
   [[nodiscard]] constexpr int round_rows() const { return kBlockRows * round_blocks; }
   [[nodiscard]] constexpr int sum_pitch() const { return lines() + (reads_whole_runs() ? 8 : 4); }
   [[nodiscard]] constexpr int sums_at() const { return stages * stage_bytes(); }
-  /// A rehearsal reads the sums' place as one more stage.
   [[nodiscard]] constexpr int table_at() const {
-    return sums_at() +
-           tile::greater(4 * addends() * round_rows() * sum_pitch(), rehearses ? stage_bytes() : 0);
+    return sums_at() + 4 * addends() * round_rows() * sum_pitch();
   }
-  /// Each byte's pair of FP4 weights, once for each lane, in the first half of 256 bytes.
-  [[nodiscard]] constexpr int pairs_at() const { return tile::round_up(table_at() + 4 * 256, 128); }
-  [[nodiscard]] constexpr int barriers_at() const {
-    return pairs_at() + (lookups > 0 ? 256 * 256 : 0);
-  }
+  [[nodiscard]] constexpr int barriers_at() const { return table_at() + 4 * 256; }
   [[nodiscard]] constexpr int shared_bytes() const { return barriers_at() + 32 * kMostStages; }
 };
 

@@ -63,23 +63,13 @@ class StageReader {
         const int code = first + own.thread();
         if (code < 256) shared_at<u32>(kConfig.table_at() + 4 * code) = Wide::value_of_scale(code);
       }
-      if constexpr (kConfig.lookups > 0) {
-        for (int byte = own.thread(); byte < 256; byte += kConfig.consumer_threads()) {
-          const u32 pair = Wide::pair_of_nibbles(byte);
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            shared_at<Words<4>>(kConfig.pairs_at() + 256 * byte +
-                                16 * ((i + byte) & 7)) = {{pair, pair, pair, pair}};
-          }
-        }
-      }
       Own::sync();
     }
   }
 
   template <class Item>
   __forceinline__ StageReader(const Parameters& p, const Item& item, const Own& own)
-      : lines_(p.scales), slice_(own.slice()), lane_bytes_(4 * own.lane) {
+      : lines_(p.scales), slice_(own.slice()) {
     const int quad_lane = own.lane % 4;
     const int byte = slice_ * kSliceBytes + (kWordsAreApart ? 4 : 8) * quad_lane;
     weights_ = own.line() * kLineBytes + (byte ^ 16 * own.tile_line());
@@ -126,22 +116,11 @@ class StageReader {
 
   /// Writes every other register, as a product's operand has them for one line.
   template <bool kHasLargeScales = false>
-  __forceinline__ void widen_run(u32* weights, const Words<2>& words, int run, u32 scale) const {
+  static __forceinline__ void widen_run(u32* weights, const Words<2>& words, int run, u32 scale) {
 #pragma unroll
     for (int first = 0; first < 4; first += Wide::kPairs) {
-      const u32 word = words.values[run + first / 2];
       u32 pairs[Wide::kPairs];
-      if (run >= kConfig.lookups) {
-        Wide::template weights<kHasLargeScales>(pairs, word, scale);
-      } else if constexpr (kConfig.lookups > 0) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const u32 place = tile::pick_bytes(word, lane_bytes_, 0x7704 + 16 * j);
-          // In this order the base and the constant both go into the load.
-          pairs[j] = (&shared_at<u32>(place))[kConfig.pairs_at() / 4];
-        }
-        Wide::template finish_nibbles<kHasLargeScales>(pairs, scale);
-      }
+      Wide::template weights<kHasLargeScales>(pairs, words.values[run + first / 2], scale);
 #pragma unroll
       for (int j = 0; j < Wide::kPairs; ++j) weights[2 * (first + j)] = pairs[j];
     }
@@ -150,7 +129,6 @@ class StageReader {
  private:
   const ScaleLines& lines_;
   int slice_;
-  u32 lane_bytes_;
   /// Bytes by which this lane's lines of scales start after a word.
   int ragged_ = 0;
   // Places in a stage.

@@ -23,7 +23,6 @@ class Epilogue {
                            const Item<kBatchDims>& item, const Own& own)
       : p_(p), operands_(operands), item_(item), own_(own) {
     if constexpr (kConfig.loads_early) {
-      if (kConfig.rehearses && item.row == item.row_end) return;
 #pragma unroll
       for (int i = 0; i < kUnits; ++i) load(early_[i], 0, i);
     }
@@ -144,7 +143,7 @@ class Epilogue {
   const pointwise::Operand* operands_;
   const Item<kBatchDims>& item_;
   Own own_;
-  Unit early_[kUnits] = {};
+  Unit early_[kUnits];
 };
 
 }  // namespace treadle::narrow

@@ -44,29 +44,6 @@ __forceinline__ tile::Ring<kConfig.stages> reordered() {
   return ring<kConfig>()[1];
 }
 
-/// Without groups.
-template <Config kConfig, int kBatchDims>
-__forceinline__ Item<kBatchDims> item_at(const Parameters& p, i32 index) {
-  Item<kBatchDims> item;
-  item.row = p.row_items.remainder(index) * kConfig.rows();
-  item.row_end = p.rows;
-  i32 outer = p.row_items.divide(index);
-  item.column = p.column_items.remainder(outer) * kConfig.columns();
-  outer = p.column_items.divide(outer);
-#pragma unroll
-  for (int i = 0; i < kBatchDims; ++i) {
-    item.batch[i] = p.batch[i].remainder(outer);
-    outer = p.batch[i].divide(outer);
-  }
-  item.depth_begin = 0;
-  item.depth_end = p.depth;
-  if constexpr (kConfig.is_split) {
-    item.depth_begin = item.batch[kBatchDims - 1] * p.part_depth;
-    item.depth_end = tile::lesser(item.depth_begin + p.part_depth, p.depth);
-  }
-  return item;
-}
-
 template <Config kConfig, int kBatchDims, class Visit>
 requires(kConfig.is_grouped) __forceinline__ void for_each_item(const Parameters& p, Visit visit) {
   // Runs are read an item ahead. The table has room for one at every index below `p.items`.
@@ -92,7 +69,24 @@ template <Config kConfig, int kBatchDims, class Visit>
 requires(!kConfig.is_grouped) __forceinline__ void for_each_item(const Parameters& p, Visit visit) {
 #pragma unroll 1
   for (i32 index = tile::block_index(); index < p.items; index += tile::block_count()) {
-    visit(item_at<kConfig, kBatchDims>(p, index));
+    Item<kBatchDims> item;
+    item.row = p.row_items.remainder(index) * kConfig.rows();
+    item.row_end = p.rows;
+    i32 outer = p.row_items.divide(index);
+    item.column = p.column_items.remainder(outer) * kConfig.columns();
+    outer = p.column_items.divide(outer);
+#pragma unroll
+    for (int i = 0; i < kBatchDims; ++i) {
+      item.batch[i] = p.batch[i].remainder(outer);
+      outer = p.batch[i].divide(outer);
+    }
+    item.depth_begin = 0;
+    item.depth_end = p.depth;
+    if constexpr (kConfig.is_split) {
+      item.depth_begin = item.batch[kBatchDims - 1] * p.part_depth;
+      item.depth_end = tile::lesser(item.depth_begin + p.part_depth, p.depth);
+    }
+    visit(item);
   }
 }
 

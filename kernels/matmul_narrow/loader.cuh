@@ -38,14 +38,6 @@ class WeightLoader {
     }
   }
 
-  __forceinline__ void prefetch(i32 depth) const {
-#pragma unroll
-    for (const tile::RowBox& box : boxes_) {
-      tile::tma_prefetch(
-          map_, {depth >> (kConfig.is_packed() ? 2 : 1), 0, box.row, box.fine, box.coarse});
-    }
-  }
-
  private:
   const tile::TensorMap& map_;
   tile::RowBox boxes_[kConfig.products];
@@ -196,40 +188,6 @@ class ScaleLoader {
   u32 offsets_[kCopies];
 };
 
-/// Brings the first stages into L2 while the loaders start. Each of `threads` calls it.
-template <Config kConfig, int kBatchDims>
-__forceinline__ void prefetch_first_stages(const Parameters& p, u32 thread, int threads) {
-  const auto item = item_at<kConfig, kBatchDims>(p, tile::block_index());
-  constexpr int kPiece = 64;
-  const i32 row = item.row + thread / (kConfig.row_bytes() / kPiece);
-  const i32 depth = item.depth_begin + thread * kPiece % kConfig.row_bytes() / 2;
-  if (row < item.row_end && depth < p.depth) {
-    tile::prefetch(p.a.address + item.start_in(p.a.batch) + i64{row} * p.a.row_stride + 2 * depth);
-  }
-  const u32 line_bytes = p.depth >> kConfig.is_packed();
-  for (u32 i = thread; i < 2 * kConfig.lines(); i += threads) {
-    const int view = i / 2 < kConfig.columns() ? 0 : 1;
-    const i32 column = item.column + i / 2 % kConfig.columns();
-    if (column >= p.columns) continue;
-    if constexpr (kConfig.scale_size() == 1) {
-      const u32 first = item.depth_begin / kConfig.scale_depth() +
-                        (kConfig.scales_are_swizzled ? 4 * (i % 4) : 0);
-      tile::prefetch(p.scales.address + item.start_in(p.scales.batch) +
-                     scale_line_offset<kConfig>(p.scales, view, column) +
-                     (kConfig.scales_are_swizzled ? first * 128 : first + i % 2 * kPiece));
-    }
-    const i64 start =
-        item.start_in(p.b.batch) + (view == 0 ? p.b.view_offsets[0] : p.b.view_offsets[1]);
-    const u8* const line = p.b.address + 2 * (start + column * p.b.line_stride);
-#pragma unroll
-    for (int stage = 0; stage < kConfig.first_prefetches; ++stage) {
-      const u32 byte =
-          (item.depth_begin >> kConfig.is_packed()) + stage * kLineBytes + i % 2 * kPiece;
-      if (byte < line_bytes) tile::prefetch(line + byte);
-    }
-  }
-}
-
 template <Config kConfig, int kBatchDims>
 __forceinline__ void load_items(const Parameters& p, int warp) {
   // The last word of a ragged line's one-byte scales lies beyond the stage.
@@ -262,14 +220,6 @@ __forceinline__ void load_items(const Parameters& p, int warp) {
         copy.template operator()<false>();
       }
       tile::mbarrier_arrive_after_copies(full);
-      if constexpr (kConfig.lookahead > 0) {
-        // In bursts, so that memory is asked for longer pieces of each line.
-        const i32 ahead = depth + (warp + 1) * kConfig.stage_depth();
-        const bool is_due = static_cast<u32>(depth) / kConfig.stage_depth() % kConfig.lookahead ==
-                            kConfig.lookahead - 1;
-        if (is_due && warp < kConfig.lookahead && ahead < item.depth_end && tile::elect_one())
-          weights.prefetch(ahead);
-      }
       at.advance();
     }
   });

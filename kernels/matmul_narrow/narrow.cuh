@@ -24,7 +24,7 @@ __forceinline__ void multiply_items(const Parameters& p, const pointwise::Operan
   using Writer = Epilogue<kConfig, Program>;
   StageReader<kConfig>::fill_table(own);
   tile::RingPosition<kConfig.stages> at;
-  const auto multiply_item = [&](const auto& item) {
+  for_each_item<kConfig, Writer::kBatchDims>(p, [&](const auto& item) {
     const Writer epilogue(p, operands, item, own);
     Sums<kConfig> sums = {};
     if constexpr (kConfig.uses_wgmma) {
@@ -33,27 +33,7 @@ __forceinline__ void multiply_items(const Parameters& p, const pointwise::Operan
       Products<kConfig>(p, item, own).sum(sums, at);
     }
     epilogue.write(sums);
-  };
-  if constexpr (kConfig.rehearses) {
-    // One step and no rows, on a stage past the ring whose wait passes at once. It must be the
-    // very instructions of the real items, so the compiler may not know which turn it is.
-    u32 is_real = 0;
-    tile::make_opaque(is_real);
-    at = {kConfig.stages, 1};
-#pragma unroll 1
-    for (i32 index = tile::block_index(); index < p.items; is_real = 1) {
-      auto item = item_at<kConfig, Writer::kBatchDims>(p, index);
-      if (is_real == 0) {
-        item.row = item.row_end;
-        item.depth_end = item.depth_begin;
-      }
-      multiply_item(item);
-      if (is_real == 0) at = {};
-      index += is_real * tile::block_count();
-    }
-  } else {
-    for_each_item<kConfig, Writer::kBatchDims>(p, multiply_item);
-  }
+  });
 }
 
 template <Config kConfig, class Program, int kOperands>
@@ -68,15 +48,9 @@ __forceinline__ void multiply(const Launch<kOperands>& parameters) {
     if constexpr (!kConfig.gathers) tile::prefetch_tensor_map(parameters.row_map);
   }
   if (warp == 1 && tile::elect_one()) {
-    tile::Ring<kConfig.stages + kConfig.rehearses>{ring<kConfig>().address}.initialise(
-        kConfig.teams * kSlices, kLoaderThreads + 1);
+    ring<kConfig>().initialise(kConfig.teams * kSlices, kLoaderThreads + 1);
     if constexpr (kConfig.uses_wgmma) reordered<kConfig>().initialise(1, kLoaderThreads / 32);
     tile::fence_mbarrier_init();
-  }
-  if constexpr (kConfig.first_prefetches > 0) {
-    if (warp >= 4)
-      prefetch_first_stages<kConfig, kBatchDims>(parameters, thread - kLoaderThreads,
-                                                 kConfig.threads() - kLoaderThreads);
   }
   tile::sync_block();
   tile::wait_for_previous_grid();

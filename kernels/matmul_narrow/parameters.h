@@ -29,7 +29,6 @@ struct Activations {
 
 /// Reached through a map of tile/row_window.h, so all counts are of 16-bit units.
 struct WeightLines {
-  const u8* address;
   i64 line_stride;
   i64 view_offsets[2];
   BatchStrides batch;

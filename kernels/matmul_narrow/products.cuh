@@ -80,7 +80,7 @@ class Products {
       u32 all = 0;
 #pragma unroll
       for (const auto& two : scales) all |= two[0] | two[1];
-      if (tile::any_lane(Wide::is_large(all)) && stage != kConfig.sums_at()) [[unlikely]] {
+      if (tile::any_lane(Wide::is_large(all))) [[unlikely]] {
         return add_runs<kTiles, true>(sums, stage, depth, words, scales);
       }
     }
@@ -99,8 +99,7 @@ class Products {
         const auto eight =
             shared_at<Words<4>>(stage + rows_[run] + block * kBlockRows * tile::kPanelRowBytes);
         rows[block] = eight;
-        if (kConfig.is_packed() && run >= kConfig.lookups)
-          Wide::follow_nibbles(rows[block].values, eight.values);
+        if constexpr (kConfig.is_packed()) Wide::follow_nibbles(rows[block].values, eight.values);
       }
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {

@@ -52,7 +52,7 @@ struct Widen {
       }
     } else if constexpr (kConfig.weights == Weights::kE2M1) {
       spread_nibbles(pairs, word);
-      finish_nibbles<kHasLargeScales>(pairs, scale);
+      scale_nibbles<kHasLargeScales>(pairs, scale);
     } else if constexpr (kConfig.weights == Weights::kInt8 || kConfig.weights == Weights::kUInt8) {
       pairs[0] = integers(word, 0x4140);
       pairs[1] = integers(word, 0x4342);
@@ -63,28 +63,6 @@ struct Widen {
   }
 
   static __forceinline__ bool is_large(u32 scale) { return static_cast<i32>(scale) < 0; }
-
-  /// The two weights of a byte, as `finish_nibbles` takes them.
-  static __forceinline__ u32 pair_of_nibbles(u32 byte) {
-    u32 pairs[kPairs];
-    spread_nibbles(pairs, byte % 16 | byte / 16 << 16);
-    return pairs[0];
-  }
-
-  template <bool kHasLargeScales>
-  static __forceinline__ void finish_nibbles(u32 (&pairs)[kPairs], u32 scale) {
-#pragma unroll
-    for (u32& pair : pairs) {
-      if constexpr (kHasLargeScales) {
-        pair = multiply(pair, is_large(scale) ? kNibbleBias : kOne);
-        pair = multiply(pair, scale & ~kSigns);
-      } else {
-        if constexpr (kConfig.scales != Scales::kE4M3 && !kConfig.folds_bias())
-          pair = multiply(pair, kNibbleBias);
-        if constexpr (kConfig.scales_weights()) pair = multiply(pair, scale);
-      }
-    }
-  }
 
   /// Puts eight elements of A in the order of a packed word's pairs.
   static __forceinline__ void follow_nibbles(u32* pairs, const u32 (&eight)[4]) {
@@ -123,6 +101,21 @@ struct Widen {
                                          shift < 0 ? word >> -shift : word << shift);
       pairs[upper] = both & kKept;
       pairs[upper - kApart] = both << 4 * kApart & kKept;
+    }
+  }
+
+  template <bool kHasLargeScales>
+  static __forceinline__ void scale_nibbles(u32 (&pairs)[kPairs], u32 scale) {
+#pragma unroll
+    for (u32& pair : pairs) {
+      if constexpr (kHasLargeScales) {
+        pair = multiply(pair, is_large(scale) ? kNibbleBias : kOne);
+        pair = multiply(pair, scale & ~kSigns);
+      } else {
+        if constexpr (kConfig.scales != Scales::kE4M3 && !kConfig.folds_bias())
+          pair = multiply(pair, kNibbleBias);
+        if constexpr (kConfig.scales_weights()) pair = multiply(pair, scale);
+      }
     }
   }
 

@@ -128,16 +128,7 @@ def test_formats_with_ragged_edges(form: Format, dtype: torch.dtype) -> None:
 
 
 TILINGS = [
-    {
-        "rows": 16,
-        "columns": 112,
-        "teams": 2,
-        "parts": 2,
-        "stages": 2,
-        "prefetch": 2,
-        "rehearse": 1,
-        "lookahead": 2,
-    },
+    {"rows": 16, "columns": 112, "teams": 2, "parts": 2, "stages": 2},
     {"rows": 8, "columns": 16, "teams": 1, "parts": 1},
     {"rows": 24, "columns": 160, "teams": 3, "parts": 1},
     {"rows": 64, "columns": 96, "teams": 2, "parts": 3},
@@ -149,8 +140,8 @@ FP4_TILINGS = [
     {"wgmma": 1, "rows": 64, "columns": 128, "parts": 3},
     {"wgmma": 1, "rows": 8, "columns": 64, "parts": 1},
     {"wgmma": 1, "rows": 32, "columns": 192, "parts": 1},
-    {"rows": 16, "columns": 112, "wgmma": 0, "lookups": 1, "rehearse": 1},
-    {"rows": 8, "columns": 48, "wgmma": 0, "lookups": 2, "teams": 3},
+    {"rows": 16, "columns": 112, "wgmma": 0},
+    {"rows": 8, "columns": 48, "wgmma": 0, "teams": 3},
 ]
 
 

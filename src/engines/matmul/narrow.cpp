@@ -44,10 +44,6 @@ std::string text_of(const Config& config) {
       .add("gathers", config.gathers)
       .add("scatters", config.scatters)
       .add("reads_once", config.reads_once)
-      .add("first_prefetches", config.first_prefetches)
-      .add("lookahead", config.lookahead)
-      .add("rehearses", config.rehearses)
-      .add("lookups", config.lookups)
       .add("uses_wgmma", config.uses_wgmma)
       .add("row_blocks", config.row_blocks)
       .add("tiles", config.tiles)
@@ -116,7 +112,6 @@ class NarrowMatmul final : public Executable {
     Launch p = parameters_;
     weight_map_.encode(execution.addresses[b_], p.weight_map);
     row_map_.encode(execution.addresses[a_], p.row_map);
-    p.b.address = static_cast<const tile::u8*>(execution.addresses[b_]);
     p.a.address = static_cast<const tile::u8*>(execution.addresses[a_]);
     if (scales_ >= 0) p.scales.address = static_cast<const tile::u8*>(execution.addresses[scales_]);
     program_.bind(p.operands, execution);

@@ -175,7 +175,6 @@ narrow::ScaleLines scale_lines_of(const MatmulProblem& problem) {
 narrow::WeightLines weight_lines_of(const MatmulProblem& problem) {
   const int per_unit = 16 / bits_in(problem.b.type);
   return {
-      .address = nullptr,
       .line_stride = stride_of(problem.b, -1) / 2,
       .view_offsets = {problem.b_offsets.front() / per_unit, problem.b_offsets.back() / per_unit},
       .batch = batch_strides_of(problem.b, 2)};

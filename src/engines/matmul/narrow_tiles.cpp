@@ -216,14 +216,6 @@ NarrowTiling choose_narrow_tiling(const MatmulProblem& problem, int sm_count, Kn
     if (agrees(rows, config.rows()) && agrees(columns, config.columns()) &&
         agrees(teams, config.teams) && agrees(parts, tiling.parts) &&
         agrees(wgmma + 1, config.uses_wgmma ? 2 : 1)) {
-      if (!problem.groups) take_knob(knobs, "prefetch", config.first_prefetches, 0, 4);
-      take_knob(knobs, "lookahead", config.lookahead, 0, 4);
-      if (!problem.groups && !config.uses_wgmma)
-        take_knob(knobs, "rehearse", config.rehearses, 0, 1);
-      if (config.scales_weights() && !config.uses_wgmma)
-        take_knob(knobs, "lookups", config.lookups, 0, 2);
-      config.stages = std::min(config.stages, most_stages(config));
-      if (config.stages < 2) break;
       take_knob(knobs, "stages", config.stages, 2, most_stages(config));
       return tiling;
     }
