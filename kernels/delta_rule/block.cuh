@@ -226,8 +226,9 @@ struct Packed {
   static __forceinline__ Packed of(const Block& block) {
     Packed packed;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4; ++i) {
       packed.words[i] = tile::pack<Element>(block[2 * i], block[2 * i + 1]);
+    }
     return packed;
   }
   [[nodiscard]] __forceinline__ Block widen() const {

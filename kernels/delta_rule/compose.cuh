@@ -41,8 +41,9 @@ __forceinline__ void compose(const ComposeParameters& parameters) {
       tile::sync_block();
       rows[channel] = start;
 #pragma unroll
-      for (int i = 0; i < kComposeColumns; ++i)
+      for (int i = 0; i < kComposeColumns; ++i) {
         state.values[i] = transition[(first_column + i) * kKeySize];
+      }
       tile::sync_block();
       // Many loads are in flight at once, so that a turn seldom waits for memory.
       constexpr int kAtOnce = kKeySize <= kWideKeys ? kKeySize : 64;
@@ -50,23 +51,26 @@ __forceinline__ void compose(const ComposeParameters& parameters) {
       for (int part = 0; part < kKeySize; part += kAtOnce) {
         float weights[kAtOnce];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i)
+        for (int i = 0; i < kAtOnce; ++i) {
           weights[i] = transition[(kConfig.identity_column() + part + i) * kKeySize];
-          // Keeps the loads ahead of the sums.
+        }
+        // Keeps the loads ahead of the sums.
 #pragma unroll
         for (float& weight : weights) tile::pin(weight);
 #pragma unroll
         for (int from = 0; from < kAtOnce; ++from) {
           const Row row = rows[part + from];
 #pragma unroll
-          for (int i = 0; i < kComposeColumns; ++i)
+          for (int i = 0; i < kComposeColumns; ++i) {
             state.values[i] += weights[from] * row.values[i];
+          }
         }
       }
     }
 #pragma unroll
-    for (int i = 0; i < kComposeColumns; ++i)
+    for (int i = 0; i < kComposeColumns; ++i) {
       transition[(first_column + i) * kKeySize] = start.values[i];
+    }
   }
 }
 

@@ -36,13 +36,15 @@ class Gate {
 
   [[nodiscard]] __forceinline__ float read(i32 row) const {
     float value = 0;
-    if (exists() && row >= 0)
+    if (exists() && row >= 0) {
       with_data([&](auto* data) { value = widen(data[row * tensor_.row]); });
+    }
     return value;
   }
   __forceinline__ void write(i32 row, float value) const {
-    if (exists() && row >= 0)
+    if (exists() && row >= 0) {
       with_data([&](auto* data) { narrow(data[row * tensor_.row], value); });
+    }
   }
 
   /// Of dt_bias, whose rows are the channels.

@@ -139,12 +139,15 @@ struct GradientSite {
     v_rows(inputs).template prefetch<kConfig.value_size>(row);
     q_rows(inputs).template prefetch<kConfig.key_size>(chunk.query_row(step));
     k_rows(inputs).template prefetch<kConfig.key_size>(row);
-    if constexpr (kConfig.channel_decay)
+    if constexpr (kConfig.channel_decay) {
       decay_rows(inputs).template prefetch<kConfig.key_size>(chunk.decay_row(step));
-    if constexpr (kConfig.channel_erase)
+    }
+    if constexpr (kConfig.channel_erase) {
       erase_rows(inputs).template prefetch<kConfig.key_size>(row);
-    if constexpr (kConfig.channel_write)
+    }
+    if constexpr (kConfig.channel_write) {
       write_rows(inputs).template prefetch<kConfig.value_size>(row);
+    }
   }
 
   /// Starts to copy a block of channels of both states, Q and K. The next block's states go to L2.
@@ -187,14 +190,16 @@ struct GradientSite {
           (index * kConfig.value_blocks() + columns) * kChunkBlocks * kPackedWords;
       Pack residuals[kChunkBlocks];
 #pragma unroll
-      for (int steps = 0; steps < kChunkBlocks; ++steps)
+      for (int steps = 0; steps < kChunkBlocks; ++steps) {
         residuals[steps] = Pack::read(strip + steps * kPackedWords);
+      }
 #pragma unroll
       for (int steps = 0; steps < kChunkBlocks; ++steps) {
         Block sums = {};
 #pragma unroll
-        for (int inner = 0; inner <= steps; ++inner)
+        for (int inner = 0; inner <= steps; ++inner) {
           sums = product(residuals[inner], inverse[triangle_index(steps, inner)], sums);
+        }
         Pack::of(sums).store(
             packed_address(shared_at(kAt.updates), columns * kChunkBlocks + steps));
       }

@@ -19,8 +19,9 @@ struct KeySums {
   __forceinline__ void add(int block, Block terms) const {
     if (site.head != site.key_head * site.parameters.problem.group) {
 #pragma unroll
-      for (int plane = 0; plane < kPlanes; ++plane)
+      for (int plane = 0; plane < kPlanes; ++plane) {
         terms = terms + Pack::load(address(block, plane)).widen();
+      }
     }
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
@@ -40,14 +41,16 @@ struct KeySums {
     if (parameters.problem.normalizes) {
       const Rows<Element> inputs = rows_in(parameters.problem.inputs);
 #pragma unroll
-      for (int block = 0; block < kConfig.key_blocks(); ++block)
+      for (int block = 0; block < kConfig.key_blocks(); ++block) {
         raw[block] = inputs.read(rows, block);
+      }
 #pragma unroll
       for (int block = 0; block < kConfig.key_blocks(); ++block) {
 #pragma unroll
-        for (int plane = 0; plane < kPlanes; ++plane)
+        for (int plane = 0; plane < kPlanes; ++plane) {
           along = product(raw[block], Pack::load_transposed(address(block, plane), Side::kRight),
                           along);
+        }
       }
       const Block norms = Block::by_row(
           site.own_part(is_query ? site.factors().query_norm : site.factors().key_norm));
@@ -56,8 +59,9 @@ struct KeySums {
     }
     const Rows<Element> results = rows_in(parameters.gradients);
 #pragma unroll
-    for (int block = 0; block < kConfig.key_blocks(); ++block)
+    for (int block = 0; block < kConfig.key_blocks(); ++block) {
       results.write(rows, block, sum(block) - raw[block].widen() * along);
+    }
   }
 
  private:

@@ -43,8 +43,9 @@ class HeadGradients {
       if constexpr (kConfig.channel_decay) decay_gradient_.write(block, decay_);
     }
 
-    if constexpr (!kConfig.channel_erase)
+    if constexpr (!kConfig.channel_erase) {
       store_by_column(site_.own_part(site_.notes().erase), column_sums(erase_gradient_));
+    }
     if constexpr (!kConfig.channel_decay) {
       head_terms_.through =
           head_terms_.through * tile::fast_exp2(site_.factors().logarithm[kChunk - 1]);
@@ -74,19 +75,33 @@ class HeadGradients {
 
   __forceinline__ void write_value_gradients() const {
     const auto rows = site_.template update_rows<OwnRows>();
-    Block write = Block::by_row(site_.own_part(site_.factors().write));
+    const Block write = Block::by_row(site_.own_part(site_.factors().write));
     Block write_gradient = {};
-#pragma unroll 4
-    for (int columns = 0; columns < kConfig.value_blocks(); ++columns) {
-      const Block residual = site_.residual_gradient(site_.own, columns, Side::kLeft).widen();
-      const Block terms = residual * site_.v_rows(problem().inputs).read(rows, columns).widen();
-      if constexpr (kConfig.channel_write) {
-        write = site_.write_rows(problem().inputs).gather(rows, columns);
-        site_.write_rows(results()).scatter(rows, columns, terms);
-      } else {
-        write_gradient = write_gradient + terms;
+    // No load passes a store, so each round's loads come first and wait for memory together.
+    constexpr int kAtOnce = kConfig.channel_write ? 4 : 8;
+#pragma unroll
+    for (int first = 0; first < kConfig.value_blocks(); first += kAtOnce) {
+      const int count = tile::lesser(kAtOnce, kConfig.value_blocks() - first);
+      Pack values[kAtOnce];
+      Block writes[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        values[i] = site_.v_rows(problem().inputs).read(rows, first + i);
+        writes[i] = kConfig.channel_write
+                        ? site_.write_rows(problem().inputs).gather(rows, first + i)
+                        : write;
       }
-      site_.v_rows(results()).write(rows, columns, residual * write);
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        const Block residual = site_.residual_gradient(site_.own, first + i, Side::kLeft).widen();
+        const Block terms = residual * values[i].widen();
+        if constexpr (kConfig.channel_write) {
+          site_.write_rows(results()).scatter(rows, first + i, terms);
+        } else {
+          write_gradient = write_gradient + terms;
+        }
+        site_.v_rows(results()).write(rows, first + i, residual * writes[i]);
+      }
     }
     store_by_row(site_.own_part(site_.notes().write), row_sums(write_gradient));
   }
@@ -98,9 +113,8 @@ class HeadGradients {
     if constexpr (!kConfig.channel_erase) {
       const float gradient =
           site_.notes().erase[step] + (write.exists() ? 0 : site_.notes().write[step]);
-      site_.gate(results().beta)
-          .write(row,
-                 gradient * beta_slope(problem(), site_.gate(problem().inputs.beta).read(row)));
+      const float input = site_.gate(problem().inputs.beta).read(row);
+      site_.gate(results().beta).write(row, gradient * beta_slope(problem(), input));
     }
   }
 
@@ -234,8 +248,9 @@ class HeadGradients {
     }
 #pragma unroll
     for (int first = 0; first < kConfig.value_blocks(); first += kChunkBlocks) {
-      if (first + kChunkBlocks > kConfig.value_blocks() && first + own >= kConfig.value_blocks())
+      if (first + kChunkBlocks > kConfig.value_blocks() && first + own >= kConfig.value_blocks()) {
         break;
+      }
       through = product(site_.state(first + own), site_.state_gradient(first + own, Side::kRight),
                         through);
     }
@@ -271,8 +286,9 @@ class HeadGradients {
   __forceinline__ void keep(DecayTerms terms) {
     if constexpr (kConfig.channel_decay) {
 #pragma unroll
-      for (const float* whole : site_.notes().decays)
+      for (const float* whole : site_.notes().decays) {
         terms.through = terms.through * Block::by_row(whole);
+      }
       decay_gradient_.share(terms);
     } else {
       head_terms_ = {head_terms_.ending + terms.ending, head_terms_.leaving + terms.leaving,
@@ -300,8 +316,9 @@ __forceinline__ void gradients(const GradientParameters& parameters) {
   if (!piece.exists || piece.sequence.steps == 0) {
     constexpr int kEach = kChunkBlocks * kConfig.gate_sums();
     if (parameters.gate_sums == nullptr) return;
-    for (int i = tile::thread_index(); i < problem.group * kEach; i += kChunkThreads)
+    for (int i = tile::thread_index(); i < problem.group * kEach; i += kChunkThreads) {
       parameters.gate_sums[i64{first_index} * kEach + i] = 0;
+    }
     return;
   }
 
@@ -315,8 +332,9 @@ __forceinline__ void gradients(const GradientParameters& parameters) {
     HeadGradients<Element, kConfig, kPlanes>(site).run();
     if (member + 1 < problem.group) continue;
 #pragma unroll 1
-    for (int pass = 0; pass < 2; ++pass)
+    for (int pass = 0; pass < 2; ++pass) {
       KeySums<Element, kConfig, kPlanes>{site, pass == 0}.write();
+    }
   }
 }
 

@@ -120,8 +120,9 @@ class Preparer {
       GateRows<kConfig.decay_type>::of(inputs.decay, at_tokens(chunk_, head_))
           .template prefetch<kConfig.key_size>(chunk_.decay_row(step));
     }
-    if constexpr (kConfig.channel_erase)
+    if constexpr (kConfig.channel_erase) {
       erase_rows().template prefetch<kConfig.key_size>(chunk_.update_row(step));
+    }
   }
 
   /// One warp reads the gates that are per head, two steps to a lane.

@@ -33,8 +33,9 @@ __forceinline__ void scan(const ScanParameters& parameters) {
     if (warp == 0) ScanLoader<Element, kConfig, kScan>{parameters, work}.run();
   } else {
     tile::grow_registers<kConsumerRegisters>();
-    if (warp - 4 < 4 * parameters.consumers)
+    if (warp - 4 < 4 * parameters.consumers) {
       ScanConsumer<Element, kConfig, kScan>(parameters, work, warp - 4).run();
+    }
   }
 }
 

@@ -207,15 +207,17 @@ class ScanConsumer {
 
   __forceinline__ void save_state(const Pack& state, int block, i32 turn) const {
     const i64 strip = index(turn) * kConfig.key_blocks() + block;
-    if (has_values())
+    if (has_values()) {
       state.write(parameters_.saved.states +
                   (strip * kConfig.value_blocks() + value_block()) * kPackedWords);
+    }
   }
 
   __forceinline__ void save_residual(const Pack& residual, int block, i32 turn) const {
     const i64 strip = index(turn) * kConfig.value_blocks() + value_block();
-    if (has_values())
+    if (has_values()) {
       residual.write(parameters_.saved.residuals + (strip * kChunkBlocks + block) * kPackedWords);
+    }
   }
 
   /// Calls `use(register, place in memory)` for each of the thread's values of the state.

@@ -79,8 +79,9 @@ struct ScanLoader {
     if (chunk(turn).queries() == 0) return;
     for_each_consumer(stage, query_box(parameters.output, work.head, turn),
                       [&](const int(&at)[5], u32 address) {
-                        if (at[0] < kConfig.value_size)
+                        if (at[0] < kConfig.value_size) {
                           tile::tma_store(parameters.output.map, at, address);
+                        }
                       });
     tile::tma_store_commit();
   }

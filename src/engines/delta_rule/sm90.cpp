@@ -48,9 +48,10 @@ class Chunked final : public Executable {
       requests.insert(requests.end(), own.begin(), own.end());
       kernels_in_scan_ = own.size();
     }
-    if (kIsBackward)
+    if (kIsBackward) {
       requests.push_back(
           gradient_kernel(plan.variant, problem.value_heads() / problem.key_heads()));
+    }
     if (plan.has_gate_sums) requests.push_back(gate_sum_kernel(plan.variant));
     kernels_ = runtime::load_kernels(requests, device);
   }

@@ -55,8 +55,9 @@ bool is_among(const std::vector<Named>& all, const Operand& operand) {
 std::optional<std::string> decline_shared(const graph::DeltaRule& problem,
                                           const std::vector<Named>& rows, Device device) {
   if (auto reason = sm90::decline_device(device)) return reason;
-  if (problem.q.type == DataType::kFloat32)
+  if (problem.q.type == DataType::kFloat32) {
     return "q, k and v are float32; it needs float16 or bfloat16";
+  }
   const delta_rule::Config config = variant_of(problem).config;
   const int key_step = config.key_size > delta_rule::kWideKeys ? 64 : delta_rule::kBlock;
   if (config.key_size % key_step != 0 || config.key_size < 32 ||
@@ -68,10 +69,12 @@ std::optional<std::string> decline_shared(const graph::DeltaRule& problem,
     return concat("the values' head size is ", config.value_size,
                   "; it needs a multiple of 16 up to ", kMostValueSize);
   }
-  if (config.channel_erase && !config.channel_decay)
+  if (config.channel_erase && !config.channel_decay) {
     return "beta is per channel, so the decay must be too";
-  if (problem.q.dims[0] == 0 || problem.tokens() == 0 || problem.sequences() == 0)
+  }
+  if (problem.q.dims[0] == 0 || problem.tokens() == 0 || problem.sequences() == 0) {
     return "the batch has no tokens";
+  }
   for (const auto& [name, tensor] : rows) {
     const std::vector<std::int64_t>& strides = tensor->strides;
     if (strides[3] != 1 ||
