@@ -76,8 +76,9 @@ struct OpFacts {
   Domain domain;
 };
 
-/// Of an operation in the table.
+/// The operations that follow the table have no function, and take a value of any type.
 constexpr OpFacts facts_of(Op op) {
+  if (op >= Op::kInput) return {"", op >= Op::kCast ? 1 : 0, Domain::kChoice};
 #define TREADLE_X(name, function, arguments, domain, tangent) \
   {#function, arguments, Domain::domain},
   constexpr OpFacts kFacts[] = {TREADLE_OPERATIONS(TREADLE_X)};

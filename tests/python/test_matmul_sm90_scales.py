@@ -27,7 +27,7 @@ TILES = [
     tiles(2, 2, 48, swapped=1),
     tiles(2, 1, 192, share=1),
     tiles(2, 2, 64),
-    tiles(3, 1, 128),
+    tiles(3, 1, 64),
 ]
 
 
@@ -99,7 +99,7 @@ RESULTS = [FP8_ROWS, replace(MXFP8, values=E5M2, is_swizzled=True), MXFP4, NVFP4
     ("form", "knobs"),
     sample(
         list(itertools.product(RESULTS, [TILES[0], tiles(2, 2, 128, turns=1)])),
-        emulator=[(NVFP4, TILES[0]), (RESULTS[1], TILES[4])],
+        emulator=[(NVFP4, TILES[0]), (RESULTS[1], tiles(3, 1, 128))],
     ),
     ids=str,
 )

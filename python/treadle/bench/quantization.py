@@ -147,6 +147,10 @@ class Product:
     def with_scaled_mm(self, x: Any, weight: Any) -> Call:
         if (self.of_input, self.of_weight) != ("fp8 1x128", "fp8 128x128"):
             raise RefusedError("takes only FP8 in blocks of 1x128 by 128x128 here")
+        if weight.scales.shape[1] % 4:
+            raise RefusedError(
+                "reads the weight's scales as if they were padded to a multiple of 4"
+            )
         # It wants the input's scales by columns.
         scales = x.scales.T.contiguous().T, weight.scales.T
         return partial(torch._scaled_mm, x.values, weight.values.T, *scales, out_dtype=BF16)

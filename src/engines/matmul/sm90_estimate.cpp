@@ -98,10 +98,11 @@ double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& 
   const bool skips = c.grouping == matmul::Grouping::kRows && !c.swapped && !c.takes_turns;
   const double used =
       skips ? std::min((m + 32 * c.row_blocks) / (rows * c.cluster_rows()), 1.0) : 1;
-  // The card's power bounds the products, and what else draws on it slows them.
+  // In a long kernel the card's power bounds the products, and whatever else draws on it slows
+  // them.
   const double step =
       slowest({1.25 * row_blocks * c.columns * used / busy + (c.stages < 4 ? 0.5 : 0.3) * gathered +
-                   scaling + 0.0008 * from_l2,
+                   scaling + (waves > 2 ? 0.0008 * from_l2 : 0),
                copying, 0.38 * (row_blocks * (64 + c.columns) + c.stage_bytes() / 128.0),
                4.6e-05 * from_l2 * blocks / waves, 0.0089 * c.stage_bytes(), 120.0});
   const double memory = 0.00022 * 2 * batch * (m * k + n * k + m * n);
