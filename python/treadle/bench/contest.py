@@ -22,6 +22,11 @@ class RefusedError(Exception):
     """A peer lacks a feature that the row needs."""
 
 
+def not_a_peer(*_inputs: object) -> Call:
+    """Stand in for a peer that was asked for, but that the suite does not have."""
+    raise RefusedError("is not a peer in this suite")
+
+
 def admit(result: Result, entries: Entries, start: Callable[[Call], T]) -> dict[str, T]:
     """Start each contender's call. A peer that raises has refused; Treadle must not."""
     started = {}

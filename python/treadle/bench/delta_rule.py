@@ -15,7 +15,7 @@ from torch.nn import functional
 import treadle
 from treadle.bench import floor
 from treadle.bench.attention.speed import records_apply
-from treadle.bench.contest import Entries, Outputs, RefusedError, admit, relative_error
+from treadle.bench.contest import Entries, Outputs, RefusedError, admit, not_a_peer, relative_error
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule, make_timer, race
 
@@ -191,10 +191,6 @@ def random_work(seed: int) -> list[Work]:
     return works
 
 
-def _unfit(_inputs: Inputs) -> Call:
-    raise RefusedError("is not a peer in this suite")
-
-
 def compare(result: Result, ours: Outputs, peer: str, theirs: Outputs) -> None:
     """Allow each of the two its relative L2 error against the exact recurrence."""
     for name, value in ours.items():
@@ -210,7 +206,7 @@ def contest(result: Result, work: Work, args: argparse.Namespace, device: str) -
     ours = partial(work.with_treadle, engine=args.engine or None)
     ways: dict[str, Any] = {TREADLE: ours, "fla": work.with_fla, "torch": work.with_pytorch}
     peers = ["fla"] if args.peers is None else args.peers
-    entries: Entries = {x: partial(ways.get(x, _unfit), inputs) for x in [*peers, TREADLE]}
+    entries: Entries = {x: partial(ways.get(x, not_a_peer), inputs) for x in [*peers, TREADLE]}
     if work.tokens == 1:
         reference = work.with_pytorch(inputs)()
     else:

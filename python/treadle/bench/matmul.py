@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from treadle import _core
 from treadle.bench import pointwise
-from treadle.bench.contest import Entries, RefusedError, time_contenders
+from treadle.bench.contest import Entries, not_a_peer, time_contenders
 from treadle.bench.graphs import Handle, name_of, planned
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
@@ -189,10 +189,6 @@ def prologue_work(seed: int) -> list[Work]:
     return works
 
 
-def _unfit() -> Call:
-    raise RefusedError("is not a peer in this suite")
-
-
 def entries(work: Work, peers: Sequence[str], inputs: Sequence[Tensor]) -> Entries:
     ways = {
         TREADLE: work.with_treadle,
@@ -200,7 +196,7 @@ def entries(work: Work, peers: Sequence[str], inputs: Sequence[Tensor]) -> Entri
         "torch": work.with_pytorch,
         "compiled": work.compiled,
     }
-    return {x: partial(ways[x], inputs) if x in ways else _unfit for x in [TREADLE, *peers]}
+    return {x: partial(ways[x], inputs) if x in ways else not_a_peer for x in [TREADLE, *peers]}
 
 
 def _row(work: Work, args: argparse.Namespace, schedule: Schedule) -> Row:

@@ -15,7 +15,7 @@ from torch.nn import functional
 import treadle
 from treadle.bench import floor
 from treadle.bench.attention.speed import records_apply
-from treadle.bench.contest import Entries, RefusedError, relative_error, time_contenders
+from treadle.bench.contest import Entries, not_a_peer, relative_error, time_contenders
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
 
@@ -162,10 +162,6 @@ def random_work(seed: int) -> list[Work]:
     return works
 
 
-def _unfit() -> Call:
-    raise RefusedError("is not a peer in this suite")
-
-
 def entries(work: Work, peers: Sequence[str], inputs: Inputs) -> Entries:
     ways = {
         TREADLE: work.with_treadle,
@@ -173,7 +169,7 @@ def entries(work: Work, peers: Sequence[str], inputs: Inputs) -> Entries:
         "torch": work.with_pytorch,
         "compiled": work.compiled,
     }
-    return {x: partial(ways[x], inputs) if x in ways else _unfit for x in [TREADLE, *peers]}
+    return {x: partial(ways[x], inputs) if x in ways else not_a_peer for x in [TREADLE, *peers]}
 
 
 def time_fp8(result: Result, contenders: Entries, schedule: Schedule, device: str) -> None:

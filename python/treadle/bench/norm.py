@@ -15,7 +15,7 @@ import treadle
 from treadle import _core
 from treadle.bench import floor
 from treadle.bench.attention.speed import records_apply
-from treadle.bench.contest import Entries, Outputs, RefusedError, time_contenders
+from treadle.bench.contest import Entries, Outputs, not_a_peer, time_contenders
 from treadle.bench.graphs import Handle, name_of, planned
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
@@ -178,13 +178,9 @@ def random_work(seed: int) -> list[Work]:
     return works
 
 
-def _unfit() -> Call:
-    raise RefusedError("is not a peer in this suite")
-
-
 def entries(work: Work, peers: Sequence[str], inputs: Inputs) -> Entries:
     ways = {TREADLE: work.with_treadle, "torch": work.with_pytorch, "compiled": work.compiled}
-    return {x: partial(ways[x], inputs) if x in ways else _unfit for x in [TREADLE, *peers]}
+    return {x: partial(ways[x], inputs) if x in ways else not_a_peer for x in [TREADLE, *peers]}
 
 
 def _row(work: Work, args: argparse.Namespace, usual_peers: Sequence[str] = ("torch",)) -> Row:

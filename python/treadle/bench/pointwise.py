@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from treadle import _core
 from treadle.bench import floor
-from treadle.bench.contest import Entries, RefusedError, time_contenders
+from treadle.bench.contest import Entries, not_a_peer, time_contenders
 from treadle.bench.graphs import Handle, name_of, planned
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
@@ -136,17 +136,13 @@ def random_work(seed: int) -> list[Work]:
     return works
 
 
-def _unfit() -> Call:
-    raise RefusedError("is not a peer in this suite")
-
-
 def entries(work: Work, args: argparse.Namespace, inputs: Sequence[Tensor]) -> Entries:
     ways = {
         TREADLE: partial(work.with_treadle, inputs),
         "torch": partial(work.with_pytorch, inputs),
     }
     names = [TREADLE, *(["torch"] if args.peers is None else args.peers)]
-    return {name: ways.get(name, _unfit) for name in names}
+    return {name: ways.get(name, not_a_peer) for name in names}
 
 
 def _row(work: Work, args: argparse.Namespace) -> Row:

@@ -13,7 +13,7 @@ from torch import Tensor
 import treadle
 from treadle._quantized import arrays_of
 from treadle.bench import floor
-from treadle.bench.contest import Entries, RefusedError, relative_error, time_contenders
+from treadle.bench.contest import Entries, RefusedError, not_a_peer, relative_error, time_contenders
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
 
@@ -161,11 +161,9 @@ class Product:
             "cublas": self.in_bfloat16,
             "torch": self.with_scaled_mm,
         }
-        return {x: partial(ways[x], *operands) if x in ways else _unfit for x in [TREADLE, *peers]}
-
-
-def _unfit() -> Call:
-    raise RefusedError("is not a peer in this suite")
+        return {
+            x: partial(ways[x], *operands) if x in ways else not_a_peer for x in [TREADLE, *peers]
+        }
 
 
 def products(seed: int) -> list[Product]:

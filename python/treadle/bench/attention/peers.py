@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import treadle
 from treadle.bench.attention.work import Inputs
-from treadle.bench.contest import OUTPUT, Entries, Outputs, RefusedError
+from treadle.bench.contest import OUTPUT, Entries, Outputs, RefusedError, not_a_peer
 from treadle.bench.results import TREADLE
 from treadle.bench.timing import Call
 
@@ -172,10 +172,6 @@ def set_up(contender: Callable[[Inputs], Call], inputs: Inputs) -> Call:
     return step
 
 
-def _unfit(inputs: Inputs) -> Call:
-    raise RefusedError("is not a peer in this suite")
-
-
 def entries(
     inputs: Inputs,
     named: Sequence[str] | None,
@@ -186,5 +182,5 @@ def entries(
     peers = filter(_importable, usual) if named is None else named
     return {
         TREADLE: functools.partial(set_up, _treadle, inputs),
-        **{peer: functools.partial(set_up, ways.get(peer, _unfit), inputs) for peer in peers},
+        **{peer: functools.partial(set_up, ways.get(peer, not_a_peer), inputs) for peer in peers},
     }

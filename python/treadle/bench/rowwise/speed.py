@@ -5,7 +5,7 @@ from functools import partial
 from random import Random
 
 from treadle.bench import floor
-from treadle.bench.contest import Entries, RefusedError, time_contenders
+from treadle.bench.contest import Entries, not_a_peer, time_contenders
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.rowwise.work import AppendWork, MergeWork
 from treadle.bench.timing import Call, Schedule
@@ -45,10 +45,6 @@ def random_work(seed: int) -> tuple[list[AppendWork], list[MergeWork]]:
     return appends, merges
 
 
-def _unfit() -> Call:
-    raise RefusedError("is not a peer in this suite")
-
-
 def entries(work: Work, args: argparse.Namespace, device: str) -> Entries:
     """Each contender draws the same inputs for itself, since an append writes to them."""
     ways = {TREADLE: work.with_treadle, "torch": work.with_pytorch}
@@ -57,7 +53,7 @@ def entries(work: Work, args: argparse.Namespace, device: str) -> Entries:
         return partial(ways[name], **work.inputs(device, args.seed))
 
     names = [TREADLE, *(["torch"] if args.peers is None else args.peers)]
-    return {name: partial(set_up, name) if name in ways else _unfit for name in names}
+    return {name: partial(set_up, name) if name in ways else not_a_peer for name in names}
 
 
 def _row(work: Work, args: argparse.Namespace) -> Row:
