@@ -76,11 +76,10 @@ bool is_possible(const MatmulProblem& problem, const Config& config) {
   // The widest tiles leave no registers for an epilogue's inputs.
   const bool is_light = std::ssize(problem.epilogue.inputs) == config.products &&
                         problem.epilogue.reduced.empty() && block == 0;
+  if (is_light) return config.epilogue_registers() >= 40;
   // A last panel that overlaps keeps its sums for longer.
-  const bool overlaps = !config.swapped && right.span() % 32 != 0;
-  return config.epilogue_registers() >= (is_light                            ? 40
-                                         : overlaps && config.row_blocks > 1 ? 96
-                                                                             : 64);
+  const bool overlaps = !config.swapped && right.span() % 32 != 0 && config.row_blocks > 1;
+  return config.epilogue_registers() >= (overlaps ? 96 : 64);
 }
 
 int scale_run_of(const MatrixView& right, const Config& config) {
