@@ -14,13 +14,14 @@ namespace {
 using std::to_string;
 
 // TMA's limits: rows are contiguous and start on 16 bytes, and a stride has at most 40 bits.
-std::optional<std::string> decline_layout(const char* name, const graph::SequenceOperand& tensor) {
+std::optional<std::string> decline_layout(const char* name, const graph::SequenceOperand& tensor,
+                                          int widest) {
   const auto reason = [name](const std::string& text) { return name + text; };
   const std::int64_t size = tensor.dims[3];
   const int step = 16 / size_of(tensor.type);
   const std::string multiple = "; it must be a multiple of " + to_string(step);
-  if (size % step != 0 || size > 256 || size == 0) {
-    return reason(" has head size " + to_string(size) + multiple + " up to 256");
+  if (size % step != 0 || size > widest || size == 0) {
+    return reason(" has head size " + to_string(size) + multiple + " up to " + to_string(widest));
   }
   if (std::ranges::count(tensor.dims, 0) > 0) return std::nullopt;
   if (tensor.strides[3] != 1) {
@@ -49,16 +50,17 @@ std::optional<std::string> decline_tile_count(const char* name,
 
 }  // namespace
 
-std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device) {
+std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device,
+                                   int widest) {
   if (auto reason = decline_device(device)) return reason;
   if (problem.q.type != DataType::kFloat16 && problem.q.type != DataType::kBFloat16) {
     return std::string("q has type ") + name_of(problem.q.type) +
            "; it must be float16 or bfloat16";
   }
-  if (auto reason = decline_layout("q", problem.q)) return reason;
-  if (auto reason = decline_layout("k", problem.k)) return reason;
-  if (auto reason = decline_layout("v", problem.v)) return reason;
-  if (auto reason = decline_layout("output", problem.output)) return reason;
+  if (auto reason = decline_layout("q", problem.q, widest)) return reason;
+  if (auto reason = decline_layout("k", problem.k, widest)) return reason;
+  if (auto reason = decline_layout("v", problem.v, widest)) return reason;
+  if (auto reason = decline_layout("output", problem.output, widest)) return reason;
 
   const std::int64_t extent = std::max(problem.q_extent(), problem.kv_extent());
   if (extent >= attention::kUnbounded / 2) {
@@ -81,12 +83,13 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
 }
 
 std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
-                                            Device device) {
-  if (auto reason = decline(problem.forward, device)) return reason;
-  if (auto reason = decline_layout("output_gradient", problem.output_gradient)) return reason;
-  if (auto reason = decline_layout("q_gradient", problem.q_gradient)) return reason;
-  if (auto reason = decline_layout("k_gradient", problem.k_gradient)) return reason;
-  if (auto reason = decline_layout("v_gradient", problem.v_gradient)) return reason;
+                                            Device device, int widest) {
+  if (auto reason = decline(problem.forward, device, widest)) return reason;
+  if (auto reason = decline_layout("output_gradient", problem.output_gradient, widest))
+    return reason;
+  if (auto reason = decline_layout("q_gradient", problem.q_gradient, widest)) return reason;
+  if (auto reason = decline_layout("k_gradient", problem.k_gradient, widest)) return reason;
+  if (auto reason = decline_layout("v_gradient", problem.v_gradient, widest)) return reason;
   if (auto reason = ScoreFunction(problem.forward, ScoreFunction::Pass::kBackward).decline())
     return reason;
   return decline_tile_count("k", problem.forward, problem.k_gradient);

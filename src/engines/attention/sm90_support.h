@@ -9,9 +9,11 @@
 namespace treadle::engines::sm90 {
 
 /// Why the Hopper kernel cannot serve the problem, and what would work; nothing if it can.
-std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device);
+/// `widest` is the largest head size.
+std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device,
+                                   int widest = 256);
 
 std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
-                                            Device device);
+                                            Device device, int widest = 256);
 
 }  // namespace treadle::engines::sm90
