@@ -14,6 +14,10 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
                                    int widest = 256);
 
 std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
-                                            Device device, int widest = 256);
+                                            Device device, int widest);
+inline std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
+                                                   Device device) {
+  return decline_backward(problem, device, 256);
+}
 
 }  // namespace treadle::engines::sm90
