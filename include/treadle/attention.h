@@ -30,6 +30,14 @@ struct ScoreFunction {
   std::optional<Tensor> gradient = {};
 };
 
+/// The scales of an MXFP8 tensor (B, H, S, D): a float8_e8m0fnu for each run of 32 elements.
+struct BlockScales {
+  /// (B, H, S, ceil(D / 32)), or (B, H, ceil(S / 32), D) along the sequence. Or, with five dims, in
+  /// the tiles of `ScaleLayout::kSwizzled`: (B, H, ceil(S / 128), ceil(D / 128), 512).
+  Tensor scales;
+  bool along_sequence = false;
+};
+
 /// Options of softmax attention over Q (B, Hq, Sq, Dqk), K (B, Hk, Skv, Dqk), V (B, Hv, Skv, Dv).
 /// Scores pass through the scale, soft cap or score function, bias, ALiBi and masks, in that order.
 struct AttentionOptions {
@@ -60,7 +68,7 @@ struct AttentionOptions {
   bool fill_unused_rows = false;
   std::optional<Dropout> dropout = {};
 
-  // The rest is for KV caches, and has no backward pass.
+  // For KV caches, which have no backward pass.
 
   /// int32 or int64 (B, pages), read on the device. With a table, K or V is a pool of pages
   /// (pages, H, page size, D), and row j of sequence b is slot j % page size of the page
@@ -80,10 +88,32 @@ struct AttentionOptions {
   /// Gives a sequence the same bits whatever else is in the batch, and whatever the extents and
   /// the page size, at some cost in time.
   bool batch_invariant = false;
+
+  // For an FP8 Q, whose type K and V then share. Their descales above have a backward pass here.
+
+  /// Like `k_descale`, for any number of heads that divides Hq.
+  std::optional<Tensor> q_descale = {};
+  /// One float32 each, 1 if unset. An engine may round weight * `weight_scale` to Q's type, and the
+  /// backward pass does if it is set. Rounded or not, it is then multiplied by `weight_descale`.
+  std::optional<Tensor> weight_scale = {};
+  std::optional<Tensor> weight_descale = {};
+  /// One float32, which multiplies O before it is stored. The backward pass ignores these two.
+  std::optional<Tensor> output_scale = {};
+  /// float16, bfloat16 or an FP8 type, which saturates. Unset means bfloat16.
+  std::optional<DataType> output_type = {};
+  /// For tensors that are neither ragged nor paged. They multiply the values, as a descale does.
+  std::optional<BlockScales> q_block_scales = {};
+  std::optional<BlockScales> k_block_scales = {};
+  std::optional<BlockScales> v_block_scales = {};
+
+  /// For training a model that will run in NVFP4. Q, K and V, which are float16 or bfloat16, and
+  /// the weights are each rounded to it along their last axis. Gradients pass straight through.
+  bool simulate_nvfp4 = false;
 };
 
 struct AttentionResult {
-  /// (B, Hq, Sq, Dv) in Q's type, by default in Q's dimension order. 0 where a row sees no key.
+  /// (B, Hq, Sq, Dv) in Q's type or `output_type`, by default in Q's dimension order. 0 where a row
+  /// sees no key.
   Tensor output;
   /// (B, Hq, Sq): natural-log log-sum-exp of each row, sink included. float32, or float64 for
   /// float64 inputs. Computed only if marked as an output.
@@ -97,6 +127,15 @@ struct SoftmaxTerms {
   Tensor max, sum;
 };
 
+/// The largest magnitudes of FP8 attention, from which the next step's scales are chosen. Each is
+/// float32 (1, 1, 1, 1), leaves out padding, and is computed only if it is used.
+struct AttentionAmax {
+  /// Of O before `output_scale`.
+  Tensor output;
+  /// Of the softmax's results, a sink's among them, times 1 / (1 - the dropout probability).
+  Tensor weights;
+};
+
 /// What a forward pass read and wrote, and the gradients that arrive at its results.
 struct AttentionBackwardInputs {
   Tensor q, k, v, output, lse;
@@ -104,14 +143,35 @@ struct AttentionBackwardInputs {
   std::optional<Tensor> lse_gradient = {};
   /// Gives the same bits on every run, at some cost in time.
   bool deterministic = false;
+
+  // For an FP8 Q. `output` and `output_gradient` are then float16, bfloat16 or FP8, and the
+  // gradients are those of the descaled values. Each tensor is one float32, 1 if unset.
+
+  std::optional<Tensor> output_descale = {};
+  std::optional<Tensor> output_gradient_descale = {};
+  /// If the scale is set, the gradient at Q K^T is multiplied by it and rounded to the type of
+  /// `output_gradient`, or of Q if that is not FP8. Then it is multiplied by the descale.
+  std::optional<Tensor> score_gradient_scale = {};
+  std::optional<Tensor> score_gradient_descale = {};
+  /// These multiply the gradients before they are stored.
+  std::optional<Tensor> q_gradient_scale = {};
+  std::optional<Tensor> k_gradient_scale = {};
+  std::optional<Tensor> v_gradient_scale = {};
+  /// Of those three gradients, like `output_type`.
+  std::optional<DataType> gradient_type = {};
 };
 
-/// Each has the dims and type of its input. Rows past a length get 0, and so, with
-/// `fill_unused_rows`, do the rows of ragged gradients that no sequence uses.
+/// Each has the dims of its input, and its type or `gradient_type`. Rows past a length get 0, and
+/// so, with `fill_unused_rows`, do the rows of ragged gradients that no sequence uses.
 struct AttentionGradients {
   Tensor q, k, v;
   /// Present if the options have an additive bias, or sinks. Computed only if marked as outputs.
   std::optional<Tensor> bias, sinks;
+};
+
+/// Like `AttentionAmax`, of each gradient before its scale. That of `scores` is at Q K^T.
+struct GradientAmax {
+  Tensor q, k, v, scores;
 };
 
 }  // namespace treadle

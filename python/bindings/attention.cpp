@@ -12,11 +12,14 @@ namespace treadle::python {
 namespace attention {
 namespace {
 
-void describe_forward(const Request& /*request*/, Graph& graph, Description& tensors) {
+void describe_forward(const Request& request, Graph& graph, Description& tensors) {
   const AttentionResult result =
       graph.attention(tensors[kQ], tensors[kK], tensors[kV], tensors.options());
   tensors.output(kOut, result.output);
   tensors.output(kLse, result.lse);
+  if (request.arrays[kOutAmax] != nullptr) {
+    tensors.output(kOutAmax, graph.attention_amax(result).output);
+  }
 }
 
 nb::object forward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options,
@@ -26,6 +29,7 @@ nb::object forward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& op
   const bool with_lse = to_bool(return_lse, "return_lse") || !lse.is_none();
   if (with_lse) call.result(kLse, lse, call.lse_spec("lse"));
   call.run("attention", &describe_forward);
+  static_cast<void>(call.finish(kOutAmax));
   if (with_lse) return nb::make_tuple(call.finish(kOut), call.finish(kLse));
   return call.finish(kOut);
 }
@@ -38,7 +42,8 @@ void describe_backward(const Request& request, Graph& graph, Description& tensor
                                           .lse = tensors.input(kLse),
                                           .output_gradient = tensors.input(kGradOut),
                                           .lse_gradient = tensors.optional_input(kGradLse),
-                                          .deterministic = request.deterministic};
+                                          .deterministic = request.deterministic,
+                                          .gradient_type = request.options.output_type};
   const AttentionGradients gradients = graph.attention_backward(inputs, tensors.options());
   tensors.output(kGradQ, gradients.q);
   tensors.output(kGradK, gradients.k);
@@ -47,8 +52,8 @@ void describe_backward(const Request& request, Graph& graph, Description& tensor
   if (gradients.sinks) tensors.output(kGradSinks, *gradients.sinks);
 }
 
-ResultSpec sequence_gradient_spec(const char* name, const Array& input) {
-  return {name, input.type, input.dims, dense_strides(input.dims, input.strides), Access::kRows};
+ResultSpec sequence_gradient_spec(const char* name, const Array& input, DataType type) {
+  return {name, type, input.dims, dense_strides(input.dims, input.strides), Access::kRows};
 }
 
 ResultSpec optional_gradient_spec(const char* name, const Array* input, const char* input_name) {
@@ -72,9 +77,10 @@ nb::object backward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& o
   if (!grad_lse.is_none()) call.input(kGradLse, grad_lse, call.lse_spec("grad_lse"));
 
   const auto& arrays = call.request().arrays;
-  call.result(kGradQ, grad_q, sequence_gradient_spec("grad_q", *arrays[kQ]));
-  call.result(kGradK, grad_k, sequence_gradient_spec("grad_k", *arrays[kK]));
-  call.result(kGradV, grad_v, sequence_gradient_spec("grad_v", *arrays[kV]));
+  const DataType type = arrays[kOut]->type;
+  call.result(kGradQ, grad_q, sequence_gradient_spec("grad_q", *arrays[kQ], type));
+  call.result(kGradK, grad_k, sequence_gradient_spec("grad_k", *arrays[kK], type));
+  call.result(kGradV, grad_v, sequence_gradient_spec("grad_v", *arrays[kV], type));
   if (to_bool(bias_gradient, "bias_gradient") || !grad_bias.is_none()) {
     call.result(kGradBias, grad_bias, optional_gradient_spec("grad_bias", arrays[kBias], "bias"));
   }

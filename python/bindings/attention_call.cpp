@@ -12,9 +12,9 @@
 namespace treadle::python::attention {
 namespace {
 
-/// The fields of `treadle._options.Options`. It starts with the arrays from kBias to kVDescale.
+/// The fields of `treadle._options.Options`. It starts with the arrays from kBias to kOutAmax.
 enum Field : std::uint8_t {
-  kRngState = kVDescale - kBias + 1,
+  kRngState = kOutAmax - kBias + 1,
   kLayout,
   kScale,
   kCausal,
@@ -27,14 +27,17 @@ enum Field : std::uint8_t {
   kEngine,
   kBatchInvariant,
   kMaxQLength,
+  kOutDtype,
+  kSimulateNvfp4,
   kScoreProgram,
   kScoreArrays,
   kFieldCount
 };
 
 constexpr std::array<const char*, kRngState> kOptionalArrayNames = {
-    "bias",       "sinks",      "alibi_slopes", "q_lengths", "kv_lengths", "q_offsets",
-    "kv_offsets", "page_table", "v_page_table", "kv_starts", "k_descale",  "v_descale"};
+    "bias",      "sinks",      "alibi_slopes", "q_lengths",    "kv_lengths",
+    "q_offsets", "kv_offsets", "page_table",   "v_page_table", "kv_starts",
+    "k_descale", "v_descale",  "q_descale",    "out_scale",    "out_amax"};
 
 /// Where a caller's array has the graph's head and row dims. A packed array has no batch dim.
 struct Axes {
@@ -124,6 +127,14 @@ std::optional<std::int64_t> max_q_length_of(nb::handle value) {
   return length;
 }
 
+std::optional<DataType> out_type_of(nb::handle name) {
+  if (name.is_none()) return std::nullopt;
+  constexpr std::array kTypes = {DataType::kBFloat16, DataType::kFloat16, DataType::kFloat8E4M3,
+                                 DataType::kFloat8E5M2};
+  return kTypes[to_choice(name, "out_dtype",
+                          {"bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"})];
+}
+
 void check_is_whole(const nb::tuple& options) {
   if (options.size() != kFieldCount) refuse_value("options", options, "a whole Options tuple");
 }
@@ -142,7 +153,9 @@ Request scalars_of(const nb::tuple& options) {
                   .softcap = to_optional_number(field(options, kSoftcap), "softcap"),
                   .fill_unused_rows = true,
                   .dropout = dropout_of(field(options, kDropout)),
-                  .batch_invariant = to_bool(field(options, kBatchInvariant), "batch_invariant")},
+                  .batch_invariant = to_bool(field(options, kBatchInvariant), "batch_invariant"),
+                  .output_type = out_type_of(field(options, kOutDtype)),
+                  .simulate_nvfp4 = to_bool(field(options, kSimulateNvfp4), "simulate_nvfp4")},
       .deterministic = to_bool(field(options, kDeterministic), "deterministic"),
       .max_q_length = max_q_length_of(field(options, kMaxQLength)),
       .score_program = to_optional_text(field(options, kScoreProgram), "score_program")};
@@ -161,8 +174,10 @@ Description::Description(const Request& request, Graph& graph)
   options_.v_page_table = optional_input(kVPageTable);
   if (!options_.v_page_table) options_.v_page_table = options_.k_page_table;
   options_.kv_starts = optional_input(kKvStarts);
-  options_.k_descale = optional_input(kKDescale);
-  options_.v_descale = optional_input(kVDescale);
+  add_descale(kQDescale, kQ, options_.q_descale, options_.q_block_scales);
+  add_descale(kKDescale, kK, options_.k_descale, options_.k_block_scales);
+  add_descale(kVDescale, kV, options_.v_descale, options_.v_block_scales);
+  options_.output_scale = optional_input(kOutScale);
   if (const Array* bias = request.arrays[kBias];
       options_.v_page_table && bias != nullptr && bias->rank() > 0 && bias->dims.back() != 1) {
     options_.max_kv_length = bias->dims.back();
@@ -177,6 +192,27 @@ Description::Description(const Request& request, Graph& graph)
                                                  std::span(request.arrays).subspan(kScoreArray),
                                                  std::span(tensors_).subspan(kScoreArray));
   }
+}
+
+void Description::add_descale(Role role, Role of, std::optional<Tensor>& descale,
+                              std::optional<BlockScales>& block_scales) {
+  const Array* const array = request_.arrays[role];
+  if (array == nullptr || array->type != DataType::kFloat8E8M0) {
+    descale = optional_input(role);
+    return;
+  }
+  TensorSpec scales = array->spec();
+  if (scales.dims.size() != 4) {
+    throw InvalidArgument(std::string(array->name) + " has shape " + array->dims.text() +
+                          ", but block scales must have 4 dims, in the order of their values'");
+  }
+  if (!request_.heads_first) {
+    std::swap(scales.dims[1], scales.dims[2]);
+    std::swap(scales.strides[1], scales.strides[2]);
+  }
+  const bool along_sequence = scales.dims[3] == request_.arrays[of]->dims.back();
+  tensors_[role] = graph_.input(std::move(scales));
+  block_scales = {tensors_[role], along_sequence};
 }
 
 std::array<std::int64_t, 4> Description::score_extents() const {
@@ -212,6 +248,7 @@ TensorSpec Description::spec(Role role) const {
     spec.dims.insert(spec.dims.begin(), 1);
     spec.strides.insert(spec.strides.begin(), 0);
   }
+  if (role == kOutAmax) spec.strides = {1, 1, 1, 1};
   if (!is_sequence(role)) return spec;
 
   const Axes axes = axes_of(request_, role);
@@ -249,8 +286,13 @@ AttentionCall::AttentionCall(nb::handle q, nb::handle k, nb::handle v, const nb:
   keep(kK, call_.read(k, "k"));
   keep(kV, call_.read(v, "v"));
   for (int i = 0; i < kRngState; ++i) {
-    if (const nb::handle object = field(options, i); !object.is_none()) {
-      keep(static_cast<Role>(kBias + i), call_.read_elements(object, kOptionalArrayNames[i]));
+    const nb::handle object = field(options, i);
+    if (object.is_none()) continue;
+    const auto role = static_cast<Role>(kBias + i);
+    if (role == kOutAmax) {
+      result(role, object, {"out_amax", DataType::kFloat32, {1}, {1}, Access::kElements});
+    } else {
+      keep(role, call_.read_elements(object, kOptionalArrayNames[i]));
     }
   }
   if (request_.options.dropout) read_rng_state(field(options, kRngState));
@@ -290,7 +332,9 @@ ResultSpec AttentionCall::out_spec(const char* name) const {
   const Array& q = *request_.arrays[kQ];
   Shape dims = q.dims;
   dims.back() = request_.arrays[kV]->dims.back();
-  return {name, q.type, dims, dense_strides(dims, q.strides), Access::kRows};
+  const DataType usual = size_of(q.type) == 1 ? DataType::kBFloat16 : q.type;
+  return {name, request_.options.output_type.value_or(usual), dims, dense_strides(dims, q.strides),
+          Access::kRows};
 }
 
 ResultSpec AttentionCall::lse_spec(const char* name) const {
@@ -347,7 +391,8 @@ void AttentionCall::run(std::string_view operation, Pass pass) {
   key.add(request_.heads_first, options.scale, options.causal, options.diagonal,
           options.window_left, options.window_right, options.softcap,
           options.dropout ? options.dropout->probability : 0.0, request_.deterministic,
-          options.batch_invariant, request_.max_q_length, request_.score_program);
+          options.batch_invariant, request_.max_q_length, request_.score_program,
+          options.output_type, options.simulate_nvfp4);
   call_.run(operation, std::move(key), request_.arrays, engine_, [&](Graph& graph) {
     Description description(request_, graph);
     pass(request_, graph, description);

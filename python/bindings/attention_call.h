@@ -32,6 +32,9 @@ enum Role : std::uint8_t {
   kKvStarts,
   kKDescale,
   kVDescale,
+  kQDescale,
+  kOutScale,
+  kOutAmax,
   kSeed,
   kOffset,
   kOut,
@@ -78,6 +81,9 @@ class Description {
  private:
   [[nodiscard]] TensorSpec spec(Role role) const;
   [[nodiscard]] std::array<std::int64_t, 4> score_extents() const;
+  /// Sets one of the two, by the type of the array in this role.
+  void add_descale(Role role, Role of, std::optional<Tensor>& descale,
+                   std::optional<BlockScales>& block_scales);
 
   const Request& request_;
   Graph& graph_;

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from treadle import _core
 from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array, use_stream
-from treadle._options import DROPOUT, Options, Parts, check_window, cut
+from treadle._options import DROPOUT, Options, Parts, check_window, cut, type_name
 from treadle._score_function import NO_SCORE_FUNCTION, ScoreMod, trace
 
 
@@ -47,8 +47,13 @@ def attention(
     page_table: Array | None = None,
     v_page_table: Array | None = None,
     kv_starts: Array | None = None,
+    q_descale: Array | None = None,
     k_descale: Array | None = None,
     v_descale: Array | None = None,
+    out_dtype: Any = None,
+    out_scale: Array | None = None,
+    out_amax: Array | None = None,
+    simulate_nvfp4: bool = False,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
@@ -78,7 +83,7 @@ def attention(
     Args:
         q: (B, Sq, Hq, Dqk), or (T, Hq, Dqk) with `q_offsets`.
         k: (B, Skv, Hk, Dqk), or (T, Hk, Dqk) with `kv_offsets`, or (pages, page size, Hk, Dqk)
-            with `page_table`. Hk divides Hq. It has q's type or an FP8 type.
+            with `page_table`. Hk divides Hq. It has q's type, or an FP8 type beside a wider q.
         v: Like k, with Hv heads and Dv columns. Hv divides Hq.
         layout: "bhsd" if those of q, k, v and out that have 4 dims have heads before rows.
         scale: 1 / sqrt(Dqk) by default.
@@ -101,8 +106,17 @@ def attention(
         v_page_table: The same for v alone.
         kv_starts: (B,), int32 or int64: rows of left padding in k and v, which count in
             `kv_lengths`. Key 0 is the row after them.
-        k_descale: One float32, (Hk,) or (B, Hk): what an FP8 k is multiplied by. 1 by default.
+        q_descale: Like `k_descale`, for an FP8 q and any number of heads that divides Hq.
+        k_descale: One float32, (Hk,) or (B, Hk): what an FP8 k is multiplied by. 1 by default. With
+            an FP8 q it may be MXFP8 scales instead: float8_e8m0fnu, shaped like k with one for each
+            32 columns, or for each 32 rows.
         v_descale: The same for v.
+        out_dtype: With an FP8 q: bfloat16, which is the default, float16, or an FP8 type.
+        out_scale: With an FP8 q, one float32 that multiplies the output. FP8 saturates.
+        out_amax: With an FP8 q, float32 (1,): where to write the output's largest magnitude, taken
+            before `out_scale`.
+        simulate_nvfp4: Round q, k, v and the softmax's weights to NVFP4, to train a model that will
+            run in it. Gradients pass straight through the rounding.
         bias: Broadcasts to (B, Hq, Sq, Skv). Floats are added; booleans keep a score where true.
             With pages it may be narrower than the table, and then bounds the lengths.
         alibi_slopes: (Hq,) or (B, Hq). Adds -slope * |distance from the diagonal|.
@@ -136,9 +150,10 @@ def attention(
         program, arrays = trace(q, score_mod, score_mod_gradient)
     options = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
-        page_table, v_page_table, kv_starts, k_descale, v_descale, rng_state,
-        layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
-        engine, batch_invariant, max_q_length, program, arrays,
+        page_table, v_page_table, kv_starts, k_descale, v_descale, q_descale, out_scale, out_amax,
+        rng_state, layout, scale, causal, diagonal, window[0], window[1], softcap, dropout,
+        deterministic, engine, batch_invariant, max_q_length,
+        None if out_dtype is None else type_name(out_dtype), simulate_nvfp4, program, arrays,
     )  # fmt: skip
     if stream is None:
         return attend(q, k, v, options, return_lse, out, lse)
@@ -206,6 +221,10 @@ def attention_backward(
     q_offsets: Array | None = None,
     kv_offsets: Array | None = None,
     max_q_length: int | None = None,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    simulate_nvfp4: bool = False,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
@@ -225,7 +244,9 @@ def attention_backward(
     """Compute the gradients of an `attention` call, for callers that do not use autograd.
 
     Give it that call's q, k, v and options, with dropout its `rng_state` too. The
-    preconditions of `attention` hold here for `kv_offsets` as well as `q_offsets`.
+    preconditions of `attention` hold here for `kv_offsets` as well as `q_offsets`. With an FP8
+    q, `out` and `grad_out` are both bfloat16 or both float16. So are the gradients of q, k and v,
+    which are those of the descaled values.
 
     Args:
         out: The call's output.
@@ -245,11 +266,13 @@ def attention_backward(
     program, arrays = NO_SCORE_FUNCTION
     if score_mod is not None or score_mod_gradient is not None:
         program, arrays = trace(q, score_mod, score_mod_gradient)
+    q_type, out_type = (str(type_name(getattr(array, "dtype", None))) for array in (q, out))
+    out_dtype = "float16" if q_type.startswith("float8") and out_type == "float16" else None
     options = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
-        None, None, None, None, None, rng_state,
+        None, None, None, k_descale, v_descale, q_descale, None, None, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
-        engine, False, max_q_length, program, arrays,
+        engine, False, max_q_length, out_dtype, simulate_nvfp4, program, arrays,
     )  # fmt: skip
     arguments = (q, k, v, options, out, lse, grad_out, grad_lse, bias_gradient, sinks_gradient)
     buffers = (grad_q, grad_k, grad_v, grad_bias, grad_sinks)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from treadle._errors import InvalidArgumentError
 
 # The options start with this many arrays.
-ARRAY_COUNT = 13
+ARRAY_COUNT = 16
 
 # The indices at which q, k and v, or only k and v, lie in one array.
 Parts = tuple[tuple[Any, ...], ...]
@@ -26,6 +26,9 @@ class Options(NamedTuple):
     kv_starts: Any = None
     k_descale: Any = None
     v_descale: Any = None
+    q_descale: Any = None
+    out_scale: Any = None
+    out_amax: Any = None
     rng_state: Any = None
     layout: str = "bshd"
     scale: float | None = None
@@ -39,6 +42,9 @@ class Options(NamedTuple):
     engine: str | None = None
     batch_invariant: bool = False
     max_q_length: int | None = None
+    # The name of a type.
+    out_dtype: str | None = None
+    simulate_nvfp4: bool = False
     # A traced score function, and the arrays that it reads.
     score_program: str | None = None
     score_arrays: Any = ()
@@ -53,6 +59,13 @@ def cut(q: Any, fused: Any, parts: Parts) -> list[Any]:
     """Return q, k and v, of which `fused` holds the last two or all."""
     views = [fused[part] for part in parts]
     return views if len(views) == 3 else [q, *views]
+
+
+def type_name(dtype: Any) -> str | None:
+    """Return the name of a type of PyTorch, NumPy or JAX, which may be given by name."""
+    if dtype is None:
+        return None
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
 def check_window(window: Any) -> None:

@@ -45,6 +45,8 @@ class Executable {
   [[nodiscard]] virtual int alignment(const graph::Operand& operand) const {
     return size_of(operand.type);
   }
+  /// Whole lines for `Plan::explain`, on what the engine's name leaves unsaid.
+  [[nodiscard]] virtual std::string details() const { return {}; }
   virtual void run(const Execution& execution) const = 0;
 };
 
@@ -73,10 +75,9 @@ using ChainEngine = Engine<codegen::RowChain>;
 std::span<const AttentionEngine* const> attention_engines();
 std::span<const AttentionBackwardEngine* const> attention_backward_engines();
 
-inline auto engines_for(const graph::AttentionProblem& /*problem*/) { return attention_engines(); }
-inline auto engines_for(const graph::AttentionBackwardProblem& /*problem*/) {
-  return attention_backward_engines();
-}
+std::span<const AttentionEngine* const> engines_for(const graph::AttentionProblem& problem);
+std::span<const AttentionBackwardEngine* const> engines_for(
+    const graph::AttentionBackwardProblem& problem);
 std::span<const DropoutMaskEngine* const> engines_for(const graph::DropoutMaskProblem& problem);
 std::span<const AppendEngine* const> engines_for(const graph::AppendProblem& problem);
 std::span<const MergeEngine* const> engines_for(const graph::MergeProblem& problem);

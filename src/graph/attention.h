@@ -44,6 +44,11 @@ struct DropoutOperands {
   Operand seed, offset;
 };
 
+/// Rank 4, or rank 5 if it is in tiles.
+struct BlockScaleOperand : Operand {
+  bool along_sequence = false;
+};
+
 inline constexpr int kMostScoreSteps = 256;
 inline constexpr int kMostScoreTensors = 8;
 inline constexpr int kMostScoreHostScalars = 16;
@@ -95,6 +100,24 @@ struct AttentionProblem {
   std::optional<Operand> k_descale, v_descale;
   bool batch_invariant = false;
 
+  // Only where Q is FP8. K and V then have its type, and O is FP8, float16 or bfloat16.
+
+  /// float32 of rank 2, (B or 1, a divisor of Hq).
+  std::optional<Operand> q_descale;
+  /// float32 of rank 1, with one element. The amaxes are results, and arrive dirty.
+  std::optional<Operand> weight_scale, weight_descale, output_scale, output_amax, weights_amax;
+
+  // Only the engine that converts is asked about a problem with any of these.
+
+  std::optional<BlockScaleOperand> q_block_scales, k_block_scales, v_block_scales;
+  bool simulates_nvfp4 = false;
+
+  /// Set only by that engine, for the engines "sm90" and "cpu". The weights are rounded to this
+  /// type before they meet V or dO: to FP8 after `weight_scale`, which they keep, or to
+  /// float4_e2m1fn as NVFP4. A forward pass takes only the latter, and finds its LSE already in
+  /// `lse`.
+  std::optional<DataType> weight_rounding;
+
   [[nodiscard]] std::int64_t batch() const { return q.dims[0]; }
   [[nodiscard]] std::int64_t heads() const { return q.dims[1]; }
   [[nodiscard]] std::int64_t q_extent() const { return q.dims[2]; }
@@ -116,6 +139,20 @@ struct AttentionBackwardProblem {
   /// Set only if a gradient is ragged. Each ragged one then has token offsets and `total_rows`.
   bool fill_unused_rows = false;
   bool deterministic = false;
+
+  /// Only where Q is FP8, and like `forward.output_scale`.
+  std::optional<Operand> output_descale, output_gradient_descale;
+  std::optional<Operand> score_gradient_scale, score_gradient_descale, score_gradient_amax;
+  std::optional<Operand> q_gradient_scale, k_gradient_scale, v_gradient_scale;
+  std::optional<Operand> q_gradient_amax, k_gradient_amax, v_gradient_amax;
+  /// Like `forward.weight_rounding`, for the gradient at Q K^T and `score_gradient_scale`. Those
+  /// two engines also raise `score_gradient_amax`, which is then not dirty.
+  std::optional<DataType> score_gradient_rounding;
 };
+
+inline const AttentionProblem& forward_of(const AttentionProblem& problem) { return problem; }
+inline const AttentionProblem& forward_of(const AttentionBackwardProblem& problem) {
+  return problem.forward;
+}
 
 }  // namespace treadle::graph

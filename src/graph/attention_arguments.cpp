@@ -5,6 +5,7 @@
 #include <iterator>
 
 #include "graph/attention_cache.h"
+#include "graph/attention_precision.h"
 #include "graph/score_function.h"
 #include "support/text.h"
 
@@ -43,9 +44,9 @@ void require_same_type(const Argument& argument, const Argument& model) {
 
 void check_q_k_v(const Argument& q, const Argument& k, const Argument& v,
                  const AttentionOptions& options) {
-  require_float(q);
+  if (!is_float8(q.spec.type)) require_float(q);
   check_sequence_shape(q);
-  if (!is_float8(k.spec.type)) require_same_type(k, q);
+  if (is_float8(q.spec.type) || !is_float8(k.spec.type)) require_same_type(k, q);
   require_same_type(v, is_float8(k.spec.type) ? k : q);
   for (const Argument& other : {k, v}) {
     check_sequence_shape(other);
@@ -167,6 +168,7 @@ std::vector<TensorUse> tensors_of(Tensor q, Tensor k, Tensor v, const AttentionO
     uses.push_back({"dropout's offset", options.dropout->offset});
   }
   std::ranges::copy(cache_tensors_of(options), std::back_inserter(uses));
+  std::ranges::copy(precision_tensors_of(options), std::back_inserter(uses));
   return uses;
 }
 
@@ -205,6 +207,7 @@ AttentionProblem resolve_arguments(TensorTable& tensors, Tensor q_tensor, Tensor
     problem.score_function = resolve_score_function(tensors, *options.score_function, problem);
   }
   if (drops_weights(options)) problem.dropout = dropout_operands(tensors, *options.dropout);
+  resolve_precision(tensors, options, problem);
   return problem;
 }
 

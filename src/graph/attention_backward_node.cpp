@@ -3,6 +3,7 @@
 #include "graph/attention_arguments.h"
 #include "graph/attention_cache.h"
 #include "graph/attention_node.h"
+#include "graph/attention_precision.h"
 #include "graph/results.h"
 #include "graph/score_function.h"
 #include "support/text.h"
@@ -51,7 +52,11 @@ void resolve_forward_results(const AttentionBackwardInputs& inputs, TensorTable&
                              AttentionBackwardProblem& problem) {
   AttentionProblem& forward = problem.forward;
   const auto like_output = [&](Tensor tensor, Role role) {
-    return forward_result(tensors, tensor, role, forward.q.type,
+    const DataType type =
+        is_float8(forward.q.type)
+            ? narrow_result_type(tensors[tensor.id].spec.type, role.tensor, forward)
+            : forward.q.type;
+    return forward_result(tensors, tensor, role, type,
                           {forward.batch(), forward.heads(), forward.q_extent(), forward.v_size()});
   };
   const auto like_lse = [&](Tensor tensor, Role role) {
@@ -65,8 +70,8 @@ void resolve_forward_results(const AttentionBackwardInputs& inputs, TensorTable&
 }
 
 Argument describe_gradient(TensorTable& tensors, Tensor gradient, std::string_view role,
-                           const TensorSpec& input, OutputLayout layout) {
-  return describe_result(tensors, gradient, role, input.type, input.dims, std::move(layout),
+                           const TensorSpec& input, DataType type, OutputLayout layout) {
+  return describe_result(tensors, gradient, role, type, input.dims, std::move(layout),
                          dimension_order(input));
 }
 
@@ -77,6 +82,7 @@ void infer_sequence_gradients(const AttentionBackwardNode& node, TensorTable& te
     const TensorRecord& record = tensors[gradient.id];
     const Argument result = describe_gradient(
         tensors, gradient, role.tensor, input,
+        narrow_result_type(node.inputs.gradient_type, "gradient_type", problem.forward),
         record.is_needed() ? record.layout
                            : discarded_layout({&input}, input.dims[1] * input.dims[3]));
     // Dense gradients are written in full anyway.
@@ -100,8 +106,8 @@ std::optional<Operand> optional_gradient(TensorTable& tensors, std::optional<Ten
   if (record.layout.ragged) {
     refuse(Label{role, record.layout.name}, " is ragged; it must be a dense tensor");
   }
-  Operand operand = dense_operand(
-      describe_gradient(tensors, *gradient, role, tensors[of->id].spec, record.layout));
+  Operand operand = dense_operand(describe_gradient(tensors, *gradient, role, tensors[of->id].spec,
+                                                    tensors[of->id].spec.type, record.layout));
   pad_to_rank(operand, rank);
   return record.is_needed() ? std::optional(std::move(operand)) : std::nullopt;
 }
@@ -116,6 +122,7 @@ AttentionBackwardNode add_attention_backward(TensorTable& tensors,
                            {kLse.tensor, inputs.lse},
                            {kOutputGradient.tensor, inputs.output_gradient},
                            {kLseGradient.tensor, inputs.lse_gradient}});
+  for (const TensorUse& use : precision_tensors_of(inputs)) uses.push_back(use);
   mark_as_read(tensors, uses);
   mark_score_function(tensors, options);
 
@@ -132,17 +139,20 @@ std::vector<Tensor> results_of(const AttentionBackwardNode& node) {
   std::vector results = {node.result.q, node.result.k, node.result.v};
   if (node.result.bias) results.push_back(*node.result.bias);
   if (node.result.sinks) results.push_back(*node.result.sinks);
+  if (const auto& amax = node.amax)
+    results.insert(results.end(), {amax->q, amax->k, amax->v, amax->scores});
   return results;
 }
 
 AttentionBackwardProblem validate(const AttentionBackwardNode& node, TensorTable& tensors) {
-  const auto& [inputs, options, gradients] = node;
-  refuse_cache(argument_of(tensors, inputs.k, "k"), options);
+  const auto& [inputs, options, gradients, amax] = node;
+  refuse_cache(argument_of(tensors, inputs.q, "q"), argument_of(tensors, inputs.k, "k"), options);
   AttentionBackwardProblem problem;
   problem.forward = resolve_arguments(tensors, inputs.q, inputs.k, inputs.v, options);
   problem.deterministic = inputs.deterministic;
   resolve_forward_results(inputs, tensors, problem);
   infer_sequence_gradients(node, tensors, problem);
+  resolve_gradient_scaling(tensors, inputs, amax, problem);
   problem.bias_gradient =
       optional_gradient(tensors, gradients.bias, kBiasGradient, options.bias, 4);
   if (auto sinks = optional_gradient(tensors, gradients.sinks, kSinksGradient, options.sinks, 2)) {
@@ -163,6 +173,7 @@ std::vector<OperandUse> operands_of(const AttentionBackwardProblem& problem) {
   add(problem.v_gradient, kVGradient);
   if (problem.bias_gradient) uses.push_back({kBiasGradient, &*problem.bias_gradient});
   if (problem.sinks_gradient) uses.push_back({kSinksGradient, &*problem.sinks_gradient});
+  add_precision_uses(uses, problem);
   return uses;
 }
 

@@ -13,6 +13,7 @@ struct AttentionBackwardNode {
   AttentionBackwardInputs inputs;
   AttentionOptions options;
   AttentionGradients result;
+  std::optional<GradientAmax> amax = {};
 };
 
 AttentionBackwardNode add_attention_backward(TensorTable& tensors,

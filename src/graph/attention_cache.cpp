@@ -128,15 +128,17 @@ void add_cache_uses(std::vector<OperandUse>& uses, const AttentionProblem& probl
   if (problem.v_descale) uses.push_back({kVDescale, &*problem.v_descale});
 }
 
-void refuse_cache(const Argument& k, const AttentionOptions& options) {
+void refuse_cache(const Argument& q, const Argument& k, const AttentionOptions& options) {
+  const bool all_float8 = is_float8(q.spec.type);
   constexpr const char* kReason = ", but KV caches have no backward pass; ";
   for (const auto& [role, tensor] : cache_tensors_of(options)) {
+    if (all_float8 && (role == kKDescale || role == kVDescale)) continue;
     if (tensor) refuse(role, " is given", kReason, "leave it unset");
   }
   if (options.max_kv_length) {
     refuse("max_kv_length is ", *options.max_kv_length, kReason, "leave it unset");
   }
-  if (is_float8(k.spec.type)) {
+  if (is_float8(k.spec.type) && !all_float8) {
     refuse(k.label, " has type ", name_of(k.spec.type), kReason, "give k and v in q's type");
   }
 }

@@ -18,6 +18,6 @@ void resolve_cache(TensorTable& tensors, const Argument& k, const Argument& v,
 void add_cache_uses(std::vector<OperandUse>& uses, const AttentionProblem& problem);
 
 /// For the backward pass, which takes no cache.
-void refuse_cache(const Argument& k, const AttentionOptions& options);
+void refuse_cache(const Argument& q, const Argument& k, const AttentionOptions& options);
 
 }  // namespace treadle::graph

@@ -4,6 +4,7 @@
 
 #include "graph/attention_arguments.h"
 #include "graph/attention_cache.h"
+#include "graph/attention_precision.h"
 #include "graph/results.h"
 #include "graph/score_function.h"
 #include "support/text.h"
@@ -75,7 +76,8 @@ void infer_results(const AttentionNode& node, TensorTable& tensors, AttentionPro
   const TensorRecord& record = tensors[node.result.output.id];
   const bool discarded = !record.is_needed() && lse_record.is_needed();
   const Argument output = describe_result(
-      tensors, node.result.output, "output", q.type,
+      tensors, node.result.output, "output",
+      narrow_result_type(node.options.output_type, "output_type", problem),
       {problem.batch(), problem.heads(), problem.q_extent(), problem.v_size()},
       discarded ? discarded_layout({&lse.spec, &q}, problem.heads() * problem.v_size())
                 : record.layout,
@@ -103,6 +105,7 @@ AttentionNode add_attention(TensorTable& tensors, Tensor q, Tensor k, Tensor v,
 std::vector<Tensor> results_of(const AttentionNode& node) {
   std::vector results = {node.result.output, node.result.lse};
   if (node.terms) results.insert(results.end(), {node.terms->max, node.terms->sum});
+  if (node.amax) results.insert(results.end(), {node.amax->output, node.amax->weights});
   return results;
 }
 
@@ -110,6 +113,7 @@ AttentionProblem validate(const AttentionNode& node, TensorTable& tensors) {
   AttentionProblem problem = resolve_arguments(tensors, node.q, node.k, node.v, node.options);
   problem.batch_invariant = node.options.batch_invariant;
   infer_results(node, tensors, problem);
+  resolve_output_scaling(tensors, node.options, node.amax, problem);
   return problem;
 }
 
@@ -133,6 +137,7 @@ std::vector<OperandUse> operands_of(const AttentionProblem& problem) {
   }
   if (problem.score_function) add_uses(uses, *problem.score_function);
   add_cache_uses(uses, problem);
+  add_precision_uses(uses, problem);
   return uses;
 }
 

@@ -14,6 +14,7 @@ struct AttentionNode {
   AttentionOptions options;
   AttentionResult result;
   std::optional<SoftmaxTerms> terms = {};
+  std::optional<AttentionAmax> amax = {};
 };
 
 /// Adds the results of a new node to `tensors`. Checks the handles and nothing else.

@@ -42,7 +42,7 @@ std::optional<graph::Operations::Problem> problem_of(const Node& node,
   auto problem = graph::validate(node, tensors);
   if (!std::is_same_v<Node, graph::QuantizeNode> && !std::is_same_v<Node, graph::DequantizeNode>) {
     for (const auto& [role, operand] : operands_of(problem)) {
-      graph::refuse_storage_type({role, {}}, operand->type);
+      if (!role.ends_with("_block_scales")) graph::refuse_storage_type({role, {}}, operand->type);
     }
   }
   return problem;
@@ -107,6 +107,31 @@ SoftmaxTerms Graph::softmax_terms(const AttentionResult& attention) {
 AttentionGradients Graph::attention_backward(const AttentionBackwardInputs& inputs,
                                              const AttentionOptions& options) {
   return state().add(graph::add_attention_backward(state().tensors, inputs, options));
+}
+
+AttentionAmax Graph::attention_amax(const AttentionResult& attention) {
+  graph::TensorTable& tensors = state().tensors;
+  tensors.check_handle(attention.lse, "attention.lse");
+  for (auto& any : state().nodes) {
+    auto* node = std::get_if<graph::AttentionNode>(&any);
+    if (node == nullptr || node->result.lse.id != attention.lse.id) continue;
+    if (!node->amax) node->amax = {graph::add_result(tensors), graph::add_result(tensors)};
+    return *node->amax;
+  }
+  refuse("attention_amax needs what Graph::attention returned");
+}
+
+GradientAmax Graph::gradient_amax(const AttentionGradients& gradients) {
+  graph::TensorTable& tensors = state().tensors;
+  tensors.check_handle(gradients.q, "gradients.q");
+  const auto result = [&tensors] { return graph::add_result(tensors); };
+  for (auto& any : state().nodes) {
+    auto* node = std::get_if<graph::AttentionBackwardNode>(&any);
+    if (node == nullptr || node->result.q.id != gradients.q.id) continue;
+    if (!node->amax) node->amax = {result(), result(), result(), result()};
+    return *node->amax;
+  }
+  refuse("gradient_amax needs what Graph::attention_backward returned");
 }
 
 Tensor Graph::dropout_mask(const Dropout& dropout, std::vector<std::int64_t> dims) {

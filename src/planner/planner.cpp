@@ -41,7 +41,7 @@ Schedule schedule_of(const Graph::State& graph, Device device) {
 }
 
 std::string explain(const Graph::State& graph, std::size_t index, const Step& step,
-                    const Choice& choice) {
+                    const Choice& choice, const engines::Executable& executable) {
   std::string text = "step " + std::to_string(index) + ": " + std::string(step.name());
   if (const auto* region = std::get_if<codegen::Region>(&step.problem)) {
     text += support::concat(" over ", region->dims);
@@ -59,7 +59,7 @@ std::string explain(const Graph::State& graph, std::size_t index, const Step& st
     };
     std::visit(mention, graph.nodes[node]);
   }
-  return text + fused + '\n' + choice.others;
+  return text + fused + '\n' + executable.details() + choice.others;
 }
 
 void add_step(Plan::State& plan, const graph::TensorTable& tensors, const Step& step,
@@ -151,7 +151,7 @@ std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph,
   const std::vector<Choice> choices = choose_engines(schedule.steps, options);
   for (std::size_t i = 0; i < choices.size(); ++i) {
     add_step(*plan, graph.tensors, schedule.steps[i], choices[i]);
-    plan->explanation += explain(graph, i, schedule.steps[i], choices[i]);
+    plan->explanation += explain(graph, i, schedule.steps[i], choices[i], *plan->steps.back());
   }
   describe_tensors(*plan, graph.tensors, schedule);
   place_intermediates(*plan, graph.tensors, schedule.steps);

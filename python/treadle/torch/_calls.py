@@ -133,6 +133,11 @@ def _is_differentiated(arrays: tuple[Any, ...]) -> bool:
             )
         if name == "alibi_slopes" and array.requires_grad:
             raise UnsupportedError(_operators.SLOPES_HAVE_NO_GRADIENT)
+        if name == "q" and array.dtype in _operators.FLOAT8:
+            raise UnsupportedError(
+                f"q is {array.dtype} while an input requires grad, but autograd would round its "
+                "gradient to that type unscaled; use torch.no_grad() and treadle.attention_backward"
+            )
         if name in CACHE_ARRAYS or (name == "k" and array.dtype in _operators.FLOAT8):
             cause = f"k is {array.dtype}" if name == "k" else f"{name} is given"
             raise UnsupportedError(

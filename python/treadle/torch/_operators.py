@@ -27,10 +27,12 @@ _GRADIENT_NAMES = ("grad_q", "grad_k", "grad_v", "grad_bias", "grad_sinks")
 _OPTIONS = (
     "Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, Tensor? q_lengths, Tensor? kv_lengths, "
     "Tensor? q_offsets, Tensor? kv_offsets, Tensor? page_table, Tensor? v_page_table, "
-    "Tensor? kv_starts, Tensor? k_descale, Tensor? v_descale, Tensor? rng_state, str layout, "
+    "Tensor? kv_starts, Tensor? k_descale, Tensor? v_descale, Tensor? q_descale, "
+    "Tensor? out_scale, Tensor? out_amax, Tensor? rng_state, str layout, "
     "float? scale, bool causal, str diagonal, SymInt? window_left, SymInt? window_right, "
     "float? softcap, float dropout, bool deterministic, str? engine, bool batch_invariant, "
-    "SymInt? max_q_length, str? score_program, Tensor[]? score_arrays"
+    "SymInt? max_q_length, str? out_dtype, bool simulate_nvfp4, "
+    "str? score_program, Tensor[]? score_arrays"
 )
 # The results follow the inputs' strides, so a compiler must keep those as it traced them.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -49,14 +51,21 @@ attention = torch.ops.treadle.attention.default
 attention_backward = torch.ops.treadle.attention_backward.default
 
 
-def _rows_like(model: Tensor, columns: int) -> Tensor:
+def _rows_like(model: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
     """Return a dense tensor whose outer dims lie in memory as the model's do."""
     *outer, last = range(model.dim())
     strides = model.stride()
     if all(stride > 0 for stride in strides):
         outer.sort(key=lambda dim: -strides[dim])
     shape = (*model.shape[:-1], columns)
-    return torch.empty_permuted(shape, (*outer, last), dtype=model.dtype, device=model.device)
+    return torch.empty_permuted(shape, (*outer, last), dtype=dtype, device=model.device)
+
+
+def _result_type(q: Tensor, options: Options) -> torch.dtype:
+    usual = torch.bfloat16 if q.dtype in FLOAT8 else q.dtype
+    # The extension refuses a name that is not that of a type.
+    named = getattr(torch, options.out_dtype or "", None)
+    return named if isinstance(named, torch.dtype) else usual
 
 
 def _are_pools(options: Options) -> tuple[bool, bool]:
@@ -80,18 +89,24 @@ def _check_ranks(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
 def _empty_results(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
     options = Options(*values)
     _check_ranks(q, k, v, options)
+    if options.out_amax is not None:
+        raise UnsupportedError(
+            "out_amax is given, but a traced call cannot write to it; take out.abs().amax() instead"
+        )
     *batch, heads, rows, _ = q.shape
     if q.dim() == 3 or options.layout == "bshd":
         heads, rows = rows, heads
     lse_type = torch.float64 if q.dtype == torch.float64 else torch.float32
-    return _rows_like(q, v.shape[-1]), q.new_empty((*batch, heads, rows), dtype=lse_type)
+    out = _rows_like(q, v.shape[-1], _result_type(q, options))
+    return out, q.new_empty((*batch, heads, rows), dtype=lse_type)
 
 
 def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
     _out, _lse, _grad_out, _grad_lse, bias_gradient, sinks_gradient, *values = rest
     options = Options(*values)
     _check_ranks(q, k, v, options)
-    gradients = [_rows_like(tensor, tensor.shape[-1]) for tensor in (q, k, v)]
+    dtype = _result_type(q, options)
+    gradients = [_rows_like(tensor, tensor.shape[-1], dtype) for tensor in (q, k, v)]
     for name, wanted in (("bias", bias_gradient), ("sinks", sinks_gradient)):
         tensor = getattr(options, name)
         if wanted and tensor is None:

@@ -165,6 +165,6 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device /*devi
 }  // namespace
 
 const AttentionEngine kCpuAttention = {
-    .name = "cpu", .decline = cpu::decline, .build = with_ragged_tables<build>};
+    .name = "cpu", .decline = cpu::decline_attention, .build = with_ragged_tables<build>};
 
 }  // namespace treadle::engines

@@ -199,6 +199,6 @@ std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Devic
 }  // namespace
 
 const AttentionBackwardEngine kCpuAttentionBackward = {
-    .name = "cpu", .decline = cpu::decline, .build = build};
+    .name = "cpu", .decline = cpu::decline_attention, .build = build};
 
 }  // namespace treadle::engines

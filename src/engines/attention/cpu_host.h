@@ -20,6 +20,13 @@ std::optional<std::string> decline(const Problem& /*problem*/, Device device) {
   return "the tensors are in GPU memory; it needs them in host memory";
 }
 
+template <class Problem>
+std::optional<std::string> decline_attention(const Problem& problem, Device device) {
+  if (auto reason = decline(problem, device)) return reason;
+  if (size_of(graph::forward_of(problem).q.type) > 1) return std::nullopt;
+  return "q is FP8; it must have 16 bits or more";
+}
+
 struct Settings {
   int threads;
   const AttentionKernels* kernels;
