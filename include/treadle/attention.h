@@ -88,6 +88,9 @@ struct AttentionOptions {
   /// Gives a sequence the same bits whatever else is in the batch, and whatever the extents and
   /// the page size, at some cost in time.
   bool batch_invariant = false;
+  /// (B, Hq, Sq, Dv), packed like Q: a second query, whose product with V is added to Q K^T. This
+  /// is latent attention (MLA). The default scale is then 1 / sqrt(Dqk + Dv).
+  std::optional<Tensor> qv = {};
 
   // For an FP8 Q, whose type K and V then share. Their descales above have a backward pass here.
 

@@ -99,6 +99,7 @@ struct AttentionProblem {
   /// float32 of rank 2, (B or 1, Hk or 1) and (B or 1, Hv or 1). Only where K and V are FP8.
   std::optional<Operand> k_descale, v_descale;
   bool batch_invariant = false;
+  std::optional<SequenceOperand> qv;
 
   // Only where Q is FP8. K and V then have its type, and O is FP8, float16 or bfloat16.
 
