@@ -4,6 +4,7 @@
 #include "causal_conv/parameters.h"
 #include "pointwise/functions.cuh"
 #include "tile/ptx/thread.cuh"
+#include "tile/values.cuh"
 
 namespace treadle::causal_conv {
 
@@ -14,21 +15,11 @@ __forceinline__ i64 thread_number(int block_threads) {
 }
 
 __forceinline__ float read(const View& view, i64 batch, i64 channel, i64 token) {
-  const i64 offset = view.offset(batch, channel, token);
-  if (view.type == Type::kFloat32) return static_cast<const float*>(view.data)[offset];
-  const u16 bits = static_cast<const u16*>(view.data)[offset];
-  return view.type == Type::kFloat16 ? tile::to_float(Float16{bits})
-                                     : tile::to_float(BFloat16{bits});
+  return tile::load_value(view.data, view.type, view.offset(batch, channel, token));
 }
 
 __forceinline__ void write(const View& view, i64 batch, i64 channel, i64 token, float value) {
-  const i64 offset = view.offset(batch, channel, token);
-  if (view.type == Type::kFloat32) {
-    static_cast<float*>(view.data)[offset] = value;
-    return;
-  }
-  static_cast<u16*>(view.data)[offset] = static_cast<u16>(
-      view.type == Type::kFloat16 ? tile::pack<Float16>(value, 0) : tile::pack<BFloat16>(value, 0));
+  tile::store_value(view.data, view.type, view.offset(batch, channel, token), value);
 }
 
 __forceinline__ i64 read_integer(const View& view, i64 batch, i64 index) {

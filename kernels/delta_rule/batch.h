@@ -5,29 +5,18 @@
 // A packed batch leaves up to one slot unused for each sequence.
 #pragma once
 
-#include "tile/scalars.h"
+#include "tile/integers.h"
 
 namespace treadle::delta_rule {
 
 using tile::i32;
 using tile::i64;
+using tile::Integers;
 using tile::u32;
 
 inline constexpr int kChunk = 64;
 /// The span of a segment that holds any sequence.
 inline constexpr int kUncut = 1 << 30;
-
-/// int32 or int64 numbers on the device.
-struct Integers {
-  const void* data;
-  i64 stride;
-  bool is_wide;
-
-  [[nodiscard]] i64 operator[](int index) const {
-    return is_wide ? static_cast<const i64*>(data)[index * stride]
-                   : static_cast<const i32*>(data)[index * stride];
-  }
-};
 
 struct Sequence {
   i32 index, batch, first_token, steps;

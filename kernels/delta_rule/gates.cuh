@@ -35,43 +35,30 @@ class Gate {
   [[nodiscard]] __forceinline__ bool exists() const { return tensor_.data != nullptr; }
 
   [[nodiscard]] __forceinline__ float read(i32 row) const {
-    float value = 0;
-    if (exists() && row >= 0) {
-      with_data([&](auto* data) { value = widen(data[row * tensor_.row]); });
-    }
-    return value;
+    return exists() && row >= 0 ? tile::load_value(tensor_.data, tensor_.type, place(row)) : 0;
   }
   __forceinline__ void write(i32 row, float value) const {
-    if (exists() && row >= 0) {
-      with_data([&](auto* data) { narrow(data[row * tensor_.row], value); });
-    }
+    if (exists() && row >= 0) tile::store_value(tensor_.data, tensor_.type, place(row), value);
   }
 
   /// Of dt_bias, whose rows are the channels.
   template <class Own>
   [[nodiscard]] __forceinline__ Block read_channels(int block) const {
-    Block values;
     // Otherwise each type's addresses are kept for the whole loop over channels.
     u32 first = kBlock * block + Own::channel(0);
     tile::make_opaque(first);
-    with_data([&](auto* data) {
-      values = Block::of(
-          [&](int i) { return widen(data[(first + Own::channels_from_first(i)) * tensor_.row]); });
-    });
-    return values;
+    const auto read_as = [&](Type type) {
+      return Block::of([&](int i) {
+        return tile::load_value(tensor_.data, type, place(first + Own::channels_from_first(i)));
+      });
+    };
+    // One branch for all eight loads.
+    if (tensor_.type == Type::kFloat32) return read_as(Type::kFloat32);
+    return tensor_.type == Type::kFloat16 ? read_as(Type::kFloat16) : read_as(Type::kBFloat16);
   }
 
  private:
-  template <class Use>
-  __forceinline__ void with_data(Use use) const {
-    if (tensor_.type == Type::kFloat32) {
-      use(static_cast<float*>(tensor_.data) + start_);
-    } else if (tensor_.type == Type::kBFloat16) {
-      use(static_cast<tile::BFloat16*>(tensor_.data) + start_);
-    } else {
-      use(static_cast<tile::Float16*>(tensor_.data) + start_);
-    }
-  }
+  [[nodiscard]] __forceinline__ i64 place(i64 row) const { return start_ + row * tensor_.row; }
 
   const Strided& tensor_;
   i64 start_;

@@ -3,6 +3,7 @@
 
 #include "delta_rule/block.cuh"
 #include "delta_rule/parameters.h"
+#include "tile/values.cuh"
 
 namespace treadle::delta_rule {
 
@@ -15,11 +16,8 @@ __forceinline__ T* shared_pointer(int offset) {
   return reinterpret_cast<T*>(tile::shared_memory() + offset);
 }
 
-__forceinline__ float widen(float value) { return value; }
-template <class Element>
-__forceinline__ float widen(Element value) {
-  return tile::to_float(value);
-}
+using tile::widen;
+
 __forceinline__ void narrow(float& to, float value) { to = value; }
 template <class Element>
 __forceinline__ void narrow(Element& to, float value) {

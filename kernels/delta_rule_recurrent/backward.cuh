@@ -156,9 +156,10 @@ __forceinline__ void find_totals(const BackwardParameters& parameters) {
   for (int warp = 1; warp < kConfig.warps; ++warp) sum += sums[warp];
   const View& to = is_a_log ? parameters.gradients.a_log : parameters.gradients.dt_bias;
   if (is_a_log) {
-    store_element<kConfig.a_log>(to.data, to.offset(0, 0, head), sum);
+    tile::store_value(to.data, kConfig.a_log, to.offset(0, 0, head), sum);
   } else {
-    store_element<kConfig.dt_bias>(to.data, to.offset(0, 0, head) + channel * to.strides[3], sum);
+    tile::store_value(to.data, kConfig.dt_bias, to.offset(0, 0, head) + channel * to.strides[3],
+                      sum);
   }
 }
 

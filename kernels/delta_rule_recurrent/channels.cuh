@@ -2,8 +2,8 @@
 #pragma once
 
 #include "delta_rule_recurrent/parameters.h"
-#include "tile/ptx/math.cuh"
 #include "tile/ptx/thread.cuh"
+#include "tile/values.cuh"
 
 namespace treadle::recurrent {
 
@@ -25,23 +25,7 @@ __forceinline__ float sum_over_warp(float value) {
 
 template <Type kType>
 __forceinline__ float load_element(const void* data, i64 offset) {
-  if constexpr (kType == Type::kAbsent) return 0;
-  if constexpr (kType == Type::kFloat32) return static_cast<const float*>(data)[offset];
-  if constexpr (kType == Type::kFloat16) {
-    return tile::to_float(static_cast<const tile::Float16*>(data)[offset]);
-  }
-  return tile::to_float(static_cast<const tile::BFloat16*>(data)[offset]);
-}
-
-template <Type kType>
-__forceinline__ void store_element(void* data, i64 offset, float value) {
-  if constexpr (kType == Type::kFloat32) {
-    static_cast<float*>(data)[offset] = value;
-  } else {
-    const tile::u32 pair = kType == Type::kFloat16 ? tile::pack<tile::Float16>(value, 0)
-                                                   : tile::pack<tile::BFloat16>(value, 0);
-    static_cast<tile::u16*>(data)[offset] = static_cast<tile::u16>(pair);
-  }
+  return kType == Type::kAbsent ? 0 : tile::load_value(data, kType, offset);
 }
 
 /// Lane l has channels l, l + 32 and so on. A row of one channel is the same in every lane, and so
@@ -77,7 +61,7 @@ struct Channels {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (channel(i) >= kSize) continue;
-      store_element<kType>(view.data, offset + channel(i) * view.strides[3], held[i]);
+      tile::store_value(view.data, kType, offset + channel(i) * view.strides[3], held[i]);
     }
   }
 

@@ -1,7 +1,7 @@
 // What the host tells the token-by-token kernels of the delta rule.
 #pragma once
 
-#include "tile/scalars.h"
+#include "tile/integers.h"
 
 namespace treadle::recurrent {
 
@@ -51,23 +51,12 @@ struct View {
   }
 };
 
-struct Indices {
-  const void* data;
-  i64 stride;
-  bool is_wide;
-
-  [[nodiscard]] i64 operator[](i64 i) const {
-    return is_wide ? static_cast<const i64*>(data)[i * stride]
-                   : static_cast<const i32*>(data)[i * stride];
-  }
-};
-
 struct Sequence {
   i32 batch, first_step, steps;
 };
 
 struct Batch {
-  Indices offsets;
+  tile::Integers offsets;
   i32 sequences, tokens, updates;
 
   [[nodiscard]] i32 offset(i32 i) const {
@@ -101,7 +90,7 @@ struct Inputs : Views {
 struct ForwardParameters {
   Inputs inputs;
   View output, final_state;
-  Indices slots;
+  tile::Integers slots;
   i64 slot_count;
 };
 

@@ -84,7 +84,7 @@ class State {
 #pragma unroll
     for (int j = 1; j < 4; ++j) value = lane_ == j ? row.values[j] : value;
     if (lane_ >= 4 || first_ + lane_ >= kAcross) return;
-    store_element<kType>(view.data, offset + (first_ + lane_) * view.strides[3], value);
+    tile::store_value(view.data, kType, offset + (first_ + lane_) * view.strides[3], value);
   }
 
   __forceinline__ void scale_along(const float* factors) {

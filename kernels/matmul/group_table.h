@@ -1,40 +1,16 @@
 // The table that turns a grouped matmul's offsets into runs of rows, one for each row of tiles.
 #pragma once
 
-#include "tile/scalars.h"
+#include "tile/integers.h"
 
 namespace treadle::matmul {
 
 using tile::i32;
 using tile::i64;
+using tile::Integers;
 using tile::u32;
 
 inline constexpr int kGroupTableThreads = 256;
-
-/// int32 or int64 on the device.
-struct Integers {
-  const void* data;
-  i64 stride;
-  bool is_wide;
-
-  [[nodiscard]] i64 operator[](i64 i) const {
-    return is_wide ? static_cast<const i64*>(data)[i * stride]
-                   : static_cast<const i32*>(data)[i * stride];
-  }
-
-  /// The high word of an int32 is 0, whatever its sign.
-  struct Words {
-    u32 low, high;
-  };
-  /// Loads that leave nothing to compute. An element that is not `wanted` is -1.
-  [[nodiscard]] Words words(i64 i, bool wanted) const {
-    const u32* const low = static_cast<const u32*>(data) + i * stride * (is_wide ? 2 : 1);
-    Words found = {~0U, 0};
-    if (wanted) found.low = low[0];
-    if (wanted && is_wide) found.high = low[1];
-    return found;
-  }
-};
 
 struct RowIndices {
   Integers indices;

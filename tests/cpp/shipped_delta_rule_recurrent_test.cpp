@@ -2,8 +2,9 @@
 #include <gtest/gtest.h>
 
 #include <cstdint>
+#include <type_traits>
 
-#include "engines/delta_rule/cuda.h"
+#include "engines/delta_rule/cuda_kernels.h"
 #include "shipped.h"
 
 namespace treadle::engines {
@@ -32,7 +33,8 @@ void check(int64_t keys, int64_t values, Gates gates, int64_t key_stride, int64_
   problem.normalizes_qk = true;
   problem.decay_form = graph::DecayForm::kSoftplus;
   problem.beta_activation = BetaActivation::kSigmoid;
-  const runtime::KernelSource source = cuda_source(problem, capability);
+  const runtime::KernelSource source = stepwise::source_of(
+      stepwise::config_of(problem), std::is_same_v<Problem, graph::DeltaRuleProblem>, capability);
   shipped::expect_no_faults(source.architecture + source.text, source);
 }
 

@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "engines/delta_rule/cuda.h"
+#include "engines/delta_rule/margins.h"
 #include "engines/delta_rule/sm90_operands.h"
 #include "engines/delta_rule/sm90_scan.h"
 #include "engines/knobs.h"

@@ -6,6 +6,7 @@
 
 #include "engines/delta_rule/sm90_kernels.h"
 #include "engines/hopper.h"
+#include "engines/integers.h"
 #include "support/text.h"
 
 namespace treadle::engines::chunked {
@@ -179,11 +180,6 @@ delta_rule::States bind_states(const std::optional<Operand>& states, const Execu
   const std::vector<std::int64_t>& strides = states->strides;
   return {static_cast<float*>(execution.addresses[states->id]), strides[0], strides[1], strides[2],
           strides[3]};
-}
-
-delta_rule::Integers bind_integers(const std::optional<Operand>& list, const Execution& execution) {
-  if (!list) return {};
-  return {execution.addresses[list->id], list->strides[0], list->type == DataType::kInt64};
 }
 
 }  // namespace treadle::engines::chunked

@@ -25,7 +25,5 @@ delta_rule::Tensors bind(const graph::DeltaRuleOperands& tensors, const Executio
 delta_rule::Problem bind_problem(const graph::DeltaRule& problem, const Execution& execution);
 delta_rule::States bind_states(const std::optional<graph::Operand>& states,
                                const Execution& execution);
-delta_rule::Integers bind_integers(const std::optional<graph::Operand>& list,
-                                   const Execution& execution);
 
 }  // namespace treadle::engines::chunked

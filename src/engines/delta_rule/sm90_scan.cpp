@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engines/delta_rule/sm90_operands.h"
+#include "engines/integers.h"
 
 namespace treadle::engines::chunked {
 namespace {

@@ -2,17 +2,11 @@
 
 #include <algorithm>
 
+#include "engines/integers.h"
 #include "engines/kernel_text.h"
 #include "runtime/device.h"
 
 namespace treadle::engines {
-namespace {
-
-matmul::Integers integers_of(const graph::Operand& operand, const void* data) {
-  return {data, operand.strides[0], operand.type == DataType::kInt64};
-}
-
-}  // namespace
 
 runtime::KernelRequest group_table_request(int capability) {
   return {portable_source({.entry = "group_table",

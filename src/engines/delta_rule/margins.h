@@ -1,16 +1,12 @@
-// What the token-by-token engines offer beside themselves.
+// The tokens before a packed batch's first sequence, and after its last.
 #pragma once
 
 #include <memory>
 
-#include "engines/delta_rule/engines.h"
-#include "runtime/kernel.h"
+#include "engines/engine.h"
+#include "graph/delta_rule_node.h"
 
 namespace treadle::engines {
-
-/// What the "cuda" engines compile. `capability` is 90 for compute capability 9.0.
-runtime::KernelSource cuda_source(const graph::DeltaRuleProblem& problem, int capability);
-runtime::KernelSource cuda_source(const graph::DeltaRuleBackwardProblem& problem, int capability);
 
 /// Adds to a GPU engine's work the zeros that tokens of no sequence get.
 std::unique_ptr<Executable> with_margins_zeroed(const graph::DeltaRuleProblem& problem,
