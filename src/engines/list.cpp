@@ -4,6 +4,7 @@
 #include "engines/attention/sm90.h"
 #include "engines/attention/sm90_backward.h"
 #include "engines/attention/sm90_decode.h"
+#include "engines/attention/sm90_wide_backward.h"
 #include "engines/engine.h"
 
 namespace treadle::engines {
@@ -14,7 +15,8 @@ std::span<const AttentionEngine* const> attention_engines() {
 }
 
 std::span<const AttentionBackwardEngine* const> attention_backward_engines() {
-  static constexpr std::array kEngines = {&kSm90AttentionBackward, &kCpuAttentionBackward};
+  static constexpr std::array kEngines = {&kSm90AttentionBackward, &kSm90WideBackward,
+                                          &kCpuAttentionBackward};
   return kEngines;
 }
 

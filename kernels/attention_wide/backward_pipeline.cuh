@@ -1,0 +1,122 @@
+// What both backward kernels for wide heads are built on. One persistent block for each SM:
+//
+//   one thread of warpgroup 0   claims a tile, describes it, and loads its stages
+//   warpgroups 1 and 2          64 rows of the tile each
+//
+//   ring     filled by       emptied by
+//   work     the producer    each consumer warp, once it has finished the tile
+//   stages   its TMA         each consumer warp
+//
+// A tile is claimed only once the one before is on its way in full, since tiles differ in cost.
+// Registers: 40 + 2 x 232. Shared memory: backward_config.h.
+#pragma once
+
+#include "attention_wide/backward_parameters.h"
+#include "tile/pipeline.cuh"
+#include "tile/tile.cuh"
+
+namespace treadle::attention::wide_backward {
+
+/// Each role keeps one of these. `Work` describes a tile, and has a member `finished`.
+template <class Work>
+class Pipeline {
+  static_assert(sizeof(Work) <= kWorkBytes);
+  using StageRing = tile::Ring<kStages>;
+  using WorkRing = tile::Ring<kWorkStages>;
+
+ public:
+  /// `produce(turn)` returns false if there is no such turn. `consume(warp, work)` does a tile.
+  template <class Produce, class Consume>
+  __forceinline__ void run(i32* claimed, Produce produce, Consume consume) {
+    const int warp = tile::warp_index();
+    if (warp == 0 && tile::elect_one()) {
+      stage_ring().initialise(8);
+      work_ring().initialise(8);
+      tile::fence_mbarrier_init();
+    }
+    tile::sync_block();
+    if (warp < 4) {
+      tile::shrink_registers<40>();
+      if (warp == 0 && tile::elect_one()) run_producer(claimed, produce);
+    } else {
+      tile::grow_registers<232>();
+      run_consumer(warp - 4, consume);
+    }
+  }
+
+  __forceinline__ void publish(const Work& work) {
+    work_ring().wait_empty(work_at_);
+    this->work() = work;
+    tile::mbarrier_arrive(work_ring().full(work_at_));
+    work_at_.advance();
+  }
+
+  /// Calls `load(stage's address, barrier)`, which must bring `bytes`.
+  template <class Load>
+  __forceinline__ void fill(int bytes, Load load) {
+    stage_ring().wait_empty(at_);
+    tile::mbarrier_arrive_expecting(stage_ring().full(at_), bytes);
+    load(address(at_.stage * kStageBytes), stage_ring().full(at_));
+    at_.advance();
+  }
+
+  /// Returns the address of the next stage, once it is full.
+  __forceinline__ u32 take() {
+    stage_ring().wait_full(at_);
+    const u32 stage = address(at_.stage * kStageBytes);
+    at_.advance();
+    return stage;
+  }
+
+  /// The oldest stage taken.
+  __forceinline__ void release() {
+    if (tile::lane_index() == 0) tile::mbarrier_arrive(stage_ring().empty(held_));
+    held_.advance();
+  }
+
+  static __forceinline__ u32 address(int offset) {
+    return tile::shared_address(tile::shared_memory()) + offset;
+  }
+
+ private:
+  static __forceinline__ StageRing stage_ring() { return {address(kRingsAt)}; }
+  static __forceinline__ WorkRing work_ring() { return {address(kRingsAt + StageRing::kBytes)}; }
+
+  [[nodiscard]] __forceinline__ Work& work() const {
+    return *reinterpret_cast<Work*>(tile::shared_memory() + kWorkAt + work_at_.stage * kWorkBytes);
+  }
+
+  template <class Produce>
+  __forceinline__ void run_producer(i32* claimed, Produce produce) {
+    tile::wait_for_previous_grid();
+    tile::allow_next_grid();
+    for (int turn = tile::block_index(); produce(turn);) {
+      turn = tile::block_count() + tile::atomic_add(claimed, 1);
+    }
+    publish({.finished = true});
+  }
+
+  template <class Consume>
+  __forceinline__ void run_consumer(int warp, Consume consume) {
+    for (;; work_at_.advance()) {
+      work_ring().wait_full(work_at_);
+      // The shuffle shows the compiler that the branch does not diverge.
+      if (tile::shuffle(work().finished, 0) != 0) break;
+      consume(warp, work());
+      tile::sync_warp();
+      if (tile::lane_index() == 0) tile::mbarrier_arrive(work_ring().empty(work_at_));
+    }
+    tile::tma_store_wait_read<0>();
+  }
+
+  typename WorkRing::Position work_at_;
+  typename StageRing::Position at_, held_;
+};
+
+/// One panel of a box of rows.
+__forceinline__ void load_panel(u32 to, const Input& input, const tile::RowBox& box, int column,
+                                u32 barrier) {
+  tile::tma_load(to, input.map, {column, 0, box.row, box.fine, box.coarse}, barrier);
+}
+
+}  // namespace treadle::attention::wide_backward

@@ -1,0 +1,68 @@
+// Launches the memory-bound kernels before and after a backward pass's products.
+#pragma once
+
+#include <array>
+
+#include "engines/attention/sm90_backward_config.h"
+#include "engines/attention/sm90_backward_plan.h"
+#include "engines/engine.h"
+
+namespace treadle::engines::sm90 {
+
+template <class T>
+T* in_workspace(const Execution& execution, std::size_t offset) {
+  return reinterpret_cast<T*>(static_cast<char*>(execution.workspace) + offset);
+}
+
+/// The `Executable::alignment` of a backward pass.
+int alignment_of(const graph::AttentionBackwardProblem& problem, const graph::Operand& operand);
+
+class BackwardRows {
+ public:
+  /// The problem and the plan must outlive it.
+  BackwardRows(const graph::AttentionBackwardProblem& problem, const BackwardPlan& plan,
+               const attention::ScoreConfig& score)
+      : problem_(problem), plan_(plan), score_(score) {}
+
+  /// Loads its own kernels beside those `requested`, and returns the latter. What other lengths
+  /// would need is loaded too, so that none of them compiles.
+  std::vector<const runtime::Kernel*> load_with(std::vector<runtime::KernelRequest> requested,
+                                                bool may_sum_queries, int device);
+
+  /// Writes the tables, if lengths are on the device, and each query's statistics.
+  void prepare(const Execution& execution) const;
+  void clear_or_round_bias_sums(const Execution& execution, bool round) const;
+  /// Rounds the sums of dQ, sums the parts of dK and dV, and writes dSink, where there are such.
+  void finish(const Execution& execution) const;
+
+  [[nodiscard]] attention::TileOrder<attention::PassSequence> order(const Execution& execution,
+                                                                    bool by_keys) const;
+  [[nodiscard]] attention::Statistics statistics(const Execution& execution) const;
+  [[nodiscard]] attention::Gradient query_gradient(const Execution& execution) const;
+  /// `part` is 0 for dK and 1 for dV.
+  [[nodiscard]] attention::Gradient key_gradient(const Execution& execution, int part) const;
+  [[nodiscard]] attention::QuerySums query_sums(const Execution& execution) const;
+  [[nodiscard]] attention::BiasSums bias_sums(const Execution& execution) const;
+
+ private:
+  [[nodiscard]] const graph::AttentionProblem& forward() const { return problem_.forward; }
+  [[nodiscard]] float lse_scale() const;
+
+  template <class Parameters>
+  void launch(BackwardHelper helper, const runtime::LaunchShape& shape,
+              const Parameters& parameters, const Execution& execution) const {
+    helpers_[static_cast<int>(helper)]->launch(shape, &parameters, execution.stream);
+  }
+
+  void write_statistics(const Execution& execution) const;
+  void round_query_sums(const Execution& execution) const;
+  void sum_parts(const Execution& execution) const;
+  void write_sink_gradient(const Execution& execution) const;
+
+  const graph::AttentionBackwardProblem& problem_;
+  const BackwardPlan& plan_;
+  attention::ScoreConfig score_;
+  std::array<const runtime::Kernel*, 6> helpers_ = {};
+};
+
+}  // namespace treadle::engines::sm90
