@@ -11,6 +11,7 @@ import treadle
 from harness import device, emulator
 from harness.backward import (
     assert_gradients_match,
+    assert_repeats_bit_for_bit,
     attention_backward,
     backward_arguments,
     both_modes,
@@ -20,9 +21,7 @@ from harness.backward import (
 )
 from harness.case import Case, packed
 from harness.check import kernels_fetched
-from harness.reference import Arguments
 
-REPEATS = {"cuda": 50, "cpu": 3, "emulator": 3}[device.NAME]
 # Each has several times more tiles of keys than a GPU has multiprocessors, or very long loops.
 MANY_TILES = {
     "full": Case(batch=12, heads=16, sq=200, skv=390),
@@ -87,24 +86,6 @@ def test_more_sequences_or_heads_than_a_grid_axis_holds(form: str) -> None:
         "packed": replace(packed(lengths, lengths), heads=1),
     }[form]
     check_backward(replace(case, d=8))
-
-
-def assert_repeats_bit_for_bit(arguments: Arguments, case: Case) -> None:
-    first = run_backward(arguments)
-    busy = torch.ones(2048, 2048, dtype=torch.bfloat16, device=device.MEMORY)
-    rival = torch.cuda.Stream() if device.NAME == "cuda" else None
-    same = []
-    for run in range(REPEATS):
-        if rival is not None and run % 2 == 0:
-            with torch.cuda.stream(rival):
-                busy @ busy
-        if device.NAME == "emulator":
-            emulator.set_seed(run + 1)
-        buffers = poisoned_gradients(arguments)
-        attention_backward(**arguments, **buffers)
-        same.append(torch.stack([(buffers[f"grad_{x}"] == first[x]).all() for x in first]))
-    steady = dict(zip(first, torch.stack(same).all(0).tolist(), strict=True))
-    assert all(steady.values()), f"{case!r}: {steady}"
 
 
 @pytest.mark.parametrize("name", REPEATED)

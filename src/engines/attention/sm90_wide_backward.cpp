@@ -20,8 +20,7 @@ namespace wide = attention::wide_backward;
 using graph::AttentionBackwardProblem;
 using sm90::in_workspace;
 
-constexpr std::int64_t kNarrowSize = 256;
-constexpr std::int64_t kWidestSize = 1024;
+constexpr int kWidestSize = 576;
 
 // A tensor that a kernel loads in boxes of some rows.
 class InputMap {
@@ -157,32 +156,10 @@ class WideBackward final : public Executable {
   runtime::PreparedTensorMap loaded_matrices_ = matrices_map(forward().q.type, plan_.capacity, 64);
 };
 
-std::optional<std::string> decline_sizes(const graph::AttentionProblem& problem) {
-  const std::int64_t wider = std::max(problem.qk_size(), problem.v_size());
-  if (wider > kNarrowSize && wider <= kWidestSize && problem.qk_size() % 8 == 0 &&
-      problem.v_size() % 8 == 0) {
-    return std::nullopt;
-  }
-  return support::concat("q and v have head sizes ", problem.qk_size(), " and ", problem.v_size(),
-                         "; they must be multiples of 8 up to ", kWidestSize, ", and one above ",
-                         kNarrowSize);
-}
-
-// The same problem with no head above 256, of which the tiled engine's limits are these kernels'.
-AttentionBackwardProblem narrowed(AttentionBackwardProblem problem) {
-  graph::AttentionProblem& forward = problem.forward;
-  for (graph::SequenceOperand* tensor :
-       {&forward.q, &forward.k, &forward.v, &forward.output, &problem.output_gradient,
-        &problem.q_gradient, &problem.k_gradient, &problem.v_gradient}) {
-    tensor->dims[3] = std::min(tensor->dims[3], kNarrowSize);
-  }
-  return problem;
-}
-
 std::optional<std::string> decline(const AttentionBackwardProblem& problem, Device device) {
   const graph::AttentionProblem& forward = problem.forward;
-  if (auto reason = sm90::decline_backward(narrowed(problem), device)) return reason;
-  if (auto reason = decline_sizes(forward)) return reason;
+  if (auto reason = sm90::decline_backward(problem, device, kWidestSize)) return reason;
+  if (std::max(forward.qk_size(), forward.v_size()) <= 256) return "it needs a head size above 256";
   if (forward.score_function) return "a score function needs head sizes up to 256";
   if (problem.bias_gradient) return "the gradient of bias needs head sizes up to 256";
   const sm90::WideBackwardExtent extent = sm90::wide_backward_extent(problem);

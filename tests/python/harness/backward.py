@@ -18,6 +18,8 @@ from harness.reference import Arguments, expected
 # By the name of the input.
 Gradients = dict[str, Tensor]
 
+REPEATS = {"cuda": 50, "cpu": 3, "emulator": 3}[device.NAME]
+
 both_modes = pytest.mark.parametrize(
     "deterministic", [False, True], ids=["default", "deterministic"]
 )
@@ -87,7 +89,8 @@ def run_backward(arguments: Arguments, case: Case | None = None) -> Gradients:
     buffers = poisoned_gradients(arguments, case)
     arguments = buffers | arguments
     attention_backward(**arguments)
-    assert treadle.last_engine() == device.ENGINE
+    is_wide = device.NAME != "cpu" and max(arguments[x].shape[-1] for x in "qv") > 256
+    assert treadle.last_engine() == ("sm90_wide" if is_wide else device.ENGINE)
     for name in buffers:
         assert guards_are_intact(arguments[name]), f"bytes outside {name} were written"
     return {name.removeprefix("grad_"): arguments[name] for name in buffers}
@@ -117,3 +120,21 @@ def check_backward(
     gradients = run_backward(arguments, case)
     assert_gradients_match(arguments, gradients, label=repr(case))
     return gradients
+
+
+def assert_repeats_bit_for_bit(arguments: Arguments, case: Case) -> None:
+    first = run_backward(arguments)
+    busy = torch.ones(2048, 2048, dtype=torch.bfloat16, device=device.MEMORY)
+    rival = torch.cuda.Stream() if device.NAME == "cuda" else None
+    same = []
+    for run in range(REPEATS):
+        if rival is not None and run % 2 == 0:
+            with torch.cuda.stream(rival):
+                busy @ busy
+        if device.NAME == "emulator":
+            emulator.set_seed(run + 1)
+        buffers = poisoned_gradients(arguments)
+        attention_backward(**arguments, **buffers)
+        same.append(torch.stack([(buffers[f"grad_{x}"] == first[x]).all() for x in first]))
+    steady = dict(zip(first, torch.stack(same).all(0).tolist(), strict=True))
+    assert all(steady.values()), f"{case!r}: {steady}"

@@ -1,0 +1,185 @@
+"""Gradients for head sizes above 256, whose Hopper engine passes P and dS through memory."""
+
+import contextlib
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+
+import treadle
+from harness import device, emulator
+from harness.backward import (
+    assert_repeats_bit_for_bit,
+    backward_arguments,
+    check_backward,
+    run_backward,
+)
+from harness.case import Case, packed
+from harness.device import sample
+from treadle import _tuning
+
+on_gpu_kernels = pytest.mark.devices("emulator", "cuda")
+
+# Each head size is two more kernels, so most tests share these.
+SIZES = {"d": 264, "dv": 40} if device.NAME != "cuda" else {"d": 512, "dv": 512}
+BASE = Case(heads=1, **SIZES)
+
+
+def in_rounds_of(blocks: int, **others: int) -> contextlib.AbstractContextManager[None]:
+    """Small rounds cut short sequences as the default ones cut long sequences."""
+    if device.NAME == "cpu":
+        return contextlib.nullcontext()
+    return _tuning.knobs(round_blocks=blocks, **others)
+
+
+@pytest.mark.parametrize(
+    ("d", "dv"),
+    sample(
+        [(264, 264), (512, 512), (576, 512), (320, 320), (384, 128), (8, 448), (504, 280)],
+        emulator=[(512, 512)],
+        cpu=[(264, 264), (512, 512)],
+    ),
+)
+def test_head_sizes(d: int, dv: int) -> None:
+    dtype = torch.float16 if d % 3 == 0 else torch.bfloat16
+    case = Case(heads=8, k_heads=4, sq=200, skv=200, d=d, dv=dv, dtype=dtype, causal=True)
+    check_backward(replace(case, heads=2, k_heads=1) if device.NAME == "emulator" else case)
+
+
+def test_lengths_at_tile_edges() -> None:
+    for length in sample(
+        [1, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513], emulator=[1, 128, 257]
+    ):
+        check_backward(replace(BASE, sq=length, skv=length, causal=True))
+        check_backward(replace(BASE, sq=length, skv=77))
+        check_backward(replace(BASE, sq=50, skv=length))
+
+
+@pytest.mark.parametrize("empty", ["batch", "sq", "skv"])
+def test_empty_tensors(empty: str) -> None:
+    extents = {"batch": 2, "sq": 5, "skv": 7, empty: 0}
+    gradients = check_backward(replace(BASE, **extents))
+    assert not any(x.any() for x in gradients.values())
+
+
+def test_rows_that_see_no_key() -> None:
+    gradients = check_backward(replace(BASE, sq=300, skv=2, causal=True, lse_gradient=True))
+    assert not gradients["q"][:, :298].any()
+
+
+@pytest.mark.parametrize(("sq", "skv"), [(1, 128), (100, 100), (192, 192)])
+def test_scores_far_below_zero(sq: int, skv: int) -> None:
+    case = replace(BASE, sq=sq, skv=skv, scale=8 / BASE.d)
+    arguments = case.arguments()
+    arguments["q"].fill_(4)
+    arguments["k"].fill_(-4)
+    check_backward(case, arguments)
+
+
+@pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (1, 1), (2, 3), (6, 1)])
+def test_grouped_heads_with_sinks(k_heads: int, v_heads: int) -> None:
+    case = replace(BASE, heads=6, k_heads=k_heads, v_heads=v_heads, sq=40, skv=140, gaps=True)
+    check_backward(replace(case, causal=True, sinks=True, lse_gradient=True))
+
+
+@on_gpu_kernels
+@pytest.mark.parametrize("unit_heads", [1, 2, 4])
+@pytest.mark.parametrize("blocks", sample([1, 3, 7, 100], emulator=[3]))
+def test_sums_are_carried_from_round_to_round(blocks: int, unit_heads: int) -> None:
+    case = replace(BASE, heads=4, k_heads=1, sq=300, skv=420, causal=True)
+    with in_rounds_of(blocks, unit_heads=unit_heads):
+        check_backward(case)
+
+
+def random_case(random: Random) -> Case:
+    longest = 700 if device.NAME == "cuda" else 330
+    batch = random.randint(1, 3)
+    q, kv = ([max(random.randint(-40, longest), 0) for _ in range(batch)] for _ in range(2))
+    group = random.choice([1, 2, 3])
+    case = random.choice(
+        [
+            Case(batch=batch, sq=q[0], skv=kv[0]),
+            Case(sq=longest, skv=longest, q_lengths=q, kv_lengths=kv),
+            replace(packed(q, kv), sq=sum(q) + random.randint(0, 200), skv=sum(kv) + 150),
+        ]
+    )
+    return replace(
+        case,
+        heads=group,
+        k_heads=1,
+        window=(random.choice([None, 0, 70, 256]), random.choice([None, 0, 0, 130])),
+        diagonal=random.choice(["top_left", "bottom_right"]),
+        lse_gradient=random.random() < 0.3,
+        seed=random.randrange(1000),
+        **SIZES,
+    )
+
+
+@pytest.mark.parametrize("seed", sample(range(40), emulator=range(8), cpu=range(2)))
+def test_random_batches_and_bands(seed: int) -> None:
+    random = Random(seed)
+    case = random_case(random)
+    with in_rounds_of(random.choice([1, 2, 5, 1000]), unit_heads=random.choice([1, case.heads])):
+        check_backward(case)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    sample(
+        [
+            {"softcap": 5.0},
+            {"dropout": 0.3},
+            {"alibi": "h", "scale": -0.05},
+            {"bias": "bhqk", "bias_dtype": torch.bool},
+            {"bias": "qk", "dtype": torch.float16},
+            {"softcap": 5.0, "dropout": 0.3, "alibi": "bh", "bias": "bhqk"},
+        ],
+        emulator=[{"softcap": 5.0, "dropout": 0.3, "alibi": "bh", "bias": "bhqk"}],
+    ),
+    ids=str,
+)
+def test_score_options(scores: dict) -> None:
+    case = replace(BASE, heads=2, sq=140, skv=270, q_lengths=(140, 9), kv_lengths=(261, 100))
+    check_backward(replace(case, causal=True, bias_gradient=False, **scores))
+
+
+@on_gpu_kernels
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"bias": "qk"}, "gradient of bias needs head sizes up to 256"),
+        ({"d": 584}, "q has head size 584; it must be a multiple of 8 up to 576"),
+    ],
+)
+def test_what_is_not_served_is_refused(options: dict, reason: str) -> None:
+    arguments = backward_arguments(replace(BASE, sq=3, skv=3, **options))
+    with pytest.raises(treadle.UnsupportedError, match=reason):
+        run_backward(arguments)
+
+
+@pytest.mark.parametrize("length", sample([128, 1000], emulator=[140], cpu=[140]))
+def test_runs_give_the_same_bits(length: int) -> None:
+    case = replace(BASE, heads=2, k_heads=1, sq=length, skv=length, causal=True, deterministic=True)
+    with in_rounds_of(5):
+        assert_repeats_bit_for_bit(backward_arguments(case), case)
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("blocks", [40, 2304])
+def test_many_tiles(blocks: int) -> None:
+    with in_rounds_of(blocks):
+        check_backward(replace(BASE, heads=4, k_heads=2, sq=2300, skv=2500, causal=True))
+
+
+@pytest.mark.devices("emulator")
+def test_hidden_tiles_are_not_visited() -> None:
+    def matrix_products(**options: object) -> int:
+        arguments = backward_arguments(replace(BASE, sq=768, skv=768, **options))
+        before = emulator.counter("wgmmas")
+        run_backward(arguments)
+        return emulator.counter("wgmmas") - before
+
+    full = matrix_products()
+    assert 0 < matrix_products(window=(127, 0)) < 0.4 * full
+    assert 0 < matrix_products(q_lengths=[128], kv_lengths=[256]) < full / 15
