@@ -186,7 +186,10 @@ struct KeySteps {
   static KeySteps of(const Schedule& schedule, i32 round, i32 key_tile) {
     const SequenceEntry& entry = schedule.entry_with<&Progress::key_tiles>(key_tile);
     const i32 within = key_tile - entry.start.key_tiles;
-    KeySteps s = {&entry, within / entry.size.key_tiles, within % entry.size.key_tiles * kTileRows};
+    KeySteps s = {};
+    s.entry = &entry;
+    s.unit = within / entry.size.key_tiles;
+    s.first_key = within % entry.size.key_tiles * kTileRows;
     const Band mirrored = {schedule.band.right, schedule.band.left, schedule.band.bottom_right};
     const ColumnRange queries = Visibility::of(mirrored, entry.by_keys.rows, entry.by_keys.columns)
                                     .any(mirrored, s.first_key, kTileRows);

@@ -164,7 +164,8 @@ std::vector<runtime::KernelRequest> wide_backward_kernels(const wide::Config& co
         wide::kSharedBytes};
   };
   // One kernel for the gradients serves every kind of score.
-  const wide::Config sizes = {{.element = config.score.element}, config.qk_size, config.v_size, 0};
+  wide::Config sizes = {{}, config.qk_size, config.v_size, 0};
+  sizes.score.element = config.score.element;
   return {{sm90_source({.entry = "attention_wide_backward_schedule",
                         .header = "attention_wide/backward_plan.cuh",
                         .name_space = "treadle::attention::wide_backward",
@@ -184,10 +185,10 @@ WideBackwardExtent wide_backward_extent(const AttentionBackwardProblem& problem)
       std::min(most_seen(forward, forward.kv_extent()) + kTileRows, forward.kv_extent());
   // Where dK and dV are packed differently, a sequence has the tiles of the longer.
   const int64_t packings = problem.fill_unused_rows ? 2 : 1;
-  WideBackwardExtent extent = {
-      .strips = rows_in_all(problem.q_gradient) / kTileRows + sequence_count(problem),
-      .key_tiles = packings * keys / kTileRows + sequence_count(problem),
-      .widest = tile::ceil_div<int64_t>(std::max<int64_t>(span, 1), wide::kBlockKeys)};
+  WideBackwardExtent extent = {};
+  extent.strips = rows_in_all(problem.q_gradient) / kTileRows + sequence_count(problem);
+  extent.key_tiles = packings * keys / kTileRows + sequence_count(problem);
+  extent.widest = tile::ceil_div<int64_t>(std::max<int64_t>(span, 1), wide::kBlockKeys);
   const int64_t head_blocks =
       lengths_on_device(problem)
           ? extent.strips * extent.widest
