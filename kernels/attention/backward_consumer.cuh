@@ -10,6 +10,7 @@
 #include "attention/backward_query_sums.cuh"
 #include "attention/backward_shared.cuh"
 #include "attention/mask.cuh"
+#include "attention/rounding.cuh"
 #include "attention/score.cuh"
 
 namespace treadle::attention {
@@ -23,6 +24,7 @@ class BackwardConsumer {
   static constexpr bool kTakesWeights = kConfig.split_roles && kFirst;
   static constexpr bool kSumsQueries = kConfig.sums_queries;
   static constexpr bool kFunction = kConfig.score.function.present;
+  static constexpr bool kRounds = kConfig.score.rounding.any();
   using Shared = BackwardShared<kConfig>;
   using Element = typename Shared::Element;
   using Scores = tile::Accumulator<kBlock>;
@@ -67,6 +69,7 @@ class BackwardConsumer {
     }
     if constexpr (kSumsQueries) summer_.wait_for_additions();
     turns_.close();
+    if constexpr (kFirst) rounding_.finish();
   }
 
  private:
@@ -256,7 +259,7 @@ class BackwardConsumer {
                                            gradients.values[i], deltas.of(i), weight > 0);
     }
     if constexpr (kConfig.hands_over_kept()) function_at(column, head).pull_back(gradients, kept);
-    tile::convert<kBlock>(score_gradients_, gradients);
+    keep_gradients(gradients);
     previous_ = at_;
     at_.advance();
   }
@@ -376,8 +379,17 @@ class BackwardConsumer {
       function_at(column, head).pull_back(gradients, capped);
     }
     if constexpr (kGivesWeights) handover_.give(gradients, capped);
-    if constexpr (kFirst) tile::convert<kBlock>(score_gradients_, gradients);
-    if constexpr (kSecond) tile::convert<kBlock>(weights_, weights);
+    if constexpr (kFirst) keep_gradients(gradients);
+    if constexpr (kSecond) {
+      if constexpr (kRounds) rounding_.round_weights(weights, rows, work().visibility.rows);
+      tile::convert<kBlock>(weights_, weights);
+    }
+  }
+
+  __forceinline__ void keep_gradients(Scores& gradients) {
+    if constexpr (kRounds)
+      rounding_.round_gradients(gradients, thread_rows(work()), work().visibility.rows);
+    tile::convert<kBlock>(score_gradients_, gradients);
   }
 
   __forceinline__ void write_gradients(int work_stage) {
@@ -422,6 +434,7 @@ class BackwardConsumer {
   QuerySummer<kConfig> summer_{warp_};
   /// By keys the bias is seldom paired, so its loads need to be in flight together.
   ScorePolicy<kConfig.score, kBlock, kByKeys ? 64 : 16> policy_;
+  BackwardRounding<kConfig.score.rounding, kByKeys> rounding_{parameters_.rounding};
   QueryStatistics queries_[2] = {};
   DropoutRow dropout_[2] = {};
   tile::RegisterTile<Element, kConfig.qk_depth()> held_qk_ = {};

@@ -162,6 +162,7 @@ struct BackwardParameters {
   /// The attention's scale, by which dQ and dK are multiplied.
   float scale;
   ScoreParameters score;
+  RoundingParameters rounding;
   Statistics statistics;
   BiasSums bias_sums;
   TileOrder<PassSequence> order;

@@ -12,6 +12,7 @@
 #include "attention/forward_output.cuh"
 #include "attention/forward_shared.cuh"
 #include "attention/mask.cuh"
+#include "attention/rounding.cuh"
 #include "attention/score.cuh"
 #include "attention/softmax.cuh"
 
@@ -92,6 +93,10 @@ class Consumer {
         dropout_[half] =
             dropout_row_of(parameters_.score, work().batch, work().first_head, rows, half);
       }
+    }
+    if constexpr (kConfig.score.rounding.any()) {
+      rounding_.move_to(parameters_.lse_data + work().lse_start, parameters_.lse, rows,
+                        tile::lesser(work().visibility.rows, work().lse_rows));
     }
     Shared::q_ring(consumer_).wait_full(q_at_);
     if constexpr (kConfig.q_in_registers) {
@@ -245,6 +250,7 @@ class Consumer {
         scores, parameters_.score.to_log2);
     if constexpr (kConfig.score.dropout)
       drop_weights<kWidth>(scores, dropout_, parameters_.score, key_);
+    if constexpr (kConfig.score.rounding.any()) rounding_.apply<kWidth>(scores, softmax_);
     // P V always runs at full width.
     if constexpr (kWidth < kBlock) weights_ = {};
     tile::convert<kWidth>(weights_, scores);
@@ -297,6 +303,7 @@ class Consumer {
 
   ScorePolicy<kConfig.score, kBlock> policy_;
   DropoutRow dropout_[2];
+  ForwardRounding rounding_;
   Softmax<kConfig.score.natural()> softmax_;
   float rescale_[2] = {1, 1};
   tile::RegisterTile<Element, kConfig.qk_depth()> q_ = {};

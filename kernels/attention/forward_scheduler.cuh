@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/forward_shared.cuh"
+#include "attention/nvfp4.h"
 #include "attention/tile_source.cuh"
 #include "tile/row_window.cuh"
 
@@ -18,6 +19,7 @@ __forceinline__ void describe_work(const ForwardParameters& parameters,
   ColumnRange keys = visibility.any(band, first_token, parameters.order.shape.tokens);
   // An even start lets the bias be read in pairs.
   if constexpr (kConfig.score.bias != Scalar::kNone) keys.begin &= ~1;
+  if constexpr (kConfig.score.rounding.any()) keys.begin &= -kNvfp4Block;
   if constexpr (kConfig.loader == Loader::kPages) {
     keys.begin -= parameters.key_step.remainder(keys.begin);
   }

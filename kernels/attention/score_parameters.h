@@ -23,6 +23,19 @@ constexpr bool is_float8(Scalar type) {
   return type == Scalar::kFloat8E4M3 || type == Scalar::kFloat8E5M2;
 }
 
+enum class Rounding : int { kNone, kE4M3, kE5M2, kNvfp4 };
+
+/// What rounding.cuh does to P and dS.
+struct RoundingConfig {
+  Rounding weights, score_gradients;
+  /// Takes the amax of dS.
+  bool measures;
+
+  [[nodiscard]] constexpr bool any() const {
+    return weights != Rounding::kNone || score_gradients != Rounding::kNone || measures;
+  }
+};
+
 /// The part that is compiled in.
 struct ScoreConfig {
   Scalar element;
@@ -35,6 +48,7 @@ struct ScoreConfig {
   /// The scale is positive, so it can wait until after the mask and the row maximum.
   bool positive_scale;
   FunctionConfig function = {};
+  RoundingConfig rounding = {};
 
   [[nodiscard]] constexpr bool additive_bias() const {
     return bias != Scalar::kNone && bias != Scalar::kBool;
@@ -48,7 +62,8 @@ struct ScoreConfig {
   }
   /// Whether anything is kept in registers for each row.
   [[nodiscard]] constexpr bool plain() const {
-    return bias == Scalar::kNone && !alibi && !dropout && !is_float8(cache) && !function.is_placed;
+    return bias == Scalar::kNone && !alibi && !dropout && !is_float8(cache) &&
+           !function.is_placed && !rounding.any();
   }
 };
 
@@ -76,6 +91,14 @@ struct Bias {
   i64 batch_stride, head_stride, row_stride, column_stride;
   /// Each even column and the next can be read as one aligned value.
   bool paired;
+};
+
+struct RoundingParameters {
+  const float *weight_scale, *score_gradient_scale;
+  /// The bits of a float.
+  u32* score_gradient_amax;
+  /// What a kernel's dS lacks of the gradient at Q K^T.
+  float score_gradient_factor;
 };
 
 struct ScoreParameters {

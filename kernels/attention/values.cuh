@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/score_parameters.h"
+#include "tile/ptx/thread.cuh"
 #include "tile/values.cuh"
 
 namespace treadle::attention {
@@ -49,6 +50,13 @@ __forceinline__ void store_value(void* data, Scalar type, i64 at, float value) {
   } else {
     tile::store_value(data, type, at, value);
   }
+}
+
+/// Every lane calls it. The bits of magnitudes are ordered as they are, with NaN on top.
+__forceinline__ void raise_amax(u32* amax, float value) {
+  const u32 top = tile::warp_maximum(tile::bits_of(value) & 0x7fffffff);
+  // A stale value is only too low, and reading it spares most of the atomics.
+  if (tile::thread_index() % 32 == 0 && top > *amax) tile::atomic_maximum(amax, top);
 }
 
 }  // namespace treadle::attention

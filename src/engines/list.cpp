@@ -1,5 +1,6 @@
 #include <array>
 
+#include "engines/attention/converted.h"
 #include "engines/attention/cpu.h"
 #include "engines/attention/sm90.h"
 #include "engines/attention/sm90_backward.h"
@@ -10,13 +11,14 @@
 namespace treadle::engines {
 
 std::span<const AttentionEngine* const> attention_engines() {
-  static constexpr std::array kEngines = {&kSm90Decode, &kSm90Attention, &kCpuAttention};
+  static constexpr std::array kEngines = {&kSm90Decode, &kSm90Attention, &kCpuAttention,
+                                          &kConvertedAttention};
   return kEngines;
 }
 
 std::span<const AttentionBackwardEngine* const> attention_backward_engines() {
   static constexpr std::array kEngines = {&kSm90AttentionBackward, &kSm90WideBackward,
-                                          &kCpuAttentionBackward};
+                                          &kCpuAttentionBackward, &kConvertedAttentionBackward};
   return kEngines;
 }
 

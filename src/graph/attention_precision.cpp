@@ -154,14 +154,15 @@ BlockScaleOperand block_scale_operand(const Argument& scales, bool along_sequenc
   return {std::move(operand), along_sequence};
 }
 
-void check_simulation(const AttentionProblem& problem) {
+void check_simulation(const AttentionProblem& problem, bool batch_invariant) {
   if (!is_half(problem.q.type) || problem.k.type != problem.q.type) {
     refuse("simulate_nvfp4 is set but q and k have types ", name_of(problem.q.type), " and ",
            name_of(problem.k.type), "; both must be float16 or bfloat16");
   }
-  if (problem.dropout || problem.kv_starts || problem.paged_extent) {
+  if (problem.dropout || problem.kv_starts || problem.paged_extent || batch_invariant) {
     throw Unsupported(
-        "simulate_nvfp4 does not go with dropout, kv_starts or pages; leave them unset");
+        "simulate_nvfp4 does not go with dropout, kv_starts, pages or batch_invariant; leave them "
+        "unset");
   }
 }
 
@@ -198,7 +199,7 @@ void resolve_precision(TensorTable& tensors, const AttentionOptions& options,
     }
   }
   problem.simulates_nvfp4 = options.simulate_nvfp4;
-  if (problem.simulates_nvfp4) check_simulation(problem);
+  if (problem.simulates_nvfp4) check_simulation(problem, options.batch_invariant);
 }
 
 void resolve_output_scaling(TensorTable& tensors, const AttentionOptions& options,

@@ -6,6 +6,8 @@ namespace {
 // Leaves room to add a sequence's length to any clamped offset without overflow.
 constexpr attention::i64 kUnknownLimit = attention::i64{1} << 46;
 
+}  // namespace
+
 attention::IndexArray index_array(const graph::Operand& operand, const Execution& execution) {
   return {.data = execution.addresses[operand.id],
           .stride = operand.strides[0],
@@ -20,8 +22,6 @@ attention::RowLayout row_layout(const graph::SequenceOperand& operand, const Exe
   layout.row_stride = operand.strides[2];
   return layout;
 }
-
-}  // namespace
 
 attention::RowLayout ragged_rows(const graph::RaggedOperand& ragged, std::int64_t row_stride,
                                  const Execution& execution) {

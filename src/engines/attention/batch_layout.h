@@ -9,6 +9,13 @@
 
 namespace treadle::engines {
 
+template <class T>
+T* address_of(const std::optional<graph::Operand>& operand, const Execution& execution) {
+  return operand ? static_cast<T*>(execution.addresses[operand->id]) : nullptr;
+}
+
+attention::IndexArray index_array(const graph::Operand& operand, const Execution& execution);
+attention::RowLayout row_layout(const graph::SequenceOperand& operand, const Execution& execution);
 attention::RowLayout ragged_rows(const graph::RaggedOperand& ragged, std::int64_t row_stride,
                                  const Execution& execution);
 

@@ -11,6 +11,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "engines/attention/cpu_rounding.h"
 #include "engines/attention/cpu_scores.h"
 #include "engines/attention/cpu_sequence.h"
 #include "engines/attention/cpu_task.h"
@@ -230,6 +231,12 @@ class BackwardChunk {
     }
     if (forward_.dropout) weights.multiply_by(factors.data());
     if (capped && through_cap) gradients.multiply_by(slopes.data());
+    if constexpr (std::is_same_v<T, float>) {
+      if (!through_cap) return;
+      round_for_gradients(task_.problem, task_.call.addresses, keys.begin,
+                          {weights.scores, weights.scores + count},
+                          {gradients.scores, gradients.scores + count});
+    }
   }
 
   const BackwardTask& task_;

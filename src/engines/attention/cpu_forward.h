@@ -12,6 +12,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "engines/attention/cpu_rounding.h"
 #include "engines/attention/cpu_scores.h"
 #include "engines/attention/cpu_sequence.h"
 #include "engines/attention/cpu_states.h"
@@ -189,6 +190,8 @@ class AttentionForward {
     for (int i = 0; i < rows; ++i, scores.scores += kBlockKeys) {
       sums[i] = scores.exponentiate(references[i]);
       if (problem_.dropout) drop_weights(scores, keys.begin, queries_[first_row + i]);
+      if (problem_.weight_rounding)
+        round_weights(scores, keys.begin, queries_[first_row + i], references[i]);
     }
     for (int i = 0; i < rows; i += kLanes<T>)
       store(&decay_[i], exp_nonpositive<T>(load(&decay_[i])));
@@ -202,6 +205,16 @@ class AttentionForward {
     std::array<T, kBlockKeys> factors;
     view_.dropout_factors(query, first_key, weights.count, factors.data());
     weights.multiply_by(factors.data());
+  }
+
+  void round_weights(ScoreRow<T> weights, std::int64_t first_key, const Query<T>& query,
+                     T peak) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (query.token >= sequence_.lse_rows) return;
+      const T lse = read_one<T>(row_of(*problem_.lse, sequence_.lse_start, query));
+      round_unnormalised_weights({weights.scores, weights.scores + weights.count}, first_key,
+                                 std::exp(peak - lse));
+    }
   }
 
   void finish_row(const States<T>& states, int row) const {

@@ -24,7 +24,7 @@ class SequenceGradients {
         sequence_(describe_backward_sequence(task.batch, task.sequence)),
         chunk_(task, sequence_),
         keys_(task.keys.within({0, sequence_.forward.kv_length})),
-        scale_(saturate<T>(problem_.forward.scale)) {
+        scale_(problem_.score_gradient_rounding ? 1 : saturate<T>(problem_.forward.scale)) {
     if (task.part != BackwardTask::Part::kKV) sums_.q = scratch_of<T>(task, layout_.q_gradient);
     if (task.part != BackwardTask::Part::kQ) {
       sums_.k = scratch_of<T>(task, layout_.k_gradient);

@@ -55,6 +55,8 @@ class UnpackThenAttend final : public Executable {
     return attend_->alignment(operand);
   }
 
+  [[nodiscard]] std::string details() const override { return attend_->details(); }
+
   void run(const Execution& execution) const override {
     // Kept between calls, so that they allocate nothing.
     thread_local std::vector<void*> addresses;

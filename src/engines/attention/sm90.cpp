@@ -189,6 +189,7 @@ class PrefillAndDecode final : public Executable {
 // Whether the batch may be a serving engine's. Training is spared the two launches.
 bool may_hold_decodes(const AttentionProblem& problem) {
   if (problem.batch_invariant) return true;
+  if (problem.weight_rounding) return false;
   const bool cached = sm90::has_cache_options(problem) || (problem.q.ragged && !problem.k.ragged);
   return cached && (problem.q_lengths || problem.q.ragged) && problem.batch() > 1 &&
          problem.q_extent() > sm90::most_decode_tokens(problem) &&

@@ -236,6 +236,11 @@ class Sm90Backward final : public Executable {
     p.key_rows = plan_.key_rows;
     p.score = sm90::score_parameters(forward(), execution, pass.by_keys);
     p.scale = static_cast<float>(forward().scale) * function_.bind(p, execution);
+    p.rounding = {address_of<float>(forward().weight_scale, execution),
+                  address_of<float>(problem_.score_gradient_scale, execution),
+                  address_of<attention::u32>(problem_.score_gradient_amax, execution), p.scale};
+    // Rounded score gradients have taken the scale in.
+    if (problem_.score_gradient_rounding) p.scale = 1;
     p.statistics = statistics(execution);
     p.order = order(execution, pass.by_keys);
     if (pass.device_lengths && measures) ++p.order.table.claimed_tiles;
@@ -250,14 +255,15 @@ class Sm90Backward final : public Executable {
   }
 
   void round_query_sums(const Execution& execution) const {
-    const attention::QuerySumsParameters p = {.sums = query_sums(execution),
-                                              .query_rows = plan_.query_rows,
-                                              .gradient = query_gradient(execution),
-                                              .element = passes_[0].score.element,
-                                              .qk_size = passes_[0].qk_size,
-                                              .pack_shift = sm90::pack_shift(forward()),
-                                              .scale = static_cast<float>(forward().scale),
-                                              .order = order(execution, false)};
+    const attention::QuerySumsParameters p = {
+        .sums = query_sums(execution),
+        .query_rows = plan_.query_rows,
+        .gradient = query_gradient(execution),
+        .element = passes_[0].score.element,
+        .qk_size = passes_[0].qk_size,
+        .pack_shift = sm90::pack_shift(forward()),
+        .scale = problem_.score_gradient_rounding ? 1 : static_cast<float>(forward().scale),
+        .order = order(execution, false)};
     launch(BackwardHelper::kQuerySums,
            {.blocks = plan_.by_queries.row_blocks, .threads = attention::kRowThreads}, p,
            execution);

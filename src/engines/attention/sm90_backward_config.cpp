@@ -92,6 +92,8 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
   BackwardConfig by_queries = {};
   const ScoreFunction function(problem.forward, ScoreFunction::Pass::kBackward);
   by_queries.score = score_config(problem.forward, function.config());
+  by_queries.score.rounding.score_gradients = rounding_of(problem.score_gradient_rounding);
+  by_queries.score.rounding.measures = problem.score_gradient_amax.has_value();
   by_queries.qk_size = static_cast<int>(problem.forward.qk_size());
   by_queries.v_size = static_cast<int>(problem.forward.v_size());
   by_queries.device_lengths = has_device_lengths(problem.forward) ||

@@ -59,6 +59,12 @@ Scalar scalar_of(DataType type) {
   }
 }
 
+attention::Rounding rounding_of(std::optional<DataType> type) {
+  using enum attention::Rounding;
+  if (!type) return kNone;
+  return type == DataType::kFloat8E4M3 ? kE4M3 : type == DataType::kFloat8E5M2 ? kE5M2 : kNvfp4;
+}
+
 int sharing_heads(const AttentionProblem& problem) {
   return static_cast<int>(
       std::gcd(problem.heads() / problem.k.dims[1], problem.heads() / problem.v.dims[1]));
@@ -116,7 +122,8 @@ attention::ScoreConfig score_config(const AttentionProblem& problem,
           .alibi = problem.alibi_slopes.has_value(),
           .dropout = problem.dropout.has_value(),
           .positive_scale = static_cast<float>(problem.scale) > 0,
-          .function = function};
+          .function = function,
+          .rounding = {rounding_of(problem.weight_rounding), {}, false}};
 }
 
 std::string text_of(Scalar type) { return support::concat("Scalar{", static_cast<int>(type), "}"); }
@@ -135,6 +142,12 @@ std::string text_of(const attention::ScoreConfig& config) {
       .add("dropout", config.dropout)
       .add("positive_scale", config.positive_scale);
   if (config.function.present) fields.add("function", function_text(config.function));
+  if (const auto& rounding = config.rounding; rounding.any()) {
+    fields.add("rounding",
+               support::concat("{Rounding{", static_cast<int>(rounding.weights), "}, Rounding{",
+                               static_cast<int>(rounding.score_gradients), "}, ",
+                               rounding.measures ? "true}" : "false}"));
+  }
   return fields.text();
 }
 

@@ -18,6 +18,7 @@ namespace treadle::engines::sm90 {
 inline constexpr int kSharedBytes = 227 * 1024;
 
 attention::Scalar scalar_of(DataType type);
+attention::Rounding rounding_of(std::optional<DataType> type);
 
 /// Query heads in a row that read the same K and the same V.
 int sharing_heads(const graph::AttentionProblem& problem);
