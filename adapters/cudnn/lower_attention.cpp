@@ -1,9 +1,10 @@
-// sdpa and sdpa_backward.
+// sdpa, sdpa_fp8 and sdpa_mxfp8, with their backward passes.
 #include <algorithm>
 #include <bit>
 #include <numbers>
 
 #include "dropout_factors.h"
+#include "float8_scales.h"
 #include "lowering.h"
 
 namespace treadle::cudnn {
@@ -187,6 +188,7 @@ Attention read_attention(Lowering& lowering, bool has_stats) {
   decline_rows_without_keys(lowering, attention);
   read_alibi(lowering, attention, has_stats);
   read_dropout(lowering, options);
+  read_float8_scales(lowering, options);
   return attention;
 }
 
@@ -231,7 +233,9 @@ void lower_forward(Lowering& lowering) {
   }
   Dims dims = lowering.entry(q).dims;
   dims[3] = lowering.entry(v).dims[3];
-  lowering.define("O", {result.output, lowering.held_type(q), dims, row_major(dims)});
+  const DataType type = options.output_type.value_or(lowering.held_type(q));
+  lowering.define("O", {result.output, type, dims, row_major(dims)});
+  if (options.output_type) define_amaxes(lowering, result);
   if (stats) define_row_values(lowering, *stats, result.lse, q);
   if (max) define_row_values(lowering, *max, graph.softmax_terms(result).max, q);
   if (sum) define_row_values(lowering, *sum, graph.softmax_terms(result).sum, q);
@@ -239,14 +243,16 @@ void lower_forward(Lowering& lowering) {
 }
 
 void define_gradient(Lowering& lowering, const std::string& role, std::optional<Tensor> gradient,
-                     std::optional<Index> of, std::optional<std::int64_t> total_rows = {}) {
+                     std::optional<Index> of, std::optional<std::int64_t> total_rows = {},
+                     std::optional<DataType> type = {}) {
   const auto index = lowering.optional_output(role);
   if (!index) return;
   if (!gradient || !of) missing(role, " is given without the tensor whose gradient it is");
   const TensorEntry& model = lowering.entry(*of);
   const Dims strides =
       model.ragged_offset ? model.strides : strides_like(model.dims, model.strides);
-  lowering.define(*index, {*gradient, lowering.held_type(*of), model.dims, strides, total_rows});
+  lowering.define(
+      *index, {*gradient, type.value_or(lowering.held_type(*of)), model.dims, strides, total_rows});
 }
 
 /// cuDNN sums the bias's gradient over the dims that are 1 in dBias, whatever those of the bias.
@@ -278,7 +284,7 @@ void define_summed_gradient(Lowering& lowering, Index index, Tensor gradient, Di
 void lower_backward(Lowering& lowering) {
   auto [q, k, v, q_tensor, k_tensor, v_tensor, options] = read_attention(lowering, true);
   const auto wide_dims = widen_bias(lowering, options);
-  const AttentionBackwardInputs inputs = {
+  AttentionBackwardInputs inputs = {
       .q = q_tensor,
       .k = k_tensor,
       .v = v_tensor,
@@ -286,15 +292,17 @@ void lower_backward(Lowering& lowering) {
       .lse = lowering.read(lowering.input("stats")),
       .output_gradient = lowering.read(lowering.input("dO")),
       .deterministic = lowering.flag("deterministic") || lowering.options().deterministic};
+  read_float8_scales(lowering, inputs);
   const auto factors = read_dropout_factors(lowering);
   const AttentionGradients gradients =
       factors ? gradients_with_factors(lowering, inputs, options, *factors)
               : lowering.graph().attention_backward(inputs, options);
   const auto queries = lowering.integer("max_total_q");
   const auto keys = lowering.integer("max_total_kv");
-  define_gradient(lowering, "dQ", gradients.q, q, queries);
-  define_gradient(lowering, "dK", gradients.k, k, keys);
-  define_gradient(lowering, "dV", gradients.v, v, keys);
+  define_gradient(lowering, "dQ", gradients.q, q, queries, inputs.gradient_type);
+  define_gradient(lowering, "dK", gradients.k, k, keys, inputs.gradient_type);
+  define_gradient(lowering, "dV", gradients.v, v, keys, inputs.gradient_type);
+  if (inputs.gradient_type) define_amaxes(lowering, gradients);
   if (wide_dims) {
     define_summed_gradient(lowering, lowering.output("dBias"), gradients.bias.value(), *wide_dims);
   } else {
@@ -319,8 +327,10 @@ void lower_placeholder(Lowering& lowering) {
 }  // namespace
 
 Rule attention_rule(std::string_view operation) {
-  if (operation == "sdpa") return lower_forward;
-  if (operation == "sdpa_backward") return lower_backward;
+  for (const std::string name : {"sdpa", "sdpa_fp8", "sdpa_mxfp8"}) {
+    if (operation == name) return lower_forward;
+    if (operation == name + "_backward") return lower_backward;
+  }
   return operation == "placeholder" ? lower_placeholder : nullptr;
 }
 

@@ -63,7 +63,7 @@ struct ScoreConfig {
   /// Whether anything is kept in registers for each row.
   [[nodiscard]] constexpr bool plain() const {
     return bias == Scalar::kNone && !alibi && !dropout && !is_float8(cache) &&
-           !function.is_placed && !rounding.any();
+           !function.is_placed && rounding.weights != Rounding::kNvfp4;
   }
 };
 

@@ -21,7 +21,7 @@ def wants_stats(generate_stats: bool | None, is_inference: bool | None) -> bool:
     return bool(generate_stats) if is_inference is None else not is_inference
 
 
-def _band(
+def band_attributes(
     causal: bool,
     causal_bottom_right: bool,
     window: int | None,
@@ -40,14 +40,18 @@ def _band(
             raise Error("a causal flag and diagonal_band_right_bound are both given; give one")
         bottom_right, right = bool(causal_bottom_right), 0
     left = left if window is None else window
-    return {"bottom_right": bottom_right, "left_bound": _count(left), "right_bound": _count(right)}
+    return {
+        "bottom_right": bottom_right,
+        "left_bound": optional_count(left),
+        "right_bound": optional_count(right),
+    }
 
 
-def _count(value: Any) -> int | None:
+def optional_count(value: Any) -> int | None:
     return None if value is None else int(value)
 
 
-def _scale_and_dropout(scale: float | tensor | None, dropout: tuple[Any, ...] | None) -> Entries:
+def scale_and_dropout(scale: float | tensor | None, dropout: tuple[Any, ...] | None) -> Entries:
     """Return the inputs and the attributes that they stand for."""
     inputs: dict[str, Any] = {}
     attributes: dict[str, Any] = {}
@@ -128,8 +132,8 @@ class Attention(Recorder):
         they change nothing here.
         """
         stats = wants_stats(generate_stats, is_inference)
-        inputs, attributes = _scale_and_dropout(attn_scale, dropout)
-        attributes |= _band(
+        inputs, attributes = scale_and_dropout(attn_scale, dropout)
+        attributes |= band_attributes(
             use_causal_mask, use_causal_mask_bottom_right, sliding_window_length,
             diagonal_alignment, diagonal_band_left_bound, diagonal_band_right_bound,
         )  # fmt: skip
@@ -137,9 +141,9 @@ class Attention(Recorder):
             generate_stats=int(stats),
             alibi=bool(use_alibi_mask),
             padding_mask=bool(use_padding_mask),
-            max_seq_len_kv=_count(paged_attention_max_seq_len_kv),
-            max_total_q=_count(max_total_seq_len_q),
-            max_total_kv=_count(max_total_seq_len_kv),
+            max_seq_len_kv=optional_count(paged_attention_max_seq_len_kv),
+            max_total_q=optional_count(max_total_seq_len_q),
+            max_total_kv=optional_count(max_total_seq_len_kv),
         )
         inputs.update(
             self._modified("score", score_mod, q, k),
@@ -186,8 +190,8 @@ class Attention(Recorder):
         dSink_token: tensor | None = None,
     ) -> list[Any]:
         """Return dQ, dK and dV. `score_mod` is not differentiated: that is `score_mod_bprop`."""
-        inputs, attributes = _scale_and_dropout(attn_scale, dropout)
-        attributes |= _band(
+        inputs, attributes = scale_and_dropout(attn_scale, dropout)
+        attributes |= band_attributes(
             use_causal_mask, use_causal_mask_bottom_right, sliding_window_length,
             diagonal_alignment, diagonal_band_left_bound, diagonal_band_right_bound,
         )  # fmt: skip
@@ -195,8 +199,8 @@ class Attention(Recorder):
             alibi=bool(use_alibi_mask),
             padding_mask=bool(use_padding_mask),
             deterministic=bool(use_deterministic_algorithm),
-            max_total_q=_count(max_total_seq_len_q),
-            max_total_kv=_count(max_total_seq_len_kv),
+            max_total_q=optional_count(max_total_seq_len_q),
+            max_total_kv=optional_count(max_total_seq_len_kv),
         )
         inputs.update(self._modified("score", score_mod, q, k))
         inputs.update(

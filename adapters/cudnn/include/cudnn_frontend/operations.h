@@ -46,6 +46,88 @@ class Operations {
                   {{"q", q}, {"k", k}, {"v", v}, {"o", o}, {"dO", o_gradient}, {"stats", stats}},
                   {"dQ", "dK", "dV"});
   }
+  Results<4> sdpa_fp8(T q, T k, T v, T descale_q, T descale_k, T descale_v, T descale_s, T scale_s,
+                      T scale_o, graph::SDPA_fp8_attributes options) {
+    modify_scores(options.node, options.score_mod, "score", q, k);
+    return add<4>("sdpa_fp8", options.node,
+                  {{"q", q},
+                   {"k", k},
+                   {"v", v},
+                   {"descale_q", descale_q},
+                   {"descale_k", descale_k},
+                   {"descale_v", descale_v},
+                   {"descale_s", descale_s},
+                   {"scale_s", scale_s},
+                   {"scale_o", scale_o}},
+                  {"O", stats_role(options), "Amax_S", "Amax_O"});
+  }
+  /// MXFP8.
+  Results<3> sdpa_fp8(T q, T k, T v, T descale_q, T descale_k, T descale_v,
+                      graph::SDPA_fp8_attributes options) {
+    modify_scores(options.node, options.score_mod, "score", q, k);
+    return add<3>("sdpa_mxfp8", options.node,
+                  {{"q", q},
+                   {"k", k},
+                   {"v", v},
+                   {"descale_q", descale_q},
+                   {"descale_k", descale_k},
+                   {"descale_v", descale_v}},
+                  {"O", stats_role(options), "Amax_O"});
+  }
+  Results<7> sdpa_fp8_backward(T q, T k, T v, T o, T o_gradient, T stats, T descale_q, T descale_k,
+                               T descale_v, T descale_o, T descale_do, T descale_s, T descale_dp,
+                               T scale_s, T scale_dq, T scale_dk, T scale_dv, T scale_dp,
+                               graph::SDPA_fp8_backward_attributes options) {
+    modify_scores(options.node, options.score_mod, "score", q, k);
+    modify_scores(options.node, options.score_mod_bprop, "score_gradient", q, k);
+    return add<7>("sdpa_fp8_backward", options.node,
+                  {{"q", q},
+                   {"k", k},
+                   {"v", v},
+                   {"o", o},
+                   {"dO", o_gradient},
+                   {"stats", stats},
+                   {"descale_q", descale_q},
+                   {"descale_k", descale_k},
+                   {"descale_v", descale_v},
+                   {"descale_o", descale_o},
+                   {"descale_dO", descale_do},
+                   {"descale_s", descale_s},
+                   {"descale_dP", descale_dp},
+                   {"scale_s", scale_s},
+                   {"scale_dQ", scale_dq},
+                   {"scale_dK", scale_dk},
+                   {"scale_dV", scale_dv},
+                   {"scale_dP", scale_dp}},
+                  {"dQ", "dK", "dV", "Amax_dQ", "Amax_dK", "Amax_dV", "Amax_dP"});
+  }
+  /// MXFP8.
+  Results<6> sdpa_fp8_backward(T q, T q_t, T k, T k_t, T v, T o, T wide_do, T narrow_do, T do_t,
+                               T stats, T descale_q, T descale_q_t, T descale_k, T descale_k_t,
+                               T descale_v, T descale_do, T descale_do_t,
+                               graph::SDPA_fp8_backward_attributes options) {
+    modify_scores(options.node, options.score_mod, "score", q, k);
+    modify_scores(options.node, options.score_mod_bprop, "score_gradient", q, k);
+    return add<6>("sdpa_mxfp8_backward", options.node,
+                  {{"q", q},
+                   {"q_T", q_t},
+                   {"k", k},
+                   {"k_T", k_t},
+                   {"v", v},
+                   {"o", o},
+                   {"dO", wide_do},
+                   {"dO_fp8", narrow_do},
+                   {"dO_T", do_t},
+                   {"stats", stats},
+                   {"descale_q", descale_q},
+                   {"descale_q_T", descale_q_t},
+                   {"descale_k", descale_k},
+                   {"descale_k_T", descale_k_t},
+                   {"descale_v", descale_v},
+                   {"descale_dO", descale_do},
+                   {"descale_dO_T", descale_do_t}},
+                  {"dQ", "dK", "dV", "Amax_dQ", "Amax_dK", "Amax_dV"});
+  }
 
   Tensor pointwise(T a, const graph::Pointwise_attributes& options) {
     return pointwise(a, nullptr, nullptr, options);
@@ -183,38 +265,6 @@ class Operations {
   }
   Tensor conv_wgrad(T loss, T image, const graph::Conv_wgrad_attributes& options) {
     return add_one("conv_wgrad", numbered(options.node, {loss, image}), {}, "DW");
-  }
-  Results<4> sdpa_fp8(T q, T k, T v, T descale_q, T descale_k, T descale_v, T descale_s, T scale_s,
-                      T scale_o, const graph::SDPA_fp8_attributes& options) {
-    return add<4>("sdpa_fp8",
-                  numbered(options.node,
-                           {q, k, v, descale_q, descale_k, descale_v, descale_s, scale_s, scale_o}),
-                  {}, {"O", stats_role(options), "Amax_S", "Amax_O"});
-  }
-  Results<3> sdpa_fp8(T q, T k, T v, T descale_q, T descale_k, T descale_v,
-                      const graph::SDPA_fp8_attributes& options) {
-    return add<3>("sdpa_mxfp8", numbered(options.node, {q, k, v, descale_q, descale_k, descale_v}),
-                  {}, {"O", stats_role(options), "Amax_O"});
-  }
-  Results<7> sdpa_fp8_backward(T q, T k, T v, T o, T o_gradient, T stats, T descale_q, T descale_k,
-                               T descale_v, T descale_o, T descale_do, T descale_s, T descale_dp,
-                               T scale_s, T scale_dq, T scale_dk, T scale_dv, T scale_dp,
-                               const graph::SDPA_fp8_backward_attributes& options) {
-    return add<7>("sdpa_fp8_backward",
-                  numbered(options.node, {q, k, v, o, o_gradient, stats, descale_q, descale_k,
-                                          descale_v, descale_o, descale_do, descale_s, descale_dp,
-                                          scale_s, scale_dq, scale_dk, scale_dv, scale_dp}),
-                  {}, {"dQ", "dK", "dV", "Amax_dQ", "Amax_dK", "Amax_dV", "Amax_dP"});
-  }
-  Results<6> sdpa_fp8_backward(T q, T q_t, T k, T k_t, T v, T o, T wide_do, T o_gradient, T do_t,
-                               T stats, T descale_q, T descale_q_t, T descale_k, T descale_k_t,
-                               T descale_v, T descale_do, T descale_do_t,
-                               const graph::SDPA_fp8_backward_attributes& options) {
-    return add<6>("sdpa_mxfp8_backward",
-                  numbered(options.node, {q, q_t, k, k_t, v, o, wide_do, o_gradient, do_t, stats,
-                                          descale_q, descale_q_t, descale_k, descale_k_t, descale_v,
-                                          descale_do, descale_do_t}),
-                  {}, {"dQ", "dK", "dV", "Amax_dQ", "Amax_dK", "Amax_dV"});
   }
 
  protected:
