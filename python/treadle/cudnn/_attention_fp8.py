@@ -49,6 +49,8 @@ class Float8Attention(Attention):
         paged_attention_k_table: tensor | None = None,
         paged_attention_v_table: tensor | None = None,
         paged_attention_max_seq_len_kv: int | None = None,
+        max_total_seq_len_q: int | None = None,
+        max_total_seq_len_kv: int | None = None,
         compute_data_type: Any = _NOT_SET,
         name: str = "",
         fn: ScoreMod | None = None,
@@ -73,6 +75,8 @@ class Float8Attention(Attention):
             alibi=bool(use_alibi_mask),
             padding_mask=bool(use_padding_mask),
             max_seq_len_kv=optional_count(paged_attention_max_seq_len_kv),
+            max_total_q=optional_count(max_total_seq_len_q),
+            max_total_kv=optional_count(max_total_seq_len_kv),
         )
         inputs.update(
             self._modified("score", fn, q, k),
@@ -159,12 +163,13 @@ class Float8Attention(Attention):
         `right_bound`, `use_deterministic_algorithm`, `dropout`, `compute_data_type`, `name`,
         `sink_token` and `dSink_token`.
         """
-        tensors = dict(
-            q=q, k=k, v=v, o=o, dO=dO, stats=stats, descale_q=descale_q, descale_k=descale_k,
-            descale_v=descale_v, descale_o=descale_o, descale_dO=descale_dO, descale_s=descale_s,
-            descale_dP=descale_dP, scale_s=scale_s, scale_dQ=scale_dQ, scale_dK=scale_dK,
-            scale_dV=scale_dV, scale_dP=scale_dP,
-        )  # fmt: skip
+        tensors = {
+            "q": q, "k": k, "v": v, "o": o, "dO": dO, "stats": stats, "descale_q": descale_q,
+            "descale_k": descale_k, "descale_v": descale_v, "descale_o": descale_o,
+            "descale_dO": descale_dO, "descale_s": descale_s, "descale_dP": descale_dP,
+            "scale_s": scale_s, "scale_dQ": scale_dQ, "scale_dK": scale_dK, "scale_dV": scale_dV,
+            "scale_dP": scale_dP,
+        }  # fmt: skip
         results = (*_GRADIENTS, "Amax_dP")
         return self._add_backward("sdpa_fp8_backward", tensors, results, *options, **named_options)
 
@@ -194,12 +199,12 @@ class Float8Attention(Attention):
 
         The products are in 16 bits, so the transposed copies and the FP8 dO are not read.
         """
-        tensors = dict(
-            q=q, q_T=q_T, k=k, k_T=k_T, v=v, o=o_f16, dO=dO_f16, dO_fp8=dO, dO_T=dO_T, stats=stats,
-            descale_q=descale_q, descale_q_T=descale_q_T, descale_k=descale_k,
-            descale_k_T=descale_k_T, descale_v=descale_v, descale_dO=descale_dO,
-            descale_dO_T=descale_dO_T,
-        )  # fmt: skip
+        tensors = {
+            "q": q, "q_T": q_T, "k": k, "k_T": k_T, "v": v, "o": o_f16, "dO": dO_f16, "dO_fp8": dO,
+            "dO_T": dO_T, "stats": stats, "descale_q": descale_q, "descale_q_T": descale_q_T,
+            "descale_k": descale_k, "descale_k_T": descale_k_T, "descale_v": descale_v,
+            "descale_dO": descale_dO, "descale_dO_T": descale_dO_T,
+        }  # fmt: skip
         return self._add_backward(
             "sdpa_mxfp8_backward", tensors, _GRADIENTS, *options, **named_options
         )
