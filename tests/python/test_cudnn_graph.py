@@ -127,8 +127,8 @@ def test_an_operation_without_a_kernel_is_declined_when_plans_are_sought(operati
 @on_cpu
 def test_attention_without_a_kernel_is_declined_when_it_is_validated() -> None:
     graph = new_graph()
-    graph.sdpa_fp8(graph.tensor([1, 8, 8], [64, 8, 1]))[0].set_output(True)
-    with pytest.raises(Declined, match="no kernel for the operation sdpa_fp8"):
+    graph.rope(graph.tensor([1, 8, 8], [64, 8, 1])).set_output(True)
+    with pytest.raises(Declined, match="no kernel for the operation rope"):
         graph.validate()
 
 

@@ -140,7 +140,7 @@ _PEERS: dict[str, Callable[[Inputs], Call]] = {
 
 
 @functools.cache
-def _importable(peer: str) -> bool:
+def is_importable(peer: str) -> bool:
     try:
         importlib.import_module(MODULES.get(peer, "torch"))
     except (ImportError, OSError):
@@ -179,7 +179,7 @@ def entries(
     ways: Mapping[str, Callable[[Inputs], Call]] = _PEERS,
 ) -> Entries:
     """Return Treadle and the peers that the user named, or else the usual ones at hand."""
-    peers = filter(_importable, usual) if named is None else named
+    peers = filter(is_importable, usual) if named is None else named
     return {
         TREADLE: functools.partial(set_up, _treadle, inputs),
         **{peer: functools.partial(set_up, ways.get(peer, not_a_peer), inputs) for peer in peers},
