@@ -254,5 +254,6 @@ def test_each_operation_keeps_to_its_types() -> None:
         session = Session(dtype)
         q, (one,) = session.input(random(1, 2, 8, 64, dtype=dtype)), scalars(session, x=1).values()
         out = getattr(session.graph, operation)(q, q, q, *[one] * count, generate_stats=False)[0]
+        out.set_output(True)
         with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="FP8 is for sdpa_fp8"):
-            session.run(out)
+            session.graph.validate()

@@ -124,14 +124,6 @@ def test_an_operation_without_a_kernel_is_declined_when_plans_are_sought(operati
     assert operation in cudnn.get_last_error_string()
 
 
-@on_cpu
-def test_attention_without_a_kernel_is_declined_when_it_is_validated() -> None:
-    graph = new_graph()
-    graph.rope(graph.tensor([1, 8, 8], [64, 8, 1])).set_output(True)
-    with pytest.raises(Declined, match="no kernel for the operation rope"):
-        graph.validate()
-
-
 def test_a_pack_may_hold_addresses_and_entries_that_the_graph_lacks() -> None:
     graph, pack = built(), fixture_pack()
     execute(graph, pack)

@@ -114,9 +114,7 @@ def test_seqused_leaves_gaps() -> None:
 
 
 @pytest.mark.parametrize(("call", "shape"), [(dense, {}), (packed, PACKED)])
-@pytest.mark.parametrize(
-    "name", ["qv", "q_descale", "k_descale", "v_descale", "attention_chunk", "sm_margin"]
-)
+@pytest.mark.parametrize("name", ["qv", "attention_chunk", "sm_margin"])
 def test_unserved_arguments_are_refused_by_name(
     call: Callable[..., Any], shape: dict[str, Any], name: str
 ) -> None:

@@ -274,7 +274,7 @@ def test_bad_input_is_refused_before_anything_is_written(function: Any, message:
     assert not caches.any()
 
 
-@pytest.mark.parametrize("name", ["qv", "q_descale", "attention_chunk", "sm_margin"])
+@pytest.mark.parametrize("name", ["qv", "attention_chunk", "sm_margin"])
 def test_unserved_arguments_are_refused_by_name(name: str) -> None:
     with pytest.raises(treadle.UnsupportedError, match=f"^{name} is"):
         check_read(VERSION_3, STEP.arguments(), **{name: torch.ones(1) if "q" in name else 8})

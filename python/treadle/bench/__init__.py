@@ -8,6 +8,7 @@ from pathlib import Path
 _SUITES = (
     "listed", "random", "features", "score-functions", "accuracy", "overhead", "cpu",
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
+    "fp8", "fp8-random", "fp8-converted",
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
     "matmul", "matmul-random", "matmul-types", "matmul-prologues",
