@@ -203,7 +203,7 @@ void Description::add_descale(Role role, Role of, std::optional<Tensor>& descale
   }
   TensorSpec scales = array->spec();
   if (scales.dims.size() != 4) {
-    throw InvalidArgument(std::string(array->name) + " has shape " + array->dims.text() +
+    throw InvalidArgument(std::string(array->name) + " has rank " + std::to_string(array->rank()) +
                           ", but block scales must have 4 dims, in the order of their values'");
   }
   if (!request_.heads_first) {

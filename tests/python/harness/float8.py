@@ -53,7 +53,7 @@ class Float8Case(Case):
                 descales = torch.randint(5, 16, shape, generator=random) / 8
                 arguments[f"{name}_descale"] = placed(descales, gaps=self.gaps)
         if self.out_scale is not None:
-            arguments["out_scale"] = placed(torch.tensor([self.out_scale]))
+            arguments["out_scale"] = placed(torch.tensor([float(self.out_scale)]))
         if self.amax:
             arguments["out_amax"] = poisoned([1], torch.float32)
         return arguments | {"out_dtype": self.out_dtype}
