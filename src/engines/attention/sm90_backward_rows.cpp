@@ -128,14 +128,15 @@ void BackwardRows::write_statistics(const Execution& execution) const {
 }
 
 void BackwardRows::round_query_sums(const Execution& execution) const {
-  const attention::QuerySumsParameters p = {.sums = query_sums(execution),
-                                            .query_rows = plan_.query_rows,
-                                            .gradient = query_gradient(execution),
-                                            .element = score_.element,
-                                            .qk_size = static_cast<int>(forward().qk_size()),
-                                            .pack_shift = pack_shift(forward()),
-                                            .scale = static_cast<float>(forward().scale),
-                                            .order = order(execution, false)};
+  const attention::QuerySumsParameters p = {
+      .sums = query_sums(execution),
+      .query_rows = plan_.query_rows,
+      .gradient = query_gradient(execution),
+      .element = score_.element,
+      .qk_size = static_cast<int>(forward().qk_size()),
+      .pack_shift = pack_shift(forward()),
+      .scale = problem_.score_gradient_rounding ? 1 : static_cast<float>(forward().scale),
+      .order = order(execution, false)};
   launch(BackwardHelper::kQuerySums,
          {.blocks = plan_.by_queries.row_blocks, .threads = attention::kRowThreads}, p, execution);
 }
