@@ -3,6 +3,7 @@
 
 #include "attention/cache_rows.h"
 #include "attention/score_parameters.h"
+#include "attention_fp8/parameters.h"
 #include "tile/scalars.h"
 #include "tile/tile_layout.h"
 
@@ -34,10 +35,18 @@ struct ForwardConfig {
   int overlap;
   /// The kernel may be launched in clusters that share K and V.
   bool multicast;
+  /// Only for the kernel of attention_fp8/, which shares this one's producers.
+  Float8Config float8 = {};
 
-  [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
+  [[nodiscard]] constexpr bool all_float8() const { return is_float8(score.element); }
+  [[nodiscard]] constexpr int threads() const { return 128 * (consumers + (all_float8() ? 2 : 1)); }
+  /// Tiles and tensor maps count in 16 bits, so they hold FP8 in pairs.
+  template <class Count>
+  [[nodiscard]] constexpr Count columns(Count elements) const {
+    return all_float8() ? elements >> 1 : elements;
+  }
   /// wgmma sums 16 columns at a time; TMA fills the rest with zeros.
-  [[nodiscard]] constexpr int qk_depth() const { return tile::round_up(qk_size, 16); }
+  [[nodiscard]] constexpr int qk_depth() const { return tile::round_up(columns(qk_size), 16); }
 };
 
 /// The previous tile (whose O is still to be written), the current one, and two ahead.
@@ -46,15 +55,15 @@ inline constexpr int kWorkBytes = 128;
 
 /// Offsets in bytes.
 struct ForwardSharedLayout {
-  int q, k, v, output, work, q_rings, k_ring, v_ring, work_ring, claim_barrier, bytes;
+  int q, k, v, output, work, q_rings, k_ring, v_ring, work_ring, claim_barrier, ready_ring, bytes;
 };
 
 constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
   ForwardSharedLayout at = {};
   const auto take = [&at](int bytes) { return (at.bytes += bytes) - bytes; };
-  at.q = take(config.consumers * config.q_stages * tile::tile_bytes(64, config.qk_size));
-  at.k = take(config.kv_stages * tile::tile_bytes(config.key_block, config.qk_size));
-  at.v = take(config.kv_stages * tile::tile_bytes(config.key_block, config.v_size));
+  at.q = take(config.consumers * config.q_stages * tile::tile_bytes(64, config.qk_depth()));
+  at.k = take(config.kv_stages * tile::tile_bytes(config.key_block, config.qk_depth()));
+  at.v = take(config.kv_stages * tile::tile_bytes(config.key_block, config.columns(config.v_size)));
   at.output =
       take(config.staged_output ? config.consumers * tile::tile_bytes(64, config.v_size) : 0);
   at.work = take((kWorkStages + 1) * kWorkBytes);
@@ -63,6 +72,7 @@ constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
   at.v_ring = take(config.kv_stages * 16);
   at.work_ring = take(kWorkStages * 16);
   at.claim_barrier = take(8);
+  at.ready_ring = take(config.all_float8() ? config.kv_stages * 16 : 0);
   return at;
 }
 

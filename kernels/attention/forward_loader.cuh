@@ -82,6 +82,7 @@ class Stream {
   __forceinline__ void move_to(const Work& work) {
     start_ = kValues ? work.v_start : work.k_start;
     key_end_ = work.key_end;
+    if constexpr (kOneLane) start_ = kConfig.columns(start_);
     if constexpr (kOneLane && kConfig.device_lengths) start_ += work.kv_first * window().row_stride;
     if constexpr (!kOneLane) batch_ = work.batch;
     if constexpr (kConfig.loader == Loader::kRows) first_row_ = work.kv_first;
@@ -114,7 +115,8 @@ class Stream {
     const int first = tile::lane_index() * window().box_rows;
     RowFinder<true> row = finder();
     row.look_up(row_of(key + tile::lesser(first, kBlock - 1)));
-    const tile::RowBox box = tile::row_box(window(), row.found(), 0, key_end_ - key - first);
+    const tile::RowBox box =
+        tile::row_box(window(), kConfig.columns(row.found()), 0, key_end_ - key - first);
     const u32 full = ring().full(at_);
     ring().wait_empty(at_);
     if (gather_lanes()) tile::mbarrier_arrive_expecting(full, Tile::kBytes);

@@ -51,6 +51,9 @@ class OutputWriter {
     wait_for_stores();
   }
 
+  /// After `finish`: what the sums of a row are multiplied by.
+  [[nodiscard]] __forceinline__ float normaliser(int half) const { return normaliser_[half]; }
+
   __forceinline__ void store(const tile::Accumulator<kConfig.v_size>& output) const {
     if constexpr (kConfig.staged_output) {
       tile::store_scaled(Shared::output()[warp_], 0, output, normaliser_);

@@ -33,6 +33,7 @@ struct ForwardParameters {
   tile::Divisor key_step;
 
   TermArrays terms;
+  Float8Parameters float8;
 };
 
 struct ForwardTableParameters {

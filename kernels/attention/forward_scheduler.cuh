@@ -68,7 +68,8 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
     tile::sync_warp();
     if (next.finished) return;
 
-    const i64 q_start = next.sequence.q_start + work.first_head * parameters.q.head_stride;
+    const i64 q_start =
+        kConfig.columns(next.sequence.q_start + work.first_head * parameters.q.head_stride);
     const auto q_box = [&](int consumer) {
       return tile::row_box(parameters.q.window, q_start, work.shares[consumer].first_token,
                            next.sequence.q_length);

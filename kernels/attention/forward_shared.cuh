@@ -36,7 +36,7 @@ struct ForwardShared {
   using Element = typename ScalarType<kConfig.score.element>::Type;
   using QTile = tile::SharedTile<Element, 64, kConfig.qk_depth()>;
   using KTile = tile::SharedTile<Element, kConfig.key_block, kConfig.qk_depth()>;
-  using VTile = tile::SharedTile<Element, kConfig.key_block, kConfig.v_size>;
+  using VTile = tile::SharedTile<Element, kConfig.key_block, kConfig.columns(kConfig.v_size)>;
   /// One for each consumer warp.
   using OutputTile = tile::SharedTile<Element, 16, tile::round_up(kConfig.v_size, 16)>;
   using QRing = tile::Ring<kConfig.q_stages>;
@@ -86,7 +86,7 @@ struct ForwardShared {
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) q_ring(consumer).initialise(4);
     k_ring().initialise(kConsumerWarps * cluster(parameters));
     v_ring().initialise(kConsumerWarps * cluster(parameters));
-    work_ring().initialise(kConsumerWarps + 2);
+    work_ring().initialise(kConfig.threads() / 32 - 2);
     tile::mbarrier_init(claim_barrier(), 1);
     tile::fence_mbarrier_init();
     work(kWorkStages) = {};

@@ -5,14 +5,15 @@
 #include "engines/attention/sm90.h"
 #include "engines/attention/sm90_backward.h"
 #include "engines/attention/sm90_decode.h"
+#include "engines/attention/sm90_fp8.h"
 #include "engines/attention/sm90_wide_backward.h"
 #include "engines/engine.h"
 
 namespace treadle::engines {
 
 std::span<const AttentionEngine* const> attention_engines() {
-  static constexpr std::array kEngines = {&kSm90Decode, &kSm90Attention, &kCpuAttention,
-                                          &kConvertedAttention};
+  static constexpr std::array kEngines = {&kSm90Decode, &kSm90Attention, &kSm90Float8Attention,
+                                          &kCpuAttention, &kConvertedAttention};
   return kEngines;
 }
 

@@ -118,11 +118,15 @@ Cell warpgroup_cell(int thread, int i) {
   return {thread / kWarpThreads * 16 + cell.row, cell.column};
 }
 
-void read_registers(const Wgmma& wgmma, Operand& a) {
+void read_registers(const Wgmma& wgmma, int byte, Operand& a) {
+  const WgmmaShape& shape = wgmma.shape;
   for (int thread = 0; thread < kWarpgroupThreads; ++thread) {
     for (int i = 0; i < 8; ++i) {
       const auto [row, k] = warpgroup_cell(thread, i);
-      a[k][row] = widen(wgmma.shape.format, half_of(wgmma.a[thread][i / 2], i % 2));
+      const u16 bits = half_of(wgmma.a[thread][i / 2], i % 2);
+      a[k][row] = shape.format == Format::kFloat8
+                      ? widen_float8(shape.a_is_second_kind, bits >> 8 * byte & 0xff)
+                      : widen(shape.format, bits);
     }
   }
 }
@@ -151,7 +155,7 @@ void execute(SharedMemory& shared, const Wgmma& wgmma, int byte) {
   Operand a;
   Operand b;
   if (wgmma.a_chunks.empty()) {
-    read_registers(wgmma, a);
+    read_registers(wgmma, byte, a);
   } else {
     read_operand(shared, wgmma.a_chunks, shape.format, shape.transpose_a, shape.a_is_second_kind,
                  byte, a);

@@ -28,7 +28,7 @@ from treadle import flash_attn
 
 not_emulated = pytest.mark.devices("cpu", "cuda")
 # The engines of the forward pass with many queries and heads up to 256, the planner's choice first.
-FORWARD_ENGINES = [CONVERTED]
+FORWARD_ENGINES = [CONVERTED] if device.NAME == "cpu" else ["sm90_fp8", CONVERTED]
 each_engine = pytest.mark.parametrize("engine", FORWARD_ENGINES)
 
 PACKED = replace(packed([70, 0, 5, 33], [90, 7, 0, 33]), causal=True)

@@ -89,6 +89,14 @@ __forceinline__ void store_global_if(bool wanted, void* address, u32 low, u32 hi
                : "memory");
 }
 
+/// Four bytes.
+__forceinline__ void store_global_if(bool wanted, void* address, u32 word) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{wanted}),
+      "l"(address), "r"(word)
+      : "memory");
+}
+
 /// In a launch that overlaps the previous one: returns once that grid's writes are visible.
 __forceinline__ void wait_for_previous_grid() {
 #if __CUDA_ARCH__ >= 900

@@ -11,6 +11,7 @@
 #include "engines/attention/sm90_config.h"
 #include "engines/attention/sm90_decode.h"
 #include "engines/attention/sm90_decode_config.h"
+#include "engines/attention/sm90_fp8.h"
 #include "engines/attention/sm90_support.h"
 #include "engines/knobs.h"
 #include "engines/row_window_map.h"
@@ -61,6 +62,8 @@ ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardCo
                                                        : config.key_block / schedule.cluster;
   p.k = sm90::rows_of(problem.k, box_rows);
   p.v = sm90::rows_of(problem.v, box_rows);
+  for (auto* rows : {&p.q, &p.k, &p.v})
+    rows->window.row_stride = config.columns(rows->window.row_stride);
   p.key_step = tile::Divisor::of(box_rows);
   p.output = sm90::rows_of(problem.output, 16 >> shift);
   if (problem.lse) p.lse = sm90::rows_of(*problem.lse);
@@ -93,11 +96,12 @@ class Sm90Forward final : public Executable {
         least_tokens_(least_tokens),
         parameters_(
             parameters_of(problem, config, schedule, runtime::device_facts(device).l2_bytes)),
-        q_map_(problem.q, parameters_.q.window, 1 << schedule.pack_shift),
-        output_map_(problem.output, parameters_.output.window, 1 << schedule.pack_shift) {
+        q_map_(sm90::in_16_bit_columns(problem.q), parameters_.q.window, 1 << schedule.pack_shift),
+        output_map_(sm90::in_16_bit_columns(problem.output), parameters_.output.window,
+                    1 << schedule.pack_shift) {
     if (loader_ != Loader::kRows) {
-      k_map_.emplace(problem.k, parameters_.k.window, 1);
-      v_map_.emplace(problem.v, parameters_.v.window, 1);
+      k_map_.emplace(sm90::in_16_bit_columns(problem.k), parameters_.k.window, 1);
+      v_map_.emplace(sm90::in_16_bit_columns(problem.v), parameters_.v.window, 1);
     }
     std::vector<runtime::KernelRequest> requests = {sm90::forward_kernel(config, function_)};
     if (config.device_lengths) requests.push_back(sm90::forward_table_kernel());
@@ -127,6 +131,7 @@ class Sm90Forward final : public Executable {
     if (problem_.lse) p.lse_data = static_cast<float*>(execution.addresses[problem_.lse->id]);
     p.terms = term_arrays(problem_, execution);
     p.score = sm90::score_parameters(problem_, execution);
+    p.float8 = sm90::float8_parameters(problem_, execution);
     function_.bind(p, execution);
     const void* const spare = has_table() ? execution.workspace : p.output_data;
     q_map_.encode(sm90::map_base(problem_.q, execution, spare), p.q_map);
@@ -218,6 +223,14 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
 }
 
 }  // namespace
+
+std::unique_ptr<Executable> sm90::build_forward(const AttentionProblem& problem,
+                                                const ForwardConfig& config, int device,
+                                                Knobs& knobs) {
+  const Schedule schedule =
+      choose_schedule(problem, config, runtime::device_facts(device).sm_count, knobs);
+  return std::make_unique<Sm90Forward>(problem, config, schedule, 0, device);
+}
 
 const AttentionEngine kSm90Attention = {"sm90", decline, with_ragged_tables<build>};
 

@@ -17,13 +17,6 @@ using graph::AttentionProblem;
 
 namespace {
 
-attention::Descale descale_of(const std::optional<graph::Operand>& descale,
-                              std::int64_t query_heads, const Execution& execution) {
-  if (!descale) return {};
-  return {static_cast<const float*>(execution.addresses[descale->id]), descale->strides[0],
-          descale->strides[1], tile::Divisor::of(static_cast<int>(query_heads))};
-}
-
 std::string function_text(const attention::FunctionConfig& config) {
   return FieldList()
       .add("present", config.present)
@@ -71,8 +64,9 @@ int sharing_heads(const AttentionProblem& problem) {
 }
 
 int pack_shift(const AttentionProblem& problem) {
+  const auto sharing_descale = problem.q_descale ? problem.heads() / problem.q_descale->dims[1] : 0;
   // A warp's 16 rows hold whole tokens.
-  return std::countr_zero(static_cast<unsigned>(sharing_heads(problem)) | 16);
+  return std::countr_zero(static_cast<unsigned>(sharing_heads(problem) | sharing_descale) | 16);
 }
 
 bool is_ragged(const AttentionProblem& problem) {
@@ -166,6 +160,13 @@ attention::Band band_of(const AttentionProblem& problem, bool by_keys) {
           .bottom_right = problem.diagonal == Diagonal::kBottomRight};
 }
 
+attention::Descale descale_of(const std::optional<graph::Operand>& descale,
+                              std::int64_t query_heads, const Execution& execution) {
+  if (!descale) return {};
+  return {static_cast<const float*>(execution.addresses[descale->id]), descale->strides[0],
+          descale->strides[1], tile::Divisor::of(static_cast<int>(query_heads))};
+}
+
 attention::ScoreParameters score_parameters(const AttentionProblem& problem,
                                             const Execution& execution, bool by_keys) {
   attention::ScoreParameters score = {};
@@ -201,6 +202,7 @@ attention::ScoreParameters score_parameters(const AttentionProblem& problem,
 attention::BatchLayout aligned_layout(const AttentionProblem& problem, const Execution& execution) {
   attention::BatchLayout layout = batch_layout(problem, execution);
   for (auto* rows : {&layout.q, &layout.k, &layout.v, &layout.output}) rows->low_bits = 7;
+  if (size_of(problem.q.type) == 1) layout.q.low_bits = 15;
   if (size_of(problem.k.type) == 1) layout.k.low_bits = layout.v.low_bits = 15;
   return layout;
 }
@@ -214,6 +216,14 @@ attention::BackwardLayout aligned_layout(const graph::AttentionBackwardProblem& 
     rows->low_bits = 7;
   }
   return layout;
+}
+
+graph::SequenceOperand in_16_bit_columns(graph::SequenceOperand tensor) {
+  if (size_of(tensor.type) != 1) return tensor;
+  tensor.type = DataType::kFloat16;
+  tensor.dims[3] /= 2;
+  for (int dim = 0; dim < 3; ++dim) tensor.strides[dim] /= 2;
+  return tensor;
 }
 
 attention::TensorRows rows_of(const graph::Operand& tensor, int box_rows) {

@@ -44,6 +44,10 @@ std::string text_of(const attention::ScoreConfig& config);
 /// `scale` is what scores lack after the cap or the score function.
 void set_scale(attention::ScoreParameters& score, double scale, bool scales_early);
 
+/// `query_heads` share each of its values.
+attention::Descale descale_of(const std::optional<graph::Operand>& descale,
+                              std::int64_t query_heads, const Execution& execution);
+
 /// With `by_keys`, these two have keys as rows and queries as columns.
 attention::Band band_of(const graph::AttentionProblem& problem, bool by_keys = false);
 attention::ScoreParameters score_parameters(const graph::AttentionProblem& problem,
@@ -54,6 +58,9 @@ attention::BatchLayout aligned_layout(const graph::AttentionProblem& problem,
                                       const Execution& execution);
 attention::BackwardLayout aligned_layout(const graph::AttentionBackwardProblem& problem,
                                          const Execution& execution);
+
+/// A tensor map counts in 16 bits, so it holds FP8 in pairs.
+graph::SequenceOperand in_16_bit_columns(graph::SequenceOperand tensor);
 
 attention::TensorRows rows_of(const graph::Operand& tensor, int box_rows = 0);
 

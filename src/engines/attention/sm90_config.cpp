@@ -2,6 +2,7 @@
 
 #include "attention/tile_order.h"
 #include "engines/attention/sm90_common.h"
+#include "engines/attention/sm90_fp8.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
 
@@ -140,6 +141,7 @@ runtime::KernelRequest forward_kernel(const ForwardConfig& config, const ScoreFu
       .add("staged_output", config.staged_output)
       .add("overlap", config.overlap)
       .add("multicast", config.multicast);
+  if (config.all_float8()) return float8_kernel(config, fields);
   return {sm90_source(function.added_to(
               {.entry = "attention_forward_sm90",
                .header = "attention/forward_sm90.cuh",

@@ -21,13 +21,9 @@ namespace {
 using attention::DecodeParameters;
 using graph::AttentionProblem;
 
-// A map counts in 16 bits, so it holds FP8 in pairs.
-RowWindowMap map_of(graph::SequenceOperand cache, const attention::DecodeConfig& config,
-                    int box_rows) {
-  cache.type = DataType::kFloat16;
-  cache.dims[3] /= config.per_column();
-  for (int dim = 0; dim < 3; ++dim) cache.strides[dim] /= config.per_column();
-  return {cache, {cache.strides[2], box_rows}, 1};
+RowWindowMap map_of(const graph::SequenceOperand& cache, int box_rows) {
+  const graph::SequenceOperand columns = sm90::in_16_bit_columns(cache);
+  return {columns, {columns.strides[2], box_rows}, 1};
 }
 
 class Sm90Decode final : public Executable {
@@ -63,8 +59,8 @@ class Sm90Decode final : public Executable {
     if (layout.config.loader != attention::Loader::kRows) {
       const int box_rows = sm90::rows_within_pages(problem, layout.config.key_block);
       p.box_shift = std::countr_zero(static_cast<unsigned>(box_rows));
-      k_map_ = map_of(problem.k, layout.config, box_rows);
-      v_map_ = map_of(problem.v, layout.config, box_rows);
+      k_map_ = map_of(problem.k, box_rows);
+      v_map_ = map_of(problem.v, box_rows);
     }
   }
 

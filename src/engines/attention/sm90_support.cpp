@@ -57,6 +57,11 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
     return std::string("q has type ") + name_of(problem.q.type) +
            "; it must be float16 or bfloat16";
   }
+  return decline_but_for_type(problem, widest);
+}
+
+std::optional<std::string> decline_but_for_type(const graph::AttentionProblem& problem,
+                                                int widest) {
   if (auto reason = decline_layout("q", problem.q, widest)) return reason;
   if (auto reason = decline_layout("k", problem.k, widest)) return reason;
   if (auto reason = decline_layout("v", problem.v, widest)) return reason;

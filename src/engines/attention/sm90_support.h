@@ -13,6 +13,9 @@ namespace treadle::engines::sm90 {
 std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device,
                                    int widest = 256);
 
+/// The same without the checks of the device and of Q's type.
+std::optional<std::string> decline_but_for_type(const graph::AttentionProblem& problem, int widest);
+
 std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
                                             Device device, int widest);
 inline std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,

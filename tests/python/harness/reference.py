@@ -12,6 +12,7 @@ A row that sees no key has O = 0 and LSE = sink. Rows past q_length have O = 0 a
 A KV cache is first turned into the plain K and V that it stands for.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from typing import Any
@@ -283,13 +284,18 @@ def bounded(dense: Dense, dtype: torch.dtype) -> Expected:
     return Expected(out, out_bound, lse[..., 0], lse_bound[..., 0])
 
 
-def expected(arguments: Arguments, *, tanh_error: float = 0) -> Expected:
+def expected(
+    arguments: Arguments,
+    *,
+    tanh_error: float = 0,
+    bound: Callable[[Dense, torch.dtype], Expected] = bounded,
+) -> Expected:
     """Returns what treadle.attention(**arguments) owes, in the shapes it returns.
 
     `tanh_error` is the relative error of the soft cap's tanh, beyond rounding.
     """
     call = densify(without_cache(arguments), arguments["q"].dtype, tanh_error)
-    dense = bounded(call, arguments["q"].dtype)
+    dense = bound(call, arguments["q"].dtype)
     queries, (_, heads, sq, _) = call.queries, call.q.shape
     used = used_positions(queries.lengths, sq)
 

@@ -70,5 +70,8 @@ inline void atomic_maximum(u32* address, u32 value) { *address = greater(*addres
 inline void store_global_if(bool wanted, void* address, u32 low, u32 high) {
   if (wanted) *static_cast<u64*>(address) = u64{high} << 32 | low;
 }
+inline void store_global_if(bool wanted, void* address, u32 word) {
+  if (wanted) *static_cast<u32*>(address) = word;
+}
 
 }  // namespace treadle::tile
