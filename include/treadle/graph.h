@@ -16,6 +16,7 @@
 #include "treadle/pointwise.h"
 #include "treadle/quantization.h"
 #include "treadle/routing.h"
+#include "treadle/sparse_attention.h"
 #include "treadle/tensor.h"
 
 namespace treadle {
@@ -49,6 +50,14 @@ class Graph {
   /// Attention over the keys of 2 to 16 parts together, in the type of the first. A part's row is
   /// empty, and its output ignored, where its LSE is infinite.
   AttentionResult merge_attention(const std::vector<AttentionResult>& parts);
+
+  /// DeepSeek's sparse attention.
+  SparseAttentionResult sparse_attention(const SparseAttentionInputs& inputs,
+                                         const SparseAttentionOptions& options = {});
+  /// `inputs` and `options` must be those of the forward pass.
+  SparseAttentionGradients sparse_attention_backward(const SparseAttentionInputs& inputs,
+                                                     const SparseAttentionBackwardInputs& backward,
+                                                     const SparseAttentionOptions& options = {});
 
   /// Linear attention: GDN, KDA, GDN-2 and GDP.
   DeltaRuleResult delta_rule(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options = {});

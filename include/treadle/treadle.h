@@ -12,5 +12,6 @@
 #include "treadle/pointwise.h"
 #include "treadle/quantization.h"
 #include "treadle/routing.h"
+#include "treadle/sparse_attention.h"
 #include "treadle/system.h"
 #include "treadle/tensor.h"

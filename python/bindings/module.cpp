@@ -22,6 +22,7 @@
 #include "norm.h"
 #include "quantized.h"
 #include "rowwise.h"
+#include "sparse_attention.h"
 #include "treadle/treadle.h"
 
 namespace treadle::python {
@@ -86,6 +87,7 @@ NB_MODULE(_core, module) {
   treadle::python::bind_thread_state(module);
   treadle::python::bind_graph(module);
   treadle::python::bind_attention(module);
+  treadle::python::bind_sparse_attention(module);
   treadle::python::bind_rowwise(module);
   treadle::python::bind_norm(module);
   treadle::python::bind_delta_rule(module);

@@ -19,6 +19,7 @@ from treadle._merge import merge_attention
 from treadle._moe import grouped_matmul, moe
 from treadle._norm import layer_norm, rms_norm
 from treadle._quantized import Quantized, dequantize, quantize
+from treadle._sparse_attention import SparseStatistics, sparse_attention, sparse_attention_backward
 from treadle._system import engine_calls, kernel_counts, last_engine
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Gradients",
     "InvalidArgumentError",
     "Quantized",
+    "SparseStatistics",
     "Transition",
     "UnsupportedError",
     "alibi_slopes",
@@ -52,6 +54,8 @@ __all__ = [
     "moe",
     "quantize",
     "rms_norm",
+    "sparse_attention",
+    "sparse_attention_backward",
 ]
 __version__ = _core.version()
 

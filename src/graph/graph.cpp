@@ -217,6 +217,19 @@ NormGradients Graph::norm_backward(const NormBackwardInputs& inputs,
   return state().add(graph::add_norm_backward(state().tensors, inputs, options));
 }
 
+SparseAttentionResult Graph::sparse_attention(const SparseAttentionInputs& inputs,
+                                              const SparseAttentionOptions& options) {
+  return state().add(graph::add_sparse_attention(state().tensors, inputs, options));
+}
+
+SparseAttentionGradients Graph::sparse_attention_backward(
+    const SparseAttentionInputs& inputs, const SparseAttentionBackwardInputs& backward,
+    const SparseAttentionOptions& options) {
+  const auto node = graph::add_sparse_attention(state().tensors, inputs, options, backward);
+  state().add(node);
+  return node.gradients;
+}
+
 CausalConvResult Graph::causal_conv1d(Tensor x, Tensor weight, const CausalConvOptions& options) {
   return add_forward(state(), graph::CausalConvNode::direct(x, weight, options));
 }

@@ -19,6 +19,7 @@
 #include "graph/norm_node.h"
 #include "graph/quantization_node.h"
 #include "graph/routing_nodes.h"
+#include "graph/sparse_attention_node.h"
 #include "graph/tensors.h"
 #include "treadle/graph.h"
 
@@ -41,7 +42,7 @@ struct OperationList {
 using Operations = OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode,
                                  MergeNode, DeltaRuleNode, DeltaRuleBackwardNode, CausalConvNode,
                                  MatmulNode, GroupedReduceNode, TopKNode, SortNode, CombineNode,
-                                 QuantizeNode, DequantizeNode, AllGatherNode>;
+                                 QuantizeNode, DequantizeNode, AllGatherNode, SparseAttentionNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>

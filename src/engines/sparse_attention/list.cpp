@@ -1,0 +1,15 @@
+#include <array>
+
+#include "engines/sparse_attention/engines.h"
+
+namespace treadle::engines {
+
+std::span<const SparseAttentionEngine* const> engines_for(
+    const graph::SparseAttentionProblem& problem) {
+  static constexpr std::array kForward = {&kCpuSparseAttention};
+  static constexpr std::array kBackward = {&kCpuSparseAttention};
+  if (problem.gradients) return kBackward;
+  return kForward;
+}
+
+}  // namespace treadle::engines
