@@ -49,7 +49,7 @@ class SparseCall {
  public:
   SparseCall(const nb::tuple& arrays, bool backward, const SparseAttentionOptions& options,
              nb::handle stream)
-      : call_(arrays[kQ], "q", stream),
+      : call_(arrays[0], "q", stream),
         given_(arrays),
         options_(options),
         first_result_(backward ? kRowMax : kOut) {
