@@ -8,8 +8,9 @@ namespace {
 
 /// By id. Callers store the ids, so new engines go at the end. The empty name lets each step
 /// choose.
-constexpr auto kEngineNames = std::to_array<std::string_view>(
-    {"", "cpu", "sm90", "sm90_decode", "cuda", "sm80", "narrow", "converted", "sm90_fp8"});
+constexpr auto kEngineNames =
+    std::to_array<std::string_view>({"", "cpu", "sm90", "sm90_decode", "cuda", "sm80", "narrow",
+                                     "converted", "sm90_fp8", "sm90_wide"});
 
 template <class Note>
 bool has_note(const std::vector<Note>& notes, Note note) {

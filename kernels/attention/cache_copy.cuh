@@ -58,9 +58,9 @@ __forceinline__ void copy_rows(const void* own_row, int real_rows, Place place) 
   }
 }
 
-/// A warp widens a tile in which each even chunk holds 16 FP8 values, `kChunks` to a row.
-template <class Float8, int kChunks, class Element, int kRows, int kColumns>
-__forceinline__ void widen_in_place(tile::SharedTile<Element, kRows, kColumns> rows) {
+/// Widens 16 FP8 values into their own 16 bytes of a swizzled tile and the 16 beside them.
+template <class Float8, class Element>
+__forceinline__ void widen_chunk(tile::u32 address) {
   struct alignas(16) Chunk {
     tile::u32 words[4];
   };
@@ -70,18 +70,23 @@ __forceinline__ void widen_in_place(tile::SharedTile<Element, kRows, kColumns> r
     return tile::pack<Element>(tile::to_float(tile::Float16{static_cast<tile::u16>(pair)}),
                                tile::to_float(tile::Float16{static_cast<tile::u16>(pair >> 16)}));
   };
+  const Chunk narrow = tile::shared_object<Chunk>(address);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const tile::u32 near = narrow.words[2 * half];
+    const tile::u32 far = narrow.words[2 * half + 1];
+    tile::shared_object<Chunk>(address ^ 16 * half) = {
+        {widened(near), widened(near >> 16), widened(far), widened(far >> 16)}};
+  }
+}
+
+/// A warp widens a tile in which each even chunk holds 16 FP8 values, `kChunks` to a row.
+template <class Float8, int kChunks, class Element, int kRows, int kColumns>
+__forceinline__ void widen_in_place(tile::SharedTile<Element, kRows, kColumns> rows) {
 #pragma unroll 2
   for (tile::u32 item = tile::lane_index(); item < kRows * kChunks; item += 32) {
     // Neighbouring lanes take neighbouring rows, which the swizzle puts in different banks.
-    const tile::u32 address = rows.chunk(item % kRows, item / kRows * 16);
-    const Chunk narrow = tile::shared_object<Chunk>(address);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const tile::u32 near = narrow.words[2 * half];
-      const tile::u32 far = narrow.words[2 * half + 1];
-      tile::shared_object<Chunk>(address ^ 16 * half) = {
-          {widened(near), widened(near >> 16), widened(far), widened(far >> 16)}};
-    }
+    widen_chunk<Float8, Element>(rows.chunk(item % kRows, item / kRows * 16));
   }
 }
 

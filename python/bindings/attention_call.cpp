@@ -35,9 +35,9 @@ enum Field : std::uint8_t {
 };
 
 constexpr std::array<const char*, kRngState> kOptionalArrayNames = {
-    "bias",      "sinks",      "alibi_slopes", "q_lengths",    "kv_lengths",
-    "q_offsets", "kv_offsets", "page_table",   "v_page_table", "kv_starts",
-    "k_descale", "v_descale",  "q_descale",    "out_scale",    "out_amax"};
+    "bias",       "sinks",      "alibi_slopes", "q_lengths", "kv_lengths", "q_offsets",
+    "kv_offsets", "page_table", "v_page_table", "kv_starts", "k_descale",  "v_descale",
+    "q_descale",  "qv",         "out_scale",    "out_amax"};
 
 /// Where a caller's array has the graph's head and row dims. A packed array has no batch dim.
 struct Axes {
@@ -50,7 +50,9 @@ constexpr Axes kBhsd = {.head = 1, .row = 2};
 constexpr Axes kPacked = {.head = 1, .row = 0};
 constexpr Axes kPackedLse = {.head = 0, .row = 1};
 
-bool is_sequence(Role role) { return role <= kV || (role >= kOut && role <= kGradV); }
+bool is_sequence(Role role) {
+  return role <= kV || role == kQv || (role >= kOut && role <= kGradV);
+}
 bool has_columns(Role role) { return role != kLse && role != kGradLse; }
 
 Role offsets_role(Role role) {
@@ -73,7 +75,8 @@ Axes axes_of(const Request& request, Role role) {
 
 /// The rest is for `Graph::validate`. This much is needed to tell which dim is which.
 void check_ranks(const Request& request) {
-  for (const Role role : {kQ, kK, kV}) {
+  for (const Role role : {kQ, kK, kV, kQv}) {
+    if (request.arrays[role] == nullptr) continue;
     const Array& array = *request.arrays[role];
     const Array* offsets = offsets_of(request, role);
     if (offsets != nullptr && (offsets->rank() != 1 || offsets->dims[0] == 0)) {
@@ -89,7 +92,7 @@ void check_ranks(const Request& request) {
     }
     const std::string dense =
         request.heads_first ? "(batch, heads, rows, size)" : "(batch, rows, heads, size)";
-    const char* offsets_name = role == kQ ? "q_offsets" : "kv_offsets";
+    const char* offsets_name = offsets_role(role) == kQOffsets ? "q_offsets" : "kv_offsets";
     throw InvalidArgument(std::string(array.name) + " has shape " + array.dims.text() +
                           ", but must have the 4 dims " + dense + " without " + offsets_name +
                           ", and the 3 dims (tokens, heads, size) with them");
@@ -187,6 +190,7 @@ Description::Description(const Request& request, Graph& graph)
     options_.dropout->offset = input(kOffset);
   }
   for (const Role role : {kQOffsets, kKvOffsets, kQ, kK, kV}) optional_input(role);
+  options_.qv = optional_input(kQv);
   if (!request.score_program.empty()) {
     options_.score_function = add_score_function(graph, request.score_program, score_extents(),
                                                  std::span(request.arrays).subspan(kScoreArray),
@@ -291,6 +295,8 @@ AttentionCall::AttentionCall(nb::handle q, nb::handle k, nb::handle v, const nb:
     const auto role = static_cast<Role>(kBias + i);
     if (role == kOutAmax) {
       result(role, object, {"out_amax", DataType::kFloat32, {1}, {1}, Access::kElements});
+    } else if (role == kQv) {
+      keep(role, call_.read(object, "qv"));
     } else {
       keep(role, call_.read_elements(object, kOptionalArrayNames[i]));
     }
@@ -383,7 +389,7 @@ void AttentionCall::make_rows_readable(Role role, Array& array) {
 
 void AttentionCall::run(std::string_view operation, Pass pass) {
   make_rows_readable(kQ, call_.first());
-  for (const Role role : {kK, kV}) {
+  for (const Role role : {kK, kV, kQv}) {
     if (auto& array = arrays_[role]) make_rows_readable(role, *array);
   }
   const AttentionOptions& options = request_.options;

@@ -33,6 +33,7 @@ enum Role : std::uint8_t {
   kKDescale,
   kVDescale,
   kQDescale,
+  kQv,
   kOutScale,
   kOutAmax,
   kSeed,

@@ -47,6 +47,7 @@ def attention(
     page_table: Array | None = None,
     v_page_table: Array | None = None,
     kv_starts: Array | None = None,
+    qv: Array | None = None,
     q_descale: Array | None = None,
     k_descale: Array | None = None,
     v_descale: Array | None = None,
@@ -72,7 +73,7 @@ def attention(
     Scores pass through the scale, soft cap or `score_mod`, bias, ALiBi and masks, in that order. A
     row that sees no key gives 0. With PyTorch tensors, both results are differentiable in q, k, v,
     bias and sinks, and the call follows autocast and can be compiled. A call with a page table,
-    `kv_starts` or FP8 keys and values has no gradients.
+    `kv_starts`, `qv` or FP8 keys and values has no gradients.
 
     The offsets of anything written must not decrease, and each sequence must end by the next
     offset. That is `q_offsets` always, and `kv_offsets` when gradients are taken, so shared or
@@ -106,6 +107,8 @@ def attention(
         v_page_table: The same for v alone.
         kv_starts: (B,), int32 or int64: rows of left padding in k and v, which count in
             `kv_lengths`. Key 0 is the row after them.
+        qv: Like q, with Dv columns. Its product with v is added to the scores, as in latent
+            attention (MLA), and the scale is then 1 / sqrt(Dqk + Dv) by default.
         q_descale: Like `k_descale`, for an FP8 q and any number of heads that divides Hq.
         k_descale: One float32, (Hk,) or (B, Hk): what an FP8 k is multiplied by. 1 by default. With
             an FP8 q it may be MXFP8 scales instead: float8_e8m0fnu, shaped like k with one for each
@@ -150,9 +153,9 @@ def attention(
         program, arrays = trace(q, score_mod, score_mod_gradient)
     options = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
-        page_table, v_page_table, kv_starts, k_descale, v_descale, q_descale, out_scale, out_amax,
-        rng_state, layout, scale, causal, diagonal, window[0], window[1], softcap, dropout,
-        deterministic, engine, batch_invariant, max_q_length,
+        page_table, v_page_table, kv_starts, k_descale, v_descale, q_descale, qv, out_scale,
+        out_amax, rng_state, layout, scale, causal, diagonal, window[0], window[1], softcap,
+        dropout, deterministic, engine, batch_invariant, max_q_length,
         None if out_dtype is None else type_name(out_dtype), simulate_nvfp4, program, arrays,
     )  # fmt: skip
     if stream is None:
@@ -270,7 +273,7 @@ def attention_backward(
     out_dtype = "float16" if q_type.startswith("float8") and out_type == "float16" else None
     options = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
-        None, None, None, k_descale, v_descale, q_descale, None, None, rng_state,
+        None, None, None, k_descale, v_descale, q_descale, None, None, None, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
         engine, False, max_q_length, out_dtype, simulate_nvfp4, program, arrays,
     )  # fmt: skip

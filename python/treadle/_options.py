@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from treadle._errors import InvalidArgumentError
 
 # The options start with this many arrays.
-ARRAY_COUNT = 16
+ARRAY_COUNT = 17
 
 # The indices at which q, k and v, or only k and v, lie in one array.
 Parts = tuple[tuple[Any, ...], ...]
@@ -27,6 +27,7 @@ class Options(NamedTuple):
     k_descale: Any = None
     v_descale: Any = None
     q_descale: Any = None
+    qv: Any = None
     out_scale: Any = None
     out_amax: Any = None
     rng_state: Any = None
@@ -52,7 +53,7 @@ class Options(NamedTuple):
 
 DROPOUT = Options._fields.index("dropout")
 # The arrays that describe a KV cache, with which there is no backward pass.
-CACHE_ARRAYS = ("page_table", "v_page_table", "kv_starts", "k_descale", "v_descale")
+CACHE_ARRAYS = ("page_table", "v_page_table", "kv_starts", "k_descale", "v_descale", "qv")
 
 
 def cut(q: Any, fused: Any, parts: Parts) -> list[Any]:

@@ -40,10 +40,10 @@ def flash_attn_func(
     Returns out, or with `return_attn_probs` (out, lse), where lse is (batch, heads, rows).
     FP8 inputs give bfloat16. `num_splits` and `pack_gqa` are hints that Treadle does not need.
     """
-    _refuse_unserved(qv, attention_chunk, sm_margin)
+    _refuse_unserved(attention_chunk, sm_margin)
     options = _flash.options(
         window_size, softcap, scale=softmax_scale, causal=causal, deterministic=deterministic,
-        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, qv=qv,
     )  # fmt: skip
     return attend(q, k, v, options, return_attn_probs)
 
@@ -68,7 +68,7 @@ def flash_attn_qkvpacked_func(
     qkv is (batch, rows, 3, heads, size), or (batch, rows, heads, size) with `num_heads_q` query
     heads, then the key heads, then as many value heads.
     """
-    _refuse_unserved(None, attention_chunk, sm_margin)
+    _refuse_unserved(attention_chunk, sm_margin)
     options = _flash.options(
         window_size, softcap, scale=softmax_scale, causal=causal, deterministic=deterministic,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
@@ -106,7 +106,7 @@ def flash_attn_varlen_func(
     lse is (heads, tokens). Lengths are read on the device, so `max_seqlen_q` and `max_seqlen_k`
     are not needed.
     """
-    _refuse_unserved(qv, attention_chunk, sm_margin)
+    _refuse_unserved(attention_chunk, sm_margin)
     options = _flash.options(
         window_size,
         softcap,
@@ -117,6 +117,7 @@ def flash_attn_varlen_func(
         kv_lengths=seqused_k,
         q_offsets=cu_seqlens_q,
         kv_offsets=cu_seqlens_k,
+        qv=qv,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
@@ -162,7 +163,7 @@ def flash_attn_with_kvcache(
     `num_splits=1` makes the result batch-invariant. Any other count, `scheduler_metadata` and
     `pack_gqa` are hints that Treadle does not need.
     """
-    _refuse_unserved(qv, attention_chunk, sm_margin)
+    _refuse_unserved(attention_chunk, sm_margin)
     options = _flash.options(
         window_size,
         softcap,
@@ -172,6 +173,7 @@ def flash_attn_with_kvcache(
         max_q_length=None if cu_seqlens_q is None else max_seqlen_q,
         page_table=page_table,
         kv_starts=cache_leftpad,
+        qv=qv,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
@@ -197,9 +199,7 @@ def _parts(qkv: Any, q_heads: int | None) -> Parts:
     return tuple((..., slice(starts[i], starts[i + 1]), slice(None)) for i in range(3))
 
 
-def _refuse_unserved(qv: Array | None, attention_chunk: int, sm_margin: int) -> None:
-    if qv is not None:
-        raise UnsupportedError("qv is given, but only None is supported")
+def _refuse_unserved(attention_chunk: int, sm_margin: int) -> None:
     for name, count in (("attention_chunk", attention_chunk), ("sm_margin", sm_margin)):
         if count != 0:
             raise UnsupportedError(f"{name} is {count!r}, but only 0 is supported")

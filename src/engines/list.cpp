@@ -6,14 +6,16 @@
 #include "engines/attention/sm90_backward.h"
 #include "engines/attention/sm90_decode.h"
 #include "engines/attention/sm90_fp8.h"
+#include "engines/attention/sm90_wide.h"
 #include "engines/attention/sm90_wide_backward.h"
 #include "engines/engine.h"
 
 namespace treadle::engines {
 
 std::span<const AttentionEngine* const> attention_engines() {
-  static constexpr std::array kEngines = {&kSm90Decode, &kSm90Attention, &kSm90Float8Attention,
-                                          &kCpuAttention, &kConvertedAttention};
+  static constexpr std::array kEngines = {&kSm90Decode,          &kSm90Attention,
+                                          &kSm90Float8Attention, &kSm90WideAttention,
+                                          &kCpuAttention,        &kConvertedAttention};
   return kEngines;
 }
 

@@ -74,7 +74,8 @@ void resolve_scalars(const AttentionOptions& options, AttentionProblem& problem)
   const char* type_name = name_of(score_type(problem));
   const auto narrowed = [wide](double value) { return wide ? value : static_cast<float>(value); };
 
-  problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(problem.qk_size())));
+  const std::int64_t depth = problem.qk_size() + (options.qv ? problem.v_size() : 0);
+  problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(depth)));
   if (!std::isfinite(narrowed(problem.scale))) {
     refuse("scale is ", problem.scale, "; it must be a finite ", type_name,
            ", or unset for 1 / sqrt(head size)");

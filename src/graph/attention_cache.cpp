@@ -15,6 +15,8 @@ constexpr std::string_view kTableOffsets = "a page table's offsets";
 constexpr std::string_view kStarts = "kv_starts";
 constexpr std::string_view kKDescale = "k_descale";
 constexpr std::string_view kVDescale = "v_descale";
+constexpr std::string_view kQv = "qv";
+constexpr std::string_view kQvOffsets = "qv's offsets";
 
 void resolve_table(TensorTable& tensors, const Argument& table, const Argument& pool,
                    std::int64_t batch, SequenceOperand& cache) {
@@ -86,14 +88,38 @@ Operand descale_operand(const Argument& descale, const Argument& cache, std::int
   return operand;
 }
 
+/// Both are dense, or they share offsets that count tokens.
+bool are_packed_alike(const SequenceOperand& a, const SequenceOperand& b) {
+  if (!a.ragged || !b.ragged) return !a.ragged && !b.ragged;
+  return a.ragged->offsets.id == b.ragged->offsets.id && a.ragged->multiplier == a.strides[2] &&
+         b.ragged->multiplier == b.strides[2] && a.ragged->total_rows == b.ragged->total_rows;
+}
+
+SequenceOperand qv_operand(TensorTable& tensors, const Argument& qv,
+                           const AttentionOptions& options, const AttentionProblem& problem) {
+  if (is_float8(problem.k.type) || options.simulate_nvfp4) {
+    refuse("qv is given with FP8 or simulated NVFP4; put its columns in q and v's in k instead, ",
+           "with v a view of k's first columns");
+  }
+  const std::vector dims = {problem.batch(), problem.heads(), problem.q_extent(), problem.v_size()};
+  if (qv.spec.type != problem.q.type || qv.spec.dims != dims) {
+    refuse(qv.label, " has type ", name_of(qv.spec.type), " and dims ", qv.spec.dims,
+           "; it needs q's type and the dims ", dims, ", as batch, heads, length and v's size");
+  }
+  SequenceOperand operand = sequence_operand(tensors, qv, kQvOffsets);
+  if (!are_packed_alike(operand, problem.q)) {
+    refuse(qv.label, " is not packed like q; both must be dense, or have one total_rows and one ",
+           "offset tensor that counts tokens");
+  }
+  return operand;
+}
+
 }  // namespace
 
 std::vector<TensorUse> cache_tensors_of(const AttentionOptions& options) {
-  return {{kKTable, options.k_page_table},
-          {kVTable, options.v_page_table},
-          {kStarts, options.kv_starts},
-          {kKDescale, options.k_descale},
-          {kVDescale, options.v_descale}};
+  return {{kKTable, options.k_page_table}, {kVTable, options.v_page_table},
+          {kStarts, options.kv_starts},    {kKDescale, options.k_descale},
+          {kVDescale, options.v_descale},  {kQv, options.qv}};
 }
 
 void resolve_cache(TensorTable& tensors, const Argument& k, const Argument& v,
@@ -115,6 +141,9 @@ void resolve_cache(TensorTable& tensors, const Argument& k, const Argument& v,
   if (const auto tensor = options.v_descale) {
     problem.v_descale = descale_operand(argument_of(tensors, *tensor, kVDescale), v, batch);
   }
+  if (const auto tensor = options.qv) {
+    problem.qv = qv_operand(tensors, argument_of(tensors, *tensor, kQv), options, problem);
+  }
 }
 
 void add_cache_uses(std::vector<OperandUse>& uses, const AttentionProblem& problem) {
@@ -126,6 +155,7 @@ void add_cache_uses(std::vector<OperandUse>& uses, const AttentionProblem& probl
   if (problem.kv_starts) uses.push_back({kStarts, &*problem.kv_starts});
   if (problem.k_descale) uses.push_back({kKDescale, &*problem.k_descale});
   if (problem.v_descale) uses.push_back({kVDescale, &*problem.v_descale});
+  if (problem.qv) add_use(uses, *problem.qv, kQv, kQvOffsets);
 }
 
 void refuse_cache(const Argument& q, const Argument& k, const AttentionOptions& options) {

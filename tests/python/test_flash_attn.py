@@ -114,13 +114,18 @@ def test_seqused_leaves_gaps() -> None:
 
 
 @pytest.mark.parametrize(("call", "shape"), [(dense, {}), (packed, PACKED)])
-@pytest.mark.parametrize("name", ["qv", "attention_chunk", "sm_margin"])
+def test_qv(call: Callable[..., Any], shape: dict[str, Any]) -> None:
+    arguments = Case(**shape, dv=256, qv=True).arguments()
+    assert_matches(arguments, *call(arguments, qv=arguments["qv"], return_attn_probs=True))
+
+
+@pytest.mark.parametrize(("call", "shape"), [(dense, {}), (packed, PACKED)])
+@pytest.mark.parametrize("name", ["attention_chunk", "sm_margin"])
 def test_unserved_arguments_are_refused_by_name(
     call: Callable[..., Any], shape: dict[str, Any], name: str
 ) -> None:
-    value = torch.ones(1) if OPTIONS[name] is None else 8
     with pytest.raises(treadle.UnsupportedError, match=f"^{name} is"):
-        call(Case(**shape).arguments(), **{name: value})
+        call(Case(**shape).arguments(), **{name: 8})
 
 
 @pytest.mark.parametrize("window_size", [5, (1, 2, 3), (None, 0)], ids=str)

@@ -274,10 +274,15 @@ def test_bad_input_is_refused_before_anything_is_written(function: Any, message:
     assert not caches.any()
 
 
-@pytest.mark.parametrize("name", ["qv", "attention_chunk", "sm_margin"])
+def test_qv() -> None:
+    arguments = replace(STEP, dv=512, qv=True).arguments()
+    check_read(VERSION_3, arguments, qv=arguments["qv"])
+
+
+@pytest.mark.parametrize("name", ["attention_chunk", "sm_margin"])
 def test_unserved_arguments_are_refused_by_name(name: str) -> None:
     with pytest.raises(treadle.UnsupportedError, match=f"^{name} is"):
-        check_read(VERSION_3, STEP.arguments(), **{name: torch.ones(1) if "q" in name else 8})
+        check_read(VERSION_3, STEP.arguments(), **{name: 8})
 
 
 def test_positions_must_be_an_array() -> None:

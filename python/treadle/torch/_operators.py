@@ -28,7 +28,7 @@ _OPTIONS = (
     "Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, Tensor? q_lengths, Tensor? kv_lengths, "
     "Tensor? q_offsets, Tensor? kv_offsets, Tensor? page_table, Tensor? v_page_table, "
     "Tensor? kv_starts, Tensor? k_descale, Tensor? v_descale, Tensor? q_descale, "
-    "Tensor? out_scale, Tensor? out_amax, Tensor? rng_state, str layout, "
+    "Tensor? qv, Tensor? out_scale, Tensor? out_amax, Tensor? rng_state, str layout, "
     "float? scale, bool causal, str diagonal, SymInt? window_left, SymInt? window_right, "
     "float? softcap, float dropout, bool deterministic, str? engine, bool batch_invariant, "
     "SymInt? max_q_length, str? out_dtype, bool simulate_nvfp4, "

@@ -19,6 +19,8 @@ attention::RowLayout row_layout(const graph::SequenceOperand& operand, const Exe
 attention::RowLayout ragged_rows(const graph::RaggedOperand& ragged, std::int64_t row_stride,
                                  const Execution& execution);
 
+attention::RowLayout row_layout(const graph::SequenceOperand& operand, const Execution& execution);
+
 /// The problem's layout with this execution's addresses filled in.
 attention::BatchLayout batch_layout(const graph::AttentionProblem& problem,
                                     const Execution& execution);

@@ -135,6 +135,7 @@ class CpuAttention final : public Executable {
   void lay_out_scratch() {
     const int64_t keys = std::min<int64_t>(cpu::kBlockKeys, problem_.kv_extent());
     scratch_.q_stride = workers_.whole_vectors(problem_.qk_size());
+    if (problem_.qv) scratch_.q_stride += workers_.whole_vectors(problem_.v_size());
     scratch_.state_stride = workers_.whole_vectors(problem_.v_size()) + workers_.whole_vectors(2);
     scratch_.q = workers_.take(task_rows_ * scratch_.q_stride);
     scratch_.total = workers_.take(task_rows_ * scratch_.state_stride);

@@ -63,6 +63,8 @@ class AttentionForward {
   struct PackedBlock {
     Range keys;
     Panels<T> k, v;
+    /// Only with qv.
+    Panels<T> transposed_v = {};
   };
 
   [[nodiscard]] T* buffer(std::int64_t offset) const {
@@ -105,7 +107,35 @@ class AttentionForward {
   void load_query(int row) {
     Query<T>& query = queries_[row];
     read(row_of(problem_.q, sequence_.q_start, query), problem_.qk_size(), q_row(row));
+    if (problem_.qv) load_qv(query, q_row(row) + qv_column());
     query = view_.query(query.token, query.head);
+  }
+
+  /// Qv follows Q in each row of the scratch, as V follows K among the panels.
+  [[nodiscard]] std::int64_t qv_column() const {
+    return tile::round_up<std::int64_t>(problem_.qk_size(), kLanes<T>);
+  }
+
+  /// It is scaled here, since a product that accumulates has no scale.
+  void load_qv(const Query<T>& query, T* to) const {
+    const graph::SequenceOperand& qv = *problem_.qv;
+    const std::int64_t start = qv.ragged ? sequence_.q_start / problem_.q.strides[2] * qv.strides[2]
+                                         : sequence_.batch * qv.strides[0];
+    read(row_of(qv, start, query), problem_.v_size(), to);
+    for (std::int64_t i = 0; i < problem_.v_size(); ++i) to[i] *= scale_;
+  }
+
+  void add_qv_scores(const PackedBlock& block, int first_row, int rows, Range columns) const {
+    std::array<T, kStripRows> ones;
+    ones.fill(1);
+    multiply<T>({.a = q_row(first_row) + qv_column(),
+                 .a_stride = layout_.q_stride,
+                 .b = block.transposed_v,
+                 .c = buffer(layout_.scores),
+                 .c_stride = kBlockKeys,
+                 .depth = problem_.v_size(),
+                 .row_factors = ones.data()},
+                rows, columns.begin, columns.end);
   }
 
   void attend_segment(std::int64_t segment, const States<T>& states) {
@@ -131,10 +161,15 @@ class AttentionForward {
         block_of(problem_.v, task_.call.v_rows, sequence_.v_start, keys, v_offsets.data());
     // A few rows read V too seldom to repay a copy.
     const bool v_in_place = rows <= kStripRows && is_loadable<T>(v);
-    const PackedBlock block = {keys,
-                               pack_transposed(k, buffer(layout_.staging), buffer(layout_.keys)),
-                               v_in_place ? Panels<T>{data_of<T>(v), v.row_stride, kPanelColumns<T>}
-                                          : pack(v, buffer(layout_.values))};
+    PackedBlock block = {keys, pack_transposed(k, buffer(layout_.staging), buffer(layout_.keys)),
+                         v_in_place ? Panels<T>{data_of<T>(v), v.row_stride, kPanelColumns<T>}
+                                    : pack(v, buffer(layout_.values))};
+    if (problem_.qv) {
+      const std::int64_t k_elements =
+          tile::round_up<std::int64_t>(k.rows, kPanelColumns<T>) * qv_column();
+      block.transposed_v =
+          pack_transposed(v, buffer(layout_.staging), buffer(layout_.keys + k_elements));
+    }
     for (int row = 0; row < rows; row += kStripRows) {
       attend_strip(block, row, std::min(kStripRows, rows - row));
     }
@@ -155,6 +190,7 @@ class AttentionForward {
                  .depth = problem_.qk_size(),
                  .scale = scale_},
                 rows, begin, end);
+    if (problem_.qv) add_qv_scores(block, first_row, rows, {begin, end});
     update_softmax({scores + begin, static_cast<int>(end - begin)}, {origin + begin, keys.end},
                    first_row, rows);
 

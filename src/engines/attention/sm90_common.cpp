@@ -237,7 +237,8 @@ int section_rows(const AttentionProblem& problem, std::int64_t l2_bytes) {
 
 int alignment_of(const AttentionProblem& problem, const graph::Operand& operand) {
   const bool tiled = operand.id == problem.q.id || operand.id == problem.k.id ||
-                     operand.id == problem.v.id || operand.id == problem.output.id;
+                     operand.id == problem.v.id || operand.id == problem.output.id ||
+                     (problem.qv && operand.id == problem.qv->id);
   return tiled ? 16 : size_of(operand.type);
 }
 

@@ -32,77 +32,36 @@ class Sm90Decode final : public Executable {
              const attention::DecodeShares& shares, int device)
       : problem_(problem),
         function_(problem, sm90::ScoreFunction::Pass::kForward),
-        kernels_(runtime::load_kernels(sm90::decode_kernels(layout, function_), device)) {
-    DecodeParameters& p = parameters_;
-    p.shares = shares;
-    p.band = sm90::band_of(problem);
-    p.teams = layout.teams;
-    p.heads_per_k = tile::Divisor::of(static_cast<int>(problem.heads() / problem.k.dims[1]));
-    p.heads_per_v = tile::Divisor::of(static_cast<int>(problem.heads() / problem.v.dims[1]));
-    const std::int64_t tokens = std::min<std::int64_t>(shares.most_tokens, problem.q_extent());
-    p.slot_rows = static_cast<int>(
-        std::min<std::int64_t>(tokens * shares.group.value, layout.config.tile_rows()));
-    p.pads = problem.q_lengths || problem.q.ragged || problem.fill_unused_rows;
-
-    const bool idle = (problem.batch() == 0 || tokens == 0) && !problem.fill_unused_rows;
-    const unsigned workers = tile::ceil_div(shares.cuts.value, shares.run);
-    shape_ = {.blocks = idle ? 0 : workers * shares.lanes.value,
-              .threads = 32U * layout.config.team_warps * layout.teams,
-              .overlaps_previous = true};
-    if (!layout.config.fixed_parts) {
-      if (problem.kv_extent() > 1 << shares.granule_shift) slots_ = std::int64_t{2} * shape_.blocks;
-    } else if (problem.kv_extent() > attention::kLeastFixedPart) {
-      slots_ = problem.batch() * shares.most_tiles * (problem.heads() / shares.group.value) *
-               attention::kMostFixedParts;
-    }
-
+        kernels_(runtime::load_kernels(sm90::decode_kernels(layout, function_), device)),
+        split_(problem, layout, shares) {
     if (layout.config.loader != attention::Loader::kRows) {
       const int box_rows = sm90::rows_within_pages(problem, layout.config.key_block);
-      p.box_shift = std::countr_zero(static_cast<unsigned>(box_rows));
       k_map_ = map_of(problem.k, box_rows);
       v_map_ = map_of(problem.v, box_rows);
     }
   }
 
-  [[nodiscard]] std::size_t workspace_bytes() const override {
-    const int floats = attention::partial_row_floats(static_cast<int>(problem_.v_size()));
-    return slots_ * parameters_.slot_rows * floats * sizeof(float);
-  }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return split_.workspace_bytes(); }
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     return sm90::alignment_of(problem_, operand);
   }
 
   void run(const Execution& execution) const override {
-    attention::WithFunction<DecodeParameters> p = {parameters_, {}};
-    p.layout = sm90::aligned_layout(problem_, execution);
-    p.q_data = execution.addresses[problem_.q.id];
-    if (problem_.kv_extent() > 0) {
-      p.k_data = execution.addresses[problem_.k.id];
-      p.v_data = execution.addresses[problem_.v.id];
-    }
-    p.output_data = execution.addresses[problem_.output.id];
-    if (problem_.lse) p.lse_data = static_cast<float*>(execution.addresses[problem_.lse->id]);
-    p.terms = term_arrays(problem_, execution);
-    p.k = cache_rows(problem_.k, execution);
-    p.v = cache_rows(problem_.v, execution);
+    attention::WithFunction<DecodeParameters> p = {split_.parameters(problem_, execution), {}};
     if (k_map_ && p.k_data != nullptr) k_map_->encode(p.k_data, p.k_map);
     if (v_map_ && p.v_data != nullptr) v_map_->encode(p.v_data, p.v_map);
-    p.partials = static_cast<float*>(execution.workspace);
-    p.score = sm90::score_parameters(problem_, execution);
     function_.bind(p, execution);
-    kernels_[0]->launch(shape_, &p, execution.stream);
-    if (slots_ > 0 || p.pads) kernels_[1]->launch(shape_, &p, execution.stream);
+    kernels_[0]->launch(split_.shape(), &p, execution.stream);
+    if (split_.needs_merge()) kernels_[1]->launch(split_.shape(), &p, execution.stream);
   }
 
  private:
   AttentionProblem problem_;
   sm90::ScoreFunction function_;
   std::vector<const runtime::Kernel*> kernels_;
-  DecodeParameters parameters_ = {};
+  sm90::KeySplit split_;
   std::optional<RowWindowMap> k_map_, v_map_;
-  runtime::LaunchShape shape_;
-  std::int64_t slots_ = 0;
 };
 
 std::optional<std::string> decline(const AttentionProblem& problem, Device device) {
@@ -127,6 +86,56 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
 }
 
 }  // namespace
+
+sm90::KeySplit::KeySplit(const AttentionProblem& problem, const DecodeLayout& layout,
+                         const attention::DecodeShares& shares) {
+  DecodeParameters& p = parameters_;
+  p.shares = shares;
+  p.band = band_of(problem);
+  p.teams = layout.teams;
+  p.heads_per_k = tile::Divisor::of(static_cast<int>(problem.heads() / problem.k.dims[1]));
+  p.heads_per_v = tile::Divisor::of(static_cast<int>(problem.heads() / problem.v.dims[1]));
+  const std::int64_t tokens = std::min<std::int64_t>(shares.most_tokens, problem.q_extent());
+  p.slot_rows = static_cast<int>(
+      std::min<std::int64_t>(tokens * shares.group.value, layout.config.tile_rows()));
+  p.pads = problem.q_lengths || problem.q.ragged || problem.fill_unused_rows;
+
+  const bool idle = (problem.batch() == 0 || tokens == 0) && !problem.fill_unused_rows;
+  const unsigned workers = tile::ceil_div(shares.cuts.value, shares.run);
+  shape_ = {.blocks = idle ? 0 : workers * shares.lanes.value,
+            .threads = 32U * layout.config.team_warps * layout.teams,
+            .overlaps_previous = true};
+  std::int64_t slots = 0;
+  if (!layout.config.fixed_parts) {
+    if (problem.kv_extent() > 1 << shares.granule_shift) slots = std::int64_t{2} * shape_.blocks;
+  } else if (problem.kv_extent() > attention::kLeastFixedPart) {
+    slots = problem.batch() * shares.most_tiles * (problem.heads() / shares.group.value) *
+            attention::kMostFixedParts;
+  }
+  const int floats = attention::partial_row_floats(layout.config.v_size);
+  workspace_bytes_ = slots * p.slot_rows * floats * sizeof(float);
+  p.box_shift =
+      std::countr_zero(static_cast<unsigned>(rows_within_pages(problem, layout.config.key_block)));
+}
+
+DecodeParameters sm90::KeySplit::parameters(const AttentionProblem& problem,
+                                            const Execution& execution) const {
+  DecodeParameters p = parameters_;
+  p.layout = aligned_layout(problem, execution);
+  p.q_data = execution.addresses[problem.q.id];
+  if (problem.kv_extent() > 0) {
+    p.k_data = execution.addresses[problem.k.id];
+    p.v_data = execution.addresses[problem.v.id];
+  }
+  p.output_data = execution.addresses[problem.output.id];
+  if (problem.lse) p.lse_data = static_cast<float*>(execution.addresses[problem.lse->id]);
+  p.terms = term_arrays(problem, execution);
+  p.k = cache_rows(problem.k, execution);
+  p.v = cache_rows(problem.v, execution);
+  p.partials = static_cast<float*>(execution.workspace);
+  p.score = score_parameters(problem, execution);
+  return p;
+}
 
 std::optional<std::string> sm90::decline_decode_count(const AttentionProblem& problem) {
   // A head gives at most one tile, or 8 fixed parts.

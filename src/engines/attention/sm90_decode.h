@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engines/attention/sm90_decode_config.h"
 #include "engines/engine.h"
 
 namespace treadle::engines {
@@ -7,6 +8,26 @@ namespace treadle::engines {
 extern const AttentionEngine kSm90Decode;
 
 namespace sm90 {
+
+/// How a batch's keys are cut into pieces, and what merging the parts of a tile takes.
+class KeySplit {
+ public:
+  KeySplit(const graph::AttentionProblem& problem, const DecodeLayout& layout,
+           const attention::DecodeShares& shares);
+
+  /// Of the merge kernel. The kernel that makes the parts has as many blocks.
+  [[nodiscard]] const runtime::LaunchShape& shape() const { return shape_; }
+  [[nodiscard]] bool needs_merge() const { return workspace_bytes_ > 0 || parameters_.pads; }
+  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
+  /// All but the tensor maps.
+  [[nodiscard]] attention::DecodeParameters parameters(const graph::AttentionProblem& problem,
+                                                       const Execution& execution) const;
+
+ private:
+  attention::DecodeParameters parameters_ = {};
+  runtime::LaunchShape shape_;
+  std::size_t workspace_bytes_ = 0;
+};
 
 /// Declines a batch too large for the decode kernel's 32-bit counts.
 std::optional<std::string> decline_decode_count(const graph::AttentionProblem& problem);

@@ -21,16 +21,6 @@ constexpr int kBytesInFlight = 128 << 10;
 // An SM keeps this much for each block, beside what the block asks for.
 constexpr int kReservedBytes = 1024;
 
-// The queries that the tile is sized for. In a batch that may hold prefills too, it is a guess.
-std::int64_t expected_tokens(const AttentionProblem& problem) {
-  if (problem.batch_invariant) return 1;
-  if (problem.q_extent() <= kMostTokens && !problem.q.ragged) return problem.q_extent();
-  const std::int64_t total = problem.q.ragged ? problem.q.ragged->total_rows.value_or(0) : 0;
-  const std::int64_t mean = tile::ceil_div(total, std::max<std::int64_t>(problem.batch(), 1));
-  if (problem.q_extent() <= kMostTokens && mean == 0) return problem.q_extent();
-  return mean <= kMostTokens ? std::min(mean, problem.q_extent()) : 1;
-}
-
 int team_warps(const AttentionProblem& problem) {
   const std::int64_t rows = expected_tokens(problem) * sharing_heads(problem);
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(
@@ -107,6 +97,15 @@ void cut_line(attention::DecodeShares& shares, std::int64_t slices, int workers,
 
 }  // namespace
 
+std::int64_t expected_tokens(const AttentionProblem& problem) {
+  if (problem.batch_invariant) return 1;
+  if (problem.q_extent() <= kMostTokens && !problem.q.ragged) return problem.q_extent();
+  const std::int64_t total = problem.q.ragged ? problem.q.ragged->total_rows.value_or(0) : 0;
+  const std::int64_t mean = tile::ceil_div(total, std::max<std::int64_t>(problem.batch(), 1));
+  if (problem.q_extent() <= kMostTokens && mean == 0) return problem.q_extent();
+  return mean <= kMostTokens ? std::min(mean, problem.q_extent()) : 1;
+}
+
 int most_decode_tokens(const AttentionProblem& problem) {
   const int group = sharing_heads(problem);
   if (problem.batch_invariant) return std::max(kMostTokens / group, 1);
@@ -115,9 +114,8 @@ int most_decode_tokens(const AttentionProblem& problem) {
   return std::clamp(2 * 16 * team_warps(problem) / group, 1, kMostTokens);
 }
 
-DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count, Knobs& knobs) {
-  DecodeLayout layout = {};
-  DecodeConfig& config = layout.config;
+DecodeConfig decode_features(const AttentionProblem& problem) {
+  DecodeConfig config = {};
   config.score =
       score_config(problem, ScoreFunction(problem, ScoreFunction::Pass::kForward).config());
   config.qk_size = static_cast<int>(problem.qk_size());
@@ -131,7 +129,13 @@ DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count,
   config.loader = choose_loader(problem);
   config.fixed_parts = problem.batch_invariant;
   config.softmax_terms = problem.row_max || problem.row_sum;
+  return config;
+}
 
+DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count, Knobs& knobs) {
+  DecodeLayout layout = {};
+  layout.group = sharing_heads(problem);
+  DecodeConfig& config = layout.config = decode_features(problem);
   config.team_warps = team_warps(problem);
   take_knob(knobs, "team_warps", config.team_warps, 1, kMostTeamWarps);
   config.reads_once = reads_once(problem, config);
@@ -159,7 +163,7 @@ DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count,
 attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
                                              const DecodeLayout& layout, int sm_count,
                                              Knobs& knobs) {
-  const int group = sharing_heads(problem);
+  const int group = layout.group;
   const int units = static_cast<int>(problem.heads() / group);
   const int blocks = sm_count * layout.blocks_per_sm;
   int lanes = choose_lanes(units, blocks);
@@ -203,9 +207,7 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
   return shares;
 }
 
-std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
-                                                     const ScoreFunction& function) {
-  const DecodeConfig& config = layout.config;
+std::string text_of(const DecodeConfig& config) {
   FieldList fields;
   fields.add("score", text_of(config.score))
       .add("qk_size", config.qk_size)
@@ -223,12 +225,18 @@ std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
       .add("key_block", config.key_block)
       .add("stages", config.stages)
       .add("warps_per_sm", config.warps_per_sm);
+  return fields.text();
+}
+
+std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
+                                                     const ScoreFunction& function) {
+  const DecodeConfig& config = layout.config;
   const auto text = [&](const std::string& name, const char* header, const char* bounds) {
     return KernelText{.entry = "attention_" + name,
                       .header = header,
                       .name_space = "treadle::attention",
                       .parameter_type = "DecodeParameters",
-                      .declarations = "constexpr DecodeConfig kConfig = " + fields.text() + ";",
+                      .declarations = "constexpr DecodeConfig kConfig = " + text_of(config) + ";",
                       .launch_bounds = bounds,
                       .body = name + "<kConfig>(parameters);"};
   };

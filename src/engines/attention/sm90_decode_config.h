@@ -16,10 +16,18 @@ struct DecodeLayout {
   /// In a block.
   int teams;
   int blocks_per_sm;
+  /// Query heads in a unit. They read the same K and the same V.
+  int group;
 };
 
 /// The most queries that a sequence may have for the decode kernel to take it.
 int most_decode_tokens(const graph::AttentionProblem& problem);
+
+/// The queries that a tile is sized for. In a batch that may hold prefills too, it is a guess.
+std::int64_t expected_tokens(const graph::AttentionProblem& problem);
+
+/// All but the tiles.
+attention::DecodeConfig decode_features(const graph::AttentionProblem& problem);
 
 /// Takes the knobs that it knows.
 DecodeLayout choose_decode_layout(const graph::AttentionProblem& problem, int sm_count,
@@ -28,6 +36,8 @@ DecodeLayout choose_decode_layout(const graph::AttentionProblem& problem, int sm
 attention::DecodeShares choose_decode_shares(const graph::AttentionProblem& problem,
                                              const DecodeLayout& layout, int sm_count,
                                              Knobs& knobs);
+
+std::string text_of(const attention::DecodeConfig& config);
 
 /// The main kernel, and the one that merges.
 std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,

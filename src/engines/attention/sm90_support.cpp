@@ -63,6 +63,10 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
 std::optional<std::string> decline_but_for_type(const graph::AttentionProblem& problem,
                                                 int widest) {
   if (auto reason = decline_layout("q", problem.q, widest)) return reason;
+  if (problem.qv) {
+    if (widest <= 256) return "qv is given; it is for the engine sm90_wide";
+    if (auto reason = decline_layout("qv", *problem.qv, widest)) return reason;
+  }
   if (auto reason = decline_layout("k", problem.k, widest)) return reason;
   if (auto reason = decline_layout("v", problem.v, widest)) return reason;
   if (auto reason = decline_layout("output", problem.output, widest)) return reason;

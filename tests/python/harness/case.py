@@ -58,6 +58,9 @@ class Case:
     cache_dtype: torch.dtype | None = None
     descales: str | None = None
     batch_invariant: bool = False
+    # V is a view of K's first columns.
+    v_in_k: bool = False
+    qv: bool = False
     # The axes of "bhqk" along which the bias varies.
     bias: str | None = None
     bias_dtype: torch.dtype | None = None
@@ -117,8 +120,14 @@ class Case:
         if self.score_function is not None:
             scores = (batch, self.heads, self.sq, self.skv)
             arguments |= score_function(self.score_function, scores, random)
+        if self.qv:
+            values = torch.randn(*arguments["q"].shape[:-1], self.dv or self.d, generator=random)
+            arguments["qv"] = self._stored(values.mul(self.spread).to(self.dtype))
         poison_padding(arguments)
-        return arguments | self._descales(random) | self._cache(arguments, random)
+        arguments = arguments | self._descales(random) | self._cache(arguments, random)
+        if self.v_in_k:
+            arguments["v"] = arguments["k"][..., : self.dv or self.d]
+        return arguments
 
     def _stored(self, values: Tensor) -> Tensor:
         axes = self.layout if values.dim() == 4 else "shd"
@@ -217,8 +226,9 @@ def unused_rows(arguments: Arguments, side: str) -> Tensor:
 def poison_padding(arguments: Arguments) -> None:
     """Writes NaN to what lies outside every sequence, in Q, K, V and a bias with all its axes."""
     queries, keys = sequences(arguments, "q"), sequences(arguments, "kv")
-    for name, side in (("q", "q"), ("k", "kv"), ("v", "kv")):
-        tensor = arguments[name]
+    for name, side in (("q", "q"), ("qv", "q"), ("k", "kv"), ("v", "kv")):
+        if (tensor := arguments.get(name)) is None:
+            continue
         rows = tensor if tensor.dim() == 3 else tensor.transpose(1, arguments["layout"].index("s"))
         rows.masked_fill_(unused_rows(arguments, side)[..., None, None], nan)
 

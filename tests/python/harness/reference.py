@@ -6,7 +6,7 @@ Query rows are i and key columns j. With d the key on the diagonal of row i:
     S = -inf unless the bias keeps it, j < kv_length and d - left <= j <= d + right
     LSE = log(exp(sink) + sum_j exp(S)),  P = exp(S - LSE),  O = (M * P) V
 
-A score function takes the place of the soft cap.
+With qv, the product q_i.k_j has qv_i.v_j added. A score function takes the place of the soft cap.
 M is 0 where dropout drops a weight, and otherwise 1 / (1 - dropout).
 A row that sees no key has O = 0 and LSE = sink. Rows past q_length have O = 0 and LSE = -inf.
 A KV cache is first turned into the plain K and V that it stands for.
@@ -237,6 +237,8 @@ def densify(arguments: Arguments, dtype: torch.dtype, tanh_error: float) -> Dens
     q, k, v = unpack(arguments, "q", queries), *(unpack(arguments, x, keys) for x in "kv")
     _, heads, sq, _ = q.shape
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    if arguments.get("qv") is not None:
+        q, k = torch.cat([q, unpack(arguments, "qv", queries)], -1), torch.cat([k, v], -1)
     if (bias := arguments.get("bias")) is not None:
         bias = bias[(None,) * (4 - bias.dim())][..., :sq, : k.shape[2]]
     scores, errors = scores_and_errors(

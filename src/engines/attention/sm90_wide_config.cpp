@@ -1,0 +1,158 @@
+#include "engines/attention/sm90_wide_config.h"
+
+#include <algorithm>
+
+#include "engines/attention/sm90_common.h"
+#include "engines/kernel_text.h"
+#include "engines/knobs.h"
+#include "support/text.h"
+
+namespace treadle::engines::sm90 {
+namespace {
+
+using attention::kWideRows;
+using attention::Loader;
+using attention::Walk;
+using attention::WideConfig;
+using graph::AttentionProblem;
+
+// A block's two halves of V, and the next block's.
+constexpr int kLeastSlots = 4;
+constexpr int kPanelRegisters = 16;
+
+// The least with which the scheduler and the loaders do not spill.
+int producer_registers(const WideConfig& config) {
+  if (config.walk == Walk::kPieces || config.loader == Loader::kRows) return 56;
+  return config.walk == Walk::kFixed && config.loader == Loader::kBlocks ? 24 : 40;
+}
+
+// What the scores' warpgroup needs besides its queries.
+int softmax_registers(const attention::ScoreConfig& score) {
+  const bool reads_terms = score.bias != attention::Scalar::kNone || score.function.present;
+  return reads_terms || score.alibi || score.dropout || score.rounding.any() ? 88 : 72;
+}
+
+bool fits(const WideConfig& config) {
+  return attention::shared_layout(config).bytes <= kSharedBytes;
+}
+
+}  // namespace
+
+bool has_fixed_blocks(const AttentionProblem& problem) {
+  return problem.batch_invariant || score_config(problem, {}).rounding.any();
+}
+
+bool splits_keys(const AttentionProblem& problem) {
+  return !has_fixed_blocks(problem) && problem.q_extent() <= most_decode_tokens(problem) &&
+         (problem.kv_extent() > problem.q_extent() || has_cache_options(problem));
+}
+
+bool values_may_lie_in_keys(const AttentionProblem& problem) {
+  const graph::SequenceOperand& k = problem.k;
+  const graph::SequenceOperand& v = problem.v;
+  const std::int64_t tail = problem.qk_size() - problem.v_size();
+  const auto same_table = [](const graph::Operand& a, const graph::Operand& b) {
+    return a.type == b.type && a.strides == b.strides;
+  };
+  if (problem.qv || tail < 0 || tail > tile::kPanelColumns || k.strides != v.strides ||
+      !std::equal(k.dims.begin(), k.dims.end() - 1, v.dims.begin()) ||
+      k.page_table.has_value() != v.page_table.has_value() ||
+      (k.page_table && !same_table(*k.page_table, *v.page_table)) ||
+      k.ragged.has_value() != v.ragged.has_value() ||
+      (k.ragged && (!same_table(k.ragged->offsets, v.ragged->offsets) ||
+                    k.ragged->multiplier != v.ragged->multiplier ||
+                    k.ragged->total_rows != v.ragged->total_rows))) {
+    return false;
+  }
+  // Ordinary training has equal sizes and strides too, and is spared the second kernel.
+  return tail > 0 || k.id == v.id || splits_keys(problem);
+}
+
+DecodeLayout wide_decode_layout(const AttentionProblem& problem) {
+  DecodeLayout layout = {
+      .config = decode_features(problem), .teams = 4, .blocks_per_sm = 1, .group = 1};
+  layout.config.team_warps = kWideRows / 16;
+  layout.config.key_block = kWideRows;
+  // Several units read the same keys at the same time, which a unit's tiles need not. A tile must
+  // hold whole tokens.
+  const int sharing = sharing_heads(problem);
+  const std::int64_t tokens = std::max<std::int64_t>(expected_tokens(problem), 1);
+  for (int group = 2; group <= kWideRows && group * tokens <= kWideRows; ++group) {
+    const bool whole = kWideRows % group == 0 || group * problem.q_extent() <= kWideRows;
+    if (sharing % group == 0 && whole) layout.group = group;
+  }
+  return layout;
+}
+
+WideConfig wide_features(const AttentionProblem& problem, bool in_keys) {
+  const attention::DecodeConfig features = decode_features(problem);
+  WideConfig config = {};
+  config.score = features.score;
+  config.qk_size = features.qk_size - (in_keys ? features.v_size : 0);
+  config.v_size = features.v_size;
+  config.latent = in_keys || problem.qv;
+  config.qv_apart = problem.qv.has_value();
+  config.softmax_terms = features.softmax_terms;
+  config.loader = features.loader;
+  config.walk = has_device_lengths(problem) || problem.kv_starts ? Walk::kTable : Walk::kFixed;
+  if (attention::is_float8(config.score.cache)) config.loader = Loader::kRows;
+  if (splits_keys(problem)) {
+    config.walk = Walk::kPieces;
+    config.pieces = wide_decode_layout(problem).config;
+  }
+  return config;
+}
+
+void choose_wide_tiles(WideConfig& config, Knobs& knobs) {
+  config.producer_registers = producer_registers(config);
+  take_knob(knobs, "producer_registers", config.producer_registers, 24, 56, 8);
+  const int room = config.score_registers() - softmax_registers(config.score);
+  config.held_panels = std::min(room / kPanelRegisters, config.depth_panels());
+  take_knob(knobs, "held_panels", config.held_panels, 1, config.held_panels);
+
+  config.tail_stages = 1;
+  config.slots = attention::kMostWideSlots;
+  while (!fits(config)) --config.slots;
+  if (config.slots < kLeastSlots) {
+    support::refuse("the knobs leave room for ", config.slots, " slots, of the ", kLeastSlots,
+                    " needed; hold more panels");
+  }
+  take_knob(knobs, "slots", config.slots, kLeastSlots, config.slots);
+  changer_of(config, fits)([](WideConfig& deeper) { deeper.tail_stages = 2; });
+
+  // A latent block stays in its slots until its P V, so a delay leaves less time to load the next.
+  // FP8 is widened a chunk late, and would wait for a slot that waits for it.
+  const bool is_tight = config.latent && config.slots == kLeastSlots;
+  const int most = is_tight ? 1 : config.value_chunks();
+  config.delayed = config.latent && config.slots < 6 ? 1 : most;
+  take_knob(knobs, "delayed", config.delayed, 0, most);
+}
+
+runtime::KernelRequest wide_kernel(const WideConfig& config, const ScoreFunction& function) {
+  FieldList fields;
+  fields.add("score", text_of(config.score))
+      .add("qk_size", config.qk_size)
+      .add("v_size", config.v_size)
+      .add("latent", config.latent)
+      .add("qv_apart", config.qv_apart)
+      .add("softmax_terms", config.softmax_terms)
+      .add("loader", text_of(config.loader))
+      .add("walk", support::concat("Walk{", static_cast<int>(config.walk), "}"));
+  if (config.walk == Walk::kPieces) fields.add("pieces", text_of(config.pieces));
+  fields.add("held_panels", config.held_panels)
+      .add("slots", config.slots)
+      .add("tail_stages", config.tail_stages)
+      .add("delayed", config.delayed)
+      .add("producer_registers", config.producer_registers);
+  return {sm90_source(function.added_to(
+              {.entry = "attention_forward_wide",
+               .header = "attention_wide/forward.cuh",
+               .name_space = "treadle::attention",
+               .parameter_type = "WideParameters",
+               .declarations = "constexpr WideConfig kConfig = " + fields.text() + ";",
+               .launch_bounds = "kWideThreads, 1",
+               .body = "forward_wide<kConfig>(parameters);"})),
+          attention::shared_layout(config).bytes};
+}
+
+}  // namespace treadle::engines::sm90
