@@ -59,16 +59,19 @@ __forceinline__ void copy_rows(const void* own_row, int real_rows, Place place) 
 }
 
 /// Widens 16 FP8 values into their own 16 bytes of a swizzled tile and the 16 beside them.
-template <class Float8, class Element>
-__forceinline__ void widen_chunk(tile::u32 address) {
+template <class Float8, class Element, bool kScaled = false>
+__forceinline__ void widen_chunk(tile::u32 address, float scale = 1) {
   struct alignas(16) Chunk {
     tile::u32 words[4];
   };
-  const auto widened = [](tile::u32 low_bytes) {
+  const auto widened = [scale](tile::u32 low_bytes) {
     const tile::u32 pair = tile::to_float16_pair<Float8>(static_cast<tile::u16>(low_bytes));
-    if constexpr (tile::kSameType<Element, tile::Float16>) return pair;
-    return tile::pack<Element>(tile::to_float(tile::Float16{static_cast<tile::u16>(pair)}),
-                               tile::to_float(tile::Float16{static_cast<tile::u16>(pair >> 16)}));
+    if constexpr (tile::kSameType<Element, tile::Float16> && !kScaled) return pair;
+    const auto value = [scale](tile::u32 bits) {
+      const float stored = tile::to_float(tile::Float16{static_cast<tile::u16>(bits)});
+      return kScaled ? stored * scale : stored;
+    };
+    return tile::pack<Element>(value(pair), value(pair >> 16));
   };
   const Chunk narrow = tile::shared_object<Chunk>(address);
 #pragma unroll

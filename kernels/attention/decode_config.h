@@ -27,6 +27,8 @@ struct DecodeConfig {
   bool fixed_parts;
   /// Each row's maximum and sum are written beside LSE.
   bool softmax_terms;
+  /// See `store_bare_statistics`.
+  bool bare_statistics;
 
   /// Warps in a team. They share its keys, and have 16 rows each.
   int team_warps;

@@ -80,6 +80,7 @@ struct Partial {
     const i32 head = rows.first_head + parameters.shares.group.remainder(row);
     RowResult result = {sum == 0 ? 0 : tile::fast_reciprocal(sum),
                         peak * (kNatural ? 1 : kLn2) + tile::fast_log2(sum) * kLn2};
+    const float bare_lse = result.lse;
     if (score.sinks.data != nullptr) result = with_sink(result, head_value(score.sinks, 0, head));
     result.normaliser *= output_scale<kConfig.score>(score, rows.batch, head);
     const auto pair = [&](int i) {
@@ -92,7 +93,11 @@ struct Partial {
     tile::store_global_if(token < rows.output_tokens, to, pair(0), pair(2));
     if (item % kItems == 0 && token < rows.lse_tokens) {
       const i64 at = rows.lse_start + layout.lse.offset(head, token);
-      parameters.lse_data[at] = result.lse;
+      if constexpr (kConfig.bare_statistics) {
+        store_bare_statistics(parameters.lse_data, parameters.terms.max, at, bare_lse, peak * kLn2);
+      } else {
+        parameters.lse_data[at] = result.lse;
+      }
       if constexpr (kConfig.softmax_terms) {
         const float sink =
             score.sinks.data != nullptr ? head_value(score.sinks, 0, head) : minus_infinity();

@@ -112,6 +112,15 @@ struct Softmax {
   }
 };
 
+/// LSE and the maximum as sparse attention gives them: without the sink, and with an LSE of +inf
+/// where there is no key. `peak` is in the scores' own units, and either array may be null.
+__forceinline__ void store_bare_statistics(float* lse_array, float* max_array, i64 at, float lse,
+                                           float peak) {
+  const bool is_empty = lse == minus_infinity();
+  if (lse_array != nullptr) lse_array[at] = is_empty ? -lse : lse;
+  if (max_array != nullptr) max_array[at] = is_empty ? lse : peak;
+}
+
 /// Adds one more logit, which has no value, to a finished row.
 __forceinline__ RowResult with_sink(RowResult row, float sink) {
   const float peak = tile::maximum(row.lse, sink);

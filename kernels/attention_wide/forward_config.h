@@ -24,7 +24,20 @@ enum class Walk : int {
   /// The table of sequence_table.cuh.
   kTable,
   /// Equal shares of the keys; see decode_pieces.cuh.
-  kPieces
+  kPieces,
+  /// One token's units after another's, for sparse attention with many tokens.
+  kInTurn
+};
+
+/// Sparse attention: each sequence is one token, and its keys are the rows that its indices name.
+/// Its page table holds them, for pages of one row.
+struct SelectionConfig {
+  bool present;
+  bool indexer_lse;
+  /// If not 0, the columns from here on are 16-bit, and lie in a tensor of their own.
+  int narrow_columns;
+  /// If not 0, each run of this many FP8 columns has a scale.
+  int scale_run;
 };
 
 struct WideConfig {
@@ -39,8 +52,9 @@ struct WideConfig {
   bool softmax_terms;
   Loader loader;
   Walk walk;
-  /// For `Walk::kPieces`.
+  /// For the last two walks.
   DecodeConfig pieces;
+  SelectionConfig selection;
 
   /// The first panels of the queries, which stay in registers.
   int held_panels;

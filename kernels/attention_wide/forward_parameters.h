@@ -7,6 +7,17 @@
 
 namespace treadle::attention {
 
+struct SelectionParameters {
+  /// An index outside these is skipped.
+  i32 rows;
+  i32 indexer_topk;
+  /// At the offsets of LSE.
+  float* indexer_lse;
+  const float* scales;
+  const void* wide_columns;
+  i64 scale_row_stride, scale_stride, wide_row_stride;
+};
+
 struct WideParameters {
   /// In the latent form `q` is Qv, `q_tail` is Q, and `k` is the tail.
   tile::TensorMap q_map, q_tail_map, k_map, v_map;
@@ -33,6 +44,7 @@ struct WideParameters {
   CacheRows k_cache, v_cache;
   const void *k_data, *v_data;
 
+  SelectionParameters selection;
   DecodeParameters pieces;
 };
 

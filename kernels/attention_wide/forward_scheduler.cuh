@@ -36,6 +36,8 @@ class WideScheduler {
   __forceinline__ void run() {
     if constexpr (kConfig.walk == Walk::kPieces) {
       walk_pieces();
+    } else if constexpr (kConfig.walk == Walk::kInTurn) {
+      walk_in_turn();
     } else {
       walk_tiles();
     }
@@ -113,6 +115,20 @@ class WideScheduler {
       });
       move_on();
     });
+  }
+
+  __forceinline__ void walk_in_turn() {
+    const tile::Divisor& units = parameters_.pieces.shares.lanes;
+    for (i32 index = tile::block_index(); units.divide(index) < parameters_.pieces.layout.batch;
+         index += tile::block_count()) {
+      publish([&](WideWork& work) {
+        const Sequence token =
+            decode_sequence<kConfig.pieces>(parameters_.pieces, units.divide(index));
+        describe(work, token, units.remainder(index) * parameters_.group.value, 0,
+                 {0, token.kv_length});
+      });
+      move_on();
+    }
   }
 
   __forceinline__ void describe(WideWork& work, const Sequence& sequence, i32 head, i32 first_token,

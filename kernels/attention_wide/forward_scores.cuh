@@ -8,6 +8,7 @@
 #include "attention/rounding.cuh"
 #include "attention/score.cuh"
 #include "attention/softmax.cuh"
+#include "attention_wide/forward_selection.cuh"
 #include "attention_wide/forward_shared.cuh"
 
 namespace treadle::attention {
@@ -63,8 +64,22 @@ class WideScores {
 #pragma unroll 1
     for (int key = first_key; key <= last_key; key += kWideRows) {
       Scores scores;
-      multiply(scores, key == first_key, key == last_key);
-      adjust(scores, key, key < unmasked_begin || key > unmasked_last);
+      if constexpr (kConfig.selection.present) {
+        const SelectedKeys selected(parameters_, work(), key);
+        multiply(scores, key == first_key, key == last_key);
+        adjust(scores, key, false);
+        selected.hide_others(scores);
+        if constexpr (kConfig.selection.indexer_lse) {
+          const int slots = parameters_.selection.indexer_topk - key;
+          if ((slots > 0 || key == 0) && (slots <= kWideRows || key == last_key)) {
+            write_statistics(softmax_of_first(softmax, scores, slots, parameters_.score.to_log2),
+                             parameters_.selection.indexer_lse, nullptr);
+          }
+        }
+      } else {
+        multiply(scores, key == first_key, key == last_key);
+        adjust(scores, key, key < unmasked_begin || key > unmasked_last);
+      }
       float rescale[2];
       softmax.template raise_peak<kWideRows>(scores, parameters_.score.to_log2, rescale);
       softmax.template exponentiate<kWideRows, 0, kWideRows / 2>(scores, parameters_.score.to_log2);
@@ -216,6 +231,9 @@ class WideScores {
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) normalisers[half] = finish_row(softmax, half);
+      if constexpr (kConfig.selection.present) {
+        write_statistics(softmax, parameters_.lse_data, parameters_.terms.max);
+      }
     }
     Shared::weight_ring().wait_empty(weights_at_);
     send_factors(normalisers);
@@ -250,13 +268,27 @@ class WideScores {
 
     const bool writes = token < work().lse_end && tile::lane_index() % 4 == 0;
     const i64 at = work().lse_start + parameters_.lse.offset(rows.head[half], token);
-    if (writes) parameters_.lse_data[at] = row.lse;
+    if (writes && !kConfig.selection.present) parameters_.lse_data[at] = row.lse;
     // One of them may stand in for LSE, so they come after it.
     if constexpr (kConfig.softmax_terms) {
       const RowTerms terms = softmax.terms(half == 1, sink);
       if (writes) (is_padding ? RowTerms::of_empty_row() : terms).store(parameters_.terms, at);
     }
     return row.normaliser;
+  }
+
+  __forceinline__ void write_statistics(const RunningSoftmax& softmax, float* lse,
+                                        float* max) const {
+    const ThreadRows rows = thread_rows();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float row_lse = softmax.finish(half).lse;
+      if (rows.token[half] < work().lse_end && tile::lane_index() % 4 == 0) {
+        store_bare_statistics(lse, max,
+                              work().lse_start + parameters_.lse.offset(rows.head[half], 0),
+                              row_lse, softmax.peak[half] * kLn2);
+      }
+    }
   }
 
   const WideParameters& parameters_;

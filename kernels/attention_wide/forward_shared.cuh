@@ -145,9 +145,10 @@ class SlotCursor {
 /// What cp.async wrote is not of the proxy that wgmma reads by.
 template <WideConfig kConfig>
 __forceinline__ void acquire_rows() {
-  if constexpr (kConfig.loader == Loader::kRows && !is_float8(kConfig.score.cache)) {
-    tile::fence_async_shared();
-  }
+  // The loaders fence what they have widened.
+  constexpr bool kAllWidened =
+      is_float8(kConfig.score.cache) && kConfig.selection.narrow_columns == 0;
+  if constexpr (kConfig.loader == Loader::kRows && !kAllWidened) tile::fence_async_shared();
 }
 
 }  // namespace treadle::attention

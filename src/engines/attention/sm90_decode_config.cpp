@@ -221,6 +221,7 @@ std::string text_of(const DecodeConfig& config) {
       .add("reads_once", config.reads_once)
       .add("fixed_parts", config.fixed_parts)
       .add("softmax_terms", config.softmax_terms)
+      .add("bare_statistics", config.bare_statistics)
       .add("team_warps", config.team_warps)
       .add("key_block", config.key_block)
       .add("stages", config.stages)

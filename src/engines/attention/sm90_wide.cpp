@@ -16,6 +16,7 @@
 #include "engines/attention/sm90_wide_config.h"
 #include "engines/knobs.h"
 #include "engines/row_window_map.h"
+#include "graph/sparse_attention_node.h"
 #include "runtime/device.h"
 #include "support/text.h"
 
@@ -29,6 +30,7 @@ using attention::WideConfig;
 using attention::WideParameters;
 using graph::AttentionProblem;
 using graph::SequenceOperand;
+using graph::SparseAttentionProblem;
 
 // Some columns of a tensor's rows.
 class Columns {
@@ -92,11 +94,38 @@ bool values_lie_in_keys(const AttentionProblem& problem, const Execution& execut
          (!k.ragged || coincide(k.ragged->offsets, v.ragged->offsets));
 }
 
+void bind_selection(const SparseAttentionProblem& problem, const Execution& execution,
+                    WideParameters& p) {
+  const auto floats = [&](const std::optional<graph::Operand>& operand) {
+    return operand ? static_cast<float*>(execution.addresses[operand->id]) : nullptr;
+  };
+  p.pieces.lse_data = p.lse_data = floats(problem.lse);
+  p.pieces.terms.max = p.terms.max = floats(problem.row_max);
+  attention::SelectionParameters& selection = p.selection;
+  selection.rows = static_cast<int>(problem.keys());
+  selection.indexer_topk = static_cast<int>(problem.indexer_topk);
+  selection.indexer_lse = floats(problem.indexer_lse);
+  if (const auto& scales = problem.kv_scales) {
+    selection.scales = floats(scales);
+    selection.scale_row_stride = scales->strides[0];
+    selection.scale_stride = scales->strides[1];
+  }
+  if (const auto& tail = problem.kv_tail) {
+    selection.wide_columns = execution.addresses[tail->id];
+    selection.wide_row_stride = tail->strides[0];
+  }
+}
+
 class Sm90Wide final : public Executable {
  public:
-  Sm90Wide(const AttentionProblem& problem, int device, Knobs& knobs)
-      : problem_(problem), function_(problem, sm90::ScoreFunction::Pass::kForward) {
-    const WideConfig features = sm90::wide_features(problem, false);
+  /// There are two `forms` if only the launch can tell whether V lies in K. The second is for that.
+  Sm90Wide(const AttentionProblem& problem, const std::vector<WideConfig>& forms, int device,
+           Knobs& knobs, std::optional<SparseAttentionProblem> sparse = {})
+      : problem_(problem),
+        sparse_(std::move(sparse)),
+        function_(problem, sm90::ScoreFunction::Pass::kForward),
+        walk_(forms.front().walk) {
+    const WideConfig& features = forms.front();
     WideParameters& p = parameters_;
     p.output = sm90::rows_of(problem.output);
     if (problem.lse) p.lse = sm90::rows_of(*problem.lse);
@@ -106,9 +135,12 @@ class Sm90Wide final : public Executable {
     const runtime::DeviceFacts& facts = runtime::device_facts(device);
     std::vector<runtime::KernelRequest> requests;
     if (features.walk == Walk::kPieces) {
-      const sm90::DecodeLayout layout = sm90::wide_decode_layout(problem);
+      sm90::DecodeLayout layout = sm90::wide_decode_layout(problem);
+      layout.config = features.pieces;
       lay_out_pieces(layout, features, facts.sm_count, knobs);
       requests.push_back(sm90::decode_kernels(layout)[1]);
+    } else if (features.walk == Walk::kInTurn) {
+      lay_out_turns(facts.sm_count);
     } else {
       lay_out_tiles(features, facts, knobs);
       if (features.walk == Walk::kTable) requests.push_back(sm90::forward_table_kernel());
@@ -117,11 +149,8 @@ class Sm90Wide final : public Executable {
     shape_.cluster = p.cluster;
     shape_.overlaps_previous = features.walk != Walk::kFixed;
 
-    // Only the launch can tell whether V lies in K, and it must not compile.
     const Knobs tile_knobs = knobs;
-    for (const bool in_keys : {false, true}) {
-      if (in_keys && !sm90::values_may_lie_in_keys(problem)) continue;
-      WideConfig config = sm90::wide_features(problem, in_keys);
+    for (WideConfig config : forms) {
       sm90::choose_wide_tiles(config, knobs = tile_knobs);
       forms_.push_back(form_of(problem, config, p.group.value));
       requests.push_back(sm90::wide_kernel(config, function_));
@@ -129,7 +158,7 @@ class Sm90Wide final : public Executable {
     refuse_unknown_knobs(knobs, "sm90_wide");
     const std::vector<const runtime::Kernel*> kernels = runtime::load_kernels(requests, device);
     auto next = kernels.begin();
-    if (features.walk != Walk::kFixed) companion_ = *next++;
+    if (has_table() || split_) companion_ = *next++;
     for (Form& form : forms_) form.kernel = *next++;
   }
 
@@ -139,6 +168,7 @@ class Sm90Wide final : public Executable {
   }
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
+    if (sparse_ && sparse_->kv_tail && operand.id == sparse_->kv_tail->id) return 16;
     return sm90::alignment_of(problem_, operand);
   }
 
@@ -167,6 +197,8 @@ class Sm90Wide final : public Executable {
       companion_->launch({.threads = attention::kTableThreads}, &table, execution.stream);
     }
     if (split_) p.pieces = split_->parameters(problem_, execution);
+    if (walk_ == Walk::kInTurn) p.pieces.layout = batch_layout(problem_, execution);
+    if (sparse_) bind_selection(*sparse_, execution, p);
     form.kernel->launch(shape_, &p, execution.stream);
     if (split_ && split_->needs_merge()) {
       companion_->launch(split_->shape(), &p.pieces, execution.stream);
@@ -174,7 +206,7 @@ class Sm90Wide final : public Executable {
   }
 
  private:
-  [[nodiscard]] bool has_table() const { return companion_ != nullptr && !split_; }
+  [[nodiscard]] bool has_table() const { return walk_ == Walk::kTable; }
 
   void set_group(int group) {
     parameters_.group = tile::Divisor::of(group);
@@ -201,6 +233,14 @@ class Sm90Wide final : public Executable {
         sharing_units == 1 && shares.most_tiles == 1 && problem_.k.dims[1] == problem_.v.dims[1];
     take_knob(knobs, "reads_once", parameters_.reads_once, 0, 1);
     shape_.blocks = split_->shape().blocks;
+  }
+
+  void lay_out_turns(int sm_count) {
+    set_group(sm90::wide_decode_layout(problem_).group);
+    parameters_.cluster = 1;
+    const std::int64_t units = problem_.heads() / parameters_.group.value;
+    parameters_.pieces.shares.lanes = tile::Divisor::of(static_cast<int>(units));
+    shape_.blocks = std::min<std::int64_t>(problem_.batch() * units, sm_count);
   }
 
   void lay_out_tiles(const WideConfig& features, const runtime::DeviceFacts& facts, Knobs& knobs) {
@@ -233,10 +273,11 @@ class Sm90Wide final : public Executable {
   }
 
   AttentionProblem problem_;
+  std::optional<SparseAttentionProblem> sparse_;
   sm90::ScoreFunction function_;
+  Walk walk_;
   WideParameters parameters_ = {};
   std::optional<sm90::KeySplit> split_;
-  /// The second, if any, is for V within K.
   std::vector<Form> forms_;
   /// The table's kernel or the merge kernel.
   const runtime::Kernel* companion_ = nullptr;
@@ -262,10 +303,20 @@ std::optional<std::string> decline(const AttentionProblem& problem, Device devic
 std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device,
                                   const Knobs& knobs) {
   Knobs unused = knobs;
-  return std::make_unique<Sm90Wide>(problem, device.index, unused);
+  std::vector forms = {sm90::wide_features(problem, false)};
+  if (sm90::values_may_lie_in_keys(problem)) forms.push_back(sm90::wide_features(problem, true));
+  return std::make_unique<Sm90Wide>(problem, forms, device.index, unused);
 }
 
 }  // namespace
+
+std::unique_ptr<Executable> sm90::build_selecting(const SparseAttentionProblem& problem,
+                                                  const AttentionProblem& paged, int device,
+                                                  Knobs knobs) {
+  const std::vector forms = {
+      selecting_features(problem, paged, runtime::device_facts(device).sm_count)};
+  return std::make_unique<Sm90Wide>(paged, forms, device, knobs, problem);
+}
 
 const AttentionEngine kSm90WideAttention = {"sm90_wide", decline, with_ragged_tables<build>};
 

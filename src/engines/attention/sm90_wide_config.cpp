@@ -5,6 +5,7 @@
 #include "engines/attention/sm90_common.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
+#include "graph/sparse_attention_node.h"
 #include "support/text.h"
 
 namespace treadle::engines::sm90 {
@@ -22,6 +23,7 @@ constexpr int kPanelRegisters = 16;
 
 // The least with which the scheduler and the loaders do not spill.
 int producer_registers(const WideConfig& config) {
+  if (config.walk == Walk::kInTurn && !attention::is_float8(config.score.cache)) return 40;
   if (config.walk == Walk::kPieces || config.loader == Loader::kRows) return 56;
   return config.walk == Walk::kFixed && config.loader == Loader::kBlocks ? 24 : 40;
 }
@@ -103,6 +105,25 @@ WideConfig wide_features(const AttentionProblem& problem, bool in_keys) {
   return config;
 }
 
+WideConfig selecting_features(const graph::SparseAttentionProblem& problem,
+                              const AttentionProblem& paged, int sm_count) {
+  WideConfig config = wide_features(paged, true);
+  const DecodeLayout layout = wide_decode_layout(paged);
+  // Each block would read every length to find its piece. The indexer's LSE is not merged.
+  const bool is_crowded = paged.batch() * paged.heads() / layout.group > std::int64_t{8} * sm_count;
+  config.walk = is_crowded || problem.indexer_lse ? Walk::kInTurn : Walk::kPieces;
+  config.loader = Loader::kRows;
+  config.pieces = layout.config;
+  config.pieces.bare_statistics = true;
+  const auto stored = static_cast<int>(problem.kv.dims[1]);
+  config.selection = {
+      .present = true,
+      .indexer_lse = problem.indexer_lse.has_value(),
+      .narrow_columns = problem.kv_tail ? stored : 0,
+      .scale_run = problem.kv_scales ? stored / static_cast<int>(problem.kv_scales->dims[1]) : 0};
+  return config;
+}
+
 void choose_wide_tiles(WideConfig& config, Knobs& knobs) {
   config.producer_registers = producer_registers(config);
   take_knob(knobs, "producer_registers", config.producer_registers, 24, 56, 8);
@@ -138,7 +159,15 @@ runtime::KernelRequest wide_kernel(const WideConfig& config, const ScoreFunction
       .add("softmax_terms", config.softmax_terms)
       .add("loader", text_of(config.loader))
       .add("walk", support::concat("Walk{", static_cast<int>(config.walk), "}"));
-  if (config.walk == Walk::kPieces) fields.add("pieces", text_of(config.pieces));
+  if (config.walk >= Walk::kPieces) fields.add("pieces", text_of(config.pieces));
+  if (const attention::SelectionConfig& selection = config.selection; selection.present) {
+    fields.add("selection", FieldList()
+                                .add("present", true)
+                                .add("indexer_lse", selection.indexer_lse)
+                                .add("narrow_columns", selection.narrow_columns)
+                                .add("scale_run", selection.scale_run)
+                                .text());
+  }
   fields.add("held_panels", config.held_panels)
       .add("slots", config.slots)
       .add("tail_stages", config.tail_stages)

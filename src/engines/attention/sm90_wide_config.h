@@ -8,6 +8,10 @@
 #include "runtime/kernel.h"
 #include "treadle/plan.h"
 
+namespace treadle::graph {
+struct SparseAttentionProblem;
+}  // namespace treadle::graph
+
 namespace treadle::engines::sm90 {
 
 inline constexpr int kWidestKeys = 576;
@@ -27,6 +31,10 @@ DecodeLayout wide_decode_layout(const graph::AttentionProblem& problem);
 
 /// All but the tiles. `in_keys` says that V is the first columns of K.
 attention::WideConfig wide_features(const graph::AttentionProblem& problem, bool in_keys);
+
+/// The same for sparse attention, where `paged` is as in `build_selecting`.
+attention::WideConfig selecting_features(const graph::SparseAttentionProblem& problem,
+                                         const graph::AttentionProblem& paged, int sm_count);
 
 /// Completes `config`. Takes the knobs that it knows.
 void choose_wide_tiles(attention::WideConfig& config, Knobs& knobs);

@@ -8,6 +8,7 @@ namespace treadle::engines {
 using SparseAttentionEngine = Engine<graph::SparseAttentionProblem>;
 
 extern const SparseAttentionEngine kCpuSparseAttention;
+extern const SparseAttentionEngine kSm90SparseForward;
 extern const SparseAttentionEngine kSm90SparseBackward;
 
 std::span<const SparseAttentionEngine* const> engines_for(
