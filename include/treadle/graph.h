@@ -16,6 +16,7 @@
 #include "treadle/pointwise.h"
 #include "treadle/quantization.h"
 #include "treadle/routing.h"
+#include "treadle/selection.h"
 #include "treadle/sparse_attention.h"
 #include "treadle/tensor.h"
 
@@ -89,6 +90,26 @@ class Graph {
                                std::optional<Tensor> scores = {});
   /// Sums rows of X (R, N) into (T, N). `rows` is int32 or int64 (T, k).
   Tensor combine_rows(Tensor x, Tensor rows, const CombineOptions& options = {});
+
+  /// The k highest of each row of `scores` (R, N), or of its first `lengths` (R).
+  TopK top_k(Tensor scores, std::int64_t k, std::optional<Tensor> lengths = {});
+  /// (B, Sq, G, n), float32 or float64: a score for each key, pool of keys or given index.
+  Tensor key_scores(const KeyScoreInputs& inputs, const KeyScoreOptions& options = {});
+  /// (B, Sq, G, k): the `top_k` of the visible `key_scores`, few of which are in memory at a time.
+  TopK top_keys(const KeyScoreInputs& inputs, std::int64_t k, const KeyScoreOptions& options = {},
+                const ReservedScores& reserved = {});
+  /// For scores with weights and no descales. `gradient` is not read where a key is hidden.
+  KeyScoreGradients key_scores_backward(const KeyScoreInputs& inputs, Tensor gradient,
+                                        const KeyScoreOptions& options = {},
+                                        bool deterministic = false);
+  /// Attention in which each query lists its own blocks of keys.
+  SelectedAttentionResult selected_attention(const SelectedAttentionInputs& inputs,
+                                             const SelectedAttentionOptions& options = {});
+  /// `inputs`, `result` and `options` must be those of the forward pass.
+  SelectedAttentionGradients selected_attention_backward(
+      const SelectedAttentionInputs& inputs, const SelectedAttentionResult& result,
+      Tensor output_gradient, const SelectedAttentionOptions& options = {},
+      bool deterministic = false);
 
   /// Values of few bits, and a scale for each block of them.
   QuantizeResult quantize(Tensor x, const QuantizeOptions& options = {});

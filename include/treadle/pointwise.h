@@ -69,6 +69,9 @@ enum class Pointwise {
 
   /// Of (a, b, mask): a where the mask is not zero, and otherwise b.
   kSelect,
+
+  /// Of integers (key, counter): one that looks random, and is uniform over the range of int32.
+  kHash,
 };
 
 /// An operation refuses the options that are not its own.

@@ -12,6 +12,7 @@
 #include "treadle/pointwise.h"
 #include "treadle/quantization.h"
 #include "treadle/routing.h"
+#include "treadle/selection.h"
 #include "treadle/sparse_attention.h"
 #include "treadle/system.h"
 #include "treadle/tensor.h"

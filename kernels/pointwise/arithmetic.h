@@ -126,6 +126,26 @@ constexpr To cast(From x) {
   }
 }
 
+/// The high half of an int64 counts only where the value does not fit an int32.
+template <class T>
+constexpr u32 folded_word(T x) {
+  if constexpr (kSameType<T, i32>) {
+    return static_cast<u32>(x);
+  } else {
+    const auto whole = static_cast<u64>(cast<i64>(x));
+    return static_cast<u32>(whole) + static_cast<u32>((whole + (1U << 31)) >> 32) * 0x85ebca6bU;
+  }
+}
+
+/// Its high bits are the best mixed, so compare it with a threshold.
+template <class T>
+constexpr T hash(T key, T counter) {
+  const u32 word = folded_word(key);
+  const u64 product = u64{word + (folded_word(counter) + 1) * 0x9e3779b9U} * 0xd2511f53U;
+  const u32 mixed = static_cast<u32>(product >> 32) ^ static_cast<u32>(product) ^ word;
+  return static_cast<T>(static_cast<i32>(mixed * 0xcd9e8d57U));
+}
+
 /// FP8 without the instructions for it, and with their results.
 template <class Float8>
 struct Float8Bits {

@@ -1,6 +1,7 @@
 // What the kernels around a grouped matmul are given. Shared by the host and the device.
 #pragma once
 
+#include "attention/sequence.h"
 #include "matmul/group_table.h"
 #include "tile/scalars.h"
 
@@ -28,6 +29,20 @@ inline constexpr int kMostHeldLogits = 32;
 struct TopKParameters {
   Matrix logits, experts, scores;
   i32 tokens, expert_count, k;
+  /// Only for long rows.
+  attention::IndexArray lengths;
+};
+
+inline constexpr int kRadixDigits = 256;
+
+struct LongTopKConfig {
+  int threads;
+  /// The candidates that shared memory holds.
+  int capacity;
+
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return 8 * capacity + 16 * kRadixDigits + 512;
+  }
 };
 
 inline constexpr int kSortThreads = 512;

@@ -26,16 +26,19 @@ Slot ArrayTable::add(const MatrixArgument& matrix) {
 }
 
 Slot ArrayTable::allocate(const char* name, DataType type, const Shape& dims, bool is_wanted) {
-  if (!is_wanted) return add(nullptr);
+  return is_wanted ? result(nb::none(), name, type, dims) : add(nullptr);
+}
+
+Slot ArrayTable::result(nb::handle given, const char* name, DataType type, const Shape& dims) {
   const ResultSpec spec = {name, type, dims, row_major_strides(dims), Access::kElements};
-  is_result_.at(count_) = true;
-  return add(&held_[count_].emplace(call_.result(nb::none(), spec)));
+  given_.at(count_) = nb::borrow(given);
+  return add(&held_[count_].emplace(call_.result(given, spec)));
 }
 
 nb::list ArrayTable::results() const {
   nb::list results;
   for (std::size_t i = 0; i < count_; ++i) {
-    if (is_result_[i]) results.append(call_.finish(*pointers_[i], nb::none()));
+    if (given_[i].is_valid()) results.append(call_.finish(*pointers_[i], given_[i]));
   }
   return results;
 }
@@ -72,6 +75,7 @@ void SlotTensors::output(Slot slot, Tensor tensor) {
   if (elements != slot->dims.product() || graph_.spec(tensor).type != slot->type) {
     throw InvalidArgument(std::string(slot->name) + " does not fit the other arrays");
   }
+  if (dims == slot->dims.vector()) strides = slot->strides.vector();
   graph_.output(tensor, {std::move(strides), {}, slot->name});
   tensors_[slot.place] = tensor;
 }

@@ -29,9 +29,11 @@ class ArrayTable {
   Slot add(const MatrixArgument& matrix);
   /// A new contiguous result, or an empty slot.
   Slot allocate(const char* name, DataType type, const Shape& dims, bool is_wanted = true);
+  /// A result in the caller's array, or a new one if that is None.
+  Slot result(nb::handle given, const char* name, DataType type, const Shape& dims);
 
   [[nodiscard]] Arrays arrays() const { return {pointers_.data(), count_}; }
-  /// What `allocate` made, in order, after the call has run.
+  /// The results, in order, after the call has run.
   [[nodiscard]] nb::list results() const;
 
  private:
@@ -42,7 +44,8 @@ class ArrayTable {
   Call& call_;
   std::array<std::optional<Array>, kMostArrays> held_;
   std::array<const Array*, kMostArrays> pointers_;
-  std::array<bool, kMostArrays> is_result_ = {};
+  /// For each result, what the caller gave.
+  std::array<nb::object, kMostArrays> given_;
   std::size_t count_ = 0;
 };
 
@@ -59,7 +62,7 @@ class SlotTensors {
   /// A quantised matrix has `type`.
   Tensor matrix(Slot slot, const MatrixArgument& argument, DataType type);
 
-  /// The array is contiguous, and the tensor has its elements in any shape.
+  /// The tensor has the array's elements, in any shape if the array is contiguous.
   void output(Slot slot, Tensor tensor);
 
   /// For `Describe`. An array that has no tensor yet is an input that nothing reads.

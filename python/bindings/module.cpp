@@ -17,11 +17,13 @@
 #include "delta_rule.h"
 #include "graph.h"
 #include "grouped_matmul.h"
+#include "lmsd.h"
 #include "matmul.h"
 #include "moe.h"
 #include "norm.h"
 #include "quantized.h"
 #include "rowwise.h"
+#include "selection.h"
 #include "sparse_attention.h"
 #include "treadle/treadle.h"
 
@@ -90,6 +92,8 @@ NB_MODULE(_core, module) {
   treadle::python::bind_sparse_attention(module);
   treadle::python::bind_rowwise(module);
   treadle::python::bind_norm(module);
+  treadle::python::bind_lmsd(module);
+  treadle::python::bind_selection(module);
   treadle::python::bind_delta_rule(module);
   treadle::python::bind_causal_conv(module);
   treadle::python::bind_matmul(module);

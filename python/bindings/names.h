@@ -22,7 +22,7 @@ inline DataType type_named(const std::string& name) {
 }
 
 inline Pointwise pointwise_named(const std::string& name) {
-  return named(name, Pointwise::kSelect, [](Pointwise each) { return graph::facts_of(each).name; });
+  return named(name, Pointwise::kHash, [](Pointwise each) { return graph::facts_of(each).name; });
 }
 
 }  // namespace treadle::python

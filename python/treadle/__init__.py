@@ -14,11 +14,20 @@ from treadle._causal_conv import (
 )
 from treadle._delta_rule import Transition, delta_rule, delta_rule_transition
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
+from treadle._lmsd import lmsd
 from treadle._matmul import gated_mlp, matmul
 from treadle._merge import merge_attention
 from treadle._moe import grouped_matmul, moe
 from treadle._norm import layer_norm, rms_norm
 from treadle._quantized import Quantized, dequantize, quantize
+from treadle._selection import (
+    attention_weights,
+    indexer_loss,
+    indexer_scores,
+    indexer_top_k,
+    selected_attention,
+    top_k,
+)
 from treadle._sparse_attention import SparseStatistics, sparse_attention, sparse_attention_backward
 from treadle._system import engine_calls, kernel_counts, last_engine
 
@@ -34,6 +43,7 @@ __all__ = [
     "append_kv",
     "attention",
     "attention_backward",
+    "attention_weights",
     "b2b_causal_conv1d",
     "causal_conv1d",
     "causal_conv1d_update",
@@ -46,16 +56,22 @@ __all__ = [
     "flash_attn2",
     "gated_mlp",
     "grouped_matmul",
+    "indexer_loss",
+    "indexer_scores",
+    "indexer_top_k",
     "kernel_counts",
     "last_engine",
     "layer_norm",
+    "lmsd",
     "matmul",
     "merge_attention",
     "moe",
     "quantize",
     "rms_norm",
+    "selected_attention",
     "sparse_attention",
     "sparse_attention_backward",
+    "top_k",
 ]
 __version__ = _core.version()
 

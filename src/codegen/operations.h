@@ -30,6 +30,7 @@ enum class Domain {
   X(kModulo,    modulo,        2, kNumbers,    da - db * ((a - y) / b))                            \
   X(kMax,       larger_of,     2, kNumbers,    select(db, da, a < b))                              \
   X(kMin,       smaller_of,    2, kNumbers,    select(db, da, b < a))                              \
+  X(kHash,      hash,          2, kNumbers,    {})                                                 \
   X(kNegate,    negate,        1, kNumbers,    -da)                                                \
   X(kAbs,       magnitude,     1, kNumbers,    select(da, select(-da, {}, a < 0.0), 0.0 < a))      \
   X(kCeil,      ceil,          1, kFloats,     {})                                                 \

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "graph/grouped_matmul.h"
+#include "graph/groups.h"
 #include "graph/results.h"
 #include "graph/score_function.h"
 #include "graph/state.h"
@@ -197,6 +198,47 @@ Tensor Graph::grouped_reduce(Reduction mode, Tensor x, Tensor offsets,
 
 Routing Graph::route_top_k(Tensor logits, std::int64_t k) {
   return state().add(graph::add_top_k(state().tensors, logits, k));
+}
+
+TopK Graph::top_k(Tensor scores, std::int64_t k, std::optional<Tensor> lengths) {
+  graph::mark_elements_as_read(state().tensors, {{"scores", scores}, {"lengths", lengths}});
+  graph::TopKNode node = graph::add_top_k(state().tensors, scores, k);
+  node.routes = false;
+  node.lengths = lengths;
+  const Routing result = state().add(node);
+  return {result.experts, result.scores};
+}
+
+Tensor Graph::key_scores(const KeyScoreInputs& inputs, const KeyScoreOptions& options) {
+  return state().add(graph::add_key_scores(state().tensors, inputs, options))[0];
+}
+
+TopK Graph::top_keys(const KeyScoreInputs& inputs, std::int64_t k, const KeyScoreOptions& options,
+                     const ReservedScores& reserved) {
+  const auto results =
+      state().add(graph::add_top_keys(state().tensors, inputs, k, options, reserved));
+  return {results[0], results[1]};
+}
+
+KeyScoreGradients Graph::key_scores_backward(const KeyScoreInputs& inputs, Tensor gradient,
+                                             const KeyScoreOptions& options, bool deterministic) {
+  const auto results = state().add(
+      graph::add_key_scores_backward(state().tensors, inputs, gradient, options, deterministic));
+  return {results[0], results[1], results[2]};
+}
+
+SelectedAttentionResult Graph::selected_attention(const SelectedAttentionInputs& inputs,
+                                                  const SelectedAttentionOptions& options) {
+  const auto results = state().add(graph::add_selected_attention(state().tensors, inputs, options));
+  return {results[0], results[1]};
+}
+
+SelectedAttentionGradients Graph::selected_attention_backward(
+    const SelectedAttentionInputs& inputs, const SelectedAttentionResult& result,
+    Tensor output_gradient, const SelectedAttentionOptions& options, bool deterministic) {
+  const auto results = state().add(graph::add_selected_attention_backward(
+      state().tensors, inputs, result, output_gradient, options, deterministic));
+  return {results[0], results[1], results[2]};
 }
 
 SortedChoices Graph::sort_by_expert(Tensor experts, std::int64_t expert_count,

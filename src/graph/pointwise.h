@@ -63,7 +63,8 @@ enum class Signature { kAny, kNumbers, kFloats, kComparison, kLogic };
   X(kGreaterEqual,     "greater_equal",      2, kComparison, b <= a)                        \
   X(kLess,             "less",               2, kComparison, a < b)                         \
   X(kLessEqual,        "less_equal",         2, kComparison, a <= b)                        \
-  X(kSelect,           "select",             3, kAny,        select(a, b, c))
+  X(kSelect,           "select",             3, kAny,        select(a, b, c))               \
+  X(kHash,             "hash",               2, kNumbers,    call(Op::kHash, a, b))
 // clang-format on
 
 struct PointwiseFacts {

@@ -27,6 +27,22 @@ Operand scores_for(const Operand& choices, const Argument& argument) {
   return dense_operand(argument);
 }
 
+TopKProblem validate_selection(const TopKNode& node, TensorTable& tensors) {
+  const Argument scores = argument_of(tensors, node.logits, "scores");
+  require_matrix(scores, "(rows, columns)");
+  require_float(scores);
+  if (node.k < 1 || node.k >= kDimLimit) refuse("k is ", node.k, "; it must be from 1 to 2^30 - 1");
+  const std::vector dims = {scores.spec.dims[0], node.k};
+  TopKProblem problem = {
+      dense_operand(scores),
+      row_major_result(tensors, node.result.experts, "indices", DataType::kInt32, dims),
+      row_major_result(tensors, node.result.scores, "values", scores.spec.type, dims), false};
+  if (node.lengths) {
+    problem.lengths = index_vector(argument_of(tensors, *node.lengths, "lengths"), dims[0], "rows");
+  }
+  return problem;
+}
+
 }  // namespace
 
 TopKNode add_top_k(TensorTable& tensors, Tensor logits, std::int64_t k) {
@@ -61,6 +77,7 @@ std::vector<Tensor> results_of(const SortNode& node) {
 std::vector<Tensor> results_of(const CombineNode& node) { return {node.result}; }
 
 TopKProblem validate(const TopKNode& node, TensorTable& tensors) {
+  if (!node.routes) return validate_selection(node, tensors);
   const Argument logits = argument_of(tensors, node.logits, "logits");
   require_matrix(logits, "(tokens, experts)");
   require_float(logits);
@@ -110,7 +127,11 @@ CombineProblem validate(const CombineNode& node, TensorTable& tensors) {
 }
 
 std::vector<OperandUse> operands_of(const TopKProblem& problem) {
-  return {{"logits", &problem.logits}, {"experts", &problem.experts}, {"scores", &problem.scores}};
+  std::vector<OperandUse> uses = {{problem.routes ? "logits" : "scores", &problem.logits},
+                                  {problem.routes ? "experts" : "indices", &problem.experts},
+                                  {problem.routes ? "scores" : "values", &problem.scores}};
+  if (problem.lengths) uses.push_back({"lengths", &*problem.lengths});
+  return uses;
 }
 
 std::vector<OperandUse> operands_of(const SortProblem& problem) {

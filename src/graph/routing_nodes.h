@@ -15,13 +15,19 @@ namespace treadle::graph {
 struct TopKNode {
   Tensor logits;
   std::int64_t k;
+  /// Without `routes`, the indices and values of a `TopK`.
   Routing result;
+  bool routes = true;
+  std::optional<Tensor> lengths = {};
 };
 
 struct TopKProblem {
-  static constexpr std::string_view kName = "top-k routing";
+  static constexpr std::string_view kName = "top-k";
 
   Operand logits, experts, scores;
+  /// Whether it gives a `Routing`, or else a `TopK`.
+  bool routes = true;
+  std::optional<Operand> lengths = {};
 };
 
 struct SortNode {

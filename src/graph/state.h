@@ -19,6 +19,7 @@
 #include "graph/norm_node.h"
 #include "graph/quantization_node.h"
 #include "graph/routing_nodes.h"
+#include "graph/selection_node.h"
 #include "graph/sparse_attention_node.h"
 #include "graph/tensors.h"
 #include "treadle/graph.h"
@@ -39,10 +40,11 @@ struct OperationList {
   using Problem = ProblemOr<>;
 };
 
-using Operations = OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode,
-                                 MergeNode, DeltaRuleNode, DeltaRuleBackwardNode, CausalConvNode,
-                                 MatmulNode, GroupedReduceNode, TopKNode, SortNode, CombineNode,
-                                 QuantizeNode, DequantizeNode, AllGatherNode, SparseAttentionNode>;
+using Operations =
+    OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode, MergeNode,
+                  DeltaRuleNode, DeltaRuleBackwardNode, CausalConvNode, MatmulNode,
+                  GroupedReduceNode, TopKNode, SortNode, CombineNode, QuantizeNode, DequantizeNode,
+                  AllGatherNode, SparseAttentionNode, SelectionNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>

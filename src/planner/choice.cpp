@@ -8,6 +8,7 @@
 #include "engines/causal_conv/engines.h"
 #include "engines/delta_rule/engines.h"
 #include "engines/quantization/engines.h"
+#include "engines/selection/engines.h"
 #include "engines/sparse_attention/engines.h"
 #include "support/text.h"
 

@@ -68,7 +68,7 @@ TEST(ShippedPointwise, EveryOperation) {
     Sketch sketch;
     const std::vector arguments = {sketch.input(type, {64}), sketch.input(type, {64}),
                                    sketch.input(kBool, {64})};
-    for (int i = 0; i <= static_cast<int>(Pointwise::kSelect); ++i) {
+    for (int i = 0; i <= static_cast<int>(Pointwise::kHash); ++i) {
       const auto operation = static_cast<Pointwise>(i);
       const auto end = arguments.begin() + graph::facts_of(operation).arguments;
       sketch.output(sketch.call(operation, {arguments.begin(), end}));

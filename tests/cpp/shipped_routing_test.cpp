@@ -36,6 +36,7 @@ void check_combine(DataType type, DataType index, std::int64_t k) {
 
 TEST(ShippedRoutingKernels, CompileWithoutFaults) {
   check(graph::TopKProblem{matrix(kBFloat16, 128), {}, {}}, 80);
+  check(graph::TopKProblem{matrix(kFloat32, 32768), matrix(kInt32, 2048), {}, false});
   check_sort(kInt64, 128, 90);
   check_combine(kBFloat16, kInt32, 8);
   graph::GroupedReduceProblem sums = {codegen::Fold::kSum, matrix(kBFloat16, 2048), {}};

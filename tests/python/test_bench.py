@@ -15,7 +15,17 @@ import torch
 from harness import device
 from harness.reference import expected
 from treadle import bench
-from treadle.bench import command, delta_rule, matmul, norm, pointwise, quantization, report, timing
+from treadle.bench import (
+    command,
+    delta_rule,
+    matmul,
+    norm,
+    pointwise,
+    quantization,
+    report,
+    selection,
+    timing,
+)
 from treadle.bench.attention import activations, cache, decode, peers, speed, training
 from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work
@@ -521,3 +531,22 @@ def test_a_missing_pytorch_is_named(
     monkeypatch.setitem(sys.modules, "torch", None)
     assert run_command() == 2
     assert "pip install torch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        selection.TopK(5, 90, 7),
+        selection.Indexer(2, 20, 50, 4, 16, float8=True, top_k=9),
+        selection.Indexer(1, 20, 50, 4, 16, listed=6, backward=True),
+        selection.Indexer(1, 20, 50, 4, 16, backward=True),
+        selection.Lmsd(9, 32),
+        selection.Lmsd(9, 32, backward=True),
+    ],
+    ids=lambda work: work.name,
+)
+def test_selection_work_agrees_with_its_reference(work: selection.Work) -> None:
+    result = Result(work.name)
+    selection.fill(result, work, None, BRIEF, "cpu", 0)
+    assert result.error is None and "the reference" in result.differences
+    assert result.flops or result.bytes

@@ -142,6 +142,17 @@ Tensor dequantized(Probe& p, DataType scales, std::int64_t block) {
                             {.block = {1, block}, .type = kBFloat16});
 }
 
+KeyScoreInputs indexer(Probe& p) {
+  return {p.input({1, 256, 64, 128}), p.input({1, 256, 1, 128}), p.input({1, 256, 64}, kFloat32)};
+}
+
+Tensor selected(Probe& p) {
+  const Tensor q = p.input({1, 256, 16, 128});
+  const Tensor k = p.input({1, 256, 1, 128});
+  const SelectedAttentionInputs inputs = {q, k, k, p.indices({1, 256, 1, 4})};
+  return p.graph.selected_attention_backward(inputs, p.graph.selected_attention(inputs), q).q;
+}
+
 }  // namespace
 
 std::vector<Row> rows() {
@@ -168,6 +179,11 @@ std::vector<Row> rows() {
     {"Batch invariance", kHalves, [](Probe& p) { return cached(p, {.batch_invariant = true}); }},
     {"[Appending to a cache](kv-cache.md#appending), with rotary embedding", kFloats, append},
     {"[Merging attention](kv-cache.md#merging)", kFloats, merge},
+
+    {"[Top-k](indexer.md#top-k) of long rows", kFloats, [](Probe& p) { return p.graph.top_k(matrix(p), 16).indices; }},
+    {"[The indexer's](indexer.md) scores, and their top-k", {kBFloat16, kFloat16, kFloat32, kFloat64, kFloat8E4M3}, [](Probe& p) { return p.graph.top_keys(indexer(p), 16).indices; }},
+    {"Their gradients", kFloats, [](Probe& p) { return p.graph.key_scores_backward(indexer(p), p.graph.key_scores(indexer(p))).q; }},
+    {"[Attention to selected blocks](nsa.md), forward and backward", kFloats, selected},
 
     {"[Gated delta net](linear-attention.md), forward and backward", {kBFloat16, kFloat16, kFloat32}, [](Probe& p) { return delta_rule(p, {}, {}); }},
     {"Kimi delta attention", {kBFloat16, kFloat16, kFloat32}, [](Probe& p) { return delta_rule(p, {128}, {}); }},

@@ -16,6 +16,7 @@ _SUITES = (
     "quantize", "matmul-quantized",
     "moe", "moe-train", "moe-random", "moe-fp8",
     "delta", "delta-variants", "delta-decode", "delta-random",
+    "top-k", "indexer", "indexer-random", "lmsd",
 )  # fmt: skip
 _PEERS = (
     "cudnn",

@@ -24,6 +24,7 @@ from treadle.bench import (
     pointwise,
     quantization,
     report,
+    selection,
 )
 from treadle.bench.attention import (
     accuracy,
@@ -102,6 +103,10 @@ SUITES = {
     "delta-variants": Suite(delta_rule.variant_rows, remarks=delta_rule.variant_costs),
     "delta-decode": Suite(delta_rule.decode_rows, remarks=floor.remarks),
     "delta-random": Suite(delta_rule.random_rows, remarks=floor.remarks),
+    "top-k": Suite(selection.top_k_rows, remarks=floor.remarks),
+    "indexer": Suite(selection.indexer_rows, remarks=floor.remarks),
+    "indexer-random": Suite(selection.random_indexer_rows),
+    "lmsd": Suite(selection.lmsd_rows, remarks=floor.remarks),
 }
 
 

@@ -75,6 +75,7 @@ __all__ = [
 # The releases of cuDNN Frontend and cuDNN whose features callers may assume.
 __version__ = "1.29.0"
 _BACKEND = (9, 26, 0)
+_NAMESPACES = {"DSA": "deepseek_sparse_attention"}
 
 cudnnGraphNotSupportedError = UnsupportedError
 
@@ -92,6 +93,10 @@ def __getattr__(name: str) -> Any:
     # These import PyTorch, so they wait until they are used.
     if name == "sdpa_torch":
         return importlib.import_module("treadle.cudnn.sdpa.fwd.torch_op").sdpa
+    if name in _NAMESPACES:
+        return importlib.import_module(f"treadle.cudnn.{_NAMESPACES[name]}")
+    if name in ("HSTULMSDBwd", "HSTULMSDFwd", "hstu_lmsd_backward", "hstu_lmsd_forward"):
+        return getattr(importlib.import_module("treadle.cudnn.hstu.hstu_lmsd"), name)
     if name in ("experimental", "fla", "linear_attention", "ops", "sdpa", "torch"):
         return importlib.import_module(f"treadle.cudnn.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,10 +7,11 @@
 #include <numeric>
 
 #include "engines/attention/cpu_host.h"
-#include "engines/cpu/evaluator.h"
+#include "engines/cpu/doubles.h"
 #include "engines/cpu/folds.h"
 #include "engines/cpu/indices.h"
 #include "engines/cpu/thread_pool.h"
+#include "engines/cpu/top_k.h"
 #include "engines/knobs.h"
 #include "engines/routing/engines.h"
 
@@ -60,25 +61,17 @@ class CpuStep : public Executable {
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] int threads() const { return threads_; }
 
-  /// These move up to a batch of one row's floats.
+  /// These move some of one row's floats.
   void read(const Execution& execution, const Operand& operand, int64_t row, int64_t column,
-            int count, double* to) const {
-    const bool is_wide = operand.type == DataType::kFloat64;
-    std::array<float, kBatchElements> narrow;
-    kernels_.reader(operand.type)(address_in(execution, operand, row, column),
-                                  operand.strides.back(), count,
-                                  is_wide ? static_cast<void*>(to) : narrow.data());
-    if (!is_wide) std::copy_n(narrow.begin(), count, to);
+            int64_t count, double* to) const {
+    read_doubles(kernels_, operand.type, address_in(execution, operand, row, column),
+                 operand.strides.back(), count, to);
   }
 
   void write(const Execution& execution, const Operand& operand, int64_t row, int64_t column,
              int count, const double* from) const {
-    const bool is_wide = operand.type == DataType::kFloat64;
-    std::array<float, kBatchElements> narrow;
-    if (!is_wide) std::copy_n(from, count, narrow.begin());
-    kernels_.writer(operand.type)(is_wide ? static_cast<const void*>(from) : narrow.data(), count,
-                                  address_in(execution, operand, row, column),
-                                  operand.strides.back());
+    write_doubles(kernels_, operand.type, from, count, address_in(execution, operand, row, column),
+                  operand.strides.back());
   }
 
   [[nodiscard]] double factor(const Execution& execution, const std::optional<Operand>& factors,
@@ -108,29 +101,35 @@ class CpuTopK final : public CpuStep<graph::TopKProblem> {
     parallel_for(problem().logits.dims[0], threads(), [&](int64_t token, int worker) {
       double* const logits = static_cast<double*>(execution.workspace) + 2 * experts() * worker;
       auto* const order = reinterpret_cast<int64_t*>(logits + experts());
-      for_each_run(experts(), [&](int64_t first, int count) {
-        read(execution, problem().logits, token, first, count, logits + first);
-      });
-      std::iota(order, order + experts(), 0);
-      std::partial_sort(order, order + k, order + experts(), [logits](int64_t a, int64_t b) {
-        if (std::isnan(logits[a]) != std::isnan(logits[b])) return std::isnan(logits[a]);
-        return logits[a] > logits[b] || (!(logits[a] < logits[b]) && a < b);
-      });
+      const int64_t length = length_of(execution, token);
+      read(execution, problem().logits, token, 0, length, logits);
+      const auto put = [&](int64_t slot, int index, double score) {
+        int32_in(execution, problem().experts, token, slot) = index;
+        write(execution, problem().scores, token, slot, 1, &score);
+      };
+      if (!problem().routes) return choose_highest(logits, length, k, order, put);
+      std::iota(order, order + length, 0);
+      std::partial_sort(order, order + k, order + length, by_falling_score(logits));
       const auto weight = [&](int64_t slot) {
         return std::exp(logits[order[slot]] - logits[order[0]]);
       };
       double total = 0;
       for (int64_t slot = 0; slot < k; ++slot) total += weight(slot);
       for (int64_t slot = 0; slot < k; ++slot) {
-        int32_in(execution, problem().experts, token, slot) = static_cast<int>(order[slot]);
-        const double score = weight(slot) / total;
-        write(execution, problem().scores, token, slot, 1, &score);
+        put(slot, static_cast<int>(order[slot]), weight(slot) / total);
       }
     });
   }
 
  private:
   [[nodiscard]] int64_t experts() const { return problem().logits.dims[1]; }
+
+  [[nodiscard]] int64_t length_of(const Execution& execution, int64_t row) const {
+    const auto& lengths = problem().lengths;
+    if (!lengths) return experts();
+    return std::clamp<int64_t>(integer_at(execution, *lengths, row * lengths->strides[0]), 0,
+                               experts());
+  }
 };
 
 class CpuSort final : public CpuStep<graph::SortProblem> {

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "codegen/device_text.h"
+#include "engines/attention/batch_layout.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
 #include "engines/matmul/group_table.h"
@@ -77,10 +78,12 @@ template <class Problem>
 class Launcher : public Executable {
  protected:
   Launcher(const Problem& problem, int device)
-      : problem_(problem), facts_(runtime::device_facts(device)) {
-    const runtime::KernelRequest request = cuda_request(problem, facts_.capability);
-    kernel_ = &runtime::load_kernel(request.source, request.shared_bytes, device);
+      : Launcher(problem, device, cuda_request(problem, runtime::device_facts(device).capability)) {
   }
+  Launcher(Problem problem, int device, const runtime::KernelRequest& request)
+      : problem_(std::move(problem)),
+        facts_(runtime::device_facts(device)),
+        kernel_(&runtime::load_kernel(request.source, request.shared_bytes, device)) {}
 
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] int64_t sms() const { return facts_.sm_count; }
@@ -99,21 +102,66 @@ class Launcher : public Executable {
   const runtime::Kernel* kernel_;
 };
 
+/// Chosen by counting instructions: a thread should have some dozens of scores.
+routing::LongTopKConfig config_of(const TopKProblem& problem, Knobs& knobs) {
+  constexpr int kFewRows = 128;
+  if (problem.routes) return {};
+  const int64_t k = problem.experts.dims[1];
+  routing::LongTopKConfig config = {.threads = 256, .capacity = k <= 2560 ? 4096 : 11264};
+  if (problem.logits.dims[0] <= kFewRows) {
+    config = {.threads = 1024, .capacity = 11264};
+  } else if (problem.logits.dims[1] <= 4096 && k <= 64) {
+    config = {.threads = 32, .capacity = 256};
+  }
+  take_knob(knobs, "top_k_threads", config.threads, 32, 1024, 32);
+  take_knob(knobs, "capacity", config.capacity, 32, 11264, 32);
+  return config;
+}
+
+runtime::KernelRequest request_of(const TopKProblem& problem, routing::LongTopKConfig config,
+                                  int capability) {
+  const std::string type = device_type(problem.logits.type);
+  if (problem.routes) {
+    const auto held = std::bit_ceil<unsigned>(std::clamp<int64_t>(
+        ceil_div<int64_t>(problem.logits.dims[1], 32), 1, routing::kMostHeldLogits));
+    return {source_of("top_k", "TopK", "kTopKThreads",
+                      concat("route_top_k<", type, ", ", held, ">(parameters);"), capability)};
+  }
+  const std::string fields =
+      FieldList().add("threads", config.threads).add("capacity", config.capacity).text();
+  return {source_of("long_top_k", "TopK",
+                    concat(config.threads, ", ", std::min(1024 / config.threads, 16)),
+                    concat("LongTopK<", type, ", LongTopKConfig", fields, ">(parameters).run();"),
+                    capability),
+          config.shared_bytes()};
+}
+
 class CudaTopK final : public Launcher<TopKProblem> {
  public:
-  CudaTopK(const TopKProblem& problem, int device, Knobs& /*knobs*/) : Launcher(problem, device) {}
+  CudaTopK(const TopKProblem& problem, int device, Knobs& knobs)
+      : CudaTopK(problem, device, config_of(problem, knobs)) {}
 
   void run(const Execution& execution) const override {
-    const auto& [logits, experts, scores] = problem();
-    const routing::TopKParameters p = {.logits = matrix_of(logits, execution),
-                                       .experts = matrix_of(experts, execution),
-                                       .scores = matrix_of(scores, execution),
-                                       .tokens = static_cast<int>(logits.dims[0]),
-                                       .expert_count = static_cast<int>(logits.dims[1]),
-                                       .k = static_cast<int>(experts.dims[1])};
-    launch(ceil_div(p.tokens, routing::kTopKThreads / 32), routing::kTopKThreads, &p,
+    const auto& [logits, experts, scores, routes, lengths] = problem();
+    const routing::TopKParameters p = {
+        .logits = matrix_of(logits, execution),
+        .experts = matrix_of(experts, execution),
+        .scores = matrix_of(scores, execution),
+        .tokens = static_cast<int>(logits.dims[0]),
+        .expert_count = static_cast<int>(logits.dims[1]),
+        .k = static_cast<int>(experts.dims[1]),
+        .lengths = lengths ? index_array(*lengths, execution) : attention::IndexArray{}};
+    launch(routes ? ceil_div(p.tokens, routing::kTopKThreads / 32) : p.tokens, threads_, &p,
            execution.stream);
   }
+
+ private:
+  CudaTopK(const TopKProblem& problem, int device, routing::LongTopKConfig config)
+      : Launcher(problem, device,
+                 request_of(problem, config, runtime::device_facts(device).capability)),
+        threads_(problem.routes ? routing::kTopKThreads : config.threads) {}
+
+  int threads_;
 };
 
 bool is_adjacent(const Operand& one) { return one.dims.back() <= 1 || one.strides.back() == 1; }
@@ -309,12 +357,8 @@ std::unique_ptr<Executable> build(const Problem& problem, Device device, const K
 }  // namespace
 
 runtime::KernelRequest cuda_request(const TopKProblem& problem, int capability) {
-  const auto held = std::bit_ceil<unsigned>(std::clamp<int64_t>(
-      ceil_div<int64_t>(problem.logits.dims[1], 32), 1, routing::kMostHeldLogits));
-  return {source_of(
-      "top_k", "TopK", "kTopKThreads",
-      concat("route_top_k<", device_type(problem.logits.type), ", ", held, ">(parameters);"),
-      capability)};
+  Knobs none;
+  return request_of(problem, config_of(problem, none), capability);
 }
 
 runtime::KernelRequest cuda_request(const SortProblem& problem, int capability) {

@@ -8,10 +8,6 @@ namespace {
 using graph::Operand;
 using graph::SequenceOperand;
 
-rowwise::IndexArray indices_of(const Operand& operand, const Execution& execution) {
-  return {execution.addresses[operand.id], operand.strides[0], operand.type == DataType::kInt64};
-}
-
 rowwise::Rows rows_of(const SequenceOperand& tensor, const Execution& execution) {
   rowwise::Rows rows = {};
   rows.data = execution.addresses[tensor.id];
@@ -20,7 +16,7 @@ rowwise::Rows rows_of(const SequenceOperand& tensor, const Execution& execution)
   rows.layout.head_stride = tensor.strides[1];
   rows.layout.row_stride = tensor.strides[2];
   if (const auto& ragged = tensor.ragged) {
-    rows.layout.offsets = indices_of(ragged->offsets, execution);
+    rows.layout.offsets = index_array(ragged->offsets, execution);
     rows.layout.multiplier = ragged->multiplier;
     rows.layout.limit =
         ragged->total_rows ? *ragged->total_rows * tensor.strides[2] : graph::kMaxBytes;
@@ -42,7 +38,7 @@ rowwise::Transfer transfer_of(const graph::Transfer& given, bool to_cache,
     transfer.descale_head_stride = descale->strides[1];
   }
   if (const auto& positions = given.positions) {
-    transfer.positions = indices_of(*positions, execution);
+    transfer.positions = index_array(*positions, execution);
     transfer.position_for_each_row = positions->dims.size() == 2;
     if (transfer.position_for_each_row) transfer.position_row_stride = positions->strides[1];
   }
@@ -70,7 +66,7 @@ rowwise::AppendParameters parameters_of(const graph::AppendProblem& problem,
   parameters.k = transfer_of(problem.k, true, execution);
   parameters.v = transfer_of(problem.v, true, execution);
   if (problem.q) parameters.q = transfer_of(*problem.q, false, execution);
-  parameters.kv_lengths = indices_of(problem.kv_lengths, execution);
+  parameters.kv_lengths = index_array(problem.kv_lengths, execution);
   if (const auto& lengths = problem.new_lengths) {
     parameters.new_lengths = execution.addresses[lengths->id];
     parameters.new_lengths_stride = lengths->strides[0];

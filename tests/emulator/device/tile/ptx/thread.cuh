@@ -64,6 +64,11 @@ inline void allow_next_grid() {}
 
 // Fibers switch only inside the emulator's own functions.
 inline void atomic_accumulate(float* address, float value) { *address += value; }
+inline void atomic_accumulate(float* address, const Floats<4>& four) {
+  Floats<4> sums = *reinterpret_cast<Floats<4>*>(address);
+  for (int i = 0; i < 4; ++i) sums.values[i] += four.values[i];
+  *reinterpret_cast<Floats<4>*>(address) = sums;
+}
 inline void atomic_accumulate(u64* address, u64 value) { *address += value; }
 inline void atomic_maximum(u32* address, u32 value) { *address = greater(*address, value); }
 

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace treadle::python {
+
+/// Adds `top_k` and `selection`.
+void bind_selection(nanobind::module_& module);
+
+}  // namespace treadle::python

@@ -1,0 +1,1 @@
+"""HSTU, as cuDNN Frontend spells it."""
