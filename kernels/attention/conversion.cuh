@@ -101,17 +101,29 @@ class RowConverter {
       const i32 row = top + down;
       if (row < rows_.first || row >= rows_.written) continue;
       Values values;
+      if (row < rows_.end) {
 #pragma unroll
-      for (int i = 0; i < kPatchColumns; ++i) values[i] = packs[down].value(i) * column_factors[i];
-      transform(values, head, row, column);
+        for (int i = 0; i < kPatchColumns; ++i)
+          values[i] = packs[down].value(i) * column_factors[i];
+        transform(values, head, row, column);
+        scale_and_measure(values, row_factors[down]);
+      } else {
 #pragma unroll
-      for (float& value : values) {
-        value *= row_factors[down];
-        if (row < rows_.end) amax_ = tile::maximum_or_nan(amax_, tile::absolute(value));
-        value = row < rows_.end ? value * scale_ : p_.padding;
+        for (float& value : values) value = p_.padding;
       }
       if constexpr (kConfig.to != Scalar::kNone) store(head, row, column, values);
     }
+  }
+
+  __forceinline__ void scale_and_measure(Values& values, float factor) {
+    if (p_.amax != nullptr) {
+      float top = 0;
+#pragma unroll
+      for (const float value : values) top = tile::maximum_or_nan(top, tile::absolute(value));
+      amax_ = tile::maximum_or_nan(amax_, top * tile::absolute(factor));
+    }
+#pragma unroll
+    for (float& value : values) value *= factor * scale_;
   }
 
   __forceinline__ void transform(Values& values, i32 head, i32 row, i32 column) const {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engines/attention/conversion.h"
 #include "engines/attention/sm90_backward_config.h"
 #include "engines/attention/sm90_config.h"
 #include "runtime/library.h"
@@ -40,6 +41,8 @@ struct Variant {
   bool sinks = false;
   bool dropout = false;
   bool softmax_terms = false;
+  /// What the weights are rounded to. With FP8, so are the score gradients.
+  std::optional<DataType> rounding = {};
   double scale = 1;
   /// The head size of the quick sample.
   int size = 128;
@@ -66,6 +69,8 @@ constexpr Variant kVariants[] = {
     {.name = "Sinks", .sinks = true},
     {.name = "Dropout", .dropout = true},
     {.name = "SoftmaxTerms", .lengths = true, .sinks = true, .softmax_terms = true},
+    {.name = "Float8", .rounding = DataType::kFloat8E4M3},
+    {.name = "Nvfp4", .rounding = DataType::kFloat4E2M1, .rare = true},
     {.name = "Everything",
      .window = 256,
      .bias = DataType::kFloat32,
@@ -104,6 +109,11 @@ graph::AttentionBackwardProblem problem_of(const Variant& variant, int qk_size, 
   if (variant.dropout) forward.dropout.emplace();
   if (variant.softmax_terms) forward.row_max.emplace();
   if (variant.bias_gradient) problem.bias_gradient.emplace();
+  forward.weight_rounding = variant.rounding;
+  if (variant.rounding == DataType::kFloat8E4M3) {
+    problem.score_gradient_rounding = DataType::kFloat8E5M2;
+    problem.score_gradient_amax.emplace();
+  }
   return problem;
 }
 
@@ -127,7 +137,9 @@ std::vector<Kernel> kernels_at(const Variant& variant, int qk_size, int v_size) 
   const std::string label =
       concat(variant.name, variant.lengths ? " lengths=1" : "", " D=", qk_size, '/', v_size, ' ');
   Knobs none;
-  const attention::ForwardConfig forward = choose_config(problem.forward, none);
+  graph::AttentionProblem first = problem.forward;
+  if (problem.score_gradient_rounding) first.weight_rounding.reset();
+  const attention::ForwardConfig forward = choose_config(first, none);
   std::vector<Kernel> kernels = {{describe(forward), forward_kernel(forward).source, label}};
   for (const attention::BackwardConfig& pass : choose_passes(problem, none)) {
     kernels.push_back({describe(pass), pass_kernel(pass).source, label});
@@ -201,6 +213,20 @@ TEST(ShippedHelperKernels, CompileWithoutFaults) {
     requests.push_back(helper_kernel(helper));
   }
   for (const auto& request : requests) expect_no_faults(request.source.entry, request.source);
+}
+
+TEST(ShippedConversionKernels, CompileWithoutFaults) {
+  using enum attention::Scalar;
+  using attention::Transform;
+  expect_no_faults("preparation", preparation_source(90));
+  for (const attention::ConversionConfig& config :
+       {attention::ConversionConfig{kFloat8E4M3, kBFloat16, Transform::kScaleRowBlocks, true},
+        {kBFloat16, kFloat8E5M2, Transform::kNone, true},
+        {kFloat16, kFloat16, Transform::kRoundToNvfp4, true},
+        {kFloat32, kNone, Transform::kReciprocal, false}}) {
+    const runtime::KernelSource source = conversion_source(config, 90);
+    expect_no_faults(source.text, source);
+  }
 }
 
 }  // namespace

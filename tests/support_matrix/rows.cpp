@@ -45,6 +45,13 @@ Tensor float8_cache(Probe& p) {
   return p.graph.attention(p.input({2, 4, 1, 64}, kBFloat16), cache, cache).output;
 }
 
+/// Both passes.
+Tensor block_scaled(Probe& p) {
+  const BlockScales scales = {p.input({2, 4, 256, 2}, kFloat8E8M0)};
+  return attention(p,
+                   {.q_block_scales = scales, .k_block_scales = scales, .v_block_scales = scales});
+}
+
 Tensor packed(Probe& p) {
   const Ragged rows = {p.indices({3}), 256, 512};
   const Tensor x = p.graph.input({p.type, {2, 4, 256, 64}, {0, 64, 256, 1}, rows});

@@ -173,7 +173,7 @@ class Converter : public Executable {
 class CudaConverter final : public Converter {
  public:
   CudaConverter(const Route& route, const Conversion& conversion, Device device)
-      : Converter(route, conversion, i64{64} * runtime::device_facts(device.index).sm_count),
+      : Converter(route, conversion, i64{16} * runtime::device_facts(device.index).sm_count),
         packed_(lies_in_packs(conversion.from) &&
                 (!conversion.to || lies_in_packs(*conversion.to))) {
     const attention::ConversionConfig config = {
@@ -259,7 +259,7 @@ class CpuConverter final : public Converter {
       const float scale = p.scale != nullptr ? *p.scale : 1;
       for (i32 i = 0; i < count; ++i) {
         amax = std::max(amax, cpu::magnitude_bits(run[i] * factor));
-        run[i] = run[i] * factor * scale;
+        run[i] *= factor * scale;
       }
     }
     if (const auto& to = conversion().to) {
