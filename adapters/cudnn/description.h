@@ -59,6 +59,8 @@ Description with_overrides(Description description, const Overrides& overrides);
 bool has_attention(const Description& description);
 
 std::string json_of(const Description& description);
+/// Appends it as one line to the log that cuDNN Frontend's environment variables ask for.
+void log_if_asked(const Description& description);
 
 const char* name_of(fe::DataType_t type);
 fe::DataType_t checked_type(std::int64_t number);

@@ -44,16 +44,21 @@ BlockScales read_block_scales(Lowering& lowering, const std::string& of, bool al
   const std::int64_t down = (values[2] + 127) / 128;
   const std::int64_t across = (values[3] + 127) / 128;
   constexpr std::int64_t kTile = 512;
-  const std::int64_t matrix = down * across * kTile;
-  Dims strides = {values[1] * matrix, matrix, along_sequence ? kTile : across * kTile,
-                  along_sequence ? down * kTile : kTile, 1};
+  const std::int64_t matrix = element_count({down, across, kTile});
+  Dims strides = {element_count({values[1], matrix}), matrix,
+                  along_sequence ? kTile : across * kTile, along_sequence ? down * kTile : kTile,
+                  1};
   const Dims& dims = scales.dims;
   if (dims.size() != 4 || scales.strides.size() != 4 || dims[0] != values[0] ||
       dims[1] != values[1]) {
     support::refuse(label_of(scales), " has dims ", dims,
                     "; it needs four, with the batch and the ", "heads of its values' ", values);
   }
-  if (element_count({dims[2], dims[3]}) >= matrix)
+  if (along_sequence && across > 1 && scales.strides[3] == 1) {
+    // Transformer Engine tiles all heads as one matrix, so each 128 columns span the whole batch.
+    strides = {values[1] * down * kTile, down * kTile, kTile,
+               element_count({values[0], values[1], down, kTile}), 1};
+  } else if (element_count({dims[2], dims[3]}) >= matrix)
     std::copy_n(scales.strides.begin(), 2, strides.begin());
   TensorSpec tiles = {
       lowering.stored_type(index), {values[0], values[1], down, across, kTile}, std::move(strides)};

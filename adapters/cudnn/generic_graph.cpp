@@ -109,6 +109,7 @@ void GenericGraph::validate() {
   State& state = *state_;
   if (state.nodes.empty() && state.description) return;
   auto [description, sources] = take_snapshot(settings, state.nodes);
+  log_if_asked(description);
   const Device device = resolve_device(settings.device);
   // Callers expect attention's limits to show here, and any other lack when plans are sought.
   if (has_attention(description) || !lacking_operation(description)) {

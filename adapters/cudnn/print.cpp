@@ -1,6 +1,10 @@
 // A graph as JSON, for people to read.
 #include <cmath>
+#include <cstdlib>
+#include <fstream>
 #include <iomanip>
+#include <iostream>
+#include <mutex>
 
 #include "description.h"
 #include "support/text.h"
@@ -53,6 +57,19 @@ std::string object(const Map& map, Text text) {
   return '{' + joined(map, ", ", member) + '}';
 }
 
+/// What cuDNN Frontend's log calls an attention node. Empty for any other.
+std::string tag_member(const std::string& operation) {
+  static const std::map<std::string, std::string> kTags = {
+      {"sdpa", "SDPA"},
+      {"sdpa_backward", "SDPA_BWD"},
+      {"sdpa_fp8", "SDPA_FP8_FWD"},
+      {"sdpa_fp8_backward", "SDPA_FP8_BWD"},
+      {"sdpa_mxfp8", "SDPA_MXFP8_FWD"},
+      {"sdpa_mxfp8_backward", "SDPA_MXFP8_BWD"}};
+  const auto tag = kTags.find(operation);
+  return tag == kTags.end() ? "" : R"(, "tag": )" + json(tag->second);
+}
+
 }  // namespace
 
 std::string json_of(const Description& description) {
@@ -67,14 +84,34 @@ std::string json_of(const Description& description) {
                   '}');
   };
   const auto node_text = [&](const Node& node) {
-    return concat(R"({"operation": )", json(node.operation), R"(, "name": )", json(node.name),
-                  R"(, "inputs": )", object(node.inputs, uid), R"(, "outputs": )",
-                  object(node.outputs, uid), R"(, "attributes": )",
+    return concat(R"({"operation": )", json(node.operation), tag_member(node.operation),
+                  R"(, "name": )", json(node.name), R"(, "inputs": )", object(node.inputs, uid),
+                  R"(, "outputs": )", object(node.outputs, uid), R"(, "attributes": )",
                   object(node.attributes, [](const Attribute& value) { return json(value); }), '}');
   };
-  return concat("{\n  \"nodes\": [\n    ", joined(description.nodes, ",\n    ", node_text),
-                "\n  ],\n  \"tensors\": [\n    ",
+  const std::string context =
+      concat(R"({"io_data_type": ")", name_of(description.io_type),
+             R"(", "intermediate_data_type": ")", name_of(description.intermediate_type),
+             R"(", "compute_data_type": ")", name_of(description.compute_type), R"("})");
+  return concat("{\n  \"context\": ", context, ",\n  \"nodes\": [\n    ",
+                joined(description.nodes, ",\n    ", node_text), "\n  ],\n  \"tensors\": [\n    ",
                 joined(description.tensors, ",\n    ", tensor_text), "\n  ]\n}");
+}
+
+void log_if_asked(const Description& description) {
+  const char* const level = std::getenv("CUDNN_FRONTEND_LOG_INFO");
+  const char* const path = std::getenv("CUDNN_FRONTEND_LOG_FILE");
+  if (level == nullptr || path == nullptr || std::strtol(level, nullptr, 10) <= 0) return;
+  std::string line = json_of(description);
+  std::erase(line, '\n');
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  const std::string_view name = path;
+  if (name == "stdout" || name == "stderr") {
+    (name == "stdout" ? std::cout : std::cerr) << line << '\n' << std::flush;
+  } else {
+    std::ofstream(path, std::ios::app) << line << '\n';
+  }
 }
 
 }  // namespace treadle::cudnn

@@ -2,6 +2,7 @@
 #include <cudnn_frontend.h>
 #include <gtest/gtest.h>
 
+#include <deque>
 #include <fstream>
 #include <iterator>
 
@@ -88,6 +89,44 @@ TEST(CudnnFrontend, RunsCausalAttentionByUid) {
   EXPECT_EQ(graph.execute(handle, pack, workspace.data()).get_code(),
             fe::error_code_t::INVALID_VARIANT_PACK);
   cudnnDestroy(handle);
+}
+
+TEST(CudnnFrontend, GivesEachScaleOfFloat8AttentionItsPlace) {
+  Graph graph = cpu_graph(fe::DataType_t::FP8_E4M3);
+  std::unordered_map<Tensor, void*> pack;
+  std::deque<float> numbers;
+  const auto number = [&](const Tensor& tensor, float value) {
+    tensor->set_dim({1, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(fe::DataType_t::FLOAT);
+    pack[tensor] = &numbers.emplace_back(value);
+  };
+  const auto scale = [&](float value) {
+    Tensor tensor = graph.tensor(Tensor_attributes());
+    number(tensor, value);
+    return tensor;
+  };
+  // One query meets one key, and every value is 1.
+  std::uint8_t one = 0x38;
+  const Tensor x = graph.tensor(Tensor_attributes().set_dim({1, 1, 1, 1}).set_stride({1, 1, 1, 1}));
+  pack[x] = &one;
+  const auto [o, stats, amax_s, amax_o] =
+      graph.sdpa_fp8(x, x, x, scale(2), scale(3), scale(5), scale(0.5F), scale(4), scale(7),
+                     fe::graph::SDPA_fp8_attributes().set_generate_stats(true));
+  const auto [dq, dk, dv, amax_dq, amax_dk, amax_dv, amax_dp] = graph.sdpa_fp8_backward(
+      x, x, x, x, x, stats, scale(2), scale(3), scale(5), scale(4), scale(7), scale(0.5F),
+      scale(0.25F), scale(4), scale(3), scale(5), scale(0.5F), scale(2), {});
+  const std::vector<std::pair<Tensor, float>> wanted = {
+      {o, 70},     {stats, 6},   {amax_s, 1}, {amax_o, 10},  {amax_dp, 7}, {amax_dq, 10.5F},
+      {dq, 31.5F}, {amax_dk, 7}, {dk, 35},    {amax_dv, 14}, {dv, 7}};
+  for (const auto& [tensor, value] : wanted) {
+    number(tensor, NAN);
+    tensor->set_output(true);
+  }
+  ASSERT_EQ(graph.build({fe::HeurMode_t::A}).get_message(), "");
+  Floats workspace(graph.get_workspace_size() / sizeof(float) + 1, NAN);
+  ASSERT_EQ(graph.execute(nullptr, pack, workspace.data()).get_message(), "");
+  for (const auto& [tensor, value] : wanted) {
+    EXPECT_NEAR(*static_cast<float*>(pack[tensor]), value, 1e-4) << tensor->get_name();
+  }
 }
 
 TEST(CudnnFrontend, ForgetsOverridesAfterTheirExecution) {

@@ -16,6 +16,7 @@ from harness.gradients import Bounded, expected_gradients, pull_back
 from harness.memory import guards_are_intact, placed
 from harness.quantization import E2M1, E4M3, NVFP4, nearest
 from harness.reference import Arguments, densify, expected, softmax_lse, unpack
+from treadle import cudnn
 
 CASES = {
     "window": Case(window=(37, 5), spread=2, heads=4, k_heads=2, q_lengths=[70, 21], sinks=True),
@@ -83,6 +84,13 @@ def test_autograd_runs_the_same_backward_pass() -> None:
     wanted = treadle.attention_backward(**arguments | results)
     assert all(torch.equal(leaves[name].grad, getattr(wanted, name)) for name in "qkv")
     assert torch.equal(treadle.attention(**arguments), out)
+
+    given = (arguments[name] for name in "qqkv")
+    theirs = cudnn.nvfp4_attention_qat_backward(
+        *(x.transpose(1, 2) for x in (*given, results["out"])), results["lse"], is_causal=True
+    )
+    for name, gradient in zip("qkv", theirs, strict=True):
+        torch.testing.assert_close(gradient.transpose(1, 2), getattr(wanted, name))
 
 
 @pytest.mark.devices("cpu")

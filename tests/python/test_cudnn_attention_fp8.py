@@ -1,6 +1,8 @@
 """cuDNN's sdpa_fp8 and sdpa_mxfp8 with their backward passes: every scale and every amax."""
 
+import json
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -183,25 +185,32 @@ def test_the_backward_pass_rounds_what_cudnn_rounds(
         session.assert_survives_serialisation(*results)
 
 
-def swizzled(session: Session, scales: Tensor, *, along_sequence: bool = False) -> Any:
-    """Declares them as cuDNN's tests do, with NaN in the padding."""
+def swizzled(session: Session, scales: Tensor, *, order: str = "rows") -> Any:
+    """Leaves NaN in the padding. Blocks along the sequence are tiled "by head" or "by batch"."""
     rows = scales.view(torch.uint8).cpu()
-    rows = rows.mT if along_sequence else rows
+    rows = rows if order == "rows" else rows.mT
     down, across = -(-rows.shape[2] // 128) * 128, -(-rows.shape[3] // 4) * 4
     tiles = torch.full((*rows.shape[:2], down * across), 255, dtype=torch.uint8)
     tiles[..., swizzle_order(down, across)[: rows.shape[2], : rows.shape[3]]] = rows
-    tiles = placed(tiles.unflatten(2, (across, down) if along_sequence else (down, across)))
-    tensor = session.input(tiles, dtype=cudnn.data_type.FP8_E8M0)
+    declared = tiles.unflatten(2, (down, across))
+    if order == "by head":
+        declared = declared.mT
+    elif order == "by batch":
+        tiles = tiles.unflatten(2, (down // 128, -1)).permute(2, 0, 1, 3)
+        declared = tiles.reshape(declared.mT.shape)
+    tensor = session.input(declared.to(device.MEMORY), dtype=cudnn.data_type.FP8_E8M0)
     return tensor.set_reordering_type(cudnn.tensor_reordering.F8_128x4)
 
 
 @not_emulated
-def test_mxfp8_reads_scales_in_tiles() -> None:
+@pytest.mark.parametrize("order", ["by head", "by batch"])
+def test_mxfp8_reads_scales_in_tiles(order: str) -> None:
     case = Float8Case(**SHAPE, blocks="dds", batch=2, sq=140, d=192, dv=160)
     arguments, session = case.arguments(), Session(E4M3)
     results = session.graph.sdpa_mxfp8(
         *(session.input(arguments[name]) for name in "qkv"),
-        *(swizzled(session, arguments[f"{x}_descale"], along_sequence=x == "v") for x in "qkv"),
+        *(swizzled(session, arguments[f"{name}_descale"]) for name in "qk"),
+        swizzled(session, arguments["v_descale"], order=order),
         **MASK, generate_stats=True,
     )  # fmt: skip
     results[0].set_data_type(torch.bfloat16)
@@ -257,3 +266,19 @@ def test_each_operation_keeps_to_its_types() -> None:
         out.set_output(True)
         with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="FP8 is for sdpa_fp8"):
             session.graph.validate()
+
+
+@pytest.mark.devices("cpu")
+def test_validated_graphs_are_logged_on_request(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    session = Session(E4M3)
+    q, (one,) = session.input(random(1, 2, 8, 64, dtype=E4M3)), scalars(session, x=1).values()
+    session.graph.sdpa_fp8(q, q, q, *[one] * 6, generate_stats=False)[0].set_output(True)
+    monkeypatch.setenv("CUDNN_FRONTEND_LOG_FILE", str(tmp_path / "log"))
+    for level in "011":
+        monkeypatch.setenv("CUDNN_FRONTEND_LOG_INFO", level)
+        session.graph.validate()
+    _, last = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert last["context"]["io_data_type"] == "FP8_E4M3"
+    assert [node["tag"] for node in last["nodes"]] == ["SDPA_FP8_FWD"]

@@ -72,7 +72,12 @@ def test_the_code_in_the_manual_of_linear_attention_runs() -> None:
 
 
 @pytest.mark.parametrize(
-    ("page", "engine"), [("attention.md", device.ENGINE), ("kv-cache.md", rowwise.ENGINE)]
+    ("page", "engine"),
+    [
+        ("attention.md", device.ENGINE),
+        ("kv-cache.md", rowwise.ENGINE),
+        pytest.param("attention-fp8.md", "converted", marks=pytest.mark.devices("cpu")),
+    ],
 )
 def test_the_code_in_the_manual_runs(page: str, engine: str) -> None:
     manual = (ROOT / "docs" / page).read_text()

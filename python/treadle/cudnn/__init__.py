@@ -31,6 +31,7 @@ from treadle.cudnn._helpers import (
     jit,
 )
 from treadle.cudnn._install import install
+from treadle.cudnn._nvfp4 import nvfp4_attention_qat_backward
 from treadle.cudnn._pygraph import get_last_error_string, knob, pygraph
 from treadle.cudnn._tensor import tensor
 from treadle.cudnn.wrapper import Graph
@@ -64,6 +65,7 @@ __all__ = [
     "moe_grouped_matmul_mode",
     "norm_forward_phase",
     "numerical_note",
+    "nvfp4_attention_qat_backward",
     "pygraph",
     "reduction_mode",
     "reshape_mode",
