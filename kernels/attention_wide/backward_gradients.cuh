@@ -209,7 +209,10 @@ class GradientsKernel {
       }
     }
 #pragma unroll 1
-    for (int left = tile::shuffle(work.steps, 0); left > 0; --left) step<kByKeys>(sums, warp / 4);
+    for (int left = tile::shuffle(work.steps, 0); left > 0; --left) {
+      add_stage<Element, kByKeys>(sums, pipeline_.take(), warp / 4);
+      pipeline_.release();
+    }
     if (kByKeys && work.carries_out) {
       Four* const to = reinterpret_cast<Four*>(p_.carried_out) + own_carried;
 #pragma unroll
@@ -220,29 +223,6 @@ class GradientsKernel {
     } else {
       write<kByKeys>(sums, warp, work);
     }
-  }
-
-  /// Each step is waited out. The other consumer's products fill the gap.
-  template <bool kByKeys, int kWidth>
-  __forceinline__ void step(tile::Accumulator<kWidth>& sums, int consumer) {
-    const u32 stage = pipeline_.take();
-    const tile::SharedTile<Element, 64, 64> left = {stage + consumer * kSquareBytes};
-    const tile::SharedTile<Element, kStep, 256> right = {stage + 2 * kSquareBytes};
-    tile::u64 lefts[4];
-    tile::u64 rights[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      lefts[i] = tile::descriptor_of<kByKeys>(left, i);
-      rights[i] = right.descriptor_along_rows(i);
-    }
-    tile::pin(sums);
-    tile::wgmma_fence();
-    tile::Wgmma<kWidth>::template four_from_shared<Element, kByKeys, true>(sums.values, lefts,
-                                                                           rights, true);
-    tile::wgmma_commit();
-    tile::wgmma_wait<0>();
-    tile::pin(sums);
-    pipeline_.release();
   }
 
   template <bool kByKeys, int kWidth>

@@ -12,16 +12,14 @@
 #pragma once
 
 #include "attention_wide/backward_parameters.h"
-#include "tile/pipeline.cuh"
-#include "tile/tile.cuh"
+#include "attention_wide/backward_stages.cuh"
 
 namespace treadle::attention::wide_backward {
 
 /// Each role keeps one of these. `Work` describes a tile, and has a member `finished`.
 template <class Work>
-class Pipeline {
+class Pipeline : public Stages {
   static_assert(sizeof(Work) <= kWorkBytes);
-  using StageRing = tile::Ring<kStages>;
   using WorkRing = tile::Ring<kWorkStages>;
 
  public:
@@ -30,7 +28,7 @@ class Pipeline {
   __forceinline__ void run(i32* claimed, Produce produce, Consume consume) {
     const int warp = tile::warp_index();
     if (warp == 0 && tile::elect_one()) {
-      stage_ring().initialise(8);
+      Stages::initialise(8, 1);
       work_ring().initialise(8);
       tile::fence_mbarrier_init();
     }
@@ -54,33 +52,13 @@ class Pipeline {
   /// Calls `load(stage's address, barrier)`, which must bring `bytes`.
   template <class Load>
   __forceinline__ void fill(int bytes, Load load) {
-    stage_ring().wait_empty(at_);
-    tile::mbarrier_arrive_expecting(stage_ring().full(at_), bytes);
-    load(address(at_.stage * kStageBytes), stage_ring().full(at_));
-    at_.advance();
-  }
-
-  /// Returns the address of the next stage, once it is full.
-  __forceinline__ u32 take() {
-    stage_ring().wait_full(at_);
-    const u32 stage = address(at_.stage * kStageBytes);
-    at_.advance();
-    return stage;
-  }
-
-  /// The oldest stage taken.
-  __forceinline__ void release() {
-    if (tile::lane_index() == 0) tile::mbarrier_arrive(stage_ring().empty(held_));
-    held_.advance();
-  }
-
-  static __forceinline__ u32 address(int offset) {
-    return tile::shared_address(tile::shared_memory()) + offset;
+    const Vacant stage = acquire();
+    tile::mbarrier_arrive_expecting(stage.full, bytes);
+    load(stage.address, stage.full);
   }
 
  private:
-  static __forceinline__ StageRing stage_ring() { return {address(kRingsAt)}; }
-  static __forceinline__ WorkRing work_ring() { return {address(kRingsAt + StageRing::kBytes)}; }
+  static __forceinline__ WorkRing work_ring() { return {shared_at(kRingsAt + 16 * kStages)}; }
 
   [[nodiscard]] __forceinline__ Work& work() const {
     return *reinterpret_cast<Work*>(tile::shared_memory() + kWorkAt + work_at_.stage * kWorkBytes);
@@ -110,7 +88,6 @@ class Pipeline {
   }
 
   typename WorkRing::Position work_at_;
-  typename StageRing::Position at_, held_;
 };
 
 /// One panel of a box of rows.

@@ -229,18 +229,8 @@ class ScoresKernel {
 
   __forceinline__ void send(const RoundedPanel& values, int warp, const ScoresWork& work, int panel,
                             Matrix matrix) const {
-    const tile::SharedTile<Element, 16, kStep> outboxes = {pipeline_.address(kOutboxAt)};
-    const auto outbox = outboxes[2 * warp + panel % 2];
-    tile::tma_store_wait_read<1>();
-    tile::sync_warp();
-    tile::store(outbox, 0, values);
-    tile::fence_async_shared();
-    tile::sync_warp();
-    if (tile::elect_one()) {
-      tile::tma_store(p_.matrices, {0, 16 * warp, work.first_panel + panel, matrix, 0},
-                      outbox.address);
-      tile::tma_store_commit();
-    }
+    send_rows<kStep>(values.values, warp, panel % 2, p_.matrices,
+                     {0, 16 * warp, work.first_panel + panel, matrix, 0});
   }
 
   const ScoresParameters& p_;

@@ -7,7 +7,7 @@ namespace treadle::engines {
 std::span<const SparseAttentionEngine* const> engines_for(
     const graph::SparseAttentionProblem& problem) {
   static constexpr std::array kForward = {&kSm90SparseForward, &kCpuSparseAttention};
-  static constexpr std::array kBackward = {&kCpuSparseAttention};
+  static constexpr std::array kBackward = {&kSm90SparseBackward, &kCpuSparseAttention};
   if (problem.gradients) return kBackward;
   return kForward;
 }
