@@ -88,8 +88,8 @@ class TermsKernel {
 #pragma unroll
     for (int i = 0; i < kHeads / 8; ++i) statistics[i] = own[4 * i];
 
-    Scores scores;
-    Scores gradients;
+    Scores scores = {};
+    Scores gradients = {};
     score_panels<true>(0, kValuePanels, warp / 4, scores, gradients);
     score_panels<false>(kValuePanels, kPanels, warp / 4, scores, gradients);
     const float to_log2 = p_.scale * kLog2E;
@@ -125,10 +125,10 @@ class TermsKernel {
       const tile::SharedTile<Element, 64, kStep> rows = {stage + consumer * kSquareBytes};
       tile::wgmma_fence();
       tile::issue_from_shared<kHeads, 4, Element, false>(scores.values, rows,
-                                                         HeadPanel{stage + kQAt}, panel > 0);
+                                                         HeadPanel{stage + kQAt}, true);
       if constexpr (kHasValues) {
         tile::issue_from_shared<kHeads, 4, Element, false>(
-            gradients.values, rows, HeadPanel{stage + kOutputGradientAt}, panel > 0);
+            gradients.values, rows, HeadPanel{stage + kOutputGradientAt}, true);
       }
       tile::wgmma_commit();
       tile::wgmma_wait<0>();
