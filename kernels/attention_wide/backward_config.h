@@ -44,10 +44,17 @@ struct Config {
   ScoreConfig score;
   int qk_size;
   int v_size;
+  bool bias_gradient;
   /// Steps by which the first consumer leads the second in the scores' kernel, so that each one's
   /// exponentials run under the other's products.
   int lead;
 
+  /// Keys in a tile of the scores' kernel. Where dS takes more than P, dP and delta, it is half a
+  /// block, whose S and dP both fit the registers.
+  [[nodiscard]] constexpr int tile_keys() const {
+    const bool has_slope = score.softcap || score.function.kept != Kept::kNothing;
+    return has_slope || score.dropout || bias_gradient ? kBlockKeys / 2 : kBlockKeys;
+  }
   [[nodiscard]] constexpr Pieces qk_pieces() const { return {qk_size}; }
   [[nodiscard]] constexpr Pieces v_pieces() const { return {v_size}; }
 };

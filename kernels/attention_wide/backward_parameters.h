@@ -37,6 +37,7 @@ struct ScoresParameters {
   i32 round;
   ScoreParameters score;
   Statistics statistics;
+  BiasSums bias_sums;
 };
 
 struct GradientsParameters {

@@ -42,8 +42,9 @@ struct SequenceEntry {
 /// Where a round starts. A unit that it cuts has key tiles on both sides.
 struct Boundary {
   i32 blocks, strips, first_key_tile, previous_key_tiles;
-  /// Counts the tiles that each of the round's two kernels has handed out.
-  i32 claimed[2];
+  /// Counts the tiles that each launch of the round has handed out: for the scores, for the
+  /// gradients, and for a run that only measures dBias's terms.
+  i32 claimed[3];
 };
 
 /// The last index below `count` whose rising `value` is at most `most`.

@@ -1,8 +1,10 @@
 // Writes one round's P and dS. backward_pipeline.cuh has the roles.
 //
-// S and dP take the same accumulator in turn, and P waits for dP in 16 bits.
+// In a tile of a whole block, S and dP take the same accumulator in turn, and P waits for dP in 16
+// bits.
 #pragma once
 
+#include "attention/backward_output.cuh"
 #include "attention/mask.cuh"
 #include "attention/score.cuh"
 #include "attention_wide/backward_pipeline.cuh"
@@ -22,17 +24,22 @@ struct ScoresWork {
 template <Config kConfig>
 class ScoresKernel {
   using Element = typename ScalarType<kConfig.score.element>::Type;
-  using Sums = tile::Accumulator<kBlockKeys>;
+  static constexpr int kKeys = kConfig.tile_keys();
+  static constexpr int kPanels = kKeys / kStep;
+  using Sums = tile::Accumulator<kKeys>;
   using Panel = tile::Accumulator<kStep>;
   using RoundedPanel = tile::RegisterTile<Element, kStep>;
-  static constexpr bool kDropout = kConfig.score.dropout;
+  using Policy = ScorePolicy<kConfig.score, kStep>;
+  using Function = ScoreFunction<kConfig.score.function>;
 
  public:
   __forceinline__ explicit ScoresKernel(const ScoresParameters& parameters) : p_(parameters) {}
 
   __forceinline__ void run() {
+    const bool measures = p_.bias_sums.mode == BiasSums::Mode::kFindLargest;
     pipeline_.run(
-        &p_.schedule.boundaries[p_.round].claimed[0], [&](int turn) { return produce(turn); },
+        &p_.schedule.boundaries[p_.round].claimed[measures ? 2 : 0],
+        [&](int turn) { return produce(turn); },
         [&](int warp, const ScoresWork& work) { consume(warp, work); });
   }
 
@@ -45,75 +52,130 @@ class ScoresKernel {
     const auto [place, block] = block_in_turn(schedule, p_.round, round_start + turn);
     const StripKeys keys = schedule.keys(place);
     if (keys.seen.end <= keys.seen.begin) return true;
+    const int first_panel = (schedule.first_block(place) + block - round_start) * kBlockPanels;
+#pragma unroll 1
+    for (int panel = 0; panel < kBlockPanels; panel += kPanels) {
+      const int key = keys.first + block * kBlockKeys + panel * kStep;
+      if (key < keys.seen.end) produce_tile(place, key, keys.seen.end, first_panel + panel);
+    }
+    return true;
+  }
 
+  __forceinline__ void produce_tile(const StripPlace& place, int key, int key_end, int panel) {
     const PassSequence& sequence = place.entry->by_queries;
     const int query = place.strip * kTileRows;
-    const int key = keys.first + block * kBlockKeys;
-    pipeline_.publish(
-        {.visibility = schedule.visibility(*place.entry),
-         .batch = sequence.batch,
-         .head = place.head,
-         .first_query = query,
-         .first_key = key,
-         .first_panel = (schedule.first_block(place) + block - round_start) * kBlockPanels,
-         .statistics_start = place.head * p_.statistics.rows + sequence.query_row});
+    pipeline_.publish({.visibility = p_.schedule.visibility(*place.entry),
+                       .batch = sequence.batch,
+                       .head = place.head,
+                       .first_query = query,
+                       .first_key = key,
+                       .first_panel = panel,
+                       .statistics_start = place.head * p_.statistics.rows + sequence.query_row});
     const auto box = [&](const Input& input, i64 start, int first, int length) {
       return tile::row_box(input.rows.window, start + input.head_offset(place.head), first, length);
     };
     load(kConfig.qk_size, p_.q, box(p_.q, sequence.held_qk_start, query, sequence.rows), p_.k,
-         box(p_.k, sequence.streamed_qk_start, key, keys.seen.end));
+         box(p_.k, sequence.streamed_qk_start, key, key_end));
     load(kConfig.v_size, p_.output_gradient,
          box(p_.output_gradient, sequence.held_v_start, query, sequence.rows), p_.v,
-         box(p_.v, sequence.streamed_v_start, key, keys.seen.end));
-    return true;
+         box(p_.v, sequence.streamed_v_start, key, key_end));
   }
 
   __forceinline__ void load(int size, const Input& left, const tile::RowBox& queries,
                             const Input& right, const tile::RowBox& keys) {
 #pragma unroll 1
     for (int column = 0; column < size; column += kStep) {
-      pipeline_.fill(kStageBytes, [&](u32 stage, u32 barrier) {
+      pipeline_.fill(tile::tile_bytes(kTileRows + kKeys, kStep), [&](u32 stage, u32 barrier) {
         load_panel(stage, left, queries, column, barrier);
         load_panel(stage + 2 * kSquareBytes, right, keys, column, barrier);
       });
     }
   }
 
+  /// What a thread knows of its two rows.
+  struct Queries {
+    int warp;
+    ThreadRows rows;
+    QueryStatistics statistics[2];
+    DropoutRow dropout[2];
+  };
+
   __forceinline__ void consume(int warp, const ScoresWork& work) {
-    const ThreadRows rows(0, work.first_query + 16 * warp);
-    QueryStatistics queries[2];
-    DropoutRow dropout[2] = {};
+    Queries queries = {warp, ThreadRows(0, work.first_query + 16 * warp)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      queries[half] = {-minus_infinity(), 0};
-      if (rows.token[half] >= work.visibility.rows) continue;
-      const i64 at = work.statistics_start + rows.token[half];
-      queries[half] = p_.statistics.queries[at];
-      if constexpr (kDropout) dropout[half] = p_.statistics.dropout[at];
+      queries.statistics[half] = {-minus_infinity(), 0};
+      if (queries.rows.token[half] >= work.visibility.rows) continue;
+      const i64 at = work.statistics_start + queries.rows.token[half];
+      queries.statistics[half] = p_.statistics.queries[at];
+      if constexpr (kConfig.score.dropout) queries.dropout[half] = p_.statistics.dropout[at];
     }
+    if constexpr (kKeys == kBlockKeys) {
+      take_in_turn(work, queries);
+    } else {
+      take_together(work, queries);
+    }
+  }
 
+  __forceinline__ void take_in_turn(const ScoresWork& work, const Queries& queries) {
     Sums sums;
-    multiply<kConfig.qk_size, kConfig.lead>(sums, warp / 4);
-    ScorePolicy<kConfig.score, kStep> policy;
-    policy.move_to(p_.score, work.visibility, work.batch, work.head, rows);
-    RoundedPanel factors[kBlockPanels];
+    multiply<kConfig.qk_size, kConfig.lead>(sums, queries.warp / 4);
+    Policy policy;
+    policy.move_to(p_.score, work.visibility, work.batch, work.head, queries.rows);
+    RoundedPanel weights[kPanels];
 #pragma unroll
-    for (int panel = 0; panel < kBlockPanels; ++panel) {
+    for (int panel = 0; panel < kPanels; ++panel) {
       Panel scores = panel_of(sums, panel);
-      policy.template cap<kStep>(scores, p_.score);
-      const Panel capped = scores;
-      const int key = work.first_key + panel * kStep;
-      policy.template add_terms<kStep>(scores, p_.score, work.visibility, key);
-      hide(scores, warp, work, rows, key);
-      exponentiate(scores, queries);
-      send(split(scores, capped, dropout, key, factors[panel]), warp, work, panel, kWeights);
+      weigh(scores, policy, work, queries, panel);
+      tile::convert<kStep>(weights[panel], scores);
+      send(weights[panel], queries.warp, panel % 2, work.first_panel + panel, kWeights);
     }
 
-    multiply<kConfig.v_size, 0>(sums, warp / 4);
+    multiply<kConfig.v_size, 0>(sums, queries.warp / 4);
 #pragma unroll
-    for (int panel = 0; panel < kBlockPanels; ++panel) {
-      send(score_gradients(panel_of(sums, panel), factors[panel], queries), warp, work, panel,
-           kScoreGradients);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      Panel gradients = panel_of(sums, panel);
+#pragma unroll
+      for (int i = 0; i < Panel::kCount; ++i) {
+        const u32 pair = weights[panel].values[i / 2];
+        const float weight = widen(Element{static_cast<tile::u16>(i % 2 == 0 ? pair : pair >> 16)});
+        gradients.values[i] =
+            weight * (gradients.values[i] - queries.statistics[Panel::half(i)].delta);
+      }
+      send(gradients, queries.warp, panel % 2, work.first_panel + panel, kScoreGradients);
+    }
+  }
+
+  __forceinline__ void take_together(const ScoresWork& work, const Queries& queries) {
+    Sums scores;
+    Sums weight_gradients;
+    multiply<kConfig.qk_size, kConfig.lead>(scores, queries.warp / 4);
+    multiply<kConfig.v_size, 0>(weight_gradients, queries.warp / 4);
+    Policy policy;
+    policy.move_to(p_.score, work.visibility, work.batch, work.head, queries.rows);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int key = work.first_key + panel * kStep;
+      Panel weights = panel_of(scores, panel);
+      Panel gradients = panel_of(weight_gradients, panel);
+      const Panel kept = weigh(weights, policy, work, queries, panel);
+      differentiate(weights, gradients, queries, key);
+      send(weights, queries.warp, 0, work.first_panel + panel, kWeights);
+      if constexpr (kConfig.bias_gradient) {
+        const BackwardWork place = {
+            .visibility = work.visibility, .batch = work.batch, .first_head = work.head};
+        add_to_bias_sums(p_.bias_sums, place, queries.rows, key, gradients);
+      }
+      if constexpr (kConfig.score.softcap) {
+#pragma unroll
+        for (int i = 0; i < Panel::kCount; ++i) {
+          gradients.values[i] *= 1 - kept.values[i] * kept.values[i];
+        }
+      }
+      if constexpr (kConfig.score.function.present) {
+        function_at(work, queries, key).pull_back(gradients, kept);
+      }
+      send(gradients, queries.warp, 1, work.first_panel + panel, kScoreGradients);
     }
   }
 
@@ -150,10 +212,10 @@ class ScoresKernel {
   __forceinline__ void issue(Sums& sums, int consumer, bool accumulate) {
     const u32 stage = pipeline_.take();
     const tile::SharedTile<Element, 64, kStep> left = {stage + consumer * kSquareBytes};
-    const tile::SharedTile<Element, kBlockKeys, kStep> right = {stage + 2 * kSquareBytes};
+    const tile::SharedTile<Element, kKeys, kStep> right = {stage + 2 * kSquareBytes};
     tile::wgmma_fence();
-    tile::issue_from_shared<kBlockKeys, tile::ceil_div(kDepth, 16), Element, false>(
-        sums.values, left, right, accumulate);
+    tile::issue_from_shared<kKeys, tile::ceil_div(kDepth, 16), Element, false>(sums.values, left,
+                                                                               right, accumulate);
     tile::wgmma_commit();
   }
 
@@ -164,73 +226,68 @@ class ScoresKernel {
     return part;
   }
 
-  __forceinline__ void hide(Panel& scores, int warp, const ScoresWork& work, const ThreadRows& rows,
-                            int key) const {
-    const Band& band = p_.schedule.band;
-    const ColumnRange unmasked = work.visibility.all(band, work.first_query + 16 * warp, 16);
-    if (key >= unmasked.begin && key + kStep <= unmasked.end) return;
-    RunMask<kStep>::template of_band<false>(band, work.visibility, rows, key)
-        .apply(scores, minus_infinity());
+  [[nodiscard]] __forceinline__ auto function_at(const ScoresWork& work, const Queries& queries,
+                                                 int key) const {
+    return Function(p_, work.visibility, work.batch, work.head, queries.rows, key);
   }
 
-  __forceinline__ void exponentiate(Panel& scores, const QueryStatistics (&queries)[2]) const {
+  /// Turns raw scores into weights. Returns what the slope of the cap or the function follows from.
+  __forceinline__ Panel weigh(Panel& scores, const Policy& policy, const ScoresWork& work,
+                              const Queries& queries, int panel) const {
+    const int key = work.first_key + panel * kStep;
+    policy.template cap<kStep>(scores, p_.score);
+    Panel kept = scores;
+    if constexpr (kConfig.score.function.present) {
+      function_at(work, queries, key).template apply<kStep>(scores, kept);
+    }
+    policy.template add_terms<kStep>(scores, p_.score, work.visibility, key);
+    const Band& band = p_.schedule.band;
+    const ColumnRange unmasked =
+        work.visibility.all(band, work.first_query + 16 * queries.warp, 16);
+    if (key < unmasked.begin || key + kStep > unmasked.end) {
+      RunMask<kStep>::template of_band<false>(band, work.visibility, queries.rows, key)
+          .apply(scores, minus_infinity());
+    }
 #pragma unroll
     for (int i = 0; i < Panel::kCount; ++i) {
-      const float lse = queries[Panel::half(i)].lse;
+      const float lse = queries.statistics[Panel::half(i)].lse;
       float& score = scores.values[i];
       score = tile::fast_exp2(kConfig.score.natural()
                                   ? (score - lse) * kLog2E
                                   : tile::multiply_add(score, p_.score.to_log2, -lse));
     }
+    return kept;
   }
 
-  /// Returns the weights that dropout leaves. `factors` are for dS: the weights times the slope of
-  /// the cap, and negative where dropped.
-  __forceinline__ RoundedPanel split(Panel weights, const Panel& capped,
-                                     const DropoutRow (&dropout)[2], int key,
-                                     RoundedPanel& factors) const {
-    Panel exact = weights;
+  /// Turns dP into dS, and leaves the weights that dropout keeps.
+  __forceinline__ void differentiate(Panel& weights, Panel& gradients, const Queries& queries,
+                                     int key) const {
+    const DropoutParameters& dropout = p_.score.dropout;
+    const int own_key = key + tile::fragment_column();
 #pragma unroll
     for (int i = 0; i < Panel::kCount; ++i) {
-      if constexpr (kConfig.score.softcap) {
-        exact.values[i] *= 1 - capped.values[i] * capped.values[i];
+      const int half = Panel::half(i);
+      const float weight = weights.values[i];
+      float gradient = gradients.values[i];
+      if constexpr (kConfig.score.dropout) {
+        const bool is_kept =
+            queries.dropout[half].keeps(own_key + Panel::column(i), dropout.threshold);
+        gradient = is_kept ? gradient * dropout.keep_scale : 0;
+        weights.values[i] = is_kept ? weight : 0;
       }
-      if (kDropout &&
-          !dropout[Panel::half(i)].keeps(key + tile::fragment_column() + Panel::column(i),
-                                         p_.score.dropout.threshold)) {
-        exact.values[i] = -exact.values[i];
-        weights.values[i] = 0;
-      }
+      gradients.values[i] = weight * (gradient - queries.statistics[half].delta);
     }
-    tile::convert<kStep>(factors, exact);
-    if constexpr (!kDropout && !kConfig.score.softcap) return factors;
-    RoundedPanel rounded;
-    tile::convert<kStep>(rounded, weights);
-    return rounded;
   }
 
-  __forceinline__ RoundedPanel score_gradients(Panel gradients, const RoundedPanel& factors,
-                                               const QueryStatistics (&queries)[2]) const {
-#pragma unroll
-    for (int i = 0; i < Panel::kCount; ++i) {
-      const u32 pair = factors.values[i / 2];
-      float factor = widen(Element{static_cast<tile::u16>(i % 2 == 0 ? pair : pair >> 16)});
-      float& gradient = gradients.values[i];
-      if constexpr (kDropout) {
-        gradient = factor > 0 ? gradient * p_.score.dropout.keep_scale : 0;
-        factor = tile::absolute(factor);
-      }
-      gradient = factor * (gradient - queries[Panel::half(i)].delta);
-    }
-    RoundedPanel rounded;
-    tile::convert<kStep>(rounded, gradients);
-    return rounded;
-  }
-
-  __forceinline__ void send(const RoundedPanel& values, int warp, const ScoresWork& work, int panel,
+  __forceinline__ void send(const RoundedPanel& values, int warp, int buffer, int panel,
                             Matrix matrix) const {
-    send_rows<kStep>(values.values, warp, panel % 2, p_.matrices,
-                     {0, 16 * warp, work.first_panel + panel, matrix, 0});
+    send_rows<kStep>(values.values, warp, buffer, p_.matrices, {0, 16 * warp, panel, matrix, 0});
+  }
+  __forceinline__ void send(const Panel& values, int warp, int buffer, int panel,
+                            Matrix matrix) const {
+    RoundedPanel rounded;
+    tile::convert<kStep>(rounded, values);
+    send(rounded, warp, buffer, panel, matrix);
   }
 
   const ScoresParameters& p_;

@@ -9,8 +9,10 @@ namespace {
 
 using attention::Scalar;
 
-void check(const attention::ScoreConfig& score, int qk_size, int v_size) {
-  for (const runtime::KernelRequest& kernel : wide_backward_kernels({score, qk_size, v_size, 2})) {
+void check(const attention::ScoreConfig& score, int qk_size, int v_size,
+           bool bias_gradient = false) {
+  for (const runtime::KernelRequest& kernel :
+       wide_backward_kernels({score, qk_size, v_size, bias_gradient, 2})) {
     shipped::expect_no_faults(kernel.source.text, kernel.source);
   }
 }
@@ -28,6 +30,8 @@ TEST(ShippedWideBackward, CompilesWithoutFaults) {
   check(score, 512, 264);
   score.bias = Scalar::kFloat32;
   score.alibi = true;
+  check(score, 512, 264, true);
+  score.softcap = score.dropout = false;
   check(score, 512, 264);
 }
 

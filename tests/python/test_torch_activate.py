@@ -191,7 +191,12 @@ def test_a_module_under_autocast_is_served() -> None:
 
 
 @while_active
-@pytest.mark.parametrize("case", [Dense(dtype=torch.float32), Dense(d=264), Dense(d=20)], ids=repr)
+def test_wide_heads_are_served() -> None:
+    check_autograd(Dense(d=512).arguments(), sdpa)
+
+
+@while_active
+@pytest.mark.parametrize("case", [Dense(dtype=torch.float32), Dense(d=520), Dense(d=20)], ids=repr)
 def test_the_rest_stays_with_pytorch(case: Case) -> None:
     def step() -> list[Tensor]:
         inputs = leaves(arguments)

@@ -9,15 +9,20 @@ import torch
 
 import treadle
 from harness import device, emulator
+from harness.autograd import check_autograd
 from harness.backward import (
+    assert_gradients_match,
     assert_repeats_bit_for_bit,
     backward_arguments,
+    backward_engine,
     check_backward,
     run_backward,
 )
 from harness.case import Case, packed
+from harness.cudnn import FLOAT, Session, engines
 from harness.device import sample
-from treadle import _tuning
+from treadle import _tuning, cudnn
+from treadle.flash_attn import flash_attn_func
 
 on_gpu_kernels = pytest.mark.devices("emulator", "cuda")
 
@@ -124,6 +129,9 @@ def test_random_batches_and_bands(seed: int) -> None:
         check_backward(case)
 
 
+EVERY_TERM = {"softcap": 5.0, "dropout": 0.3, "alibi": "bh", "bias": "hk", "deterministic": True}
+
+
 @pytest.mark.parametrize(
     "scores",
     sample(
@@ -133,29 +141,81 @@ def test_random_batches_and_bands(seed: int) -> None:
             {"alibi": "h", "scale": -0.05},
             {"bias": "bhqk", "bias_dtype": torch.bool},
             {"bias": "qk", "dtype": torch.float16},
-            {"softcap": 5.0, "dropout": 0.3, "alibi": "bh", "bias": "bhqk"},
+            {"bias": "bhqk", "bias_gradient": False},
+            {"score_function": "mask"},
+            {"score_function": "mixed"},
+            {"score_function": "clipped", "dropout": 0.2},
+            EVERY_TERM,
         ],
-        emulator=[{"softcap": 5.0, "dropout": 0.3, "alibi": "bh", "bias": "bhqk"}],
+        emulator=[EVERY_TERM, {"score_function": "clipped"}],
+        cpu=[EVERY_TERM],
     ),
     ids=str,
 )
 def test_score_options(scores: dict) -> None:
     case = replace(BASE, heads=2, sq=140, skv=270, q_lengths=(140, 9), kv_lengths=(261, 100))
-    check_backward(replace(case, causal=True, bias_gradient=False, **scores))
+    with in_rounds_of(4):
+        check_backward(replace(case, causal=True, **scores))
 
 
 @on_gpu_kernels
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"bias": "qk"}, "gradient of bias needs head sizes up to 256"),
-        ({"d": 584}, "q has head size 584; it must be a multiple of 8 up to 576"),
-    ],
-)
-def test_what_is_not_served_is_refused(options: dict, reason: str) -> None:
-    arguments = backward_arguments(replace(BASE, sq=3, skv=3, **options))
-    with pytest.raises(treadle.UnsupportedError, match=reason):
+def test_what_is_too_wide_is_refused() -> None:
+    arguments = backward_arguments(replace(BASE, sq=3, skv=3, d=584))
+    with pytest.raises(treadle.UnsupportedError, match=r"head size 584; .* of 8 up to 576"):
         run_backward(arguments)
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autograd(compiled: bool) -> None:
+    def call(given: dict) -> tuple:
+        return treadle.attention(**given, return_lse=True)
+
+    case = replace(BASE, heads=4, k_heads=2, causal=True, sinks=True)
+    function = torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call
+    check_autograd(case.arguments(), function)
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_flash_attns_function() -> None:
+    def call(given: dict) -> torch.Tensor:
+        return flash_attn_func(*(given[x] for x in "qkv"), causal=True, deterministic=True)
+
+    check_autograd(replace(BASE, heads=4, k_heads=2, causal=True).arguments(), call)
+
+
+def test_cudnns_graph() -> None:
+    case = replace(BASE, layout="bhsd", diagonal="top_left", causal=True, dtype=torch.float16)
+    arguments, session = backward_arguments(replace(case, scale=0.05)), Session()
+    names = {"q": "q", "k": "k", "v": "v", "o": "out", "dO": "grad_out"}
+    saved = {theirs: session.input(arguments[ours]) for theirs, ours in names.items()}
+    stats = session.input(arguments["lse"][..., None])
+    results = session.graph.sdpa_backward(
+        **saved, stats=stats, attn_scale=0.05, use_causal_mask=True
+    )
+    gradients = session.run(*results)
+    assert engines(session.graph) == [backward_engine(arguments)]
+    assert_gradients_match(arguments, dict(zip("qkv", gradients, strict=True)))
+
+
+@on_gpu_kernels
+def test_the_workspace_is_never_quadratic() -> None:
+    def reported(length: int) -> int:
+        graph = cudnn.pygraph(io_data_type=cudnn.data_type.BFLOAT16, compute_data_type=FLOAT)
+        sizes = {"q": BASE.d, "k": BASE.d, "v": BASE.dv, "o": BASE.dv, "dO": BASE.dv, "stats": 1}
+        saved = {
+            name: graph.tensor([1, 8, length, size], [8 * length * size, length * size, size, 1])
+            for name, size in sizes.items()
+        }
+        saved["stats"].set_data_type(FLOAT)
+        for gradient in graph.sdpa_backward(**saved):
+            gradient.set_output(True)
+        graph.build([cudnn.heur_mode.A])
+        return graph.get_workspace_size()
+
+    assert 0 < reported(200) < 3 << 20
+    for length in (1 << 13, 1 << 15, 1 << 19):
+        assert reported(length) < (300 << 20) + 21 * 1024 * length
 
 
 @pytest.mark.parametrize("length", sample([128, 1000], emulator=[140], cpu=[140]))

@@ -40,9 +40,9 @@ def _is_servable(q: Tensor, k: Tensor, v: Tensor, scale: float | None, *others: 
         and q.dtype == k.dtype == v.dtype
         and qk_size == k.shape[-1]
         and qk_size % 8 == 0
-        and qk_size <= 256
+        and qk_size <= 512
         and v_size % 8 == 0
-        and v_size <= 256
+        and v_size <= 512
         and (scale is None or math.isfinite(scale))
         and _has_engine(device)
         and not torch._C._are_functorch_transforms_active()

@@ -19,6 +19,7 @@ namespace {
 namespace wide = attention::wide_backward;
 using graph::AttentionBackwardProblem;
 using sm90::in_workspace;
+using ScoresParameters = attention::WithFunction<wide::ScoresParameters>;
 
 constexpr int kWidestSize = 576;
 
@@ -58,13 +59,16 @@ runtime::PreparedTensorMap matrices_map(DataType type, std::int64_t blocks, unsi
 
 class WideBackward final : public Executable {
  public:
-  WideBackward(AttentionBackwardProblem problem, const wide::Config& config,
-               const sm90::WideBackwardPlan& plan, int device, int read_once)
+  WideBackward(AttentionBackwardProblem problem, sm90::ScoreFunction function,
+               const wide::Config& config, const sm90::WideBackwardPlan& plan, int device,
+               int read_once)
       : problem_(std::move(problem)),
+        function_(std::move(function)),
+        tile_keys_(config.tile_keys()),
         plan_(plan),
         read_once_(read_once),
         rows_(problem_, plan_.rows, config.score),
-        kernels_(rows_.load_with(sm90::wide_backward_kernels(config), false, device)) {}
+        kernels_(rows_.load_with(sm90::wide_backward_kernels(config, function_), false, device)) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return plan_.at.end; }
 
@@ -75,24 +79,37 @@ class WideBackward final : public Executable {
   void run(const Execution& execution) const override {
     const wide::Schedule schedule = write_schedule(execution);
     rows_.prepare(execution);
-    wide::ScoresParameters scores = scores_parameters(schedule, execution);
+    ScoresParameters scores = scores_parameters(schedule, execution);
     wide::GradientsParameters gradients = gradients_parameters(schedule, execution);
+    gradients.scale *= function_.bind(scores, execution);
+    rows_.clear_or_round_bias_sums(execution, false);
+    if (scores.bias_sums.mode == attention::BiasSums::Mode::kFixedPoint) {
+      ScoresParameters measuring = scores;
+      measuring.bias_sums.mode = attention::BiasSums::Mode::kFindLargest;
+      for (; measuring.round < schedule.rounds; ++measuring.round) {
+        launch(1, plan_.scores_blocks, &measuring, execution);
+      }
+    }
     for (int round = 0; round < schedule.rounds; ++round) {
       scores.round = gradients.round = round;
       gradients.carried_in = in_workspace<float>(execution, plan_.at.carried[1 - round % 2]);
       gradients.carried_out = in_workspace<float>(execution, plan_.at.carried[round % 2]);
-      kernels_[1]->launch(
-          {.blocks = plan_.scores_blocks, .threads = wide::kThreads, .overlaps_previous = true},
-          &scores, execution.stream);
-      kernels_[2]->launch(
-          {.blocks = plan_.gradients_blocks, .threads = wide::kThreads, .overlaps_previous = true},
-          &gradients, execution.stream);
+      launch(1, plan_.scores_blocks, &scores, execution);
+      launch(2, plan_.gradients_blocks, &gradients, execution);
     }
+    rows_.clear_or_round_bias_sums(execution, true);
     rows_.finish(execution);
   }
 
  private:
   [[nodiscard]] const graph::AttentionProblem& forward() const { return problem_.forward; }
+
+  void launch(int kernel, unsigned blocks, const void* parameters,
+              const Execution& execution) const {
+    kernels_[kernel]->launch(
+        {.blocks = blocks, .threads = wide::kThreads, .overlaps_previous = true}, parameters,
+        execution.stream);
+  }
 
   [[nodiscard]] wide::Schedule write_schedule(const Execution& execution) const {
     wide::PlanParameters p = {.layout = sm90::aligned_layout(problem_, execution),
@@ -107,9 +124,9 @@ class WideBackward final : public Executable {
     return p.schedule;
   }
 
-  [[nodiscard]] wide::ScoresParameters scores_parameters(const wide::Schedule& schedule,
-                                                         const Execution& execution) const {
-    wide::ScoresParameters p = {};
+  [[nodiscard]] ScoresParameters scores_parameters(const wide::Schedule& schedule,
+                                                   const Execution& execution) const {
+    ScoresParameters p = {};
     strip_q_.bind(execution, p.q);
     strip_output_gradient_.bind(execution, p.output_gradient);
     block_k_.bind(execution, p.k);
@@ -118,6 +135,7 @@ class WideBackward final : public Executable {
     p.schedule = schedule;
     p.score = sm90::score_parameters(forward(), execution);
     p.statistics = rows_.statistics(execution);
+    p.bias_sums = rows_.bias_sums(execution);
     return p;
   }
 
@@ -141,14 +159,16 @@ class WideBackward final : public Executable {
   }
 
   AttentionBackwardProblem problem_;
+  sm90::ScoreFunction function_;
+  int tile_keys_;
   sm90::WideBackwardPlan plan_;
   int read_once_;
   sm90::BackwardRows rows_;
   std::vector<const runtime::Kernel*> kernels_;
   InputMap strip_q_{forward().q, forward().heads(), wide::kTileRows};
   InputMap strip_output_gradient_{problem_.output_gradient, forward().heads(), wide::kTileRows};
-  InputMap block_k_{forward().k, forward().heads(), wide::kBlockKeys};
-  InputMap block_v_{forward().v, forward().heads(), wide::kBlockKeys};
+  InputMap block_k_{forward().k, forward().heads(), tile_keys_};
+  InputMap block_v_{forward().v, forward().heads(), tile_keys_};
   InputMap step_q_{forward().q, forward().heads(), wide::kStep};
   InputMap step_k_{forward().k, forward().heads(), wide::kStep};
   InputMap step_output_gradient_{problem_.output_gradient, forward().heads(), wide::kStep};
@@ -160,8 +180,6 @@ std::optional<std::string> decline(const AttentionBackwardProblem& problem, Devi
   const graph::AttentionProblem& forward = problem.forward;
   if (auto reason = sm90::decline_backward(problem, device, kWidestSize)) return reason;
   if (std::max(forward.qk_size(), forward.v_size()) <= 256) return "it needs a head size above 256";
-  if (forward.score_function) return "a score function needs head sizes up to 256";
-  if (problem.bias_gradient) return "the gradient of bias needs head sizes up to 256";
   const sm90::WideBackwardExtent extent = sm90::wide_backward_extent(problem);
   const std::int64_t tiles = extent.strips + extent.key_tiles;
   if (extent.blocks >= 1 << 30 || tiles >= 1 << 23 || tiles * forward.heads() >= 1 << 27) {
@@ -176,14 +194,15 @@ std::optional<std::string> decline(const AttentionBackwardProblem& problem, Devi
 std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Device device,
                                   const Knobs& knobs) {
   Knobs unused = knobs;
-  wide::Config config = sm90::wide_backward_config(problem.forward);
+  const sm90::ScoreFunction function(problem.forward, sm90::ScoreFunction::Pass::kBackward);
+  wide::Config config = sm90::wide_backward_config(problem, function);
   take_knob(unused, "lead", config.lead, 0, wide::kStages - 1);
   int read_once = 1;
   take_knob(unused, "read_once", read_once, 0, 1);
   const sm90::WideBackwardPlan plan =
       sm90::plan_wide_backward(problem, runtime::device_facts(device.index), unused);
   refuse_unknown_knobs(unused, "sm90_wide");
-  return std::make_unique<WideBackward>(problem, config, plan, device.index, read_once);
+  return std::make_unique<WideBackward>(problem, function, config, plan, device.index, read_once);
 }
 
 }  // namespace

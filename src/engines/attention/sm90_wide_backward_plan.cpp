@@ -67,7 +67,7 @@ int choose_unit_heads(const AttentionBackwardProblem& problem, int64_t round_blo
   const Head mean = head_of(forward, queries,
                             std::min(rows_in_all(problem.k_gradient) / batch, forward.kv_extent()));
   const int64_t blocks = std::min(round_blocks, batch * forward.heads() * mean.blocks);
-  const wide::Config config = wide_backward_config(forward);
+  const wide::Config config = wide_backward_config(problem);
   const int pieces = 2 * config.qk_pieces().count() + config.v_pieces().count();
   const int64_t share = std::max<int64_t>(blocks * wide::kBlockPanels * pieces / sm_count, 16);
   const int64_t round_steps = blocks * mean.strips / mean.blocks * (kTileRows / wide::kStep);
@@ -137,34 +137,35 @@ void lay_out_workspace(const AttentionProblem& problem, bool carries, WideBackwa
 
 }  // namespace
 
-wide::Config wide_backward_config(const AttentionProblem& problem) {
-  return {.score = score_config(problem, {}),
-          .qk_size = static_cast<int>(problem.qk_size()),
-          .v_size = static_cast<int>(problem.v_size()),
+wide::Config wide_backward_config(const AttentionBackwardProblem& problem,
+                                  const ScoreFunction& function) {
+  return {.score = score_config(problem.forward, function.config()),
+          .qk_size = static_cast<int>(problem.forward.qk_size()),
+          .v_size = static_cast<int>(problem.forward.v_size()),
+          .bias_gradient = problem.bias_gradient.has_value(),
           .lead = 2};
 }
 
-std::vector<runtime::KernelRequest> wide_backward_kernels(const wide::Config& config) {
-  const auto kernel = [](const std::string& name, const std::string& type, const wide::Config& c) {
+std::vector<runtime::KernelRequest> wide_backward_kernels(const wide::Config& config,
+                                                          const ScoreFunction& function) {
+  const auto text = [](const std::string& name, const std::string& type, const wide::Config& c) {
     const FieldList fields = FieldList()
                                  .add("score", text_of(c.score))
                                  .add("qk_size", c.qk_size)
                                  .add("v_size", c.v_size)
+                                 .add("bias_gradient", c.bias_gradient)
                                  .add("lead", c.lead);
-    return runtime::KernelRequest{
-        sm90_source(
-            {.entry = "attention_wide_backward_" + name,
-             .header = "attention_wide/backward_" + name + ".cuh",
-             .name_space = "treadle::attention::wide_backward",
-             .parameter_type = type + "Parameters",
-             .declarations = "using treadle::attention::Scalar;\nconstexpr Config kConfig = " +
-                             fields.text() + ";",
-             .launch_bounds = "kThreads, 1",
-             .body = type + "Kernel<kConfig>(parameters).run();"}),
-        wide::kSharedBytes};
+    return KernelText{
+        .entry = "attention_wide_backward_" + name,
+        .header = "attention_wide/backward_" + name + ".cuh",
+        .name_space = "treadle::attention",
+        .parameter_type = "wide_backward::" + type + "Parameters",
+        .declarations = "constexpr wide_backward::Config kConfig = " + fields.text() + ";",
+        .launch_bounds = "wide_backward::kThreads, 1",
+        .body = "wide_backward::" + type + "Kernel<kConfig>(parameters).run();"};
   };
   // One kernel for the gradients serves every kind of score.
-  wide::Config sizes = {{}, config.qk_size, config.v_size, 0};
+  wide::Config sizes = {{}, config.qk_size, config.v_size, false, 0};
   sizes.score.element = config.score.element;
   return {{sm90_source({.entry = "attention_wide_backward_schedule",
                         .header = "attention_wide/backward_plan.cuh",
@@ -173,8 +174,8 @@ std::vector<runtime::KernelRequest> wide_backward_kernels(const wide::Config& co
                         .launch_bounds = "kPlanThreads, 1",
                         .body = "write_schedule(parameters);"}),
            wide::kPlanThreads / 32 * 4},
-          kernel("scores", "Scores", config),
-          kernel("gradients", "Gradients", sizes)};
+          {sm90_source(function.added_to(text("scores", "Scores", config))), wide::kSharedBytes},
+          {sm90_source(text("gradients", "Gradients", sizes)), wide::kSharedBytes}};
 }
 
 WideBackwardExtent wide_backward_extent(const AttentionBackwardProblem& problem) {
@@ -211,7 +212,7 @@ WideBackwardPlan plan_wide_backward(const AttentionBackwardProblem& problem,
   plan.schedule.band = band_of(forward);
   lay_out_workspace(forward, cut_into_rounds(problem, round_blocks, plan), plan);
 
-  const wide::Config config = wide_backward_config(forward);
+  const wide::Config config = wide_backward_config(problem);
   const int64_t tiles = forward.heads() * (plan.extent.strips + plan.extent.key_tiles) *
                         (config.qk_pieces().count() + config.v_pieces().count());
   plan.scores_blocks = std::min<int64_t>(facts.sm_count, plan.capacity);

@@ -6,15 +6,17 @@
 
 #include "attention_wide/backward_schedule.h"
 #include "engines/attention/sm90_backward_plan.h"
+#include "engines/attention/sm90_score_function.h"
 #include "runtime/kernel.h"
 
 namespace treadle::engines::sm90 {
 
-attention::wide_backward::Config wide_backward_config(const graph::AttentionProblem& problem);
+attention::wide_backward::Config wide_backward_config(
+    const graph::AttentionBackwardProblem& problem, const ScoreFunction& function = {});
 
 /// Those that write the schedule, the scores and the gradients. No length enters them.
 std::vector<runtime::KernelRequest> wide_backward_kernels(
-    const attention::wide_backward::Config& config);
+    const attention::wide_backward::Config& config, const ScoreFunction& function = {});
 
 /// Upper bounds, for any lengths that the tensors can hold.
 struct WideBackwardExtent {

@@ -104,7 +104,8 @@ class SparseBackward final : public Executable {
 
   void run(const Execution& execution) const override {
     const sparse::StatisticsParameters statistics = statistics_parameters(execution);
-    launch_by_rows(kStatistics, std::max<int64_t>(p_.tokens() * config_.heads, statistics.mark_count / 32),
+    launch_by_rows(kStatistics,
+                   std::max<int64_t>(p_.tokens() * config_.heads, statistics.mark_count / 32),
                    statistics, execution);
     // Even without queries there is a round, which clears dKV.
     for (int64_t first = 0; first < std::max<int64_t>(p_.tokens(), 1); first += round_tokens_) {

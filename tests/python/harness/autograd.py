@@ -26,7 +26,7 @@ def served(forward: int, backward: int = 0, engine: str = device.ENGINE) -> Iter
     yield
     wanted = {
         ("attention", engine): forward,
-        ("attention_backward", device.ENGINE): backward,
+        ("attention_backward", engine if engine == "sm90_wide" else device.ENGINE): backward,
     }
     assert Counter(treadle.engine_calls()) - before == +Counter(wanted)
 

@@ -84,13 +84,17 @@ def poisoned_gradients(arguments: Arguments, case: Case | None = None) -> Argume
     return buffers
 
 
+def backward_engine(arguments: Arguments) -> str:
+    is_wide = device.NAME != "cpu" and max(arguments[x].shape[-1] for x in "qv") > 256
+    return "sm90_wide" if is_wide else device.ENGINE
+
+
 def run_backward(arguments: Arguments, case: Case | None = None) -> Gradients:
     """Returns the gradients, having checked the engine and that nothing around them was written."""
     buffers = poisoned_gradients(arguments, case)
     arguments = buffers | arguments
     attention_backward(**arguments)
-    is_wide = device.NAME != "cpu" and max(arguments[x].shape[-1] for x in "qv") > 256
-    assert treadle.last_engine() == ("sm90_wide" if is_wide else device.ENGINE)
+    assert treadle.last_engine() == backward_engine(arguments)
     for name in buffers:
         assert guards_are_intact(arguments[name]), f"bytes outside {name} were written"
     return {name.removeprefix("grad_"): arguments[name] for name in buffers}
