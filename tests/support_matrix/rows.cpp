@@ -86,6 +86,14 @@ Tensor norm(Probe& p, const std::vector<int>& axes, const Dims& scale_dims, bool
 }
 
 /// Both passes.
+Tensor sparse_attention(Probe& p) {
+  const SparseAttentionInputs inputs = {p.input({256, 64, 576}), p.input({256, 576}),
+                                        p.input({256, 64}, DataType::kInt32)};
+  const SparseAttentionResult result = p.graph.sparse_attention(inputs);
+  return p.graph.sparse_attention_backward(inputs, {result.output, result.lse, result.output}).q;
+}
+
+/// Both passes.
 Tensor causal_conv(Probe& p, std::int64_t width, const CausalConvOptions& options = {}) {
   const Tensor x = p.input({1, 64, 256});
   const Tensor weight = p.input({64, width});
@@ -190,6 +198,7 @@ std::vector<Row> rows() {
     {"Batch invariance", kHalves, [](Probe& p) { return cached(p, {.batch_invariant = true}); }},
     {"[Appending to a cache](kv-cache.md#appending), with rotary embedding", kFloats, append},
     {"[Merging attention](kv-cache.md#merging)", kFloats, merge},
+    {"[DeepSeek sparse attention](sparse-attention.md), forward and backward", kFloats, sparse_attention},
 
     {"[Top-k](indexer.md#top-k) of long rows", kFloats, [](Probe& p) { return p.graph.top_k(matrix(p), 16).indices; }},
     {"[The indexer's](indexer.md) scores, and their top-k", {kBFloat16, kFloat16, kFloat32, kFloat64, kFloat8E4M3}, [](Probe& p) { return p.graph.top_keys(indexer(p), 16).indices; }},

@@ -12,6 +12,7 @@ _SUITES = (
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
     "matmul", "matmul-random", "matmul-types", "matmul-prologues",
+    "wide-train", "wide-train-random", "sparse", "sparse-random",
     "conv1d", "conv1d-kinds", "conv1d-random",
     "quantize", "matmul-quantized",
     "moe", "moe-train", "moe-random", "moe-fp8",

@@ -25,6 +25,7 @@ from treadle.bench import (
     quantization,
     report,
     selection,
+    sparse,
 )
 from treadle.bench.attention import (
     accuracy,
@@ -80,6 +81,10 @@ SUITES = {
     "cache": Suite(cache.rows, comparable=False, remarks=floor.remarks),
     "append": Suite(rowwise.append_rows, remarks=floor.remarks),
     "merge": Suite(rowwise.merge_rows, remarks=floor.remarks),
+    "wide-train": Suite(training.wide_rows),
+    "wide-train-random": Suite(training.wide_random_rows),
+    "sparse": Suite(sparse.listed_rows),
+    "sparse-random": Suite(sparse.random_rows),
     "conv1d": Suite(conv1d.listed_rows, remarks=floor.remarks),
     "conv1d-kinds": Suite(conv1d.kind_rows, remarks=floor.remarks),
     "conv1d-random": Suite(conv1d.random_rows, remarks=floor.remarks),

@@ -5,6 +5,7 @@ import functools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from random import Random
 
 import torch
 
@@ -65,6 +66,32 @@ def random_rows(args: argparse.Namespace) -> list[Row]:
         return bool(admit(Result(work.name), {"cudnn": entry}, lambda call: call()))
 
     return [speed.timed_row(x, args, ["cudnn"]) for x in random_work(args.seed, cudnn_serves)]
+
+
+def wide_work(seed: int) -> list[Work]:
+    """Return eight steps with heads above 256 that nobody tuned for. Every other one is causal."""
+    random, works = Random(seed), []
+    for index in range(8):
+        length = round(2 ** random.uniform(9, 13.5)) | 1
+        kv_heads, group = random.choice([1, 2, 3, 8]), random.choice([1, 2, 4, 7])
+        heads, size = kv_heads * group, random.randrange(264, 513, 8)
+        batch = max(round(2 ** random.uniform(15, 17) / (length * heads)), 1)
+        work = Work(batch, length, heads, kv_heads, size, causal=index % 2 == 0)
+        works.append(replace(work, backward=True))
+    return works
+
+
+def wide_rows(args: argparse.Namespace) -> list[Row]:
+    listed = Work(1, 8192, 8, 8, 512, causal=True, backward=True)
+    recorded = {"torch": 53589.0} if speed.records_apply() else None
+    return [
+        speed.timed_row(listed, args, ["torch"], recorded=recorded),
+        speed.timed_row(replace(listed, size=264), args, ["torch"]),
+    ]
+
+
+def wide_random_rows(args: argparse.Namespace) -> list[Row]:
+    return [speed.timed_row(work, args, ["torch"]) for work in wide_work(args.seed)]
 
 
 def varying(step: Call) -> list[str]:

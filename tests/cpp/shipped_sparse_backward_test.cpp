@@ -1,0 +1,26 @@
+// The backward kernels of sparse attention, through the real compiler. See shipped.h.
+#include <gtest/gtest.h>
+
+#include "engines/sparse_attention/sm90_backward.h"
+#include "shipped.h"
+
+namespace treadle::engines::sm90 {
+namespace {
+
+using attention::Scalar;
+
+void check(const attention::sparse_backward::Config& config) {
+  for (const runtime::KernelRequest& kernel : sparse_backward_kernels(config, true)) {
+    shipped::expect_no_faults(kernel.source.text, kernel.source);
+  }
+}
+
+TEST(ShippedSparseBackward, CompilesWithoutFaults) {
+  check({Scalar::kBFloat16, 128, 576, 512});
+  if (!shipped::wants_more_kernels()) return;
+  for (int heads = 16; heads <= 128; heads += 16) check({Scalar::kBFloat16, heads, 512, 512});
+  check({Scalar::kFloat16, 128, 520, 72});
+}
+
+}  // namespace
+}  // namespace treadle::engines::sm90
