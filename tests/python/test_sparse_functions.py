@@ -1,4 +1,4 @@
-"""Sparse attention's functions: autograd, torch.compile, CUDA graphs and the benchmark's rows."""
+"""Sparse attention's functions: autograd, torch.compile, cuDNN's names and the benchmark."""
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ from treadle.bench import sparse
 from treadle.bench.contest import time_contenders
 from treadle.bench.results import Result
 from treadle.bench.timing import Schedule
+from treadle.cudnn import DSA
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
 
@@ -46,6 +47,34 @@ def test_the_gradient_of_a_sum_has_no_strides() -> None:
     out.sum().backward()
     wanted = reference.gradients(out.detach(), torch.ones_like(out), None)
     assert_within({name: x.grad for name, x in leaves.items()}, wanted)
+
+
+def test_cudnns_wrappers_and_their_classes() -> None:
+    arguments = RICH.arguments()
+    reference = Reference(arguments)
+    q, kv, indices, sinks = (arguments[name] for name in ("q", "kv", "indices", "sinks"))
+    options = {"topk_length": arguments["lengths"], "softmax_scale": RICH.scale}
+    forward = DSA.sparse_attention_forward_wrapper(q, kv, indices, attn_sink=sinks, **options)
+    assert list(forward.keys()) == ["out", "max_logits", "lse", "lse_indexer"]
+    out, row_max, lse, absent = forward
+    assert absent is None
+    assert_within({"out": out, "row_max": row_max, "lse": lse}, reference.results(0))
+
+    saved, buffer = (q, kv, out, noise_like(out), lse, sinks, indices), torch.empty_like(kv)
+    backward = DSA.sparse_attention_backward_wrapper(*saved, dkv=buffer, **options)
+    assert backward["dkv"] is buffer
+    gradients = {"q": backward["dq"], "kv": buffer, "sinks": backward["d_sink"]}
+    assert_within(gradients, reference.gradients(out, saved[3], sinks))
+
+    operation = DSA.SparseAttentionForward(q, kv, indices, sinks, indexer_topk=70)
+    assert operation.check_support()
+    given = torch.empty_like(out)
+    results = operation.execute(q, kv, indices, attn_sink=sinks, out=given, **options)
+    assert results[0] is given
+    torch.testing.assert_close(results, (out, row_max, lse, lse))
+    operation = DSA.SparseAttentionBackward(*saved, deterministic=True)
+    operation.compile()
+    assert all(map(torch.equal, operation.execute(*saved, **options), backward))
 
 
 def test_what_has_no_derivative_is_refused() -> None:

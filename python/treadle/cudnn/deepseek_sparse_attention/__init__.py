@@ -2,6 +2,12 @@
 
 import sys
 
+from treadle.cudnn.deepseek_sparse_attention._attention import (
+    SparseAttentionBackward,
+    SparseAttentionForward,
+    sparse_attention_backward_wrapper,
+    sparse_attention_forward_wrapper,
+)
 from treadle.cudnn.deepseek_sparse_attention._classes import (
     DenseAttnScoreRecompute,
     DenseIndexerBackward,
@@ -36,6 +42,8 @@ __all__ = [
     "IndexerBackward",
     "IndexerForward",
     "IndexerTopK",
+    "SparseAttentionBackward",
+    "SparseAttentionForward",
     "SparseAttnScoreRecompute",
     "SparseIndexerScoreRecompute",
     "compactify_wrapper",
@@ -47,6 +55,8 @@ __all__ = [
     "indexer_forward_wrapper",
     "indexer_top_k_wrapper",
     "local_to_global_wrapper",
+    "sparse_attention_backward_wrapper",
+    "sparse_attention_forward_wrapper",
     "sparse_attn_score_recompute_wrapper",
     "sparse_indexer_score_recompute_wrapper",
 ]
