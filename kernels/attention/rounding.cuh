@@ -21,6 +21,14 @@ __forceinline__ void round_to_float8(tile::Accumulator<kColumns>& values, float 
   }
 }
 
+/// `nvfp4_scale` in a few instructions. It may differ at a tie.
+__forceinline__ float fast_nvfp4_scale(float amax) {
+  const float exact = tile::maximum(amax * (1.0F / 6), kLeastNvfp4Scale);
+  const tile::u32 pair =
+      tile::to_float16_pair<tile::Float8E4M3>(tile::pack_float8<tile::Float8E4M3>(exact, 0));
+  return widen(tile::Float16{static_cast<tile::u16>(pair)});
+}
+
 /// For the forward pass, whose weights lack their row's normaliser until the end.
 struct ForwardRounding {
   /// In base 2.
@@ -52,7 +60,7 @@ struct ForwardRounding {
           return weights.values[weights.index(half, own + i)];
         };
         const float top = tile::maximum(tile::maximum(at(0), at(1)), tile::maximum(at(2), at(3)));
-        const float scale = nvfp4_scale(tile::quad_maximum(top) * normaliser);
+        const float scale = fast_nvfp4_scale(tile::quad_maximum(top) * normaliser);
         const float down = normaliser * tile::fast_reciprocal(scale);
 #pragma unroll
         for (int i = 0; i < 4; ++i) at(i) = round_to_e2m1(at(i) * down) * (scale * inverse);
@@ -88,7 +96,7 @@ class BackwardRounding {
             tile::maximum(rows.token[0] < length ? upper : 0, rows.token[1] < length ? lower : 0);
 #pragma unroll
         for (int bit = 4; bit < 32; bit *= 2) top = tile::maximum(top, tile::shuffle_xor(top, bit));
-        const float scale = nvfp4_scale(top);
+        const float scale = fast_nvfp4_scale(top);
         const float down = tile::fast_reciprocal(scale);
         upper = round_to_e2m1(upper * down) * scale;
         lower = round_to_e2m1(lower * down) * scale;

@@ -52,6 +52,9 @@ FORWARD = {
     "pages": Float8Case(page_size=24, kv_lengths=[150, 1, 0], kv_starts=[7, 0, 0], causal=True),
     "decode": Float8Case(sq=2, skv=3000, heads=8, k_heads=1, d=128, page_size=64, out_dtype=E4M3),
     "serving": as_float8(serving([1, 40, 3], [200, 40, 77]), batch_invariant=True),
+    "many queries": Float8Case(sq=300, skv=330, kv_starts=[5], out_dtype=torch.float16),
+    "heads of 512": Float8Case(d=512, causal=True, heads=4, k_heads=1, out_dtype=E4M3),
+    "pages of 320": Float8Case(d=320, page_size=16, kv_lengths=[150, 31]),
     "no keys": Float8Case(skv=0),
     "no queries": Float8Case(sq=0),
     "heads of 72": Float8Case(d=72, dv=40, page_size=16, kv_lengths=[150, 31], kv_starts=[9, 0]),
@@ -59,7 +62,6 @@ FORWARD = {
     "mxfp8 scaled": Float8Case(blocks="ddd", out_dtype=E4M3, out_scale=8, kv_starts=[35]),
 }  # fmt: skip
 if device.NAME == "cpu":
-    FORWARD["heads of 512"] = Float8Case(d=512, causal=True, heads=4, k_heads=1)
     FORWARD["odd heads"] = Float8Case(d=7, dv=131, storage="bdhs", out_dtype=E4M3)
 
 BACKWARD = {
@@ -68,6 +70,7 @@ BACKWARD = {
     "causal": Float8Case(causal=True, d=128, batch=2, float8=E5M2, lse_gradient=True, gaps=True),
     "lengths": Float8Case(q_lengths=[70, 9], kv_lengths=[33, 0], deterministic=True, sinks=True),
     "heads of 256": Float8Case(d=256, heads=4, k_heads=1, window=(30, 0), layout="bhsd"),
+    "heads of 512": Float8Case(d=512, causal=True),
     "scores": Float8Case(bias="hqk", softcap=4, dropout=0.2),
     "mxfp8": Float8Case(blocks="ddd", causal=True, d=192, dv=128),
     "mxfp8 across": Float8Case(blocks="dds", kv_lengths=[150, 40], out_dtype=torch.float16),

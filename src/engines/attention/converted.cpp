@@ -48,10 +48,17 @@ std::optional<std::string> decline_route(const Route& route, Device device) {
   return "no engine takes the converted tensors" + reasons;
 }
 
+/// On an H200 at 8192 rows, an FP8 cache that each tile of queries widens anew takes 2.6 times as
+/// long. But a copy of a pool, or of a cache far longer than the queries, could be very large.
+bool gains_from_widening(const AttentionProblem& problem, Device device) {
+  return device.kind == Device::Kind::kCuda && !problem.paged_extent && !problem.batch_invariant &&
+         problem.q_extent() >= std::max<std::int64_t>(256, problem.kv_extent() / 8);
+}
+
 Route choose_route(const AttentionProblem& problem, Device device, Knobs& knobs) {
   const bool must_widen = graph::needs_conversion(problem) ||
                           decline_route(route_for(problem, device, false), device).has_value();
-  bool widens_cache = must_widen;
+  bool widens_cache = must_widen || gains_from_widening(problem, device);
   take_knob(knobs, "widens_cache", widens_cache, must_widen ? 1 : 0, 1);
   return route_for(problem, device, widens_cache);
 }
