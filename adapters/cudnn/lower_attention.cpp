@@ -227,6 +227,13 @@ void lower_forward(Lowering& lowering) {
   }
 
   Graph& graph = lowering.graph();
+  if (const auto bits = lowering.optional_input("block_mask")) {
+    const bool is_paged = options.k_page_table.has_value();
+    if (is_paged && !most_keys) missing("block_mask with page tables needs max_seq_len_kv");
+    options.mask = graph.plan_mask({.q_extent = lowering.entry(q).dims[2],
+                                    .kv_extent = is_paged ? *most_keys : lowering.entry(k).dims[2],
+                                    .block_bits = lowering.read(bits)});
+  }
   AttentionResult result = graph.attention(q_tensor, k_tensor, v_tensor, options);
   if (const auto factors = read_dropout_factors(lowering)) {
     result.output = output_with_factors(lowering, options, *factors, result.lse);

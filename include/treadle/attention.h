@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "treadle/mask.h"
 #include "treadle/tensor.h"
 
 namespace treadle {
@@ -67,6 +68,12 @@ struct AttentionOptions {
   /// the same `total_rows`.
   bool fill_unused_rows = false;
   std::optional<Dropout> dropout = {};
+  /// From `Graph::plan_mask`. It hides keys as the other masks do, and together with them.
+  std::optional<MaskPlan> mask = {};
+  /// Positive. This is HSTU: there is no softmax, and each weight is SiLU(score) / `silu_divisor`.
+  /// Of the steps after the scale, only the masks then apply. There is no LSE, and the backward
+  /// pass does not look at `output` and `lse`.
+  std::optional<double> silu_divisor = {};
 
   // For KV caches, which have no backward pass.
 

@@ -40,6 +40,8 @@ class Graph {
   /// More results of either pass, with an FP8 Q.
   AttentionAmax attention_amax(const AttentionResult& attention);
   GradientAmax gradient_amax(const AttentionGradients& gradients);
+  /// For `AttentionOptions::mask`.
+  MaskPlan plan_mask(const MaskDescription& mask);
   /// float32 (B, Hq, Sq, Skv): 1 for each weight that attention's dropout keeps, and otherwise 0.
   Tensor dropout_mask(const Dropout& dropout, std::vector<std::int64_t> dims);
   /// The arguments of a `ScoreFunction`: the scaled score, and the gradient at the new one. They

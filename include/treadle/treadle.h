@@ -7,6 +7,7 @@
 #include "treadle/delta_rule.h"
 #include "treadle/error.h"
 #include "treadle/graph.h"
+#include "treadle/mask.h"
 #include "treadle/norm.h"
 #include "treadle/plan.h"
 #include "treadle/pointwise.h"

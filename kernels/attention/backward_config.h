@@ -9,6 +9,7 @@
 // Of each pair, the tensor with Dqk columns is called "qk" and the one with Dv columns "v".
 #pragma once
 
+#include "attention/mask_plan.h"
 #include "attention/score_parameters.h"
 #include "tile/scalars.h"
 #include "tile/tile_layout.h"
@@ -31,6 +32,7 @@ struct BackwardConfig {
   /// backward_query_sums.cuh.
   bool sums_queries;
 
+  /// With one, two blocks share an SM.
   int consumers;
   /// Streamed rows in a step.
   int block;
@@ -38,7 +40,11 @@ struct BackwardConfig {
   int held_stages;
   /// The held tiles move on into registers, which halves what the score products read.
   bool held_in_registers;
+  /// A plan needs `device_lengths`, since its tiles differ in cost, and a `block` that divides 128.
+  MaskForm mask = MaskForm::kNone;
 
+  [[nodiscard]] constexpr bool planned() const { return mask != MaskForm::kNone; }
+  [[nodiscard]] constexpr int blocks_per_sm() const { return consumers == 1 ? 2 : 1; }
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
   [[nodiscard]] constexpr int qk_depth() const { return tile::round_up(qk_size, 16); }
   [[nodiscard]] constexpr int v_depth() const { return tile::round_up(v_size, 16); }
@@ -48,8 +54,9 @@ struct BackwardConfig {
     return tile::tile_bytes(64, qk_size) + tile::tile_bytes(64, v_size);
   }
   /// By keys, each stage also has the LSE, delta and dropout key of its queries.
+  [[nodiscard]] constexpr bool streams_statistics() const { return by_keys && !score.silu; }
   [[nodiscard]] constexpr int statistics_bytes() const {
-    return by_keys ? block * (score.dropout ? 16 : 8) : 0;
+    return streams_statistics() ? block * (score.dropout ? 16 : 8) : 0;
   }
 
   /// With `sums_queries`, the two consumers split a block's dQ by queries, or else by columns.
@@ -81,7 +88,7 @@ inline constexpr int kBackwardWorkBytes = 160;
 /// Offsets in bytes.
 struct BackwardSharedLayout {
   int held, qk, v, score_gradients, query_sums, weights, statistics, work, held_rings, qk_ring,
-      v_ring, work_ring, claim_barrier, bytes;
+      v_ring, work_ring, claim_barrier, cell_ring, bytes;
 };
 
 constexpr BackwardSharedLayout shared_layout(const BackwardConfig& config) {
@@ -103,6 +110,7 @@ constexpr BackwardSharedLayout shared_layout(const BackwardConfig& config) {
   at.v_ring = take(config.stages * 16);
   at.work_ring = take(kBackwardWorkStages * 16);
   at.claim_barrier = take(8);
+  at.cell_ring = take(cell_ring_bytes(config.mask, config.consumers));
   return at;
 }
 

@@ -9,6 +9,7 @@
 #include "attention/backward_output.cuh"
 #include "attention/backward_query_sums.cuh"
 #include "attention/backward_shared.cuh"
+#include "attention/cell_mask.cuh"
 #include "attention/mask.cuh"
 #include "attention/rounding.cuh"
 #include "attention/score.cuh"
@@ -25,6 +26,8 @@ class BackwardConsumer {
   static constexpr bool kSumsQueries = kConfig.sums_queries;
   static constexpr bool kFunction = kConfig.score.function.present;
   static constexpr bool kRounds = kConfig.score.rounding.any();
+  static constexpr bool kPlanned = kConfig.planned();
+  static constexpr bool kSilu = kConfig.score.silu;
   using Shared = BackwardShared<kConfig>;
   using Element = typename Shared::Element;
   using Scores = tile::Accumulator<kBlock>;
@@ -45,23 +48,29 @@ class BackwardConsumer {
       const int unmasked_begin = tile::shuffle(work().unmasked[consumer_].begin, 0);
       const int unmasked_end = tile::shuffle(work().unmasked[consumer_].end, 0);
       int column = tile::shuffle(work().last_column, 0);
+      if constexpr (kPlanned) column = cursor_.start(Shared::cell_ring(), consumer_);
       int head = 0;
       if (!finished) start_tile();
 
       for (bool first_step = true, last_step = false; !last_step; first_step = false) {
         const bool last_head = head + 1 == Shared::streamed_heads(parameters_);
-        last_step = finished || (last_head && column == column_begin);
+        last_step = finished ||
+                    (last_head && (kPlanned ? cursor_.is_last(column) : column == column_begin));
         if (finished) {
           run_out();
         } else if constexpr (kTakesWeights) {
           step_on_given_weights(column, head, last_step);
         } else {
-          step(column, head, column < unmasked_begin || column + kBlock > unmasked_end, last_step);
+          const bool masked = kPlanned ? cursor_.is_masked(column)
+                                       : column < unmasked_begin || column + kBlock > unmasked_end;
+          step(column, head, masked, last_step);
         }
         if (first_step && previous_work >= 0) write_gradients(previous_work);
         sums_started_ = !first_step;
         head = last_head ? 0 : head + 1;
-        if (last_head) column -= kBlock;
+        if (last_head)
+          column =
+              kPlanned ? cursor_.next(Shared::cell_ring(), column, consumer_) : column - kBlock;
       }
       if (finished) break;
       if constexpr (kSumsQueries) finish_query_sums();
@@ -98,7 +107,7 @@ class BackwardConsumer {
   }
 
   __forceinline__ void start_tile() {
-    if constexpr (!kByKeys) {
+    if constexpr (!kByKeys && !kSilu) {
       const ThreadRows rows = thread_rows(work());
       const Statistics& statistics = parameters_.statistics;
       policy_.move_to(parameters_.score, work().visibility, work().batch, work().first_head, rows);
@@ -191,6 +200,8 @@ class BackwardConsumer {
                       thread_rows(work()));
     }
 
+    [[maybe_unused]] const auto planned_mask = find_planned_mask(column, masked);
+
     tile::wgmma_wait<kFirst ? 1 : 0>();
     tile::pin(scores);
     policy_.template cap<kBlock>(scores, parameters_.score);
@@ -198,10 +209,12 @@ class BackwardConsumer {
     Scores capped = scores;
     if constexpr (kFunction) function_at(column, head).template apply<kBlock>(scores, capped);
     policy_.template add_terms<kBlock>(scores, parameters_.score, work().visibility, column);
-    if (masked) {
+    if constexpr (kPlanned) {
+      if (masked) planned_mask.apply(scores, hidden_score<kConfig.score>());
+    } else if (masked) {
       RunMask<kBlock>::template of_band<kByKeys>(parameters_.order.band, work().visibility,
                                                  thread_rows(work()), column)
-          .apply(scores, minus_infinity());
+          .apply(scores, hidden_score<kConfig.score>());
     }
     if constexpr (kReadsEarly) lse.read(kEarly, Scores::kCount);
     exponentiate<0, kEarly>(scores, lse);
@@ -227,6 +240,20 @@ class BackwardConsumer {
     }
     previous_ = at_;
     at_.advance();
+  }
+
+  /// Ahead of the wait for the scores, since a plan's detail comes from global memory.
+  [[nodiscard]] __forceinline__ auto find_planned_mask(int column, bool masked) const {
+    if constexpr (kPlanned) {
+      using Mask = CellMask<kConfig.mask, kBlock, kByKeys>;
+      if (!masked) return Mask();
+      return Mask(parameters_.mask.detail, parameters_.order.band, work().visibility,
+                  thread_rows(work()),
+                  {cursor_.detail(Shared::cell_ring()),
+                   cursor_.seen_cells(Shared::cell_ring(), column, consumer_), column});
+    } else {
+      return false;
+    }
   }
 
   __forceinline__ void step_on_given_weights(int column, int head, bool frees_held) {
@@ -255,8 +282,9 @@ class BackwardConsumer {
 #pragma unroll
     for (int i = 0; i < Scores::kCount; ++i) {
       const float weight = weights.values[i];
-      gradients.values[i] = score_gradient(kConfig.score.dropout ? tile::absolute(weight) : weight,
-                                           gradients.values[i], deltas.of(i), weight > 0);
+      gradients.values[i] =
+          score_gradient(kConfig.score.dropout ? tile::absolute(weight) : weight,
+                         gradients.values[i], kSilu ? 0 : deltas.of(i), weight > 0);
     }
     if constexpr (kConfig.hands_over_kept()) function_at(column, head).pull_back(gradients, kept);
     keep_gradients(gradients);
@@ -264,8 +292,10 @@ class BackwardConsumer {
     at_.advance();
   }
 
+  /// With SiLU, `weight` is what `differentiate_silu` leaves, and the result is twice dS.
   [[nodiscard]] __forceinline__ float score_gradient(float weight, float weight_gradient,
                                                      float delta, bool kept) const {
+    if constexpr (kSilu) return tile::multiply_add(weight, weight_gradient, weight_gradient);
     if constexpr (kConfig.score.dropout) {
       weight_gradient = kept ? weight_gradient * parameters_.score.dropout.keep_scale : 0;
     }
@@ -325,14 +355,18 @@ class BackwardConsumer {
   };
 
   template <int kBegin, int kEnd>
-  __forceinline__ void exponentiate(Scores& scores, ColumnValues& columns) const {
+  __forceinline__ void exponentiate(Scores& scores, ColumnValues& columns) {
+    if constexpr (kSilu) {
+      differentiate_silu<kBegin, kEnd, kSecond>(scores, weights_);
+    } else {
 #pragma unroll
-    for (int i = kBegin; i < kEnd; ++i) {
-      const float lse = kByKeys ? columns.of(i) : queries_[Scores::half(i)].lse;
-      float& score = scores.values[i];
-      score = tile::fast_exp2(kConfig.score.natural()
-                                  ? (score - lse) * kLog2E
-                                  : tile::multiply_add(score, parameters_.score.to_log2, -lse));
+      for (int i = kBegin; i < kEnd; ++i) {
+        const float lse = kByKeys ? columns.of(i) : queries_[Scores::half(i)].lse;
+        float& score = scores.values[i];
+        score = tile::fast_exp2(kConfig.score.natural()
+                                    ? (score - lse) * kLog2E
+                                    : tile::multiply_add(score, parameters_.score.to_log2, -lse));
+      }
     }
   }
 
@@ -357,7 +391,7 @@ class BackwardConsumer {
         kept = dropout_[half].keeps(own_column + Scores::column(i), dropout.threshold);
       }
       if constexpr (kFirst) {
-        const float delta = kByKeys ? deltas.of(i) : queries_[half].delta;
+        const float delta = kConfig.streams_statistics() ? deltas.of(i) : queries_[half].delta;
         gradients.values[i] = score_gradient(weights.values[i], gradients.values[i], delta, kept);
       } else {
         // dS is linear in the weight, so the cap's slope can go with it. Its sign says if it is
@@ -380,7 +414,7 @@ class BackwardConsumer {
     }
     if constexpr (kGivesWeights) handover_.give(gradients, capped);
     if constexpr (kFirst) keep_gradients(gradients);
-    if constexpr (kSecond) {
+    if constexpr (kSecond && !kSilu) {
       if constexpr (kRounds) rounding_.round_weights(weights, rows, work().visibility.rows);
       tile::convert<kBlock>(weights_, weights);
     }
@@ -404,7 +438,7 @@ class BackwardConsumer {
       tile::pin(second_);
       write_gradient<Element, kByKeys>(
           parameters_.second, tile, tile.second_start, tile.second_rows, rows, second_,
-          kConfig.score.dropout ? parameters_.score.dropout.keep_scale : 1);
+          output_scale<kConfig.score>(parameters_.score, tile.batch, tile.first_head));
     }
     tile::sync_warp();
     release(Shared::work_ring().empty({work_stage}));
@@ -418,7 +452,9 @@ class BackwardConsumer {
   static constexpr int kEarly = Scores::kCount / 16 * 8;
   /// Where there are registers for it, the columns' statistics are read well before their use: the
   /// score products take nearly all of shared memory's bandwidth, and other reads wait.
-  static constexpr bool kReadsEarly = kByKeys && kBlock <= 64 && kConfig.tile_registers() <= 192;
+  static constexpr bool kReadsEarly = kConfig.streams_statistics() && kBlock <= 64 &&
+                                      kConfig.tile_registers() <= 192 &&
+                                      !(kPlanned && kSumsQueries);
 
   const BackwardParameters& parameters_;
   const int warp_;
@@ -429,6 +465,7 @@ class BackwardConsumer {
   typename Shared::HeldRing::Position held_at_;
   /// This step's stage of both streamed tensors, and the previous step's.
   typename Shared::StreamRing::Position at_, previous_;
+  typename Shared::template Cursor<true> cursor_;
 
   Handover<kConfig> handover_;
   QuerySummer<kConfig> summer_{warp_};

@@ -10,8 +10,9 @@
 
 namespace treadle::attention {
 
-/// Calls `fill(work, column, head, position)` for each step.
-template <BackwardConfig kConfig, bool kWholeWarp, class Fill>
+/// Calls `fill(work, column, head, position)` for each step. Under a plan, the one caller with
+/// `kClaims` also tells the scheduler when to claim the next tile.
+template <BackwardConfig kConfig, bool kWholeWarp, bool kClaims = false, class Fill>
 __forceinline__ void for_each_step(const BackwardParameters& parameters,
                                    typename BackwardShared<kConfig>::StreamRing ring, Fill fill) {
   using Shared = BackwardShared<kConfig>;
@@ -22,15 +23,30 @@ __forceinline__ void for_each_step(const BackwardParameters& parameters,
   typename Shared::StreamRing::Position at;
   once([&] { ring.pass(at); });
   at.advance();
+  [[maybe_unused]] typename Shared::template Cursor<kWholeWarp> cursor;
   for (typename Shared::WorkRing::Position work_at;; work_at.advance()) {
     Shared::work_ring().wait_full(work_at);
     const BackwardWork& work = Shared::work(work_at.stage);
     if (work.finished) return;
-#pragma unroll 1
-    for (int column = work.last_column; column >= work.column_begin; column -= kConfig.block) {
+    const auto fill_block = [&](int column) {
 #pragma unroll 1
       for (int head = 0; head < Shared::streamed_heads(parameters); ++head, at.advance()) {
         fill(work, column, head, at);
+      }
+    };
+    if constexpr (kConfig.planned()) {
+#pragma unroll 1
+      for (int column = cursor.start(Shared::cell_ring()); column >= 0;
+           column = cursor.next(Shared::cell_ring(), column)) {
+        if (kClaims && cursor.nears_end(column, Shared::streamed_heads(parameters))) {
+          tile::mbarrier_arrive(Shared::claim_barrier());
+        }
+        fill_block(column);
+      }
+    } else {
+#pragma unroll 1
+      for (int column = work.last_column; column >= work.column_begin; column -= kConfig.block) {
+        fill_block(column);
       }
     }
     once([&] { tile::mbarrier_arrive(Shared::work_ring().empty(work_at)); });
@@ -45,9 +61,9 @@ __forceinline__ void stream_tensor(const BackwardParameters& parameters, Tile st
   const tile::TensorMap& map = kValues ? parameters.streamed_v_map : parameters.streamed_qk_map;
   const TensorRows& rows = kValues ? parameters.streamed_v : parameters.streamed_qk;
   tile::prefetch_tensor_map(map);
-  for_each_step<kConfig, false>(
+  for_each_step<kConfig, false, !kValues>(
       parameters, ring, [&](const auto& work, int column, int head, auto at) {
-        if constexpr (kConfig.device_lengths && !kValues) {
+        if constexpr (kConfig.device_lengths && !kConfig.planned() && !kValues) {
           const int heads = Shared::streamed_heads(parameters);
           const int steps_left =
               (column - work.column_begin) / kConfig.block * heads + heads - 1 - head;

@@ -171,6 +171,7 @@ struct BackwardParameters {
   /// they are streamed in turn.
   i32 unit_heads, pack_shift;
   u32 heads_per_k, heads_per_v;
+  PlannedMask mask;
 };
 
 inline constexpr int kRowThreads = 256;
@@ -188,6 +189,12 @@ struct StatisticsParameters {
   Statistics statistics;
   QuerySums query_sums;
   TileOrder<PassSequence> order;
+};
+
+struct ClearingParameters {
+  float* sums;
+  /// A multiple of 4.
+  i64 count;
 };
 
 struct QuerySumsParameters {

@@ -85,6 +85,16 @@ __forceinline__ void write_statistics(const StatisticsParameters& p) {
   });
 }
 
+/// In place of `write_statistics`, where the weights have none.
+__forceinline__ void clear_query_sums(const ClearingParameters& p) {
+  tile::wait_for_previous_grid();
+  tile::allow_next_grid();
+  for (i64 i = i64{tile::block_index()} * kRowThreads + tile::thread_index(); i < p.count / 4;
+       i += i64{tile::block_count()} * kRowThreads) {
+    reinterpret_cast<Four*>(p.sums)[i] = {};
+  }
+}
+
 __forceinline__ u32 pack_as(Scalar element, float low, float high) {
   return element == Scalar::kFloat16 ? tile::pack<tile::Float16>(low, high)
                                      : tile::pack<tile::BFloat16>(low, high);

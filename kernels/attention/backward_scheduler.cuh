@@ -18,11 +18,22 @@ class BackwardScheduler {
     tile::allow_next_grid();
     TileSource<kConfig.device_lengths> tiles;
     typename Shared::WorkRing::Position work_at;
+    [[maybe_unused]] tile::RingPosition<kCellStages> cells_at;
     for (typename Shared::HeldRing::Position held_at;; work_at.advance(), held_at.advance()) {
       Shared::work_ring().sleep_until_empty(work_at);
       const Next next = tiles.next(parameters.order, 1, Shared::claim_barrier());
-      if (tile::elect_one()) {
-        describe(parameters, next, Shared::work(work_at.stage));
+      BackwardWork& work = Shared::work(work_at.stage);
+      if constexpr (kConfig.planned()) {
+        if (tile::elect_one()) describe_planned(parameters, next, work);
+        tile::sync_warp();
+        CellWalk<kConfig.block, kConfig.consumers, PlannedWork> walk({parameters, work});
+        walk.announce(Shared::work_ring().full(work_at), work.column_end);
+        walk.send(Shared::cell_ring(), cells_at, walk.kEarlyWords);
+        if (next.finished) return;
+        load_held(parameters, held_part_of(work), held_at);
+        walk.send(Shared::cell_ring(), cells_at);
+      } else if (tile::elect_one()) {
+        describe(parameters, next, work);
         tile::mbarrier_arrive(Shared::work_ring().full(work_at));
         if (!next.finished) load_held(parameters, next, held_at);
       }
@@ -87,6 +98,56 @@ class BackwardScheduler {
     }
   }
 
+  /// The `Tile` of a CellWalk.
+  struct PlannedWork {
+    const BackwardParameters& p;
+    const BackwardWork& work;
+
+    [[nodiscard]] __forceinline__ int head() const {
+      return p.mask.query_heads.divide(work.first_head);
+    }
+    [[nodiscard]] __forceinline__ CellRows cells() const {
+      return p.mask.cells.of(work.batch, head(), work.planned.first_row);
+    }
+    [[nodiscard]] __forceinline__ DetailStart detail() const {
+      return p.mask.detail.start(work.batch, head(), work.planned.first_query);
+    }
+    [[nodiscard]] __forceinline__ ColumnRange columns() const {
+      return {work.column_begin, work.column_end};
+    }
+    [[nodiscard]] __forceinline__ ConsumerRows rows(int consumer) const {
+      const int first =
+          work.first_token + (64 * Shared::row_group(consumer) >> Shared::pack_shift(p));
+      return {first < work.visibility.rows ? first : -1, work.unmasked[consumer]};
+    }
+  };
+
+  /// Leaves what `load_held` needs in `work`, so that it need not outlive the walk in registers.
+  static __forceinline__ void describe_planned(const BackwardParameters& p, const Next& next,
+                                               BackwardWork& work) {
+    work.planned.held_qk_start = next.sequence.held_qk_start;
+    work.planned.held_v_start = next.sequence.held_v_start;
+    work.planned.unit = next.unit;
+    work.planned.rank = kConfig.by_keys ? next.rank : next.reverse_rank;
+    describe(p, next, work);
+    work.planned.first_query = packed_start(p.mask.q_offsets, work.batch);
+    work.planned.first_row =
+        packed_start(kConfig.by_keys ? p.mask.kv_offsets : p.mask.q_offsets, work.batch);
+  }
+
+  static __forceinline__ Next held_part_of(const BackwardWork& work) {
+    const auto& kept = work.planned;
+    return {{.held_qk_start = kept.held_qk_start,
+             .held_v_start = kept.held_v_start,
+             .rows = work.visibility.rows},
+            kept.unit,
+            kept.rank,
+            kept.rank};
+  }
+
+  /// Under a plan the whole warp waits in `load_held`, or the compiler takes the walk to diverge.
+  static __forceinline__ bool sends() { return !kConfig.planned() || tile::elect_one(); }
+
   static __forceinline__ void load_held(const BackwardParameters& p, const Next& next,
                                         typename Shared::HeldRing::Position at) {
     const int head = next.unit * p.unit_heads;
@@ -112,6 +173,7 @@ class BackwardScheduler {
     if constexpr (kConfig.held_stages == 1 && !kConfig.held_in_registers) {
 #pragma unroll 1
       for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
+        if (!sends()) continue;
         for_each_box(consumer, [](const tile::TensorMap& map, const auto& box, u32 /*to*/) {
           tile::tma_prefetch(map, box);
         });
@@ -122,10 +184,14 @@ class BackwardScheduler {
       const u32 full = Shared::held_ring(consumer).full(at);
       Shared::held_ring(consumer).sleep_until_empty(at);
       const int own_bytes = consumer == 0 ? Shared::HeldQk::kBytes : Shared::HeldV::kBytes;
-      tile::mbarrier_arrive_expecting(full, kConfig.split_roles ? own_bytes : kConfig.held_bytes());
-      for_each_box(consumer, [full](const tile::TensorMap& map, const auto& box, u32 to) {
-        tile::tma_load(to, map, box, full);
-      });
+      if (sends()) {
+        tile::mbarrier_arrive_expecting(full,
+                                        kConfig.split_roles ? own_bytes : kConfig.held_bytes());
+        for_each_box(consumer, [full](const tile::TensorMap& map, const auto& box, u32 to) {
+          tile::tma_load(to, map, box, full);
+        });
+      }
+      if constexpr (kConfig.planned()) tile::sync_warp();
     }
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/backward_parameters.h"
+#include "attention/cell_walk.cuh"
 #include "attention/values.cuh"
 #include "tile/pipeline.cuh"
 #include "tile/tile.cuh"
@@ -11,6 +12,7 @@ namespace treadle::attention {
 /// One tile, as the scheduler describes it to the other warps.
 struct alignas(16) BackwardWork {
   /// Blocks of columns are visited from `last_column` down to `column_begin`. There is always one.
+  /// Under a plan they come through the ring of cells instead.
   i32 column_begin, last_column, column_end;
   /// Set in the work that follows the last tile. It has no rows, and lets the pipeline run out.
   i32 finished;
@@ -23,6 +25,13 @@ struct alignas(16) BackwardWork {
   i64 part_row;
   /// For each consumer, the columns that all of its rows see.
   ColumnRange unmasked[3];
+  /// What the scheduler needs while it walks a plan, and has no registers for.
+  struct {
+    i64 held_qk_start, held_v_start;
+    i32 unit, rank;
+    /// Where a packed sequence's queries start, and its rows.
+    i32 first_query, first_row;
+  } planned;
 };
 static_assert(sizeof(BackwardWork) <= kBackwardWorkBytes);
 
@@ -36,6 +45,8 @@ struct BackwardShared {
   using HeldRing = tile::Ring<kConfig.held_stages>;
   using StreamRing = tile::Ring<kConfig.stages>;
   using WorkRing = tile::Ring<kBackwardWorkStages>;
+  template <bool kWholeWarp>
+  using Cursor = CellCursor<kConfig.block, kConfig.consumers, kWholeWarp>;
   static constexpr BackwardSharedLayout kAt = shared_layout(kConfig);
 
   /// The columns of a stage, ordered so that four of a thread's are adjacent.
@@ -80,6 +91,9 @@ struct BackwardShared {
   static __forceinline__ StreamRing v_ring() { return {address(kAt.v_ring)}; }
   static __forceinline__ WorkRing work_ring() { return {address(kAt.work_ring)}; }
   static __forceinline__ u32 claim_barrier() { return address(kAt.claim_barrier); }
+  static __forceinline__ CellRing<kConfig.consumers> cell_ring() {
+    return {{address(kAt.cell_ring)}};
+  }
 
   static __forceinline__ int pack_shift(const BackwardParameters& parameters) {
     return kConfig.by_keys ? 0 : parameters.pack_shift;
@@ -91,13 +105,14 @@ struct BackwardShared {
 
   static __forceinline__ void initialise() {
     constexpr int kConsumerWarps = 4 * kConfig.consumers;
-    constexpr int kStatisticsWarps = kConfig.by_keys ? 1 : 0;
+    constexpr int kStatisticsWarps = kConfig.streams_statistics() ? 1 : 0;
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       held_ring(consumer).initialise(kConfig.sums_queries ? kConsumerWarps : 4);
     }
     qk_ring().initialise(kConsumerWarps, 1 + kStatisticsWarps);
     v_ring().initialise(kConsumerWarps);
     work_ring().initialise(kConsumerWarps + 2 + kStatisticsWarps);
+    if constexpr (kConfig.planned()) cell_ring().initialise(kConsumerWarps + 2 + kStatisticsWarps);
     tile::mbarrier_init(claim_barrier(), 1);
     tile::fence_mbarrier_init();
   }

@@ -14,8 +14,10 @@
 //   held      scheduler's TMA                the four warps of the consumer that owns the ring
 //   qk        loader's TMA, and warp 3       each consumer warp
 //   v         loader's TMA                   each consumer warp
+//   cells     scheduler, under a plan        each loader; each consumer warp: cell_walk.cuh
 //
-// Registers: 40 + 2 x 232, 24 + 2 x 240 or 32 + 3 x 160. Shared memory: backward_config.h.
+// Registers: 40 + 2 x 232, 24 + 2 x 240, 32 + 3 x 160 or twice 32 + 224.
+// Shared memory: backward_config.h.
 #pragma once
 
 #include "attention/backward_consumer.cuh"
@@ -28,10 +30,13 @@ namespace treadle::attention {
 template <BackwardConfig kConfig>
 __forceinline__ void backward_sm90(const BackwardParameters& parameters) {
   using Shared = BackwardShared<kConfig>;
+  constexpr int kEachOfTwo = kConfig.tile_registers() > 200 ? 240 : 232;
   constexpr int kConsumerRegisters =
-      kConfig.consumers == 3 ? 160 : (kConfig.tile_registers() > 200 ? 240 : 232);
-  constexpr int kProducerRegisters = tile::spare_registers(kConfig.consumers, kConsumerRegisters);
+      kConfig.consumers == 2 ? kEachOfTwo : (kConfig.consumers == 3 ? 160 : 224);
+  constexpr int kProducerRegisters =
+      tile::spare_registers(kConfig.consumers, kConsumerRegisters, kConfig.blocks_per_sm());
   static_assert(kProducerRegisters >= 24 && kConfig.block % 16 == 0);
+  static_assert(!kConfig.planned() || kConfig.device_lengths);
 
   const int warp = tile::warp_index();
   if (warp == 0 && tile::elect_one()) Shared::initialise();
@@ -45,7 +50,7 @@ __forceinline__ void backward_sm90(const BackwardParameters& parameters) {
       if (tile::elect_one()) stream_tensor<kConfig, false>(parameters, Shared::streamed_qk());
     } else if (warp == 2) {
       if (tile::elect_one()) stream_tensor<kConfig, true>(parameters, Shared::streamed_v());
-    } else if constexpr (kConfig.by_keys) {
+    } else if constexpr (kConfig.streams_statistics()) {
       stream_statistics<kConfig>(parameters);
     }
   } else {

@@ -80,6 +80,7 @@ struct Partial {
     const i32 head = rows.first_head + parameters.shares.group.remainder(row);
     RowResult result = {sum == 0 ? 0 : tile::fast_reciprocal(sum),
                         peak * (kNatural ? 1 : kLn2) + tile::fast_log2(sum) * kLn2};
+    if constexpr (kConfig.score.silu) result = SiluWeights::finish(0);
     const float bare_lse = result.lse;
     if (score.sinks.data != nullptr) result = with_sink(result, head_value(score.sinks, 0, head));
     result.normaliser *= output_scale<kConfig.score>(score, rows.batch, head);

@@ -150,7 +150,7 @@ class TeamWarp {
     policy_.template add_terms<kBlock>(scores, score, visibility_, key);
     if (masked) {
       RunMask<kBlock>::template of_band<false>(parameters_.band, visibility_, rows_, key)
-          .apply(scores, minus_infinity());
+          .apply(scores, hidden_score<kConfig.score>());
     }
     float rescale[2];
     softmax_.template raise_peak<kBlock>(scores, score.to_log2, rescale);
@@ -185,7 +185,7 @@ class TeamWarp {
   ScorePolicy<kConfig.score, kBlock> policy_;
   DropoutRow dropout_[2];
   typename Products::Queries q_;
-  Softmax<kConfig.score.natural()> softmax_;
+  Normaliser<kConfig.score> softmax_;
   typename Products::Output output_ = {};
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/cache_rows.h"
+#include "attention/mask_plan.h"
 #include "attention/score_parameters.h"
 #include "attention_fp8/parameters.h"
 #include "tile/scalars.h"
@@ -20,7 +21,7 @@ struct ForwardConfig {
   bool device_lengths;
   Loader loader;
 
-  /// Warpgroups of 64 query rows each.
+  /// Warpgroups of 64 query rows each. With one, two blocks share an SM.
   int consumers;
   /// Keys in a block.
   int key_block;
@@ -37,7 +38,12 @@ struct ForwardConfig {
   bool multicast;
   /// Only for the kernel of attention_fp8/, which shares this one's producers.
   Float8Config float8 = {};
+  /// A plan needs `device_lengths`, since its tiles differ in cost, and a `key_block` that divides
+  /// 128.
+  MaskForm mask = MaskForm::kNone;
 
+  [[nodiscard]] constexpr bool planned() const { return mask != MaskForm::kNone; }
+  [[nodiscard]] constexpr int blocks_per_sm() const { return consumers == 1 ? 2 : 1; }
   [[nodiscard]] constexpr bool all_float8() const { return is_float8(score.element); }
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + (all_float8() ? 2 : 1)); }
   /// Tiles and tensor maps count in 16 bits, so they hold FP8 in pairs.
@@ -55,7 +61,8 @@ inline constexpr int kWorkBytes = 128;
 
 /// Offsets in bytes.
 struct ForwardSharedLayout {
-  int q, k, v, output, work, q_rings, k_ring, v_ring, work_ring, claim_barrier, ready_ring, bytes;
+  int q, k, v, output, work, q_rings, k_ring, v_ring, work_ring, claim_barrier, ready_ring,
+      cell_ring, bytes;
 };
 
 constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
@@ -73,6 +80,7 @@ constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
   at.work_ring = take(kWorkStages * 16);
   at.claim_barrier = take(8);
   at.ready_ring = take(config.all_float8() ? config.kv_stages * 16 : 0);
+  at.cell_ring = take(cell_ring_bytes(config.mask, config.consumers));
   return at;
 }
 

@@ -9,6 +9,7 @@
 // a quarter of the time to compile, so a tile's first step shares its code with the masked ones.
 #pragma once
 
+#include "attention/cell_mask.cuh"
 #include "attention/forward_output.cuh"
 #include "attention/forward_shared.cuh"
 #include "attention/mask.cuh"
@@ -22,6 +23,7 @@ template <ForwardConfig kConfig>
 class Consumer {
   static constexpr int kBlock = kConfig.key_block;
   static constexpr int kWidthStep = kConfig.width_step;
+  static constexpr bool kPlanned = kConfig.planned();
   using Shared = ForwardShared<kConfig>;
   using Element = typename Shared::Element;
   using Writer = OutputWriter<kConfig>;
@@ -46,7 +48,7 @@ class Consumer {
 #pragma unroll 1
         do {
           run_inner_step();
-        } while (key_ >= unmasked_.begin);
+        } while (kPlanned ? key_ >= 0 && !masked() : key_ >= unmasked_.begin);
       }
       rescale_output();
       first = key_ < key_begin_;
@@ -72,7 +74,21 @@ class Consumer {
   }
 
   [[nodiscard]] __forceinline__ bool masked() const {
+    if constexpr (kPlanned) return cursor_.is_masked(key_);
     return key_ < unmasked_.begin || key_ + kBlock > unmasked_.end;
+  }
+
+  __forceinline__ void next_block() {
+    if constexpr (kPlanned) {
+      key_ = cursor_.next(Shared::cell_ring(), key_, consumer_);
+    } else {
+      key_ -= kBlock;
+    }
+    kv_at_.advance();
+  }
+
+  [[nodiscard]] __forceinline__ u32 seen_cells() const {
+    return cursor_.seen_cells(Shared::cell_ring(), key_, consumer_);
   }
 
   __forceinline__ void start_tile() {
@@ -81,8 +97,13 @@ class Consumer {
     finished_ = tile::shuffle(work().finished, 0) != 0;
     last_width_ = tile::shuffle(share().last_width, 0);
     unmasked_ = {tile::shuffle(share().unmasked.begin, 0), tile::shuffle(share().unmasked.end, 0)};
-    key_ = tile::shuffle(work().last_key, 0);
-    key_begin_ = finished_ ? -1 : tile::shuffle(work().key_begin, 0);
+    if constexpr (kPlanned) {
+      key_ = cursor_.start(Shared::cell_ring(), consumer_);
+      last_width_ = (tile::shuffle(seen_cells(), 0) & 2) == 0 ? kCell : 2 * kCell;
+    } else {
+      key_ = tile::shuffle(work().last_key, 0);
+      key_begin_ = finished_ ? -1 : tile::shuffle(work().key_begin, 0);
+    }
     if (finished_) return;
 
     const ThreadRows rows = thread_rows();
@@ -136,11 +157,10 @@ class Consumer {
       writer.finish(softmax_);
       softmax_ = {};
     }
-    const RunMask<kWidth> mask = find_mask<kWidth>();
-    issue_values();
+    const auto mask = issue_values_and_find_mask<kWidth>(masked);
     tile::wgmma_wait<1>();
     start_softmax<kWidth>(scores, [&] {
-      if (masked) mask.apply(scores, minus_infinity());
+      if (masked) mask.apply(scores, hidden_score<kConfig.score>());
     });
     wait_for_values();
     output_started_ = !first;
@@ -169,7 +189,7 @@ class Consumer {
 
   /// Keeps up with the rings where the warpgroup has no rows.
   __forceinline__ void skip_tile() {
-    for (; key_ >= key_begin_; key_ -= kBlock, kv_at_.advance()) {
+    for (; key_ >= key_begin_; next_block()) {
       Shared::k_ring().wait_full(kv_at_);
       Shared::v_ring().wait_full(kv_at_);
       turns_.wait();
@@ -182,7 +202,8 @@ class Consumer {
   __forceinline__ void release_keys() const {
     release_in_cluster(Shared::k_ring().empty(kv_at_));
     if constexpr (!kConfig.q_in_registers) {
-      release(Shared::q_ring(consumer_).empty(q_at_), key_ == key_begin_);
+      const bool is_last = kPlanned ? cursor_.is_last(key_) && !finished_ : key_ == key_begin_;
+      release(Shared::q_ring(consumer_).empty(q_at_), is_last);
     }
   }
 
@@ -218,10 +239,22 @@ class Consumer {
     release_in_cluster(Shared::v_ring().empty(kv_at_));
   }
 
+  /// A plan's detail comes from global memory, which P V should not wait for.
   template <int kWidth>
-  [[nodiscard]] __forceinline__ RunMask<kWidth> find_mask() const {
-    return RunMask<kWidth>::template of_band<false>(parameters_.order.band, work().visibility,
-                                                    thread_rows(), key_);
+  [[nodiscard]] __forceinline__ auto issue_values_and_find_mask(bool masked) {
+    const Band& band = parameters_.order.band;
+    if constexpr (kPlanned) {
+      using Mask = CellMask<kConfig.mask, kWidth, false>;
+      issue_values();
+      if (!masked) return Mask();
+      return Mask(parameters_.mask.detail, band, work().visibility, thread_rows(),
+                  {cursor_.detail(Shared::cell_ring()), seen_cells(), key_});
+    } else {
+      const auto mask =
+          RunMask<kWidth>::template of_band<false>(band, work().visibility, thread_rows(), key_);
+      issue_values();
+      return mask;
+    }
   }
 
   /// The part that leaves P's registers alone, and so can run under P V.
@@ -241,7 +274,9 @@ class Consumer {
     softmax_.template exponentiate<kWidth, 0, tile::lesser(kConfig.overlap, kWidth / 2)>(
         scores, parameters_.score.to_log2);
     // This holds the exponentials too, which the sums depend on.
-    for (float& sum : softmax_.sum) tile::pin(sum);
+    if constexpr (!kConfig.score.silu) {
+      for (float& sum : softmax_.sum) tile::pin(sum);
+    }
   }
 
   template <int kWidth>
@@ -254,14 +289,15 @@ class Consumer {
     // P V always runs at full width.
     if constexpr (kWidth < kBlock) weights_ = {};
     tile::convert<kWidth>(weights_, scores);
-    key_ -= kBlock;
-    kv_at_.advance();
+    next_block();
   }
 
   __forceinline__ void rescale_output() {
-    if (!tile::any_lane(rescale_[0] != 1 || rescale_[1] != 1)) return;
+    if constexpr (!kConfig.score.silu) {
+      if (!tile::any_lane(rescale_[0] != 1 || rescale_[1] != 1)) return;
 #pragma unroll
-    for (int i = 0; i < output_.kCount; ++i) output_.values[i] *= rescale_[output_.half(i)];
+      for (int i = 0; i < output_.kCount; ++i) output_.values[i] *= rescale_[output_.half(i)];
+    }
   }
 
   __forceinline__ void finish_previous_tile() {
@@ -293,18 +329,19 @@ class Consumer {
   typename Shared::QRing::Position q_at_;
   typename Shared::KvRing::Position kv_at_;
   int previous_stage_ = kWorkStages;
-  /// The first key of this step's block, and of the tile's final one.
+  /// The first key of this step's block, and of the tile's final one; under a plan, 0.
   int key_ = 0;
   int key_begin_ = 0;
   /// Copies from the tile's Work.
   int last_width_ = 0;
   ColumnRange unmasked_ = {};
   bool finished_ = false;
+  typename Shared::template Cursor<true> cursor_;
 
   ScorePolicy<kConfig.score, kBlock> policy_;
   DropoutRow dropout_[2];
   ForwardRounding rounding_;
-  Softmax<kConfig.score.natural()> softmax_;
+  Normaliser<kConfig.score> softmax_;
   float rescale_[2] = {1, 1};
   tile::RegisterTile<Element, kConfig.qk_depth()> q_ = {};
   /// P of the previous step, which is still to be multiplied by V.

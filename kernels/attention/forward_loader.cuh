@@ -36,15 +36,14 @@ class Stream {
       move_to(work);
       arrive(Shared::work_ring().empty(work_at));
 
+      if constexpr (kConfig.planned()) {
+        load_planned(stages);
+      } else {
 #pragma unroll 1
-      for (int key = last_key; key >= key_begin; key -= kBlock, at_.advance()) {
-        if (kConfig.device_lengths && !kValues && key == claim_key) arrive(Shared::claim_barrier());
-        if constexpr (kConfig.loader == Loader::kBlocks) {
-          load_block(stages[at_.stage], key);
-        } else if constexpr (kConfig.loader == Loader::kPages) {
-          load_pages(stages[at_.stage], key);
-        } else {
-          load_rows(stages[at_.stage], key);
+        for (int key = last_key; key >= key_begin; key -= kBlock, at_.advance()) {
+          if (kConfig.device_lengths && !kValues && key == claim_key)
+            arrive(Shared::claim_barrier());
+          load(stages[at_.stage], key);
         }
       }
     }
@@ -91,6 +90,27 @@ class Stream {
   /// Keys past the end stand for the last one, so that the table is read only where it is in use.
   [[nodiscard]] __forceinline__ int row_of(int key) const {
     return tile::greater(first_row_ + tile::lesser(key, key_end_ - 1), 0);
+  }
+
+  template <class Tile>
+  __forceinline__ void load_planned(Tile stages) {
+#pragma unroll 1
+    for (int key = cursor_.start(Shared::cell_ring()); key >= 0;
+         key = cursor_.next(Shared::cell_ring(), key), at_.advance()) {
+      if (!kValues && cursor_.nears_end(key)) arrive(Shared::claim_barrier());
+      load(stages[at_.stage], key);
+    }
+  }
+
+  template <class Tile>
+  __forceinline__ void load(Tile stage, int key) const {
+    if constexpr (kConfig.loader == Loader::kBlocks) {
+      load_block(stage, key);
+    } else if constexpr (kConfig.loader == Loader::kPages) {
+      load_pages(stage, key);
+    } else {
+      load_rows(stage, key);
+    }
   }
 
   template <class Tile>
@@ -165,6 +185,7 @@ class Stream {
   int key_end_ = 0;
   int batch_ = 0;
   int first_row_ = 0;
+  typename Shared::template Cursor<!kOneLane> cursor_;
 };
 
 }  // namespace treadle::attention

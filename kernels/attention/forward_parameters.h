@@ -34,6 +34,7 @@ struct ForwardParameters {
 
   TermArrays terms;
   Float8Parameters float8;
+  PlannedMask mask;
 };
 
 struct ForwardTableParameters {

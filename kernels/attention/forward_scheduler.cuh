@@ -49,6 +49,41 @@ __forceinline__ void describe_work(const ForwardParameters& parameters,
   }
 }
 
+/// The `Tile` of a CellWalk.
+struct PlannedWork {
+  const PlannedMask& mask;
+  const Work& work;
+  i32 first_query;
+
+  [[nodiscard]] __forceinline__ int head() const {
+    return mask.query_heads.divide(work.first_head);
+  }
+  [[nodiscard]] __forceinline__ CellRows cells() const {
+    return mask.cells.of(work.batch, head(), first_query);
+  }
+  [[nodiscard]] __forceinline__ DetailStart detail() const {
+    return mask.detail.start(work.batch, head(), first_query);
+  }
+  [[nodiscard]] __forceinline__ ColumnRange columns() const {
+    return {work.key_begin, work.key_end};
+  }
+  [[nodiscard]] __forceinline__ ConsumerRows rows(int consumer) const {
+    const Share& share = work.shares[consumer];
+    return {share.unmasked.end < 0 ? -1 : share.first_token, share.unmasked};
+  }
+};
+
+/// Nothing without a plan.
+template <ForwardConfig kConfig>
+__forceinline__ auto walk_of(const PlannedMask& mask, const Work& work) {
+  if constexpr (kConfig.planned()) {
+    return CellWalk<kConfig.key_block, kConfig.consumers, PlannedWork>(
+        {mask, work, packed_start(mask.q_offsets, work.batch)});
+  } else {
+    return false;
+  }
+}
+
 template <ForwardConfig kConfig>
 __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
   using Shared = ForwardShared<kConfig>;
@@ -56,6 +91,7 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
   TileSource<kConfig.device_lengths> tiles;
   typename Shared::WorkRing::Position work_at;
   typename Shared::QRing::Position q_at;
+  [[maybe_unused]] tile::RingPosition<kCellStages> cells_at;
   for (;; work_at.advance(), q_at.advance()) {
     Shared::work_ring().sleep_until_empty(work_at);
     const NextTile<Sequence> next =
@@ -63,9 +99,14 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
     Work& work = Shared::work(work_at.stage);
     if (tile::elect_one()) {
       describe_work<kConfig>(parameters, next, work);
-      tile::mbarrier_arrive(Shared::work_ring().full(work_at));
+      if constexpr (!kConfig.planned()) tile::mbarrier_arrive(Shared::work_ring().full(work_at));
     }
     tile::sync_warp();
+    [[maybe_unused]] auto walk = walk_of<kConfig>(parameters.mask, work);
+    if constexpr (kConfig.planned()) {
+      walk.announce(Shared::work_ring().full(work_at), work.key_end);
+      walk.send(Shared::cell_ring(), cells_at, walk.kEarlyWords);
+    }
     if (next.finished) return;
 
     const i64 q_start =
@@ -94,6 +135,7 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
       }
       tile::sync_warp();
     }
+    if constexpr (kConfig.planned()) walk.send(Shared::cell_ring(), cells_at);
   }
 }
 

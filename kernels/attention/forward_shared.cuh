@@ -1,6 +1,7 @@
 // The shared memory of the sm90 forward kernel, through which its roles talk.
 #pragma once
 
+#include "attention/cell_walk.cuh"
 #include "attention/forward_parameters.h"
 #include "attention/values.cuh"
 #include "tile/pipeline.cuh"
@@ -19,7 +20,8 @@ struct alignas(16) Share {
 
 /// One tile, as the scheduler describes it to the other warps.
 struct alignas(16) Work {
-  /// Blocks of keys are visited from `last_key` down to `key_begin`. There is always one.
+  /// Blocks of keys are visited from `last_key` down to `key_begin`. There is always one. Under a
+  /// plan they come through the ring of cells instead.
   i32 key_begin, last_key, key_end;
   /// Set in the work that follows the last tile. It has no rows, and lets the pipeline run out.
   i32 finished;
@@ -42,6 +44,8 @@ struct ForwardShared {
   using QRing = tile::Ring<kConfig.q_stages>;
   using KvRing = tile::Ring<kConfig.kv_stages>;
   using WorkRing = tile::Ring<kWorkStages>;
+  template <bool kWholeWarp>
+  using Cursor = CellCursor<kConfig.key_block, kConfig.consumers, kWholeWarp>;
   static constexpr ForwardSharedLayout kAt = shared_layout(kConfig);
 
   static __forceinline__ u32 address(int offset) {
@@ -66,6 +70,9 @@ struct ForwardShared {
   static __forceinline__ KvRing v_ring() { return {address(kAt.v_ring)}; }
   static __forceinline__ WorkRing work_ring() { return {address(kAt.work_ring)}; }
   static __forceinline__ u32 claim_barrier() { return address(kAt.claim_barrier); }
+  static __forceinline__ CellRing<kConfig.consumers> cell_ring() {
+    return {{address(kAt.cell_ring)}};
+  }
 
   static __forceinline__ int cluster(const ForwardParameters& parameters) {
     return kConfig.multicast ? parameters.cluster : 1;
@@ -87,6 +94,7 @@ struct ForwardShared {
     k_ring().initialise(kConsumerWarps * cluster(parameters));
     v_ring().initialise(kConsumerWarps * cluster(parameters));
     work_ring().initialise(kConfig.threads() / 32 - 2);
+    if constexpr (kConfig.planned()) cell_ring().initialise(kConsumerWarps + 2);
     tile::mbarrier_init(claim_barrier(), 1);
     tile::fence_mbarrier_init();
     work(kWorkStages) = {};

@@ -12,8 +12,10 @@
 //   work   scheduler         both loaders; each consumer warp, once it has written O
 //   Q      scheduler's TMA   the four warps of the consumer that owns the ring
 //   K, V   its loader        each consumer warp of the cluster
+//   cells  scheduler         both loaders; each consumer warp. Only under a plan: cell_walk.cuh
 //
-// Registers: 24, 40 or 56 + 2 x 240, 232 or 224; or 32 + 3 x 160. Shared memory: forward_config.h.
+// Registers: 24, 40 or 56 + 2 x 240, 232 or 224; 32 + 3 x 160; or twice 40 + 216.
+// Shared memory: forward_config.h.
 #pragma once
 
 #include "attention/forward_consumer.cuh"
@@ -26,13 +28,17 @@ namespace treadle::attention {
 template <ForwardConfig kConfig>
 __forceinline__ void forward_sm90(const ForwardParameters& parameters) {
   using Shared = ForwardShared<kConfig>;
-  constexpr bool kWide = kConfig.v_size > 192 && !kConfig.multicast && kConfig.score.plain();
+  constexpr bool kWide =
+      kConfig.v_size > 192 && !kConfig.multicast && kConfig.score.plain() && !kConfig.planned();
   constexpr int kEachOfTwo = kConfig.loader == Loader::kRows ? 224 : (kWide ? 240 : 232);
-  constexpr int kConsumerRegisters = kConfig.consumers == 3 ? 160 : kEachOfTwo;
-  constexpr int kProducerRegisters = tile::spare_registers(kConfig.consumers, kConsumerRegisters);
+  constexpr int kConsumerRegisters =
+      kConfig.consumers == 2 ? kEachOfTwo : (kConfig.consumers == 3 ? 160 : 216);
+  constexpr int kProducerRegisters =
+      tile::spare_registers(kConfig.consumers, kConsumerRegisters, kConfig.blocks_per_sm());
   static_assert(kProducerRegisters >= 24);
   static_assert(kConfig.key_block % 16 == 0 && kConfig.width_step % 16 == 0);
   static_assert(!(kConfig.multicast && kConfig.device_lengths), "a cluster cannot share a claim");
+  static_assert(!kConfig.planned() || kConfig.device_lengths);
 
   const int warp = tile::warp_index();
   if (warp == 0 && tile::elect_one()) {

@@ -3,6 +3,7 @@
 
 #include "attention/band.h"
 #include "attention/score_parameters.h"
+#include "attention/silu.cuh"
 #include "attention/softmax.cuh"
 #include "attention/values.cuh"
 
@@ -55,6 +56,7 @@ __forceinline__ void drop_weights(tile::Accumulator<kBlock>& weights, const Drop
 /// What O is multiplied by, besides the softmax's normaliser.
 template <ScoreConfig kConfig>
 __forceinline__ float output_scale(const ScoreParameters& parameters, int batch, int head) {
+  if constexpr (kConfig.silu) return parameters.scale;
   const float kept = kConfig.dropout ? parameters.dropout.keep_scale : 1;
   return is_float8(kConfig.cache) ? kept * parameters.v_descale.at(batch, head) : kept;
 }
@@ -97,12 +99,17 @@ class ScorePolicy {
   /// With an FP8 cache, after `move_to`: one more factor that a row's raw scores lack.
   __forceinline__ void descale_row(int half, float factor) { descale_[half] *= factor; }
 
-  /// Descales, and leaves tanh of the scaled scores if there is a soft cap.
+  /// Descales, and leaves tanh of the scaled scores if there is a soft cap, or their halves for
+  /// SiLU.
   template <int kWidth>
   __forceinline__ void cap(Scores& scores, const ScoreParameters& parameters) const {
     if constexpr (is_float8(kConfig.cache)) {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) scores.values[i] *= descale_[Scores::half(i)];
+    }
+    if constexpr (kConfig.silu) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) scores.values[i] *= parameters.before_cap;
     }
     if constexpr (kConfig.softcap) {
 #pragma unroll

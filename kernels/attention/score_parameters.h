@@ -49,6 +49,8 @@ struct ScoreConfig {
   bool positive_scale;
   FunctionConfig function = {};
   RoundingConfig rounding = {};
+  /// The weights are those of silu.cuh. None of the above then applies.
+  bool silu = false;
 
   [[nodiscard]] constexpr bool additive_bias() const {
     return bias != Scalar::kNone && bias != Scalar::kBool;
@@ -103,7 +105,8 @@ struct RoundingParameters {
 
 struct ScoreParameters {
   /// Raw scores are multiplied by `before_cap` on their way into tanh, and then by `scale` if the
-  /// configuration scales early. `to_log2` brings the result into base 2.
+  /// configuration scales early. `to_log2` brings the result into base 2. With SiLU, `scale` is
+  /// what the weights lack.
   float before_cap, scale, to_log2;
   i32 heads;
   Bias bias;

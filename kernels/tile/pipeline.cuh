@@ -70,9 +70,10 @@ struct Ring {
   }
 };
 
-/// What the launch leaves for a block's producer warpgroup once each consumer has `each`.
-constexpr int spare_registers(int consumers, int each) {
-  return 512 / (consumers + 1) / 8 * 8 * (consumers + 1) - consumers * each;
+/// What the launch leaves for a block's producer warpgroup once each consumer has `each`, with
+/// `blocks` on an SM.
+constexpr int spare_registers(int consumers, int each, int blocks = 1) {
+  return 512 / blocks / (consumers + 1) / 8 * 8 * (consumers + 1) - consumers * each;
 }
 
 /// Makes `kGroups` warpgroups take turns, so that one's products run under the others' arithmetic.
@@ -84,9 +85,11 @@ struct Turns {
   __forceinline__ void open() const {
     if (group == kGroups - 1) pass();
   }
-  __forceinline__ void wait() const { named_barrier_sync(1 + group, 256); }
+  __forceinline__ void wait() const {
+    if constexpr (kGroups > 1) named_barrier_sync(1 + group, 256);
+  }
   __forceinline__ void pass() const {
-    named_barrier_arrive(group == kGroups - 1 ? 1 : 2 + group, 256);
+    if constexpr (kGroups > 1) named_barrier_arrive(group == kGroups - 1 ? 1 : 2 + group, 256);
   }
   /// Takes up the turn that the last group has passed to nobody.
   __forceinline__ void close() const {

@@ -38,8 +38,8 @@ void describe_backward(const Request& request, Graph& graph, Description& tensor
   const AttentionBackwardInputs inputs = {.q = tensors[kQ],
                                           .k = tensors[kK],
                                           .v = tensors[kV],
-                                          .output = tensors.input(kOut),
-                                          .lse = tensors.input(kLse),
+                                          .output = tensors.optional_input(kOut).value_or(Tensor{}),
+                                          .lse = tensors.optional_input(kLse).value_or(Tensor{}),
                                           .output_gradient = tensors.input(kGradOut),
                                           .lse_gradient = tensors.optional_input(kGradLse),
                                           .deterministic = request.deterministic,
@@ -71,13 +71,15 @@ nb::object backward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& o
                     nb::handle grad_sinks, nb::handle stream) {
   AttentionCall call(q, k, v, options, stream);
   call.follow_library_determinism();
-  call.input(kOut, out, call.out_spec("out"));
-  call.input(kLse, lse, call.lse_spec("lse"));
+  if (!call.request().options.silu_divisor) {
+    call.input(kOut, out, call.out_spec("out"));
+    call.input(kLse, lse, call.lse_spec("lse"));
+  }
   call.input(kGradOut, grad_out, call.out_spec("grad_out"));
   if (!grad_lse.is_none()) call.input(kGradLse, grad_lse, call.lse_spec("grad_lse"));
 
   const auto& arrays = call.request().arrays;
-  const DataType type = arrays[kOut]->type;
+  const DataType type = arrays[kGradOut]->type;
   call.result(kGradQ, grad_q, sequence_gradient_spec("grad_q", *arrays[kQ], type));
   call.result(kGradK, grad_k, sequence_gradient_spec("grad_k", *arrays[kK], type));
   call.result(kGradV, grad_v, sequence_gradient_spec("grad_v", *arrays[kV], type));

@@ -12,9 +12,9 @@
 namespace treadle::python::attention {
 namespace {
 
-/// The fields of `treadle._options.Options`. It starts with the arrays from kBias to kOutAmax.
+/// The fields of `treadle._options.Options`. It starts with the arrays from kBias to kMaskBits.
 enum Field : std::uint8_t {
-  kRngState = kOutAmax - kBias + 1,
+  kRngState = kMaskBits - kBias + 1,
   kLayout,
   kScale,
   kCausal,
@@ -29,15 +29,18 @@ enum Field : std::uint8_t {
   kMaxQLength,
   kOutDtype,
   kSimulateNvfp4,
+  kMaskBlock,
+  kSiluDivisor,
   kScoreProgram,
   kScoreArrays,
   kFieldCount
 };
 
 constexpr std::array<const char*, kRngState> kOptionalArrayNames = {
-    "bias",       "sinks",      "alibi_slopes", "q_lengths", "kv_lengths", "q_offsets",
-    "kv_offsets", "page_table", "v_page_table", "kv_starts", "k_descale",  "v_descale",
-    "q_descale",  "qv",         "out_scale",    "out_amax"};
+    "bias",           "sinks",      "alibi_slopes", "q_lengths", "kv_lengths",      "q_offsets",
+    "kv_offsets",     "page_table", "v_page_table", "kv_starts", "k_descale",       "v_descale",
+    "q_descale",      "qv",         "out_scale",    "out_amax",  "mask_by_queries", "mask_by_keys",
+    "mask_intervals", "mask_bits"};
 
 /// Where a caller's array has the graph's head and row dims. A packed array has no batch dim.
 struct Axes {
@@ -105,6 +108,11 @@ void check_all_is_used(const Request& request) {
     throw InvalidArgument(
         "kv_offsets is given with page_table, but pages are not packed; pass kv_lengths instead");
   }
+  for (const Role role : {kMaskByKeys, kMaskIntervals, kMaskBits}) {
+    if (request.arrays[role] == nullptr || request.arrays[kMaskByQueries] != nullptr) continue;
+    throw InvalidArgument(std::string(request.arrays[role]->name) +
+                          " is given without the rest of its plan");
+  }
   if (request.max_q_length && request.arrays[kQOffsets] == nullptr) {
     throw InvalidArgument("max_q_length is " + std::to_string(*request.max_q_length) +
                           ", but must be None without q_offsets, since q's shape then gives it");
@@ -156,11 +164,13 @@ Request scalars_of(const nb::tuple& options) {
                   .softcap = to_optional_number(field(options, kSoftcap), "softcap"),
                   .fill_unused_rows = true,
                   .dropout = dropout_of(field(options, kDropout)),
+                  .silu_divisor = to_optional_number(field(options, kSiluDivisor), "divisor"),
                   .batch_invariant = to_bool(field(options, kBatchInvariant), "batch_invariant"),
                   .output_type = out_type_of(field(options, kOutDtype)),
                   .simulate_nvfp4 = to_bool(field(options, kSimulateNvfp4), "simulate_nvfp4")},
       .deterministic = to_bool(field(options, kDeterministic), "deterministic"),
       .max_q_length = max_q_length_of(field(options, kMaxQLength)),
+      .mask_block = to_optional_integer(field(options, kMaskBlock), "mask_block").value_or(0),
       .score_program = to_optional_text(field(options, kScoreProgram), "score_program")};
 }
 
@@ -181,6 +191,10 @@ Description::Description(const Request& request, Graph& graph)
   add_descale(kKDescale, kK, options_.k_descale, options_.k_block_scales);
   add_descale(kVDescale, kV, options_.v_descale, options_.v_block_scales);
   options_.output_scale = optional_input(kOutScale);
+  if (const auto map = optional_input(kMaskByQueries)) {
+    options_.mask = {*map, optional_input(kMaskByKeys), optional_input(kMaskIntervals),
+                     optional_input(kMaskBits), request.mask_block};
+  }
   if (const Array* bias = request.arrays[kBias];
       options_.v_page_table && bias != nullptr && bias->rank() > 0 && bias->dims.back() != 1) {
     options_.max_kv_length = bias->dims.back();
@@ -398,7 +412,7 @@ void AttentionCall::run(std::string_view operation, Pass pass) {
           options.window_left, options.window_right, options.softcap,
           options.dropout ? options.dropout->probability : 0.0, request_.deterministic,
           options.batch_invariant, request_.max_q_length, request_.score_program,
-          options.output_type, options.simulate_nvfp4);
+          options.output_type, options.simulate_nvfp4, request_.mask_block, options.silu_divisor);
   call_.run(operation, std::move(key), request_.arrays, engine_, [&](Graph& graph) {
     Description description(request_, graph);
     pass(request_, graph, description);

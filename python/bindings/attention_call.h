@@ -36,6 +36,10 @@ enum Role : std::uint8_t {
   kQv,
   kOutScale,
   kOutAmax,
+  kMaskByQueries,
+  kMaskByKeys,
+  kMaskIntervals,
+  kMaskBits,
   kSeed,
   kOffset,
   kOut,
@@ -60,6 +64,7 @@ struct Request {
   AttentionOptions options;
   bool deterministic = false;
   std::optional<std::int64_t> max_q_length;
+  std::int64_t mask_block = 0;
   /// Empty if there is no score function.
   std::string_view score_program = {};
 };

@@ -18,6 +18,7 @@
 #include "graph.h"
 #include "grouped_matmul.h"
 #include "lmsd.h"
+#include "mask.h"
 #include "matmul.h"
 #include "moe.h"
 #include "norm.h"
@@ -90,6 +91,7 @@ NB_MODULE(_core, module) {
   treadle::python::bind_graph(module);
   treadle::python::bind_attention(module);
   treadle::python::bind_sparse_attention(module);
+  treadle::python::bind_mask(module);
   treadle::python::bind_rowwise(module);
   treadle::python::bind_norm(module);
   treadle::python::bind_lmsd(module);

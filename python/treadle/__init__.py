@@ -14,7 +14,9 @@ from treadle._causal_conv import (
 )
 from treadle._delta_rule import Transition, delta_rule, delta_rule_transition
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
+from treadle._hstu import hstu_attention, hstu_attention_backward
 from treadle._lmsd import lmsd
+from treadle._mask import MaskPlan
 from treadle._matmul import gated_mlp, matmul
 from treadle._merge import merge_attention
 from treadle._moe import grouped_matmul, moe
@@ -35,6 +37,7 @@ __all__ = [
     "Error",
     "Gradients",
     "InvalidArgumentError",
+    "MaskPlan",
     "Quantized",
     "SparseStatistics",
     "Transition",
@@ -56,6 +59,8 @@ __all__ = [
     "flash_attn2",
     "gated_mlp",
     "grouped_matmul",
+    "hstu_attention",
+    "hstu_attention_backward",
     "indexer_loss",
     "indexer_scores",
     "indexer_top_k",

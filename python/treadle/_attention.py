@@ -8,6 +8,7 @@ from typing import Any, Literal
 from treadle import _core
 from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array, use_stream
+from treadle._mask import MaskPlan, with_mask
 from treadle._options import DROPOUT, Options, Parts, check_window, cut, type_name
 from treadle._score_function import NO_SCORE_FUNCTION, ScoreMod, trace
 
@@ -37,6 +38,7 @@ def attention(
     diagonal: Literal["bottom_right", "top_left"] = "bottom_right",
     window: tuple[int | None, int | None] = (None, None),
     softcap: float | None = None,
+    mask: MaskPlan | None = None,
     score_mod: ScoreMod | None = None,
     score_mod_gradient: ScoreMod | None = None,
     q_lengths: Array | None = None,
@@ -92,6 +94,8 @@ def attention(
         diagonal: Query i's diagonal is key i + kv_length - q_length, or with "top_left" key i.
         window: The visible keys left and right of the diagonal, not counting it. None means all.
         softcap: Scores become softcap * tanh(score / softcap).
+        mask: Hides keys, as `causal` and `window` do and together with them. The blocks that it
+            hides cost nothing. A packed plan brings its own offsets.
         score_mod: A function of (score, b, h, q_idx, kv_idx) that gives the new score. It is traced
             and compiled into the kernels. The tensors that it reads get no gradient.
         score_mod_gradient: A function of (grad, score, b, h, q_idx, kv_idx) that gives the gradient
@@ -151,13 +155,16 @@ def attention(
     program, arrays = NO_SCORE_FUNCTION
     if score_mod is not None or score_mod_gradient is not None:
         program, arrays = trace(q, score_mod, score_mod_gradient)
-    options = (
+    options: tuple[Any, ...] = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
         page_table, v_page_table, kv_starts, k_descale, v_descale, q_descale, qv, out_scale,
-        out_amax, rng_state, layout, scale, causal, diagonal, window[0], window[1], softcap,
-        dropout, deterministic, engine, batch_invariant, max_q_length,
-        None if out_dtype is None else type_name(out_dtype), simulate_nvfp4, program, arrays,
+        out_amax, None, None, None, None, rng_state, layout, scale, causal, diagonal,
+        window[0], window[1], softcap, dropout, deterministic, engine, batch_invariant,
+        max_q_length, None if out_dtype is None else type_name(out_dtype), simulate_nvfp4,
+        0, None, program, arrays,
     )  # fmt: skip
+    if mask is not None:
+        options = with_mask(Options(*options), mask, q, k, stream)
     if stream is None:
         return attend(q, k, v, options, return_lse, out, lse)
     with use_stream(q, stream):
@@ -217,6 +224,7 @@ def attention_backward(
     diagonal: Literal["bottom_right", "top_left"] = "bottom_right",
     window: tuple[int | None, int | None] = (None, None),
     softcap: float | None = None,
+    mask: MaskPlan | None = None,
     score_mod: ScoreMod | None = None,
     score_mod_gradient: ScoreMod | None = None,
     q_lengths: Array | None = None,
@@ -271,12 +279,15 @@ def attention_backward(
         program, arrays = trace(q, score_mod, score_mod_gradient)
     q_type, out_type = (str(type_name(getattr(array, "dtype", None))) for array in (q, out))
     out_dtype = "float16" if q_type.startswith("float8") and out_type == "float16" else None
-    options = (
+    options: tuple[Any, ...] = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
-        None, None, None, k_descale, v_descale, q_descale, None, None, None, rng_state,
+        None, None, None, k_descale, v_descale, q_descale, None, None, None,
+        None, None, None, None, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
-        engine, False, max_q_length, out_dtype, simulate_nvfp4, program, arrays,
+        engine, False, max_q_length, out_dtype, simulate_nvfp4, 0, None, program, arrays,
     )  # fmt: skip
+    if mask is not None:
+        options = with_mask(Options(*options), mask, q, k, stream)
     arguments = (q, k, v, options, out, lse, grad_out, grad_lse, bias_gradient, sinks_gradient)
     buffers = (grad_q, grad_k, grad_v, grad_bias, grad_sinks)
     with contextlib.nullcontext() if stream is None else use_stream(q, stream):

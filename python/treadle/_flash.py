@@ -21,6 +21,19 @@ def options(window_size: tuple[int, int], softcap: float, **others: Any) -> Opti
     return Options(window_left=window[0], window_right=window[1], softcap=softcap or None, **others)
 
 
+def chunked(options: Options, chunk: int, q: Any, k: Any) -> Options:
+    """Return the options with a mask plan for `attention_chunk`, unless that is 0."""
+    if type(chunk) is not int or chunk < 0:
+        raise InvalidArgumentError(
+            f"attention_chunk is {chunk!r}, but must be an integer, 0 or more"
+        )
+    if chunk == 0:
+        return options
+    import treadle.torch._mask as masks
+
+    return masks.with_chunks(options, chunk, q, k)
+
+
 def stacked_parts(name: str, array: Any, *outer_dims: str) -> Parts:
     """Return where the arrays lie that are stacked in "qkv" or "kv"."""
     count, shape = len(name), tuple(array.shape)
@@ -47,6 +60,7 @@ def attend_to_cache(
     cache_rows: Any,
     new_offsets: Any = None,
     positions: Any = None,
+    chunk: int = 0,
 ) -> Any:
     """Serve `flash_attn_with_kvcache`: one launch that appends if there is a k, then attention."""
     _check_companions(
@@ -78,7 +92,11 @@ def attend_to_cache(
         if cos is not None:
             rotary = {"cos": cos, "sin": sin, "interleaved": interleaved, "positions": positions}
             rotary |= {"q": q, "q_offsets": offsets}
-            is_masked = options.causal or (options.window_left, options.window_right) != (None,) * 2
+            is_masked = (
+                chunk
+                or options.causal
+                or (options.window_left, options.window_right) != (None,) * 2
+            )
             if not is_masked:
                 # FlashAttention then puts every query at the position of the first.
                 first = (lengths if positions is None else positions)[:, None]
@@ -90,7 +108,7 @@ def attend_to_cache(
         )  # fmt: skip
         lengths, q = appended if rotary else (appended, q)
     options = options._replace(kv_lengths=lengths, page_table=table)
-    return attend(q, k_cache, v_cache, options, return_lse)
+    return attend(q, k_cache, v_cache, chunked(options, chunk, q, k_cache), return_lse)
 
 
 _COMPANIONS = (

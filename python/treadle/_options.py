@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from treadle._errors import InvalidArgumentError
 
 # The options start with this many arrays.
-ARRAY_COUNT = 17
+ARRAY_COUNT = 21
 
 # The indices at which q, k and v, or only k and v, lie in one array.
 Parts = tuple[tuple[Any, ...], ...]
@@ -30,6 +30,11 @@ class Options(NamedTuple):
     qv: Any = None
     out_scale: Any = None
     out_amax: Any = None
+    # The arrays of a `MaskPlan`.
+    mask_by_queries: Any = None
+    mask_by_keys: Any = None
+    mask_intervals: Any = None
+    mask_bits: Any = None
     rng_state: Any = None
     layout: str = "bshd"
     scale: float | None = None
@@ -46,6 +51,8 @@ class Options(NamedTuple):
     # The name of a type.
     out_dtype: str | None = None
     simulate_nvfp4: bool = False
+    mask_block: int = 0
+    silu_divisor: float | None = None
     # A traced score function, and the arrays that it reads.
     score_program: str | None = None
     score_arrays: Any = ()

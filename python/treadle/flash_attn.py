@@ -6,7 +6,7 @@ from treadle import _flash
 from treadle._attention import attend, attend_fused
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._frameworks import Array
-from treadle._options import Parts
+from treadle._options import Parts, cut
 
 __all__ = [
     "flash_attn_func",
@@ -40,12 +40,12 @@ def flash_attn_func(
     Returns out, or with `return_attn_probs` (out, lse), where lse is (batch, heads, rows).
     FP8 inputs give bfloat16. `num_splits` and `pack_gqa` are hints that Treadle does not need.
     """
-    _refuse_unserved(attention_chunk, sm_margin)
+    _refuse_unserved(sm_margin)
     options = _flash.options(
         window_size, softcap, scale=softmax_scale, causal=causal, deterministic=deterministic,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, qv=qv,
     )  # fmt: skip
-    return attend(q, k, v, options, return_attn_probs)
+    return attend(q, k, v, _flash.chunked(options, attention_chunk, q, k), return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -68,12 +68,15 @@ def flash_attn_qkvpacked_func(
     qkv is (batch, rows, 3, heads, size), or (batch, rows, heads, size) with `num_heads_q` query
     heads, then the key heads, then as many value heads.
     """
-    _refuse_unserved(attention_chunk, sm_margin)
+    _refuse_unserved(sm_margin)
     options = _flash.options(
         window_size, softcap, scale=softmax_scale, causal=causal, deterministic=deterministic,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
     )  # fmt: skip
-    return attend_fused(None, qkv, _parts(qkv, num_heads_q), options, return_attn_probs)
+    parts = _parts(qkv, num_heads_q)
+    if attention_chunk:
+        options = _flash.chunked(options, attention_chunk, *cut(None, qkv, parts)[:2])
+    return attend_fused(None, qkv, parts, options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -106,7 +109,7 @@ def flash_attn_varlen_func(
     lse is (heads, tokens). Lengths are read on the device, so `max_seqlen_q` and `max_seqlen_k`
     are not needed.
     """
-    _refuse_unserved(attention_chunk, sm_margin)
+    _refuse_unserved(sm_margin)
     options = _flash.options(
         window_size,
         softcap,
@@ -122,7 +125,7 @@ def flash_attn_varlen_func(
         k_descale=k_descale,
         v_descale=v_descale,
     )
-    return attend(q, k, v, options, return_attn_probs)
+    return attend(q, k, v, _flash.chunked(options, attention_chunk, q, k), return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -163,7 +166,7 @@ def flash_attn_with_kvcache(
     `num_splits=1` makes the result batch-invariant. Any other count, `scheduler_metadata` and
     `pack_gqa` are hints that Treadle does not need.
     """
-    _refuse_unserved(attention_chunk, sm_margin)
+    _refuse_unserved(sm_margin)
     options = _flash.options(
         window_size,
         softcap,
@@ -182,7 +185,7 @@ def flash_attn_with_kvcache(
     return _flash.attend_to_cache(
         q, k_cache, v_cache, options, return_softmax_lse, k=k, v=v, cos=rotary_cos, sin=rotary_sin,
         interleaved=rotary_interleaved, lengths=cache_seqlens, cache_rows=cache_batch_idx,
-        new_offsets=cu_seqlens_k_new, positions=rotary_seqlens,
+        new_offsets=cu_seqlens_k_new, positions=rotary_seqlens, chunk=attention_chunk,
     )  # fmt: skip
 
 
@@ -199,7 +202,6 @@ def _parts(qkv: Any, q_heads: int | None) -> Parts:
     return tuple((..., slice(starts[i], starts[i + 1]), slice(None)) for i in range(3))
 
 
-def _refuse_unserved(attention_chunk: int, sm_margin: int) -> None:
-    for name, count in (("attention_chunk", attention_chunk), ("sm_margin", sm_margin)):
-        if count != 0:
-            raise UnsupportedError(f"{name} is {count!r}, but only 0 is supported")
+def _refuse_unserved(sm_margin: int) -> None:
+    if sm_margin != 0:
+        raise UnsupportedError(f"sm_margin is {sm_margin!r}, but only 0 is supported")

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -49,6 +50,22 @@ struct BlockScaleOperand : Operand {
   bool along_sequence = false;
 };
 
+/// A validated mask plan. Each tensor has rank 4: (B or 1, heads, rows, items).
+struct MaskOperands {
+  Operand by_queries;
+  /// Only in a backward pass.
+  std::optional<Operand> by_keys;
+  /// The intervals or the bits.
+  std::optional<Operand> detail;
+  bool has_bits = false;
+  /// Whether the rows are those of a packed batch. Q, or K, is then ragged and counts tokens.
+  bool packed_queries = false, packed_keys = false;
+  std::int64_t block_size = 0;
+
+  /// They divide the query heads.
+  [[nodiscard]] std::int64_t heads() const { return by_queries.dims[1]; }
+};
+
 inline constexpr int kMostScoreSteps = 256;
 inline constexpr int kMostScoreTensors = 8;
 inline constexpr int kMostScoreHostScalars = 16;
@@ -91,6 +108,9 @@ struct AttentionProblem {
   std::optional<std::int64_t> window_left, window_right;
   bool fill_unused_rows = false;
   std::optional<DropoutOperands> dropout;
+  std::optional<MaskOperands> mask;
+  /// With it there is no LSE, bias, ALiBi, sink, soft cap, score function, dropout or FP8.
+  std::optional<double> silu_divisor;
 
   /// Skv if K or V is paged. No table holds fewer rows, and it is 0 if a pool is empty.
   std::optional<std::int64_t> paged_extent;
@@ -125,12 +145,18 @@ struct AttentionProblem {
   [[nodiscard]] std::int64_t kv_extent() const { return paged_extent.value_or(k.dims[2]); }
   [[nodiscard]] std::int64_t qk_size() const { return q.dims[3]; }
   [[nodiscard]] std::int64_t v_size() const { return v.dims[3]; }
+  /// Query heads in a row that share their head of K, of V and of the mask plan.
+  [[nodiscard]] std::int64_t sharing_heads() const {
+    const std::int64_t of_cache = std::gcd(heads() / k.dims[1], heads() / v.dims[1]);
+    return mask ? std::gcd(of_cache, heads() / mask->heads()) : of_cache;
+  }
 };
 
 struct AttentionBackwardProblem {
   static constexpr std::string_view kName = "attention backward";
 
   /// Its `output` and `lse` are inputs here, and `lse` is present. Its `fill_unused_rows` is false.
+  /// With `silu_divisor` it has no `lse`, and its `output` is `output_gradient`.
   AttentionProblem forward;
   SequenceOperand output_gradient;
   std::optional<SequenceOperand> lse_gradient;

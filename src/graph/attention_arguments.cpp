@@ -6,6 +6,7 @@
 
 #include "graph/attention_cache.h"
 #include "graph/attention_precision.h"
+#include "graph/mask_node.h"
 #include "graph/score_function.h"
 #include "support/text.h"
 
@@ -153,6 +154,28 @@ DropoutOperands dropout_operands(TensorTable& tensors, const Dropout& dropout) {
           index_scalar(argument_of(tensors, dropout.offset, "dropout's offset"))};
 }
 
+double silu_divisor_of(double divisor, const AttentionOptions& options,
+                       const AttentionProblem& problem) {
+  if (!(divisor > 0 && std::isfinite(divisor) && std::isfinite(static_cast<float>(1 / divisor)))) {
+    refuse("silu_divisor is ", divisor, "; it must be positive and finite, or unset for a softmax");
+  }
+  const std::pair<const char*, bool> others[] = {
+      {"bias", problem.bias.has_value()},
+      {"alibi_slopes", problem.alibi_slopes.has_value()},
+      {"sinks", problem.sinks.has_value()},
+      {"softcap", problem.softcap.has_value()},
+      {"a score function", problem.score_function.has_value()},
+      {"dropout", problem.dropout.has_value()},
+      {"FP8", is_float8(problem.k.type)},
+      {"simulate_nvfp4", options.simulate_nvfp4},
+      {"qv", options.qv.has_value()}};
+  for (const auto& [name, is_used] : others) {
+    if (is_used)
+      throw Unsupported(support::concat("SiLU weights do not go with ", name, "; leave one out"));
+  }
+  return divisor;
+}
+
 }  // namespace
 
 std::vector<TensorUse> tensors_of(Tensor q, Tensor k, Tensor v, const AttentionOptions& options) {
@@ -168,6 +191,7 @@ std::vector<TensorUse> tensors_of(Tensor q, Tensor k, Tensor v, const AttentionO
     uses.push_back({"dropout's seed", options.dropout->seed});
     uses.push_back({"dropout's offset", options.dropout->offset});
   }
+  if (options.mask) add_uses(uses, *options.mask);
   std::ranges::copy(cache_tensors_of(options), std::back_inserter(uses));
   std::ranges::copy(precision_tensors_of(options), std::back_inserter(uses));
   return uses;
@@ -208,6 +232,10 @@ AttentionProblem resolve_arguments(TensorTable& tensors, Tensor q_tensor, Tensor
     problem.score_function = resolve_score_function(tensors, *options.score_function, problem);
   }
   if (drops_weights(options)) problem.dropout = dropout_operands(tensors, *options.dropout);
+  if (options.mask) problem.mask = resolve_mask(tensors, *options.mask, problem);
+  if (const auto divisor = options.silu_divisor) {
+    problem.silu_divisor = silu_divisor_of(*divisor, options, problem);
+  }
   resolve_precision(tensors, options, problem);
   return problem;
 }

@@ -4,6 +4,7 @@
 #include "graph/attention_cache.h"
 #include "graph/attention_node.h"
 #include "graph/attention_precision.h"
+#include "graph/mask_node.h"
 #include "graph/results.h"
 #include "graph/score_function.h"
 #include "support/text.h"
@@ -63,6 +64,11 @@ void resolve_forward_results(const AttentionBackwardInputs& inputs, TensorTable&
     return forward_result(tensors, tensor, role, score_type(forward),
                           {forward.batch(), forward.heads(), forward.q_extent()});
   };
+  if (forward.silu_divisor) {
+    if (inputs.lse_gradient) refuse("SiLU weights have no LSE; leave lse_gradient unset");
+    forward.output = problem.output_gradient = like_output(inputs.output_gradient, kOutputGradient);
+    return;
+  }
   forward.output = like_output(inputs.output, kOutput);
   forward.lse = like_lse(inputs.lse, kLse);
   problem.output_gradient = like_output(inputs.output_gradient, kOutputGradient);
@@ -118,9 +124,11 @@ AttentionBackwardNode add_attention_backward(TensorTable& tensors,
                                              const AttentionBackwardInputs& inputs,
                                              const AttentionOptions& options) {
   std::vector<TensorUse> uses = tensors_of(inputs.q, inputs.k, inputs.v, options);
-  uses.insert(uses.end(), {{kOutput.tensor, inputs.output},
-                           {kLse.tensor, inputs.lse},
-                           {kOutputGradient.tensor, inputs.output_gradient},
+  if (!options.silu_divisor) {
+    uses.insert(uses.end(), {{kOutput.tensor, inputs.output}, {kLse.tensor, inputs.lse}});
+  }
+  if (options.mask) uses.push_back({"the mask's map by keys", options.mask->by_keys});
+  uses.insert(uses.end(), {{kOutputGradient.tensor, inputs.output_gradient},
                            {kLseGradient.tensor, inputs.lse_gradient}});
   for (const TensorUse& use : precision_tensors_of(inputs)) uses.push_back(use);
   mark_as_read(tensors, uses);
@@ -150,6 +158,7 @@ AttentionBackwardProblem validate(const AttentionBackwardNode& node, TensorTable
   AttentionBackwardProblem problem;
   problem.forward = resolve_arguments(tensors, inputs.q, inputs.k, inputs.v, options);
   problem.deterministic = inputs.deterministic;
+  if (options.mask) resolve_map_by_keys(tensors, *options.mask, problem.forward);
   resolve_forward_results(inputs, tensors, problem);
   infer_sequence_gradients(node, tensors, problem);
   resolve_gradient_scaling(tensors, inputs, amax, problem);

@@ -5,6 +5,7 @@
 #include "graph/attention_arguments.h"
 #include "graph/attention_cache.h"
 #include "graph/attention_precision.h"
+#include "graph/mask_node.h"
 #include "graph/results.h"
 #include "graph/score_function.h"
 #include "support/text.h"
@@ -113,6 +114,7 @@ AttentionProblem validate(const AttentionNode& node, TensorTable& tensors) {
   AttentionProblem problem = resolve_arguments(tensors, node.q, node.k, node.v, node.options);
   problem.batch_invariant = node.options.batch_invariant;
   infer_results(node, tensors, problem);
+  if (problem.silu_divisor && problem.lse) refuse("SiLU weights have no LSE; leave it unused");
   resolve_output_scaling(tensors, node.options, node.amax, problem);
   return problem;
 }
@@ -136,6 +138,7 @@ std::vector<OperandUse> operands_of(const AttentionProblem& problem) {
     uses.push_back({"dropout's offset", &problem.dropout->offset});
   }
   if (problem.score_function) add_uses(uses, *problem.score_function);
+  if (problem.mask) add_uses(uses, *problem.mask);
   add_cache_uses(uses, problem);
   add_precision_uses(uses, problem);
   return uses;

@@ -135,6 +135,10 @@ GradientAmax Graph::gradient_amax(const AttentionGradients& gradients) {
   refuse("gradient_amax needs what Graph::attention_backward returned");
 }
 
+MaskPlan Graph::plan_mask(const MaskDescription& mask) {
+  return state().add(graph::add_mask_plan(state().tensors, mask));
+}
+
 Tensor Graph::dropout_mask(const Dropout& dropout, std::vector<std::int64_t> dims) {
   return state().add(graph::add_dropout_mask(state().tensors, dropout, std::move(dims)));
 }

@@ -14,6 +14,7 @@
 #include "graph/dropout_mask_node.h"
 #include "graph/fusible_node.h"
 #include "graph/grouped_reduce_node.h"
+#include "graph/mask_node.h"
 #include "graph/matmul_node.h"
 #include "graph/merge_node.h"
 #include "graph/norm_node.h"
@@ -41,8 +42,8 @@ struct OperationList {
 };
 
 using Operations =
-    OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, AppendNode, MergeNode,
-                  DeltaRuleNode, DeltaRuleBackwardNode, CausalConvNode, MatmulNode,
+    OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, MaskNode, AppendNode,
+                  MergeNode, DeltaRuleNode, DeltaRuleBackwardNode, CausalConvNode, MatmulNode,
                   GroupedReduceNode, TopKNode, SortNode, CombineNode, QuantizeNode, DequantizeNode,
                   AllGatherNode, SparseAttentionNode, SelectionNode>;
 

@@ -7,6 +7,7 @@
 #include "engines/all_gather/engines.h"
 #include "engines/causal_conv/engines.h"
 #include "engines/delta_rule/engines.h"
+#include "engines/mask_plan/engines.h"
 #include "engines/quantization/engines.h"
 #include "engines/selection/engines.h"
 #include "engines/sparse_attention/engines.h"

@@ -43,6 +43,9 @@ struct Variant {
   bool softmax_terms = false;
   /// What the weights are rounded to. With FP8, so are the score gradients.
   std::optional<DataType> rounding = {};
+  bool silu = false;
+  /// Of a mask plan: its lists' block size, or 0 for intervals.
+  std::optional<std::int64_t> mask_block = {};
   double scale = 1;
   /// The head size of the quick sample.
   int size = 128;
@@ -71,6 +74,9 @@ constexpr Variant kVariants[] = {
     {.name = "SoftmaxTerms", .lengths = true, .sinks = true, .softmax_terms = true},
     {.name = "Float8", .rounding = DataType::kFloat8E4M3},
     {.name = "Nvfp4", .rounding = DataType::kFloat4E2M1, .rare = true},
+    {.name = "Intervals", .mask_block = 0},
+    {.name = "BlocksOf64", .mask_block = 64},
+    {.name = "Silu", .lengths = true, .silu = true},
     {.name = "Everything",
      .window = 256,
      .bias = DataType::kFloat32,
@@ -108,6 +114,13 @@ graph::AttentionBackwardProblem problem_of(const Variant& variant, int qk_size, 
   if (variant.sinks) forward.sinks.emplace();
   if (variant.dropout) forward.dropout.emplace();
   if (variant.softmax_terms) forward.row_max.emplace();
+  if (variant.silu) forward.silu_divisor = 1;
+  if (variant.mask_block) {
+    graph::MaskOperands& plan = forward.mask.emplace();
+    plan.by_queries.dims = {1, 8, 64, 4};
+    plan.block_size = *variant.mask_block;
+    if (plan.block_size == 0) plan.detail.emplace();
+  }
   if (variant.bias_gradient) problem.bias_gradient.emplace();
   forward.weight_rounding = variant.rounding;
   if (variant.rounding == DataType::kFloat8E4M3) {
@@ -209,7 +222,8 @@ TEST(ShippedHelperKernels, CompileWithoutFaults) {
   std::vector<runtime::KernelRequest> requests = {forward_table_kernel()};
   for (const auto helper :
        {BackwardHelper::kTables, BackwardHelper::kStatistics, BackwardHelper::kParts,
-        BackwardHelper::kQuerySums, BackwardHelper::kSinks, BackwardHelper::kBias}) {
+        BackwardHelper::kQuerySums, BackwardHelper::kSinks, BackwardHelper::kBias,
+        BackwardHelper::kClearing}) {
     requests.push_back(helper_kernel(helper));
   }
   for (const auto& request : requests) expect_no_faults(request.source.entry, request.source);

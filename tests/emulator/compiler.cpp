@@ -51,14 +51,26 @@ std::string function_name_after(const std::string& source, std::size_t position)
   fail("no function follows __global__");
 }
 
+/// The launch bounds between `position` and the function `name`, after a comma; or nothing.
+std::string launch_bounds(const std::string& source, std::size_t position,
+                          const std::string& name) {
+  constexpr std::string_view kKeyword = "__launch_bounds__(";
+  const std::size_t start = source.find(kKeyword, position);
+  const std::size_t end = source.find(name + "(", position);
+  if (start >= end) return "";
+  const std::size_t first = start + kKeyword.size();
+  return ", " + source.substr(first, source.rfind(')', end) - first);
+}
+
 std::string entry_points(const std::string& source) {
   constexpr std::string_view kKeyword = "__global__";
   std::string result;
   for (auto at = source.find(kKeyword); at != std::string::npos;
        at = source.find(kKeyword, at + 1)) {
     const std::string name = function_name_after(source, at);
-    result += text("\nextern \"C\" [[gnu::visibility(\"default\")]] const auto ", kEntryPrefix,
-                   name, " = treadle::emulator::kEntryPoint<", name, ">;\n");
+    result +=
+        text("\nextern \"C\" [[gnu::visibility(\"default\")]] const auto ", kEntryPrefix, name,
+             " = treadle::emulator::kEntryPoint<", name, launch_bounds(source, at, name), ">;\n");
   }
   return result;
 }

@@ -97,8 +97,9 @@ void Grid::start_clusters() {
     cluster.signals_late = (launch_.seed + next_block_ / launch_.cluster) % 2 == 0;
     cluster.live_threads = launch_.cluster * launch_.threads;
     for (int rank = 0; rank < launch_.cluster; ++rank) {
-      Block& block = *cluster.blocks.emplace_back(std::make_unique<Block>(
-          cluster, next_block_++, rank, launch_.threads, launch_.shared_bytes));
+      Block& block = *cluster.blocks.emplace_back(
+          std::make_unique<Block>(cluster, next_block_++, rank, launch_.threads,
+                                  launch_.shared_bytes, launch_.entry.blocks_per_sm));
       for (Thread& thread : block.threads) {
         thread.fiber = {std::allocator_arg, StackPool(),
                         [this, &thread](boost::context::fiber&& scheduler) {

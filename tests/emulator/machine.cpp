@@ -13,7 +13,9 @@ constexpr int kRankShift = 24;
 constexpr int kRegistersPerSm = 65536;
 
 /// What ptxas gives each thread of a kernel that moves registers between warpgroups.
-int registers_at_entry(int threads) { return std::min(256, kRegistersPerSm / threads / 8 * 8); }
+int registers_at_entry(int threads, int blocks) {
+  return std::min(256, kRegistersPerSm / blocks / threads / 8 * 8);
+}
 
 }  // namespace
 
@@ -37,7 +39,8 @@ std::string thread_name(int block, int thread) {
 
 std::string Thread::name() const { return thread_name(block->index, index); }
 
-Block::Block(Cluster& cluster, int index, int rank, int thread_count, int shared_bytes)
+Block::Block(Cluster& cluster, int index, int rank, int thread_count, int shared_bytes,
+             int blocks_per_sm)
     : cluster(&cluster),
       index(index),
       rank(rank),
@@ -54,7 +57,7 @@ Block::Block(Cluster& cluster, int index, int rank, int thread_count, int shared
     thread.block = this;
     warp.lanes = &thread - thread.lane();
     warp.live |= 1U << thread.lane();
-    warp.registers = registers_at_entry(thread_count);
+    warp.registers = registers_at_entry(thread_count, blocks_per_sm);
   }
 }
 

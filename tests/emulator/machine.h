@@ -131,7 +131,8 @@ struct Thread {
 };
 
 struct Block {
-  Block(Cluster& cluster, int index, int rank, int thread_count, int shared_bytes);
+  Block(Cluster& cluster, int index, int rank, int thread_count, int shared_bytes,
+        int blocks_per_sm);
 
   /// The offset that a shared address of this block names.
   [[nodiscard]] u32 offset_of(u32 address, u32 alignment, const char* what) const;

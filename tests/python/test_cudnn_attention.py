@@ -90,6 +90,15 @@ def test_alibi_has_the_papers_slopes_for_heads_that_are_no_power_of_two() -> Non
     check(Session(), operands(heads=6), theirs, {"alibi_slopes": slopes, "causal": True})
 
 
+def test_a_block_mask_has_a_bit_for_each_block_of_128() -> None:
+    session, tensors = Session(), operands(batch=1, heads=2, sq=130, skv=1100)
+    bits = torch.tensor([[[[0b101, 1], [0, 0]], [[0b10010, 254], [255, 1]]]], dtype=torch.uint8)
+    blocks = (bits[..., None] >> torch.arange(8) & 1).flatten(-2).bool()
+    visible = blocks[:, :, torch.arange(130) // 128][..., torch.arange(1100) // 128]
+    theirs = {"block_mask": session.input(placed(bits))}
+    check(session, tensors, theirs, {"bias": visible.to(device.MEMORY)})
+
+
 @not_emulated
 def test_a_scale_may_lie_on_the_device() -> None:
     session = Session()
@@ -405,7 +414,7 @@ def test_shapes_can_be_overridden_at_each_execution() -> None:
         ({"use_causal_mask": True, "diagonal_band_right_bound": 0}, RuntimeError, "give one"),
         ({"is_inference": True}, ValueError, "exactly one"),
         ({"paged_attention_k_table": ...}, ValueError, "need the padding mask"),
-        ({"block_mask": ...}, cudnn.cudnnGraphNotSupportedError, "block_mask"),
+        ({"block_mask": ...}, ValueError, "it must be uint8"),
         ({"use_alibi_mask": True}, cudnn.cudnnGraphNotSupportedError, "causal"),
         (
             {"use_alibi_mask": True, "use_causal_mask_bottom_right": True},

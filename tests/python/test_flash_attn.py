@@ -120,7 +120,7 @@ def test_qv(call: Callable[..., Any], shape: dict[str, Any]) -> None:
 
 
 @pytest.mark.parametrize(("call", "shape"), [(dense, {}), (packed, PACKED)])
-@pytest.mark.parametrize("name", ["attention_chunk", "sm_margin"])
+@pytest.mark.parametrize("name", ["sm_margin"])
 def test_unserved_arguments_are_refused_by_name(
     call: Callable[..., Any], shape: dict[str, Any], name: str
 ) -> None:

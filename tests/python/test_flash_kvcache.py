@@ -279,7 +279,7 @@ def test_qv() -> None:
     check_read(VERSION_3, arguments, qv=arguments["qv"])
 
 
-@pytest.mark.parametrize("name", ["attention_chunk", "sm_margin"])
+@pytest.mark.parametrize("name", ["sm_margin"])
 def test_unserved_arguments_are_refused_by_name(name: str) -> None:
     with pytest.raises(treadle.UnsupportedError, match=f"^{name} is"):
         check_read(VERSION_3, STEP.arguments(), **{name: 8})

@@ -58,6 +58,17 @@ Tensor packed(Probe& p) {
   return p.graph.attention(x, x, x).output;
 }
 
+Tensor planned(Probe& p, const MaskDescription& mask) {
+  return attention(p, {.mask = p.graph.plan_mask(mask)});
+}
+
+Tensor hstu(Probe& p) {
+  const Tensor x = p.input({2, 4, 256, 64});
+  const Options options = {.silu_divisor = 256};
+  const Tensor output = p.graph.attention(x, x, x, options).output;
+  return p.graph.attention_backward({x, x, x, {}, {}, output}, options).q;
+}
+
 Tensor append(Probe& p) {
   const Dims rows = {2, 4, 1, 64};
   const Dims cache = {2, 4, 256, 64};
@@ -188,6 +199,9 @@ std::vector<Row> rows() {
     {"Sinks, and their gradient", kHalves, [](Probe& p) { return attention(p, {.sinks = p.input({4})}); }},
     {"[Score functions](score-functions.md)", kHalves, [](Probe& p) { return attention(p, {.score_function = {{p.graph.pointwise(kTanh, {p.graph.score()})}}}); }},
     {"Dropout", kHalves, [](Probe& p) { return attention(p, {.dropout = {{0.1, p.indices({1}), p.indices({1})}}}); }},
+    {"[Mask plans](masks.md), from intervals or bits", kHalves, [](Probe& p) { return planned(p, {256, 256, p.indices({1, 1, 256, 2})}); }},
+    {"[Block-sparse attention](masks.md#block-sparse-attention)", kHalves, [](Probe& p) { return planned(p, {.q_extent = 256, .kv_extent = 256, .blocks = p.indices({2, 4, 2, 1})}); }},
+    {"[HSTU](masks.md#hstu)", kHalves, hstu},
     {"[Decoding](kv-cache.md)", kFloats, [](Probe& p) { return cached(p, {}, 1); }},
     {"Paged caches", kHalves, paged},
     {"FP8 caches", kFloat8s, float8_cache},

@@ -10,6 +10,7 @@ _SUITES = (
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
     "fp8", "fp8-random", "fp8-converted",
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
+    "mask-plans", "block-sparse", "hstu", "masks-random",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
     "matmul", "matmul-random", "matmul-types", "matmul-prologues",
     "wide-train", "wide-train-random", "sparse", "sparse-random",

@@ -79,6 +79,35 @@ __version__ = "1.29.0"
 _BACKEND = (9, 26, 0)
 _NAMESPACES = {"DSA": "deepseek_sparse_attention"}
 
+_LATE_MODULES = (
+    "block_sparse_attention",
+    "experimental",
+    "fla",
+    "flex_attention",
+    "hstu",
+    "hstu_attention",
+    "linear_attention",
+    "ops",
+    "sdpa",
+    "torch",
+)
+# By the module that has them.
+_LATE_NAMES = {
+    "block_sparse_attention": (
+        "BSA",
+        "block_sparse_attention_backward",
+        "block_sparse_attention_forward",
+    ),
+    "flex_attention": (
+        "FlexAttentionBwd",
+        "FlexAttentionFwd",
+        "create_mask_plan",
+        "flex_attn_func",
+    ),
+    "hstu.hstu_attention": ("hstu_attention_backward", "hstu_attention_forward"),
+    "hstu.hstu_lmsd": ("HSTULMSDBwd", "HSTULMSDFwd", "hstu_lmsd_backward", "hstu_lmsd_forward"),
+}
+
 cudnnGraphNotSupportedError = UnsupportedError
 
 
@@ -97,8 +126,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("treadle.cudnn.sdpa.fwd.torch_op").sdpa
     if name in _NAMESPACES:
         return importlib.import_module(f"treadle.cudnn.{_NAMESPACES[name]}")
-    if name in ("HSTULMSDBwd", "HSTULMSDFwd", "hstu_lmsd_backward", "hstu_lmsd_forward"):
-        return getattr(importlib.import_module("treadle.cudnn.hstu.hstu_lmsd"), name)
-    if name in ("experimental", "fla", "linear_attention", "ops", "sdpa", "torch"):
+    if name in _LATE_MODULES:
         return importlib.import_module(f"treadle.cudnn.{name}")
+    for module, names in _LATE_NAMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"treadle.cudnn.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

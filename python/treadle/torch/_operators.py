@@ -28,11 +28,12 @@ _OPTIONS = (
     "Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, Tensor? q_lengths, Tensor? kv_lengths, "
     "Tensor? q_offsets, Tensor? kv_offsets, Tensor? page_table, Tensor? v_page_table, "
     "Tensor? kv_starts, Tensor? k_descale, Tensor? v_descale, Tensor? q_descale, "
-    "Tensor? qv, Tensor? out_scale, Tensor? out_amax, Tensor? rng_state, str layout, "
-    "float? scale, bool causal, str diagonal, SymInt? window_left, SymInt? window_right, "
-    "float? softcap, float dropout, bool deterministic, str? engine, bool batch_invariant, "
-    "SymInt? max_q_length, str? out_dtype, bool simulate_nvfp4, "
-    "str? score_program, Tensor[]? score_arrays"
+    "Tensor? qv, Tensor? out_scale, Tensor? out_amax, Tensor? mask_by_queries, "
+    "Tensor? mask_by_keys, Tensor? mask_intervals, Tensor? mask_bits, Tensor? rng_state, "
+    "str layout, float? scale, bool causal, str diagonal, SymInt? window_left, "
+    "SymInt? window_right, float? softcap, float dropout, bool deterministic, str? engine, "
+    "bool batch_invariant, SymInt? max_q_length, str? out_dtype, bool simulate_nvfp4, "
+    "int mask_block, float? silu_divisor, str? score_program, Tensor[]? score_arrays"
 )
 # The results follow the inputs' strides, so a compiler must keep those as it traced them.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)

@@ -56,6 +56,11 @@ attention::BackwardLayout backward_layout(const graph::AttentionBackwardProblem&
                                           const Execution& execution) {
   attention::BackwardLayout layout = {};
   layout.forward = batch_layout(problem.forward, execution);
+  if (!problem.forward.lse) {
+    // A query counts only where LSE has a row, so without one the output stands in.
+    layout.forward.lse = layout.forward.output;
+    layout.forward.has_lse = true;
+  }
   layout.output_gradient = row_layout(problem.output_gradient, execution);
   if (problem.lse_gradient) layout.lse_gradient = row_layout(*problem.lse_gradient, execution);
   layout.q_gradient = row_layout(problem.q_gradient, execution);

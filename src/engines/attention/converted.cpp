@@ -142,6 +142,13 @@ std::optional<std::string> decline(const Problem& problem, Device device) {
   if (!graph::is_float8(forward.q.type) && !forward.simulates_nvfp4) {
     return concat("q has type ", name_of(forward.q.type), "; it is for FP8 and simulated NVFP4");
   }
+  const auto is_unpacked = [](const graph::SequenceOperand& x) {
+    return x.ragged && !x.ragged->total_rows;
+  };
+  if (forward.mask && forward.mask->packed_queries &&
+      (is_unpacked(forward.q) || is_unpacked(forward.k))) {
+    return "the mask plan is packed; give q and k their total_rows, so that the copies are too";
+  }
   Knobs none;
   return decline_route(choose_route(problem, device, none), device);
 }

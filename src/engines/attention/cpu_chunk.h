@@ -80,7 +80,8 @@ class BackwardChunk {
     };
     const attention::Sequence& starts = sequence_.forward;
     Row& row = rows_[index];
-    row = {view_.query(token, head), read_one<T>(row_of(*forward_.lse, starts.lse_start)), 0};
+    row = {view_.query(token, head), 0, 0};
+    if (forward_.lse) row.lse = read_one<T>(row_of(*forward_.lse, starts.lse_start));
     T* gradient = gradient_row(index);
     if (std::isinf(row.lse)) {
       std::fill_n(q_row(index), layout_.qk_stride, T{0});
@@ -91,8 +92,9 @@ class BackwardChunk {
     const std::int64_t size = forward_.v_size();
     T* output = buffer(layout_.output);
     read(row_of(forward_.q, starts.q_start), forward_.qk_size(), q_row(index));
-    read(row_of(forward_.output, starts.output_start), size, output);
     read(row_of(task_.problem.output_gradient, sequence_.output_gradient_start), size, gradient);
+    if (!forward_.lse) return row;
+    read(row_of(forward_.output, starts.output_start), size, output);
     Vector<T> products = {};
     for (std::int64_t i = 0; i < size; i += kLanes<T>) {
       products += load(output + i) * load(gradient + i);
@@ -123,7 +125,14 @@ class BackwardChunk {
     return buffer(layout_.output_gradient + row * layout_.v_stride);
   }
 
+  [[nodiscard]] Range visible_keys(int first_row, int rows, Range block) const {
+    const Query<T>& first = rows_[first_row].query;
+    return view_.visible_keys(first.token, rows_[first_row + rows - 1].query.token, first.head,
+                              block);
+  }
+
   void add_block(int head, Range keys, int rows, const GradientSums<T>& sums) {
+    if (visible_keys(0, rows, keys).empty()) return;
     const Block k = view_.block_of(forward_.k, sequence_.forward.k_start, head, keys);
     const Block v = view_.block_of(forward_.v, sequence_.forward.v_start, head, keys);
     T* staging = buffer(layout_.staging);
@@ -137,9 +146,7 @@ class BackwardChunk {
 
   void add_strip(const PackedBlock& block, int first_row, int rows, const GradientSums<T>& sums) {
     const std::int64_t origin = block.keys.begin;
-    const Range keys =
-        view_.visible_keys(rows_[first_row].query.token, rows_[first_row + rows - 1].query.token)
-            .within(block.keys);
+    const Range keys = visible_keys(first_row, rows, block.keys);
     if (keys.empty()) return;
     const Range columns = whole_vectors<T>(keys, origin);
 
@@ -220,6 +227,11 @@ class BackwardChunk {
       view_.modify_scores(weights, keys, row.query, task_.scratch);
     }
     view_.adjust_scores(weights, keys, row.query);
+    if (forward_.silu_divisor) {
+      weights.apply_silu(view_.silu_factor(), slopes.data());
+      gradients.differentiate_softmax(slopes.data(), 0);
+      return;
+    }
     weights.normalise(row.lse);
     if (forward_.dropout) {
       view_.dropout_factors(row.query, keys.begin, count, factors.data());

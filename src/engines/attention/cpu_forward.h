@@ -152,7 +152,13 @@ class AttentionForward {
                         : view_.block_of(operand, start, task_.first_head, keys);
   }
 
+  [[nodiscard]] Range visible_keys(int first_row, int rows, Range block) const {
+    return view_.visible_keys(queries_[first_row].token, queries_[first_row + rows - 1].token,
+                              task_.first_head, block);
+  }
+
   void attend_block(Range keys, int rows) {
+    if (visible_keys(0, rows, keys).empty()) return;
     std::array<std::int64_t, kBlockKeys> k_offsets;
     std::array<std::int64_t, kBlockKeys> v_offsets;
     const Block k =
@@ -177,7 +183,7 @@ class AttentionForward {
 
   void attend_strip(const PackedBlock& block, int first_row, int rows) {
     const std::int64_t origin = block.keys.begin;
-    const Range keys = visible_keys(first_row, rows).within(block.keys);
+    const Range keys = visible_keys(first_row, rows, block.keys);
     if (keys.empty()) return;
     const auto [begin, end] = whole_vectors<T>(keys, origin);
 
@@ -191,8 +197,12 @@ class AttentionForward {
                  .scale = scale_},
                 rows, begin, end);
     if (problem_.qv) add_qv_scores(block, first_row, rows, {begin, end});
-    update_softmax({scores + begin, static_cast<int>(end - begin)}, {origin + begin, keys.end},
-                   first_row, rows);
+    const ScoreRow<T> first = {scores + begin, static_cast<int>(end - begin)};
+    if (problem_.silu_divisor) {
+      apply_silu(first, {origin + begin, keys.end}, first_row, rows);
+    } else {
+      update_softmax(first, {origin + begin, keys.end}, first_row, rows);
+    }
 
     Panels<T> values = block.v;
     values.data += (keys.begin - origin) * values.row_stride;
@@ -204,6 +214,17 @@ class AttentionForward {
                  .depth = keys.size(),
                  .row_factors = decay_.data()},
                 rows, 0, tile::round_up<std::int64_t>(problem_.v_size(), kLanes<T>));
+  }
+
+  /// Like `update_softmax`, with a peak that stays at 0.
+  void apply_silu(ScoreRow<T> scores, Range keys, int first_row, int rows) {
+    std::array<T, kBlockKeys> slopes;
+    for (int i = 0; i < rows; ++i, scores.scores += kBlockKeys) {
+      view_.adjust_scores(scores, keys, queries_[first_row + i]);
+      scores.apply_silu(view_.silu_factor(), slopes.data());
+      states_.peak(first_row + i) = 0;
+      decay_[i] = 1;
+    }
   }
 
   /// Turns a strip's scores into weights, and sets `decay_`.
@@ -256,7 +277,7 @@ class AttentionForward {
   void finish_row(const States<T>& states, int row) const {
     const Query<T>& query = queries_[row];
     T peak = states.peak(row);
-    T sum = states.sum(row);
+    T sum = problem_.silu_divisor ? 1 : states.sum(row);
     T factor = v_descale_;
     if (problem_.sinks && row < live_rows_) {
       const T sink = view_.sink(query.head);

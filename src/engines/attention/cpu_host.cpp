@@ -1,11 +1,11 @@
 #include "engines/attention/cpu_host.h"
 
-#include <numeric>
 #include <utility>
 
 #include "engines/attention/batch_layout.h"
 #include "engines/cpu/matmul.h"
 #include "engines/cpu/target.h"
+#include "engines/mask_plan/engines.h"
 #include "treadle/error.h"
 
 namespace treadle::engines::cpu {
@@ -65,8 +65,7 @@ Settings choose_settings(const AttentionProblem& problem, const Knobs& knobs) {
 
 int head_group(const AttentionProblem& problem) {
   if (problem.heads() == 0) return 1;
-  return static_cast<int>(
-      std::gcd(problem.heads() / problem.k.dims[1], problem.heads() / problem.v.dims[1]));
+  return static_cast<int>(problem.sharing_heads());
 }
 
 AttentionCall attention_call(const AttentionProblem& problem, const Execution& execution,
@@ -78,6 +77,8 @@ AttentionCall attention_call(const AttentionProblem& problem, const Execution& e
                         cache_rows(problem.v, execution),
                         score_function};
   if (problem.dropout) call.dropout = dropout_parameters(*problem.dropout, execution);
+  if (problem.mask) call.mask_form = mask_form(*problem.mask);
+  call.mask = planned_mask(problem, execution);
   return call;
 }
 

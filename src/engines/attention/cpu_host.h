@@ -36,7 +36,7 @@ struct Settings {
 /// Throws InvalidArgument for a knob that is unknown or out of range.
 Settings choose_settings(const graph::AttentionProblem& problem, const Knobs& knobs);
 
-/// How many adjacent query heads share both their key head and their value head.
+/// How many adjacent query heads share their head of K, of V and of the mask plan.
 int head_group(const graph::AttentionProblem& problem);
 
 AttentionCall attention_call(const graph::AttentionProblem& problem, const Execution& execution,

@@ -91,6 +91,20 @@ struct ScoreRow {
     }
   }
 
+  /// Replaces each score by its SiLU times `factor`, and gives that weight's slope. Both are
+  /// exactly 0 for a hidden score.
+  void apply_silu(T factor, T* slopes) const {
+    for (int i = 0; i < count; i += kLanes<T>) {
+      const Vector<T> given = load(scores + i);
+      const Vector<T> score = given == -kInfinity<T> ? Vector<T>{} : given;
+      const Vector<T> small = exp_nonpositive<T>(-larger(given, -given));
+      const Vector<T> upper = T{1} / (small + T{1});
+      const Vector<T> sigmoid = given < T{0} ? small * upper : upper;
+      store(scores + i, score * sigmoid * factor);
+      store(slopes + i, (sigmoid + score * small * upper * upper) * factor);
+    }
+  }
+
   void multiply_by(const T* factors) const {
     for (int i = 0; i < count; i += kLanes<T>) {
       store(scores + i, load(scores + i) * load(factors + i));

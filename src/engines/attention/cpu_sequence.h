@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -40,6 +41,10 @@ class SequenceView {
   [[nodiscard]] T cap() const { return cap_; }
   /// What Q K^T is multiplied by: the problem's scale over the cap.
   [[nodiscard]] T scale() const { return scale_; }
+
+  [[nodiscard]] T silu_factor() const {
+    return static_cast<T>(1 / problem_.silu_divisor.value_or(1));
+  }
 
   [[nodiscard]] Elements row_of(const graph::Operand& operand, std::int64_t start,
                                 std::int64_t head, std::int64_t row) const {
@@ -90,6 +95,25 @@ class SequenceView {
         {0, sequence_.kv_length});
   }
 
+  /// The part of `keys`, which lie in one block, that these queries of a head may see.
+  [[nodiscard]] Range visible_keys(std::int64_t first, std::int64_t last, int head,
+                                   Range keys) const {
+    keys = visible_keys(first, last).within(keys);
+    if (!problem_.mask || keys.empty()) return keys;
+    const attention::CellRows rows = cells_of(head);
+    const auto word = static_cast<int>(keys.begin / attention::kWordColumns);
+    attention::u32 seen = 0;
+    for (std::int64_t row = first / attention::kCell; row <= last / attention::kCell; ++row) {
+      seen |= rows.at(static_cast<int>(row), word).any;
+    }
+    seen &=
+        attention::CellWord::of({static_cast<int>(keys.begin), static_cast<int>(keys.end)}, word)
+            .any;
+    const std::int64_t origin = std::int64_t{word} * attention::kWordColumns;
+    return keys.within({origin + std::int64_t{attention::kCell} * std::countr_zero(seen),
+                        origin + std::int64_t{attention::kCell} * (32 - std::countl_zero(seen))});
+  }
+
   /// The queries that see at least one of the keys.
   [[nodiscard]] Range queries_that_see(Range keys) const {
     return Range{keys.begin - diagonal(0) - right_, keys.end - diagonal(0) + left_}.within(
@@ -127,6 +151,7 @@ class SequenceView {
     if (is_mask) scores.keep_where(bias.data());
     const Range visible = visible_keys(query.token, query.token);
     scores.keep_between(visible.begin - keys.begin, visible.end - keys.begin);
+    if (problem_.mask) apply_plan(scores, static_cast<int>(keys.begin), query);
   }
 
   /// Gives 0 for each weight that is dropped, and 1 / (1 - probability) for the rest.
@@ -140,6 +165,31 @@ class SequenceView {
 
  private:
   static constexpr std::int64_t kUnbounded = std::int64_t{1} << 32;
+
+  [[nodiscard]] attention::CellRows cells_of(int head) const {
+    return call_.mask.cells.of(sequence_.batch, call_.mask.query_heads.divide(head), first_query_);
+  }
+
+  void apply_plan(ScoreRow<T> scores, int first_key, const Query<T>& query) const {
+    const attention::MaskDetail& detail = call_.mask.detail;
+    const attention::CellWord cells =
+        cells_of(query.head)
+            .at(query.token / attention::kCell, first_key / attention::kWordColumns);
+    const attention::DetailStart start =
+        detail.start(sequence_.batch, call_.mask.query_heads.divide(query.head), first_query_);
+    const int end = first_key + scores.count;
+    for (int run = first_key / 32 * 32; run < end; run += 32) {
+      const attention::u32 cell = 1U << run / attention::kCell % 32;
+      if ((cells.any & cells.all & cell) != 0) continue;
+      const attention::u32 visible =
+          (cells.any & cell) == 0
+              ? 0
+              : detail.visible(call_.mask_form, detail.row(start, query.token), run);
+      for (int key = std::max(run, first_key); key < std::min(run + 32, end); ++key) {
+        if ((visible >> (key - run) & 1) == 0) scores.scores[key - first_key] = -kInfinity<T>;
+      }
+    }
+  }
 
   [[nodiscard]] int head_of(const graph::Operand& k_or_v, int query_head) const {
     return static_cast<int>(query_head / (problem_.heads() / k_or_v.dims[1]));
@@ -167,6 +217,7 @@ class SequenceView {
   const attention::Sequence& sequence_;
   std::int64_t left_ = problem_.window_left.value_or(kUnbounded);
   std::int64_t right_ = problem_.window_right.value_or(kUnbounded);
+  int first_query_ = attention::packed_start(call_.mask.q_offsets, sequence_.batch);
   T cap_ = 1;
   T scale_ = 1;
 };

@@ -10,6 +10,7 @@
 #include "attention/backward_sequence.h"
 #include "attention/cache_rows.h"
 #include "attention/dropout.h"
+#include "attention/mask_plan.h"
 #include "attention/sequence.h"
 #include "engines/attention/cpu_score_function.h"
 #include "engines/cpu/convert.h"
@@ -52,6 +53,8 @@ struct AttentionCall {
   attention::CacheRows k_rows, v_rows;
   /// Empty, or the score function, and in the backward pass its gradient too.
   std::span<const PlacedEvaluator> score_function = {};
+  attention::MaskForm mask_form = attention::MaskForm::kNone;
+  attention::PlannedMask mask = {};
 
   /// Each task starts with this.
   void prepare_score_function(std::byte* scratch) const {

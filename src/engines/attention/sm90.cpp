@@ -14,6 +14,7 @@
 #include "engines/attention/sm90_fp8.h"
 #include "engines/attention/sm90_support.h"
 #include "engines/knobs.h"
+#include "engines/mask_plan/engines.h"
 #include "engines/row_window_map.h"
 #include "runtime/device.h"
 #include "runtime/kernel.h"
@@ -107,9 +108,9 @@ class Sm90Forward final : public Executable {
     if (config.device_lengths) requests.push_back(sm90::forward_table_kernel());
     kernels_ = runtime::load_kernels(requests, device);
 
-    const unsigned clusters =
-        sm90::share_out(parameters_.order, problem.batch(), problem.q_extent(),
-                        runtime::device_facts(device).sm_count / schedule.cluster);
+    const unsigned clusters = sm90::share_out(
+        parameters_.order, problem.batch(), problem.q_extent(),
+        runtime::device_facts(device).sm_count * config.blocks_per_sm() / schedule.cluster);
     shape_ = {.blocks = clusters * schedule.cluster,
               .threads = static_cast<unsigned>(config.threads()),
               .cluster = static_cast<unsigned>(schedule.cluster),
@@ -132,6 +133,7 @@ class Sm90Forward final : public Executable {
     p.terms = term_arrays(problem_, execution);
     p.score = sm90::score_parameters(problem_, execution);
     p.float8 = sm90::float8_parameters(problem_, execution);
+    p.mask = planned_mask(problem_, execution);
     function_.bind(p, execution);
     const void* const spare = has_table() ? execution.workspace : p.output_data;
     q_map_.encode(sm90::map_base(problem_.q, execution, spare), p.q_map);
@@ -193,6 +195,7 @@ class PrefillAndDecode final : public Executable {
 
 // Whether the batch may be a serving engine's. Training is spared the two launches.
 bool may_hold_decodes(const AttentionProblem& problem) {
+  if (problem.mask) return false;
   if (problem.batch_invariant) return true;
   if (problem.weight_rounding) return false;
   const bool cached = sm90::has_cache_options(problem) || (problem.q.ragged && !problem.k.ragged);

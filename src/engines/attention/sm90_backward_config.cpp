@@ -4,6 +4,7 @@
 #include "engines/attention/sm90_common.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
+#include "engines/mask_plan/engines.h"
 
 namespace treadle::engines::sm90 {
 namespace {
@@ -13,18 +14,27 @@ using attention::BackwardConfig;
 bool fits(const BackwardConfig& config) {
   const int spare = (config.score.plain() ? 0 : 16) + (config.bias_gradient ? 32 : 0) +
                     (config.score.function.reads_matrix ? 16 : 0);
-  return attention::shared_layout(config).bytes <= kSharedBytes &&
-         config.tile_registers() + spare <= (config.consumers == 2 ? 200 : 128);
+  if (config.planned() && 2 * attention::kCell % config.block != 0) return false;
+  return attention::shared_layout(config).bytes <= shared_bytes_for(config.blocks_per_sm()) &&
+         config.tile_registers() + spare <= (config.consumers < 3 ? 200 : 128);
 }
 
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
-void choose_tiles(BackwardConfig& config, bool banded) {
-  const auto try_to = changer_of(config, fits);
+void choose_tiles(BackwardConfig& config, const graph::AttentionProblem& problem) {
+  const bool banded = problem.window_left.has_value();
+  const int widest = has_narrow_blocks(problem) ? attention::kCell : 128;
+  const auto try_to = changer_of(
+      config, [widest](const BackwardConfig& c) { return c.block <= widest && fits(c); });
   config.consumers = 2;
   config.stages = 2;
   config.held_stages = 1;
-  config.block = 128;
+  config.block = widest;
   while (config.block > 16 && !fits(config)) config.block -= 16;
+  // Two consumers with different lists would each wait out the other's blocks.
+  if (has_narrow_blocks(problem) && !config.split_roles &&
+      (config.by_keys || pack_shift(problem) == 0)) {
+    try_to([](BackwardConfig& c) { c.consumers = 1; });
+  }
 
   if (!config.by_keys) {
     const auto third_consumer = [](BackwardConfig& c) {
@@ -71,7 +81,9 @@ void apply_knobs(BackwardConfig& config, Knobs& knobs) {
   take_knob(knobs, (pass + "stages").c_str(), config.stages, 2, 8);
   take_knob(knobs, (pass + "held_stages").c_str(), config.held_stages, 1, 2);
   take_knob(knobs, (pass + "held_in_registers").c_str(), config.held_in_registers, 0, 1);
-  take_knob(knobs, (pass + "consumers").c_str(), config.consumers, 2, config.split_roles ? 2 : 3);
+  take_knob(knobs, (pass + "consumers").c_str(), config.consumers,
+            config.planned() && !config.split_roles ? 1 : 2, config.split_roles ? 2 : 3);
+  require_cell_blocks(config.mask, config.block);
 }
 
 runtime::KernelRequest row_kernel(const std::string& function, const std::string& parameter_type,
@@ -96,7 +108,8 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
   by_queries.score.rounding.measures = problem.score_gradient_amax.has_value();
   by_queries.qk_size = static_cast<int>(problem.forward.qk_size());
   by_queries.v_size = static_cast<int>(problem.forward.v_size());
-  by_queries.device_lengths = has_device_lengths(problem.forward) ||
+  if (const auto& plan = problem.forward.mask) by_queries.mask = mask_form(*plan);
+  by_queries.device_lengths = by_queries.planned() || has_device_lengths(problem.forward) ||
                               problem.output_gradient.ragged || problem.q_gradient.ragged ||
                               problem.k_gradient.ragged || problem.v_gradient.ragged ||
                               (problem.lse_gradient && problem.lse_gradient->ragged);
@@ -105,20 +118,21 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
   by_keys.by_keys = true;
 
   std::vector<BackwardConfig> passes = {by_queries, by_keys};
-  const bool banded = problem.forward.window_left.has_value();
-  for (BackwardConfig& pass : passes) choose_tiles(pass, banded);
+  for (BackwardConfig& pass : passes) choose_tiles(pass, problem.forward);
   // Products on a narrower block are bound by their reads of shared memory.
-  bool split_roles = passes[1].block < 32;
+  bool split_roles =
+      passes[1].block < 32 || (has_narrow_blocks(problem.forward) && passes[1].consumers > 1);
   take_knob(knobs, "split_roles", split_roles, 0, 1);
   if (split_roles) {
     passes[1].split_roles = true;
-    choose_tiles(passes[1], banded);
+    choose_tiles(passes[1], problem.forward);
   }
   for (BackwardConfig& pass : passes) {
     apply_knobs(pass, knobs);
     require_resources(attention::shared_layout(pass).bytes, pass.tile_registers(), pass.consumers);
   }
-  if (auto single = single_pass(by_keys); single && !problem.deterministic) {
+  if (auto single = single_pass(by_keys);
+      single && !problem.deterministic && !has_narrow_blocks(problem.forward)) {
     passes.push_back(*single);
   }
   return passes;
@@ -139,6 +153,7 @@ runtime::KernelRequest pass_kernel(const BackwardConfig& config, const ScoreFunc
       .add("stages", config.stages)
       .add("held_stages", config.held_stages)
       .add("held_in_registers", config.held_in_registers);
+  if (config.planned()) fields.add("mask", text_of(config.mask));
   return {sm90_source(function.added_to(
               {.entry = config.by_keys ? "attention_backward_by_keys_sm90"
                                        : "attention_backward_by_queries_sm90",
@@ -146,7 +161,7 @@ runtime::KernelRequest pass_kernel(const BackwardConfig& config, const ScoreFunc
                .name_space = "treadle::attention",
                .parameter_type = "BackwardParameters",
                .declarations = "constexpr BackwardConfig kConfig = " + fields.text() + ";",
-               .launch_bounds = "kConfig.threads(), 1",
+               .launch_bounds = "kConfig.threads(), kConfig.blocks_per_sm()",
                .body = "backward_sm90<kConfig>(parameters);"})),
           attention::shared_layout(config).bytes};
 }
@@ -155,6 +170,8 @@ runtime::KernelRequest helper_kernel(BackwardHelper helper) {
   switch (helper) {
     case BackwardHelper::kStatistics:
       return row_kernel("write_statistics", "StatisticsParameters");
+    case BackwardHelper::kClearing:
+      return row_kernel("clear_query_sums", "ClearingParameters");
     case BackwardHelper::kParts:
       return row_kernel("sum_parts", "PartsParameters");
     case BackwardHelper::kQuerySums:

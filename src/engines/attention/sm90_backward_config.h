@@ -19,7 +19,7 @@ std::vector<attention::BackwardConfig> choose_passes(const graph::AttentionBackw
 runtime::KernelRequest pass_kernel(const attention::BackwardConfig& config,
                                    const ScoreFunction& function = {});
 
-enum class BackwardHelper { kTables, kStatistics, kParts, kQuerySums, kSinks, kBias };
+enum class BackwardHelper { kTables, kStatistics, kParts, kQuerySums, kSinks, kBias, kClearing };
 runtime::KernelRequest helper_kernel(BackwardHelper helper);
 
 }  // namespace treadle::engines::sm90

@@ -33,7 +33,8 @@ bool gains_from_single_pass(const AttentionProblem& problem, const BackwardPlan&
   const std::int64_t window =
       problem.window_left.value_or(keys) + problem.window_right.value_or(keys);
   const std::int64_t length = std::min(keys, queries * sharing_heads(problem));
-  return std::min(problem.window_right ? length / 2 : length, window) >= enough_keys;
+  return std::min(problem.window_right || problem.mask ? length / 2 : length, window) >=
+         enough_keys;
 }
 
 // Fewer heads in a unit give more tiles to share out, but their parts then go through memory.
@@ -51,8 +52,8 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
   const auto window = static_cast<double>(problem.window_left.value_or(INT32_MAX) +
                                           problem.window_right.value_or(INT32_MAX) + tile_keys);
   // Under a causal mask the mean tile costs half the dearest. Packed lengths vary more still.
-  const double spread =
-      (problem.window_right && window > queries ? 2 : 1) * (plan.packing.packed_keys ? 2 : 1);
+  const bool is_uneven = problem.mask || (problem.window_right && window > queries);
+  const double spread = (is_uneven ? 2 : 1) * (plan.packing.packed_keys ? 2 : 1);
   const double dearest_queries = std::min(queries * (plan.packing.packed_keys ? 2 : 1), window);
 
   const int sharing = sharing_heads(problem);
@@ -79,13 +80,16 @@ PassTiles plan_tiles(const AttentionBackwardProblem& problem, const attention::B
   const AttentionProblem& forward = problem.forward;
   PassTiles tiles = {.unit_heads = unit_heads};
   auto& order = tiles.order;
+  const bool has_blocks = forward.mask && forward.mask->block_size > 0;
   order.band = band_of(forward, pass.by_keys);
-  order.shape = {
-      .tokens = 64 * pass.row_groups() / (pass.by_keys ? 1 : unit_heads),
-      .units = static_cast<int>(forward.heads()) / unit_heads,
-      .sharing_units = pass.by_keys ? 1 : sharing_heads(forward) / unit_heads,
-      // By keys, tiles are so few and large that their balance matters more than L2.
-      .section_rows = pass.by_keys ? INT32_MAX / 2 : section_rows(forward, facts.l2_bytes)};
+  order.shape = {.tokens = 64 * pass.row_groups() / (pass.by_keys ? 1 : unit_heads),
+                 .units = static_cast<int>(forward.heads()) / unit_heads,
+                 .sharing_units = pass.by_keys ? 1 : sharing_heads(forward) / unit_heads,
+                 // By keys, tiles are so few and large that their balance matters more than L2. But
+                 // tiles with lists of their own do not stream the same rows at the same time.
+                 .section_rows = pass.by_keys && !has_blocks
+                                     ? INT32_MAX / 2
+                                     : section_rows(forward, facts.l2_bytes)};
   if (pass.device_lengths) {
     order.table.count = static_cast<int>(forward.batch()) + (problem.fill_unused_rows ? 2 : 0);
   } else {
@@ -95,7 +99,8 @@ PassTiles plan_tiles(const AttentionBackwardProblem& problem, const attention::B
   }
   const std::int64_t rows = pass.by_keys ? forward.kv_extent() : forward.q_extent();
   tiles.row_blocks = share_out(order, forward.batch(), rows, std::int64_t{32} * facts.sm_count);
-  tiles.blocks = share_out(order, forward.batch(), rows, facts.sm_count);
+  tiles.blocks =
+      share_out(order, forward.batch(), rows, std::int64_t{pass.blocks_per_sm()} * facts.sm_count);
   return tiles;
 }
 
@@ -142,7 +147,7 @@ void lay_out_workspace(const AttentionBackwardProblem& problem, BackwardPlan& pl
       table = take(table_bytes<attention::PassSequence>(sequences));
   }
   const std::size_t queries = forward.heads() * plan.query_rows;
-  at.statistics = take(queries * sizeof(attention::QueryStatistics));
+  at.statistics = take(forward.lse ? queries * sizeof(attention::QueryStatistics) : 0);
   at.dropout = take(forward.dropout ? queries * sizeof(attention::DropoutRow) : 0);
   at.query_sums = take(queries * plan.query_sum_columns * sizeof(float));
   const std::size_t part_rows = plan.has_parts ? plan.by_keys.order.shape.units * plan.key_rows : 0;

@@ -17,7 +17,8 @@ int alignment_of(const graph::AttentionBackwardProblem& problem, const graph::Op
 
 std::vector<const runtime::Kernel*> BackwardRows::load_with(
     std::vector<runtime::KernelRequest> requested, bool may_sum_queries, int device) {
-  std::vector<BackwardHelper> helpers = {BackwardHelper::kStatistics};
+  std::vector<BackwardHelper> helpers = {forward().lse ? BackwardHelper::kStatistics
+                                                       : BackwardHelper::kClearing};
   if (plan_.by_queries.order.table.count > 0) helpers.push_back(BackwardHelper::kTables);
   if (std::min(forward().k.dims[1], forward().v.dims[1]) < forward().heads()) {
     helpers.push_back(BackwardHelper::kParts);
@@ -45,7 +46,11 @@ void BackwardRows::prepare(const Execution& execution) const {
     launch(BackwardHelper::kTables, {.blocks = 2, .threads = attention::kTableThreads}, tables,
            execution);
   }
-  write_statistics(execution);
+  if (forward().lse) {
+    write_statistics(execution);
+  } else if (plan_.single_pass) {
+    clear_query_sums(execution);
+  }
 }
 
 void BackwardRows::finish(const Execution& execution) const {
@@ -68,6 +73,11 @@ attention::Statistics BackwardRows::statistics(const Execution& execution) const
           forward().dropout ? in_workspace<attention::DropoutRow>(execution, plan_.at.dropout)
                             : nullptr,
           plan_.query_rows};
+}
+
+float BackwardRows::gradient_scale() const {
+  const auto& divisor = forward().silu_divisor;
+  return static_cast<float>(forward().scale / (divisor ? 2 * *divisor : 1));
 }
 
 float BackwardRows::lse_scale() const {
@@ -127,6 +137,16 @@ void BackwardRows::write_statistics(const Execution& execution) const {
          p, execution);
 }
 
+void BackwardRows::clear_query_sums(const Execution& execution) const {
+  const attention::ClearingParameters p = {
+      query_sums(execution).data, forward().heads() * plan_.query_rows * plan_.query_sum_columns};
+  launch(BackwardHelper::kClearing,
+         {.blocks = plan_.by_queries.row_blocks,
+          .threads = attention::kRowThreads,
+          .overlaps_previous = true},
+         p, execution);
+}
+
 void BackwardRows::round_query_sums(const Execution& execution) const {
   const attention::QuerySumsParameters p = {
       .sums = query_sums(execution),
@@ -135,7 +155,7 @@ void BackwardRows::round_query_sums(const Execution& execution) const {
       .element = score_.element,
       .qk_size = static_cast<int>(forward().qk_size()),
       .pack_shift = pack_shift(forward()),
-      .scale = problem_.score_gradient_rounding ? 1 : static_cast<float>(forward().scale),
+      .scale = problem_.score_gradient_rounding ? 1 : gradient_scale(),
       .order = order(execution, false)};
   launch(BackwardHelper::kQuerySums,
          {.blocks = plan_.by_queries.row_blocks, .threads = attention::kRowThreads}, p, execution);

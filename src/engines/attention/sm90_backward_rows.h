@@ -29,7 +29,7 @@ class BackwardRows {
   std::vector<const runtime::Kernel*> load_with(std::vector<runtime::KernelRequest> requested,
                                                 bool may_sum_queries, int device);
 
-  /// Writes the tables, if lengths are on the device, and each query's statistics.
+  /// Writes the tables, if lengths are on the device, and each query's statistics, if it has any.
   void prepare(const Execution& execution) const;
   void clear_or_round_bias_sums(const Execution& execution, bool round) const;
   /// Rounds the sums of dQ, sums the parts of dK and dV, and writes dSink, where there are such.
@@ -43,6 +43,8 @@ class BackwardRows {
   [[nodiscard]] attention::Gradient key_gradient(const Execution& execution, int part) const;
   [[nodiscard]] attention::QuerySums query_sums(const Execution& execution) const;
   [[nodiscard]] attention::BiasSums bias_sums(const Execution& execution) const;
+  /// What dQ and dK lack. With SiLU the passes compute twice dS, of undivided weights.
+  [[nodiscard]] float gradient_scale() const;
 
  private:
   [[nodiscard]] const graph::AttentionProblem& forward() const { return problem_.forward; }
@@ -55,6 +57,7 @@ class BackwardRows {
   }
 
   void write_statistics(const Execution& execution) const;
+  void clear_query_sums(const Execution& execution) const;
   void round_query_sums(const Execution& execution) const;
   void sum_parts(const Execution& execution) const;
   void write_sink_gradient(const Execution& execution) const;
@@ -62,7 +65,7 @@ class BackwardRows {
   const graph::AttentionBackwardProblem& problem_;
   const BackwardPlan& plan_;
   attention::ScoreConfig score_;
-  std::array<const runtime::Kernel*, 6> helpers_ = {};
+  std::array<const runtime::Kernel*, 7> helpers_ = {};
 };
 
 }  // namespace treadle::engines::sm90

@@ -59,8 +59,7 @@ attention::Rounding rounding_of(std::optional<DataType> type) {
 }
 
 int sharing_heads(const AttentionProblem& problem) {
-  return static_cast<int>(
-      std::gcd(problem.heads() / problem.k.dims[1], problem.heads() / problem.v.dims[1]));
+  return static_cast<int>(problem.sharing_heads());
 }
 
 int pack_shift(const AttentionProblem& problem) {
@@ -84,6 +83,21 @@ bool has_cache_options(const AttentionProblem& problem) {
 
 bool has_device_lengths(const AttentionProblem& problem) {
   return problem.q_lengths || problem.kv_lengths || is_ragged(problem);
+}
+
+bool has_narrow_blocks(const AttentionProblem& problem) {
+  return problem.mask && problem.mask->block_size % (2 * attention::kCell) != 0;
+}
+
+int shared_bytes_for(int blocks_per_sm) {
+  // The driver keeps 1 KB for each block.
+  return (kSharedBytes + 1024) / blocks_per_sm - 1024;
+}
+
+void require_cell_blocks(attention::MaskForm form, int block) {
+  if (form == attention::MaskForm::kNone || 2 * attention::kCell % block == 0) return;
+  throw InvalidArgument(support::concat("the knobs give a block of ", block,
+                                        "; under a mask plan it must divide 128"));
 }
 
 attention::Loader choose_loader(const AttentionProblem& problem) {
@@ -115,15 +129,20 @@ attention::ScoreConfig score_config(const AttentionProblem& problem,
           .softcap = problem.softcap.has_value(),
           .alibi = problem.alibi_slopes.has_value(),
           .dropout = problem.dropout.has_value(),
-          .positive_scale = static_cast<float>(problem.scale) > 0,
+          .positive_scale = static_cast<float>(problem.scale) > 0 || problem.silu_divisor,
           .function = function,
-          .rounding = {rounding_of(problem.weight_rounding), {}, false}};
+          .rounding = {rounding_of(problem.weight_rounding), {}, false},
+          .silu = problem.silu_divisor.has_value()};
 }
 
 std::string text_of(Scalar type) { return support::concat("Scalar{", static_cast<int>(type), "}"); }
 
 std::string text_of(attention::Loader loader) {
   return support::concat("Loader{", static_cast<int>(loader), "}");
+}
+
+std::string text_of(attention::MaskForm form) {
+  return support::concat("MaskForm{", static_cast<int>(form), "}");
 }
 
 std::string text_of(const attention::ScoreConfig& config) {
@@ -142,6 +161,7 @@ std::string text_of(const attention::ScoreConfig& config) {
                                static_cast<int>(rounding.score_gradients), "}, ",
                                rounding.measures ? "true}" : "false}"));
   }
+  if (config.silu) fields.add("silu", true);
   return fields.text();
 }
 
@@ -173,6 +193,10 @@ attention::ScoreParameters score_parameters(const AttentionProblem& problem,
   score.before_cap = static_cast<float>(problem.scale / problem.softcap.value_or(1));
   set_scale(score, problem.softcap.value_or(problem.scale),
             score_config(problem, {}).scales_early());
+  if (problem.silu_divisor) {
+    score.before_cap = static_cast<float>(problem.scale / 2);
+    score.scale = static_cast<float>(1 / *problem.silu_divisor);
+  }
   score.heads = static_cast<int>(problem.heads());
   if (const auto& bias = problem.bias) {
     const void* const data = execution.addresses[bias->id];
@@ -210,9 +234,9 @@ attention::BatchLayout aligned_layout(const AttentionProblem& problem, const Exe
 attention::BackwardLayout aligned_layout(const graph::AttentionBackwardProblem& problem,
                                          const Execution& execution) {
   attention::BackwardLayout layout = backward_layout(problem, execution);
-  layout.forward = aligned_layout(problem.forward, execution);
   for (auto* rows :
-       {&layout.output_gradient, &layout.q_gradient, &layout.k_gradient, &layout.v_gradient}) {
+       {&layout.forward.q, &layout.forward.k, &layout.forward.v, &layout.forward.output,
+        &layout.output_gradient, &layout.q_gradient, &layout.k_gradient, &layout.v_gradient}) {
     rows->low_bits = 7;
   }
   return layout;
@@ -231,7 +255,8 @@ attention::TensorRows rows_of(const graph::Operand& tensor, int box_rows) {
 }
 
 int section_rows(const AttentionProblem& problem, std::int64_t l2_bytes) {
-  const bool uneven = problem.window_right && problem.window_left.value_or(INT32_MAX) > 1024;
+  const bool uneven =
+      problem.mask || (problem.window_right && problem.window_left.value_or(INT32_MAX) > 1024);
   return uneven ? static_cast<int>(l2_bytes / 3 / (2 * (problem.qk_size() + problem.v_size()))) : 0;
 }
 
@@ -254,7 +279,7 @@ void require_resources(int shared_bytes, int tile_registers, int consumers) {
                                           " bytes of shared memory, of ", kSharedBytes,
                                           "; use a smaller block or fewer stages"));
   }
-  if (tile_registers > (consumers == 2 ? 208 : 136)) {
+  if (tile_registers > (consumers < 3 ? 208 : 136)) {
     throw InvalidArgument(support::concat("the knobs need ", tile_registers,
                                           " registers for tiles alone; use a smaller block"));
   }

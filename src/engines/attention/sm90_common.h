@@ -7,6 +7,7 @@
 #include "attention/backward_sequence.h"
 #include "attention/band.h"
 #include "attention/cache_rows.h"
+#include "attention/mask_plan.h"
 #include "attention/score_parameters.h"
 #include "attention/tensor_rows.h"
 #include "attention/tile_order.h"
@@ -20,7 +21,7 @@ inline constexpr int kSharedBytes = 227 * 1024;
 attention::Scalar scalar_of(DataType type);
 attention::Rounding rounding_of(std::optional<DataType> type);
 
-/// Query heads in a row that read the same K and the same V.
+/// Query heads in a row that read the same K, V and mask plan.
 int sharing_heads(const graph::AttentionProblem& problem);
 /// Log2 of how many of those share a tile of queries.
 int pack_shift(const graph::AttentionProblem& problem);
@@ -31,6 +32,13 @@ bool is_paged(const graph::AttentionProblem& problem);
 bool has_cache_options(const graph::AttentionProblem& problem);
 bool has_device_lengths(const graph::AttentionProblem& problem);
 
+/// Whether a mask plan has blocks that a tile of 128 would straddle.
+bool has_narrow_blocks(const graph::AttentionProblem& problem);
+/// What each may have.
+int shared_bytes_for(int blocks_per_sm);
+/// Throws InvalidArgument if a plan cannot be walked in blocks of this many columns.
+void require_cell_blocks(attention::MaskForm form, int block);
+
 attention::Loader choose_loader(const graph::AttentionProblem& problem);
 /// The greatest divisor of `rows` that divides every page.
 int rows_within_pages(const graph::AttentionProblem& problem, std::int64_t rows);
@@ -39,6 +47,7 @@ attention::ScoreConfig score_config(const graph::AttentionProblem& problem,
                                     const attention::FunctionConfig& function);
 std::string text_of(attention::Scalar type);
 std::string text_of(attention::Loader loader);
+std::string text_of(attention::MaskForm form);
 std::string text_of(const attention::ScoreConfig& config);
 
 /// `scale` is what scores lack after the cap or the score function.

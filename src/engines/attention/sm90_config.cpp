@@ -5,6 +5,7 @@
 #include "engines/attention/sm90_fp8.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
+#include "engines/mask_plan/engines.h"
 
 namespace treadle::engines::sm90 {
 namespace {
@@ -37,7 +38,7 @@ int window_span(const graph::AttentionProblem& problem, const ForwardConfig& con
   constexpr std::int64_t kNarrow = 1024;
   const std::int64_t keys =
       problem.window_left.value_or(kNarrow) + problem.window_right.value_or(kNarrow);
-  if (keys >= kNarrow) return 0;
+  if (keys >= kNarrow || config.planned()) return 0;
   const int rounding = config.loader == Loader::kPages ? kWindowBoxRows - 1 : 0;
   return static_cast<int>(keys) + rounding + (64 * config.consumers >> pack_shift(problem));
 }
@@ -48,8 +49,9 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
   const bool may_copy_rows = config.loader == Loader::kRows || problem.batch_invariant;
   const int spare = feature_registers(config.score) + (may_copy_rows ? 8 : 0);
   const auto fits = [spare](const ForwardConfig& candidate) {
-    const int registers = (candidate.consumers == 2 ? 192 : 128) - spare;
-    return attention::shared_layout(candidate).bytes <= kSharedBytes &&
+    const int registers = (candidate.consumers < 3 ? 192 : 128) - spare;
+    return attention::shared_layout(candidate).bytes <=
+               shared_bytes_for(candidate.blocks_per_sm()) &&
            tile_registers(candidate) <= registers;
   };
   const auto try_to = changer_of(config, fits);
@@ -58,28 +60,41 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
   config.kv_stages = 2;
   config.q_stages = 1;
   config.key_block = 128;
-  while (config.key_block > 16 && !fits(config)) config.key_block -= 16;
+  while (config.key_block > 16 && !fits(config)) {
+    config.key_block -= config.planned() ? config.key_block / 2 : 16;
+  }
+  const bool has_blocks = problem.mask && problem.mask->block_size > 0;
+  if (has_narrow_blocks(problem)) {
+    config.key_block = tile::lesser(config.key_block, attention::kCell);
+    // Two consumers with different lists would each wait out the other's blocks.
+    if (pack_shift(problem) == 0 && !may_copy_rows)
+      try_to([](ForwardConfig& c) { c.consumers = 1; });
+  }
 
   const int span = window_span(problem, config);
   const bool one_block =
       span > 0 && try_to([span](ForwardConfig& c) { c.key_block = tile::round_up(span, 16); });
-  if (!one_block && config.qk_size <= 128 && !may_copy_rows)
+  if (!one_block && config.qk_size <= 128 && !may_copy_rows && !has_blocks)
     try_to([](ForwardConfig& c) { c.consumers = 3; });
   if (const int keys = window_span(problem, config); keys > 0 && !one_block) {
     config.key_block =
         tile::round_up(tile::ceil_div(keys, tile::ceil_div(keys, config.key_block)), 16);
   }
   config.overlap = config.consumers == 3 ? 32 : 16;
+  // With no maximum to take, there is time for all.
+  if (config.score.silu) config.overlap = config.key_block / 2;
   const bool narrows = !one_block && config.score.bias == Scalar::kNone &&
-                       (config.score.function.tensor_axes & 8) == 0;
+                       (config.score.function.tensor_axes & 8) == 0 &&
+                       (!config.planned() || config.key_block > attention::kCell);
   config.width_step = tile::round_up(config.key_block / (narrows ? 2 : 1), 16);
 
   // Both save power, which is what bounds long sequences.
   const bool long_rows = span == 0 && !config.device_lengths && config.consumers == 2;
   config.multicast = long_rows;
-  if (long_rows) try_to([](ForwardConfig& c) { c.q_in_registers = true; });
+  if (long_rows || has_blocks) try_to([](ForwardConfig& c) { c.q_in_registers = true; });
 
   // What is left of shared memory, in order of use.
+  if (has_blocks) try_to([](ForwardConfig& c) { c.kv_stages = 3; });
   try_to([](ForwardConfig& c) { c.staged_output = true; });
   if (!config.q_in_registers) try_to([](ForwardConfig& c) { c.q_stages = 2; });
   try_to([](ForwardConfig& c) { c.kv_stages = 3; });
@@ -87,7 +102,8 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
 }
 
 void apply_knobs(ForwardConfig& config, Knobs& knobs) {
-  take_knob(knobs, "consumers", config.consumers, 2, 3);
+  take_knob(knobs, "consumers", config.consumers,
+            config.planned() && config.loader != Loader::kRows ? 1 : 2, 3);
   take_knob(knobs, "key_block", config.key_block, 16, 256, 16);
   take_knob(knobs, "width_step", config.width_step, 16, 256, 16);
   take_knob(knobs, "kv_stages", config.kv_stages, 2, 8);
@@ -97,6 +113,7 @@ void apply_knobs(ForwardConfig& config, Knobs& knobs) {
   take_knob(knobs, "overlap", config.overlap, 0, 256, 8);
   take_knob(knobs, "multicast", config.multicast, 0, config.device_lengths ? 0 : 1);
   config.width_step = tile::lesser(config.width_step, config.key_block);
+  require_cell_blocks(config.mask, config.key_block);
   require_resources(attention::shared_layout(config).bytes, tile_registers(config),
                     config.consumers);
 }
@@ -111,8 +128,9 @@ ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs
   config.v_size = static_cast<int>(problem.v_size());
   config.sinks = problem.sinks.has_value();
   config.softmax_terms = problem.row_max || problem.row_sum;
-  config.device_lengths =
-      has_device_lengths(problem) || has_cache_options(problem) || problem.batch_invariant;
+  if (problem.mask) config.mask = mask_form(*problem.mask);
+  config.device_lengths = config.planned() || has_device_lengths(problem) ||
+                          has_cache_options(problem) || problem.batch_invariant;
   config.loader = is_float8(config.score.cache) ? Loader::kRows : choose_loader(problem);
   choose_tiles(config, problem);
   apply_knobs(config, knobs);
@@ -142,13 +160,14 @@ runtime::KernelRequest forward_kernel(const ForwardConfig& config, const ScoreFu
       .add("overlap", config.overlap)
       .add("multicast", config.multicast);
   if (config.all_float8()) return float8_kernel(config, fields);
+  if (config.planned()) fields.add("mask", text_of(config.mask));
   return {sm90_source(function.added_to(
               {.entry = "attention_forward_sm90",
                .header = "attention/forward_sm90.cuh",
                .name_space = "treadle::attention",
                .parameter_type = "ForwardParameters",
                .declarations = "constexpr ForwardConfig kConfig = " + fields.text() + ";",
-               .launch_bounds = "kConfig.threads(), 1",
+               .launch_bounds = "kConfig.threads(), kConfig.blocks_per_sm()",
                .body = "forward_sm90<kConfig>(parameters);"})),
           attention::shared_layout(config).bytes};
 }

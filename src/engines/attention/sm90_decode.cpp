@@ -66,6 +66,7 @@ class Sm90Decode final : public Executable {
 
 std::optional<std::string> decline(const AttentionProblem& problem, Device device) {
   if (auto reason = sm90::decline(problem, device)) return reason;
+  if (problem.mask) return sm90::decline_policies(problem);
   if (const int most = sm90::most_decode_tokens(problem); problem.q_extent() > most) {
     return support::concat("q has ", problem.q_extent(), " rows a sequence; it takes up to ", most);
   }

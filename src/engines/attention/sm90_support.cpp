@@ -50,9 +50,18 @@ std::optional<std::string> decline_tile_count(const char* name,
 
 }  // namespace
 
+std::optional<std::string> decline_policies(const graph::AttentionProblem& problem) {
+  if (problem.mask) return "there is a mask plan; it takes a boolean bias instead";
+  if (problem.silu_divisor) return "the weights are SiLU; it computes only a softmax";
+  return std::nullopt;
+}
+
 std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device,
                                    int widest) {
   if (auto reason = decline_device(device)) return reason;
+  if (widest > 256 || size_of(problem.q.type) == 1) {
+    if (auto reason = decline_policies(problem)) return reason;
+  }
   if (problem.q.type != DataType::kFloat16 && problem.q.type != DataType::kBFloat16) {
     return std::string("q has type ") + name_of(problem.q.type) +
            "; it must be float16 or bfloat16";

@@ -8,6 +8,10 @@
 
 namespace treadle::engines::sm90 {
 
+/// For a kernel with neither mask plans nor SiLU weights. `decline` asks it for heads above 256 and
+/// for an FP8 Q.
+std::optional<std::string> decline_policies(const graph::AttentionProblem& problem);
+
 /// Why the Hopper kernel cannot serve the problem, and what would work; nothing if it can.
 /// `widest` is the largest head size.
 std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device,

@@ -16,6 +16,8 @@ inline constexpr u64 kStackBytes = 256 * 1024ULL;
 struct EntryPoint {
   u64 parameter_bytes;
   void (*run)(const void* parameter);
+  /// From its launch bounds.
+  int blocks_per_sm;
 };
 
 enum class Access { kRead, kWrite };

@@ -28,8 +28,10 @@ TREADLE_UNCHECKED void run_kernel(const void* parameter) {
   kKernel(*static_cast<const decltype(parameter_of(kKernel))*>(parameter));
 }
 
-template <auto kKernel>
-inline constexpr EntryPoint kEntryPoint = {sizeof(parameter_of(kKernel)), run_kernel<kKernel>};
+/// The numbers are the kernel's launch bounds.
+template <auto kKernel, long kThreads = 0, long kBlocks = 1>
+inline constexpr EntryPoint kEntryPoint = {sizeof(parameter_of(kKernel)), run_kernel<kKernel>,
+                                           kBlocks};
 
 TREADLE_UNCHECKED static inline void on_access(const void* pointer, u64 bytes, Access access) {
   const auto address = reinterpret_cast<u64>(pointer);

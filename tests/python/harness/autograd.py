@@ -18,7 +18,7 @@ from harness.reference import Arguments
 
 @contextlib.contextmanager
 def served(forward: int, backward: int = 0, engine: str = device.ENGINE) -> Iterator[None]:
-    """Asserts that the device's engine runs each pass so many times, and that no other runs.
+    """Asserts that the device's engine runs each pass so many times, and that no other does.
 
     `engine` is that of the forward pass.
     """
@@ -28,7 +28,8 @@ def served(forward: int, backward: int = 0, engine: str = device.ENGINE) -> Iter
         ("attention", engine): forward,
         ("attention_backward", engine if engine == "sm90_wide" else device.ENGINE): backward,
     }
-    assert Counter(treadle.engine_calls()) - before == +Counter(wanted)
+    calls = Counter(treadle.engine_calls()) - before
+    assert {key: n for key, n in calls.items() if key[0] != "plan_mask"} == +Counter(wanted)
 
 
 def leaves(arguments: Arguments) -> dict[str, Tensor]:

@@ -27,6 +27,8 @@ def forward_engine(arguments: Arguments) -> str:
         return arguments.get("engine") or device.ENGINE
     if max(arguments[x].shape[-1] for x in "qv") > 256 or arguments.get("qv") is not None:
         return "sm90_wide"
+    if arguments.get("mask") is not None:
+        return device.ENGINE
     sq, skv = extent(arguments, "q"), min(extent(arguments, name) for name in "kv")
     if arguments.get("batch_invariant"):
         group = gcd(*(axis_size(arguments, "q", "h") // axis_size(arguments, x, "h") for x in "kv"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from harness.reference import Arguments
-from treadle import _attention, _score_function
+from treadle import MaskPlan, _attention, _score_function
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
 # In a DLManagedTensor, the device type follows the data pointer.
@@ -90,8 +91,10 @@ def on_device(arguments: Arguments) -> Iterator[Arguments]:
         program, arrays = _score_function.trace(*given)
         return program, tuple(DeviceArray(array, registry) for array in arrays)
 
+    def wrapped(value: Any) -> Any:
+        if isinstance(value, MaskPlan):
+            return dataclasses.replace(value, **{k: wrapped(v) for k, v in vars(value).items()})
+        return DeviceArray(value, registry) if isinstance(value, Tensor) else value
+
     with Registry() as registry, mock.patch.object(_attention, "trace", trace):
-        yield {
-            name: DeviceArray(value, registry) if isinstance(value, Tensor) else value
-            for name, value in arguments.items()
-        }
+        yield {name: wrapped(value) for name, value in arguments.items()}
