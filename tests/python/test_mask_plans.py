@@ -11,6 +11,8 @@ from harness.backward import backward_arguments, run_backward
 from harness.case import Case, packed, serving
 from harness.check import run
 from harness.device import sample
+from harness.float8 import CONVERTED, as_float8, assert_output_matches, run_float8, widened
+from harness.gradients import Bounded
 from harness.masks import (
     Mask,
     block_mask,
@@ -22,6 +24,7 @@ from harness.masks import (
     speckled_mask,
 )
 from harness.memory import placed
+from harness.reference import expected
 from treadle import MaskPlan
 from treadle._tuning import knobs
 
@@ -150,6 +153,14 @@ def test_nonsense_in_a_plan_reaches_nothing_outside_it() -> None:
     out, _ = run(arguments | {"mask": plan})
     gradients = run_backward(backward_arguments(PACKED) | {"mask": plan})
     assert all(x.isfinite().all() for x in (out, *gradients.values()))
+
+
+@pytest.mark.parametrize("case", [BASE, PACKED], ids=["dense", "packed"])
+def test_an_fp8_q_is_converted(case: Case) -> None:
+    arguments, mask = as_float8(case).arguments(), interval_mask(case)
+    out, _ = run_float8(arguments | {"mask": mask.plan}, CONVERTED)
+    wanted = expected(mask.as_bias(widened(arguments)))
+    assert_output_matches(arguments, out, Bounded(wanted.out, wanted.out_bound), "")
 
 
 @pytest.mark.parametrize("page_size", sample([16, 128, 5], emulator=[16]))

@@ -1,22 +1,10 @@
-"""What cuDNN Frontend's classes with `check_support`, `compile` and `execute` share."""
+"""The base of cuDNN Frontend's classes whose `execute` writes in place, with no copy."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from treadle._errors import InvalidArgumentError
-from treadle._frameworks import use_stream
-
-
-@contextlib.contextmanager
-def on_stream(like: Tensor, stream: Any) -> Iterator[None]:
-    """Make a PyTorch stream, a CUDA handle or None the current stream, with autograd off."""
-    handle = None if stream is None else int(getattr(stream, "cuda_stream", stream))
-    with torch.no_grad(), contextlib.nullcontext() if handle is None else use_stream(like, handle):
-        yield
 
 
 def blank_like(sample: Any) -> Any:

@@ -7,7 +7,8 @@ from torch import Tensor
 from treadle import _attention
 from treadle._errors import InvalidArgumentError
 from treadle._mask import MaskPlan
-from treadle.cudnn._prepared import Prepared, on_stream
+from treadle.cudnn._operation import on_stream
+from treadle.cudnn._prepared import Prepared
 
 __all__ = ["FlexAttentionBwd", "FlexAttentionFwd", "MaskPlan", "create_mask_plan", "flex_attn_func"]
 

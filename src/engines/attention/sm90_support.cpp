@@ -59,9 +59,6 @@ std::optional<std::string> decline_policies(const graph::AttentionProblem& probl
 std::optional<std::string> decline(const graph::AttentionProblem& problem, Device device,
                                    int widest) {
   if (auto reason = decline_device(device)) return reason;
-  if (widest > 256 || size_of(problem.q.type) == 1) {
-    if (auto reason = decline_policies(problem)) return reason;
-  }
   if (problem.q.type != DataType::kFloat16 && problem.q.type != DataType::kBFloat16) {
     return std::string("q has type ") + name_of(problem.q.type) +
            "; it must be float16 or bfloat16";
@@ -71,6 +68,9 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
 
 std::optional<std::string> decline_but_for_type(const graph::AttentionProblem& problem,
                                                 int widest) {
+  if (widest > 256 || size_of(problem.q.type) == 1) {
+    if (auto reason = decline_policies(problem)) return reason;
+  }
   if (auto reason = decline_layout("q", problem.q, widest)) return reason;
   if (problem.qv) {
     if (widest <= 256) return "qv is given; it is for the engine sm90_wide";

@@ -12,7 +12,8 @@ from torch import Tensor
 from treadle import _flash, _hstu
 from treadle._errors import InvalidArgumentError
 from treadle._mask import MaskPlan
-from treadle.cudnn._prepared import Prepared, on_stream
+from treadle.cudnn._operation import on_stream
+from treadle.cudnn._prepared import Prepared
 from treadle.cudnn.api_base import TupleDict
 
 __all__ = [
