@@ -42,7 +42,11 @@ def append_kv(arrays: Arrays, layout: str, interleaved: bool) -> Any:
 # The fake kernels also allocate for the real ones, so traced and real strides cannot disagree.
 def _empty_appended(*arguments: Any) -> tuple[Tensor, Tensor]:
     arrays = Arrays(*arguments[:-2])
-    q = arrays.k.new_empty(0) if arrays.q is None else _rows_like(arrays.q, arrays.q.shape[-1])
+    q = (
+        arrays.k.new_empty(0)
+        if arrays.q is None
+        else _rows_like(arrays.q, arrays.q.shape[-1], arrays.q.dtype)
+    )
     return arrays.kv_lengths.new_empty(arrays.kv_lengths.numel()), q
 
 
@@ -53,7 +57,9 @@ def _run_append(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _empty_merged(outputs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
-    return _rows_like(outputs[0], outputs[0].shape[-1]), lses[0].new_empty(lses[0].shape)
+    return _rows_like(outputs[0], outputs[0].shape[-1], outputs[0].dtype), lses[0].new_empty(
+        lses[0].shape
+    )
 
 
 def _run_merge(outputs: list[Tensor], lses: list[Tensor], layout: str) -> Any:
