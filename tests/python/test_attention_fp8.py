@@ -21,6 +21,7 @@ from harness.float8 import (
     check_converted,
     check_converted_backward,
     run_float8,
+    widened,
 )
 from harness.memory import placed
 from harness.reference import expected
@@ -106,6 +107,18 @@ def test_random_calls(seed: int) -> None:
         replace(case, out_dtype=draw.choice([E4M3, E5M2]), out_scale=draw.random() * 99)
     )
     check_converted_backward(case)
+
+
+@not_emulated
+def test_sequences_that_share_their_keys_keep_their_own_descales() -> None:
+    case = Float8Case(sq=300, q_offsets=[0, 140, 300], kv_offsets=[0, 0, 150], kv_lengths=[150, 90])
+    arguments = case.arguments() | {"engine": CONVERTED}
+    for name in "kv":
+        arguments[f"{name}_descale"] = placed(torch.tensor([[0.5, 2], [1, 0.25]]))
+    out, _ = run_float8(arguments, CONVERTED)
+    dense = {name: arguments[name].bfloat16().expand(2, -1, -1, -1) for name in "kv"}
+    wanted = expected(widened(arguments | dense | {"kv_offsets": None}))
+    assert not describe_mismatch("out", out, wanted.out, wanted.out_bound)
 
 
 @not_emulated
@@ -203,6 +216,10 @@ def test_a_traced_call_has_the_type_of_an_eager_one() -> None:
     on_meta = {n: x.to("meta") if isinstance(x, torch.Tensor) else x for n, x in arguments.items()}
     traced, eager = treadle.attention(**on_meta), treadle.attention(**arguments)
     assert (traced.dtype, traced.shape) == (eager.dtype, eager.shape) == (E5M2, (1, 70, 2, 64))
+    compiled = torch.compile(
+        lambda: treadle.attention(**arguments), backend="eager", fullgraph=True
+    )
+    assert torch.equal(compiled().view(torch.uint8), eager.view(torch.uint8))
     with pytest.raises(treadle.UnsupportedError, match="a traced call cannot write to it"):
         treadle.attention(**on_meta, out_amax=torch.empty(1, device="meta"))
 

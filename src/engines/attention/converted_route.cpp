@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "graph/attention_backward_node.h"
 #include "graph/attention_node.h"
+#include "support/text.h"
 
 namespace treadle::engines {
 namespace {
@@ -45,18 +47,7 @@ class Router {
       route_.forwards.push_back(inner);
       inner.weight_rounding = DataType::kFloat4E2M1;
     } else {
-      if (widens_cache) {
-        widen_cache(inner);
-      } else {
-        keep_cache(inner);
-      }
-      widen(inner.q, "q", false, take(inner.q_descale), take(inner.q_block_scales));
-      narrow(inner.output, {.role = "output",
-                            .from = {},
-                            .factors = {take(inner.weight_scale), take(inner.weight_descale)},
-                            .amax = take(inner.output_amax),
-                            .scale = take(inner.output_scale)});
-      if (inner.weights_amax) measure_weights(inner);
+      convert_float8_forward(inner, widens_cache);
     }
     route_.forwards.push_back(std::move(inner));
     return std::move(route_);
@@ -96,6 +87,13 @@ class Router {
   }
 
   Operand allocate_dense(DataType type, std::vector<int64_t> dims) {
+    // The dims of packed and paged tensors are not bounded by any memory.
+    if (std::accumulate(dims.begin(), dims.end(), 1.0, [](double all, int64_t dim) {
+          return all * static_cast<double>(std::max<int64_t>(dim, 1));
+        }) > 0x1p46) {
+      throw Unsupported(support::concat("a converted copy with dims ", dims,
+                                        " is too large; give total_rows or max_kv_length"));
+    }
     std::vector<int64_t> strides(dims.size());
     int64_t elements = 1;
     for (std::size_t dim = dims.size(); dim-- > 0; elements *= dims[dim]) {
@@ -223,6 +221,28 @@ class Router {
                             .transform = Transform::kReciprocal,
                             .constant = static_cast<float>(1 / kept),
                             .amax = take(inner.weights_amax)});
+  }
+
+  void convert_float8_forward(AttentionProblem& inner, bool widens_cache) {
+    std::optional<Operand> k_descale;
+    std::optional<Operand> v_descale;
+    if (widens_cache) {
+      // Sequences may share packed rows and differ in their descales, so Q and O take those.
+      if (inner.k.ragged) k_descale = take(inner.k_descale);
+      if (inner.v.ragged) v_descale = take(inner.v_descale);
+      widen_cache(inner);
+    } else {
+      keep_cache(inner);
+    }
+    widen(inner.q, "q", false, take(inner.q_descale), take(inner.q_block_scales));
+    route_.before.back().factors.push_back(k_descale);
+    narrow(inner.output,
+           {.role = "output",
+            .from = {},
+            .factors = {take(inner.weight_scale), take(inner.weight_descale), v_descale},
+            .amax = take(inner.output_amax),
+            .scale = take(inner.output_scale)});
+    if (inner.weights_amax) measure_weights(inner);
   }
 
   void convert_float8_backward(AttentionBackwardProblem& inner) {
