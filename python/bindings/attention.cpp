@@ -72,6 +72,7 @@ nb::object backward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& o
   AttentionCall call(q, k, v, options, stream);
   call.follow_library_determinism();
   if (!call.request().options.silu_divisor) {
+    call.follow_type_of(out);
     call.input(kOut, out, call.out_spec("out"));
     call.input(kLse, lse, call.lse_spec("lse"));
   }

@@ -379,6 +379,12 @@ void AttentionCall::result(Role role, nb::handle given, const ResultSpec& spec) 
   given_results_[role] = given;
 }
 
+void AttentionCall::follow_type_of(nb::handle out) {
+  const bool is_half =
+      size_of(call_.first().type) == 1 && call_.read(out, "out").type == DataType::kFloat16;
+  request_.options.output_type = is_half ? std::optional(DataType::kFloat16) : std::nullopt;
+}
+
 void AttentionCall::follow_library_determinism() {
   request_.deterministic = request_.deterministic || call_.library_is_deterministic();
 }

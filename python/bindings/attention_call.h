@@ -117,6 +117,8 @@ class AttentionCall {
   void input(Role role, nb::handle object, const ResultSpec& spec);
   /// Checks `given`, or allocates the result if that is None.
   void result(Role role, nb::handle given, const ResultSpec& spec);
+  /// With an FP8 q, the backward pass's results are float16 if `out` is.
+  void follow_type_of(nb::handle out);
   /// Makes the call deterministic if the library of q has been told to be so.
   void follow_library_determinism();
 

@@ -277,14 +277,12 @@ def attention_backward(
     program, arrays = NO_SCORE_FUNCTION
     if score_mod is not None or score_mod_gradient is not None:
         program, arrays = trace(q, score_mod, score_mod_gradient)
-    q_type, out_type = (str(type_name(getattr(array, "dtype", None))) for array in (q, out))
-    out_dtype = "float16" if q_type.startswith("float8") and out_type == "float16" else None
     options: tuple[Any, ...] = (
         bias, sinks, alibi_slopes, q_lengths, kv_lengths, q_offsets, kv_offsets,
         None, None, None, k_descale, v_descale, q_descale, None, None, None,
         None, None, None, None, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
-        engine, False, max_q_length, out_dtype, simulate_nvfp4, 0, None, program, arrays,
+        engine, False, max_q_length, None, simulate_nvfp4, 0, None, program, arrays,
     )  # fmt: skip
     if mask is not None:
         options = with_mask(Options(*options), mask, q, k, stream)

@@ -103,10 +103,10 @@ def _empty_results(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tenso
 
 
 def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
-    _out, _lse, _grad_out, _grad_lse, bias_gradient, sinks_gradient, *values = rest
+    out, _lse, _grad_out, _grad_lse, bias_gradient, sinks_gradient, *values = rest
     options = Options(*values)
     _check_ranks(q, k, v, options)
-    dtype = _result_type(q, options)
+    dtype = out.dtype if q.dtype in FLOAT8 else q.dtype
     gradients = [_rows_like(tensor, tensor.shape[-1], dtype) for tensor in (q, k, v)]
     for name, wanted in (("bias", bias_gradient), ("sinks", sinks_gradient)):
         tensor = getattr(options, name)
