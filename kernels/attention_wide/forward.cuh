@@ -5,6 +5,7 @@
 //   warp 1 (to 3)     fills the slots with held queries, K and V              forward_loader.cuh
 //   warpgroup 1       Q K^T and the softmax, with most of Q in registers      forward_scores.cuh
 //   warpgroups 2, 3   P V, for half of O's columns each                       forward_values.cuh
+//                     and the widening of FP8                                 forward_widener.cuh
 //
 // The tensor cores run Q K^T of one block and then P V of the block before, under which the softmax
 // is taken. Turns keep that order, since products that are issued together share the cores.
@@ -13,12 +14,12 @@
 //   work      scheduler   every other warp
 //   queries   scheduler   the scores' warps, after a tile's last product
 //   slots     loader      the four warps that read the slot last, in each block of the cluster
-//   tails     loader      the scores' warps, in each block of the cluster
 //   weights   scores      the value warps
 //
 // Registers and shared memory: forward_config.h.
 #pragma once
 
+#include "attention/decode_prefetch.cuh"
 #include "attention_wide/forward_boxes.cuh"
 #include "attention_wide/forward_loader.cuh"
 #include "attention_wide/forward_rows.cuh"
@@ -45,6 +46,10 @@ __forceinline__ void forward_wide(const WideParameters& parameters) {
   static_assert(kConfig.score_registers() >= 128);
   static_assert(kConfig.delayed <= kConfig.value_chunks());
 
+  if constexpr (kConfig.walk == Walk::kPieces) {
+    prefetch_lengths<kConfig.pieces>(parameters.pieces.layout);
+    prefetch_pages<kConfig.pieces>(parameters.pieces);
+  }
   const int warp = tile::warp_index();
   if (warp == 0) Shared::initialise(parameters);
   if (warp == 1 && tile::elect_one()) {

@@ -1,7 +1,7 @@
 // Copies chunks of K and V by TMA. One lane sends whole blocks, and each lane a box of a page.
 #pragma once
 
-#include "attention/cache_copy.cuh"
+#include "attention_wide/forward_pages.cuh"
 #include "attention_wide/forward_shared.cuh"
 
 namespace treadle::attention {
@@ -32,21 +32,19 @@ class BoxCopier {
   /// Starts the read of the page table for the block at `key`.
   template <bool kValues>
   __forceinline__ void look_up(const WideWork& work, int key) {
-    if constexpr (!kOneLane) {
-      const CacheRows& cache = kValues ? parameters_.v_cache : parameters_.k_cache;
-      if (cache.paged()) entries_[kValues] = cache.entry(work.batch, own_row(work, key));
-    }
+    if constexpr (!kOneLane) pages_.look_up<kValues>(parameters_, work, own_key(key));
   }
 
-  /// In a cluster the blocks take the panels in turn, and each fetches for both.
-  template <bool kValues, int kFirst, int kPanels, class Wait>
-  __forceinline__ void copy(const WideWork& work, int key, u32 to, u32 full,
-                            Wait wait_for_place) const {
-    const tile::TensorMap& map = kValues ? parameters_.v_map : parameters_.k_map;
-    const tile::RowBox box = box_of<kValues>(work, key);
-    wait_for_place();
-    expect(full, kPanels * kWidePanelBytes);
+  __forceinline__ void open(u32 full, int panels) const {
+    expect(full, panels * kWidePanelBytes);
     if constexpr (!kOneLane) tile::sync_warp();
+  }
+  __forceinline__ void close(u32 /*full*/) const {}
+
+  /// In a cluster the blocks take the panels in turn, and each fetches for both.
+  template <bool kValues, int kFirst, int kPanels>
+  __forceinline__ void copy(const tile::RowBox& box, u32 to, u32 full) const {
+    const tile::TensorMap& map = kValues ? parameters_.v_map : parameters_.k_map;
     if (first_row() >= kWideRows) return;
     to += first_row() * tile::kPanelRowBytes;
     const auto for_each_panel = [&](int first, int step, auto send) {
@@ -67,36 +65,30 @@ class BoxCopier {
     }
   }
 
-  __forceinline__ void flush() const {}
-
- private:
+  /// For the block that was looked up last.
   template <bool kValues>
-  [[nodiscard]] __forceinline__ tile::RowBox box_of(const WideWork& work, int key) const {
+  [[nodiscard]] __forceinline__ tile::RowBox find(const WideWork& work, int key) const {
     const tile::RowWindow& window = (kValues ? parameters_.v : parameters_.k).window;
-    const i64 start = kValues ? work.v_start : work.k_start;
     if constexpr (kOneLane) {
-      return tile::row_box(window, start + work.kv_first * window.row_stride, key, work.keys.end);
+      const i64 start = (kValues ? work.v_start : work.k_start) + work.kv_first * window.row_stride;
+      return tile::row_box(window, start, key, work.keys.end);
     } else {
-      const CacheRows& cache = kValues ? parameters_.v_cache : parameters_.k_cache;
-      const int row = own_row(work, key);
-      const i64 offset =
-          cache.paged() ? cache.paged_offset(entries_[kValues], row) : row * cache.row_stride;
-      return tile::row_box(window, start + offset, 0, work.keys.end - key - first_row());
+      return tile::row_box(window, pages_.find<kValues>(parameters_, work, own_key(key)), 0,
+                           work.keys.end - own_key(key));
     }
   }
 
+ private:
   [[nodiscard]] __forceinline__ int first_row() const {
     return kOneLane ? 0 : tile::lane_index() * parameters_.v.window.box_rows;
   }
 
-  /// Keys past the end stand for the last one, so that the table is read only where it is in use.
-  [[nodiscard]] __forceinline__ int own_row(const WideWork& work, int key) const {
-    const int own = key + tile::lesser(first_row(), kWideRows - 1);
-    return tile::greater(tile::lesser(own, work.keys.end - 1), 0);
+  [[nodiscard]] __forceinline__ int own_key(int block_key) const {
+    return block_key + tile::lesser(first_row(), kWideRows - 1);
   }
 
   const WideParameters& parameters_;
-  i64 entries_[2] = {};
+  PageReader pages_;
 };
 
 }  // namespace treadle::attention

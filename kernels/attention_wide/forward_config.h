@@ -38,6 +38,11 @@ struct SelectionConfig {
   int narrow_columns;
   /// If not 0, each run of this many FP8 columns has a scale.
   int scale_run;
+
+  /// How many of `count` columns from `first` lie in the main tensor.
+  [[nodiscard]] constexpr int stored_columns(int first, int count) const {
+    return narrow_columns == 0 ? count : tile::clamp(narrow_columns - first, 0, count);
+  }
 };
 
 struct WideConfig {
@@ -59,11 +64,12 @@ struct WideConfig {
   /// The first panels of the queries, which stay in registers.
   int held_panels;
   int slots;
-  int tail_stages;
   /// Value warpgroups, counted from the last, whose P V waits for the next block's Q K^T.
   int delayed;
   /// For each thread of the first warpgroup.
   int producer_registers;
+
+  [[nodiscard]] constexpr bool widens() const { return is_float8(score.cache); }
 
   /// ptxas keeps 26 registers apart from the sums.
   [[nodiscard]] constexpr int value_registers() const {
@@ -94,6 +100,11 @@ struct WideConfig {
   [[nodiscard]] constexpr int query_chunks() const {
     return tile::ceil_div(held_panels, slot_panels());
   }
+  /// A block's P takes the place of its tail. With this many, whoever has a slot for a block's last
+  /// chunk has a place for its tail too.
+  [[nodiscard]] constexpr int weight_panels() const {
+    return has_tail() ? tile::ceil_div(slots, value_chunks()) : kWideWeightStages;
+  }
   /// The columns of O that a value warpgroup owns.
   [[nodiscard]] constexpr int value_columns(int group) const {
     const int first = tile::lesser(v_size, value_chunk_panels() * tile::kPanelColumns);
@@ -103,26 +114,23 @@ struct WideConfig {
 
 /// Offsets in bytes.
 struct WideSharedLayout {
-  int slots, queries, tails, weights, factors, work;
-  int slot_ring, value_barriers, query_ring, tail_ring, weight_ring, turns, work_ring;
+  int slots, queries, weights, factors, work;
+  int slot_ring, slot_barriers, query_ring, weight_ring, turns, work_ring;
   int claim, claim_barriers, bytes;
 };
 
 constexpr WideSharedLayout shared_layout(const WideConfig& config) {
   WideSharedLayout at = {};
   const auto take = [&at](int bytes) { return (at.bytes += bytes) - bytes; };
-  const int tails = config.has_tail() ? 1 : 0;
   at.slots = take(config.slots * config.slot_panels() * kWidePanelBytes);
-  at.queries = take((config.resting_panels() + tails) * kWidePanelBytes);
-  at.tails = take(tails * config.tail_stages * kWidePanelBytes);
-  at.weights = take(kWideWeightStages * kWidePanelBytes);
+  at.queries = take((config.resting_panels() + (config.has_tail() ? 1 : 0)) * kWidePanelBytes);
+  at.weights = take(config.weight_panels() * kWidePanelBytes);
   at.factors = take(kWideWeightStages * kWideRows * 4);
   at.work = take(kWideWorkStages * kWideWorkBytes);
   at.claim = take(16);
   at.slot_ring = take(config.slots * 16);
-  at.value_barriers = take(config.slots * 16);
+  at.slot_barriers = take(3 * config.slots * 8);
   at.query_ring = take(16);
-  at.tail_ring = take(config.tail_stages * 16);
   at.weight_ring = take(kWideWeightStages * 16);
   at.turns = take(kWideWeightStages * 16);
   at.work_ring = take(kWideWorkStages * 16);

@@ -1,6 +1,6 @@
 // Fills the slots, in the order in which they are used. A tile takes:
 //
-//   latent      held Q; then for each block the first half of V, the tail, the second half
+//   latent      held Q; then for each block the halves of V, and the tail with the second
 //   otherwise   held Q; K of block 0; K of 1, V of 0; K of 2, V of 1; ...; V of the last
 #pragma once
 
@@ -27,10 +27,7 @@ class WideLoader {
       load_tile(work);
       if (Copier::gather_lanes()) tile::mbarrier_arrive(Shared::work_ring().empty(at));
     }
-    if (Shared::cluster(parameters_) > 1) {
-      Shared::slot_ring().drain(slot_at_);
-      if constexpr (kConfig.has_tail()) Shared::tail_ring().drain(tail_at_);
-    }
+    if (Shared::cluster(parameters_) > 1) Shared::slot_ring().drain(slot_at_);
   }
 
  private:
@@ -48,8 +45,8 @@ class WideLoader {
       }
       if constexpr (kConfig.latent) {
         load_chunk<true, 0>(work, key, Reader::kScores);
-        if constexpr (kConfig.has_tail()) load_tail(work, key);
         load_chunk<true, 1>(work, key, Reader::kScores);
+        if constexpr (kConfig.has_tail()) copier_.template look_up<false>(work, key + kWideRows);
         copier_.template look_up<true>(work, key + kWideRows);
       } else {
         load_chunk<false, 0>(work, key, Reader::kScores);
@@ -60,7 +57,6 @@ class WideLoader {
       }
     }
     if constexpr (!kConfig.latent) load_values(work, key - kWideRows);
-    copier_.flush();
   }
 
   __forceinline__ void load_values(const WideWork& work, int key) {
@@ -75,20 +71,23 @@ class WideLoader {
     constexpr int kEach = kValues ? kConfig.value_chunk_panels() : kConfig.slot_panels();
     constexpr int kAll = tile::panel_count(kValues ? kConfig.v_size : kConfig.qk_size);
     if constexpr (kChunk * kEach < kAll) {
-      copier_.template copy<kValues, kChunk * kEach, tile::lesser(kEach, kAll - kChunk * kEach)>(
-          work, key, Shared::slot(slot_at_.stage).address,
-          Shared::slot_full(reader, slot_at_.stage),
-          [&] { Shared::slot_ring().wait_empty(slot_at_); });
+      constexpr int kPanels = tile::lesser(kEach, kAll - kChunk * kEach);
+      constexpr bool kWithTail = kConfig.has_tail() && kChunk + 1 == kConfig.value_chunks();
+      const auto rows = copier_.template find<kValues>(work, key);
+      const u32 full =
+          Shared::slot_full(kConfig.widens() ? Reader::kWideners : reader, slot_at_.stage);
+      Shared::slot_ring().wait_empty(slot_at_);
+      copier_.open(full, kPanels + kWithTail);
+      copier_.template copy<kValues, kChunk * kEach, kPanels>(
+          rows, Shared::slot(slot_at_.stage).address, full);
+      if constexpr (kWithTail) {
+        copier_.template copy<false, 0, 1>(copier_.template find<false>(work, key),
+                                           Shared::weights(tail_at_.stage).address, full);
+        tail_at_.advance();
+      }
+      copier_.close(full);
       slot_at_.advance();
     }
-  }
-
-  __forceinline__ void load_tail(const WideWork& work, int key) {
-    copier_.template copy<false, 0, 1>(work, key, Shared::tail(tail_at_.stage).address,
-                                       Shared::tail_ring().full(tail_at_),
-                                       [&] { Shared::tail_ring().wait_empty(tail_at_); });
-    copier_.template look_up<false>(work, key + kWideRows);
-    tail_at_.advance();
   }
 
   __forceinline__ void load_held_queries(const WideWork& work) {
@@ -109,7 +108,7 @@ class WideLoader {
   const int warp_;
   Copier copier_;
   typename Shared::SlotRing::Position slot_at_;
-  typename Shared::TailRing::Position tail_at_;
+  typename Shared::WeightPanel tail_at_;
 };
 
 }  // namespace treadle::attention

@@ -1,11 +1,13 @@
 // Copies chunks of K and V row by row, by cp.async: for small pages, for selected rows, and for
-// FP8, which is then widened in place. Three warps take four rows each in turn, and eight lanes 128
-// bytes of a row.
+// FP8, which is spread out for forward_widener.cuh. Three warps take four rows each in turn, and
+// eight lanes 128 bytes of a row.
 #pragma once
 
-#include "attention/cache_copy.cuh"
+#include "attention_wide/forward_pages.cuh"
 #include "attention_wide/forward_selection.cuh"
 #include "attention_wide/forward_shared.cuh"
+#include "tile/ptx/copy.cuh"
+#include "tile/warp.cuh"
 
 namespace treadle::attention {
 
@@ -15,7 +17,6 @@ class RowCopier {
   using Element = typename Shared::Element;
   using Stored = typename ScalarType<kConfig.score.cache>::Type;
   static constexpr SelectionConfig kSelection = kConfig.selection;
-  static constexpr bool kWidens = is_float8(kConfig.score.cache);
   static constexpr int kRoundRows = 4 * Shared::kLoaderWarps;
   static constexpr int kRounds = tile::ceil_div(kWideRows, kRoundRows);
 
@@ -34,8 +35,13 @@ class RowCopier {
     const bool chosen = gather_lanes() && warp_ == 0;
     if (chosen) {
       tile::mbarrier_arrive_expecting(full, bytes);
-    } else {
+    } else if (!kConfig.widens()) {
       tile::mbarrier_arrive(full);
+    }
+    // The barrier counts the wideners. Each warp stands in for some, so that none is left behind.
+    if constexpr (kConfig.widens()) {
+      const int own = warp_ == 0 ? Shared::kFillers - Shared::kLoaderWarps : 1;
+      if (tile::lane_index() < own) tile::mbarrier_arrive(full);
     }
     return chosen;
   }
@@ -43,69 +49,56 @@ class RowCopier {
   template <bool kValues>
   __forceinline__ void look_up(const WideWork& work, int key) {
     if constexpr (!kSelection.present) {
-      const CacheRows& cache = kValues ? parameters_.v_cache : parameters_.k_cache;
-      if (cache.paged()) entries_[kValues] = cache.entry(work.batch, own_row(work, key));
+      pages_.look_up<kValues>(parameters_, work, key + found_row());
     } else if constexpr (kValues) {
       index_ = selected_row(parameters_, work, key + found_row());
     }
   }
 
-  template <bool kValues, int kFirst, int kPanels, class Wait>
-  __forceinline__ void copy(const WideWork& work, int key, u32 to, u32 full, Wait wait_for_place) {
+  /// Where the row lies that this lane finds, and a bit for each lane whose row exists.
+  struct Found {
+    i64 offset;
+    u32 real_rows;
+  };
+
+  /// For the block that was looked up last.
+  template <bool kValues>
+  [[nodiscard]] __forceinline__ Found find(const WideWork& work, int key) const {
+    if constexpr (kSelection.present) {
+      return {};
+    } else {
+      return {pages_.find<kValues>(parameters_, work, key + found_row()),
+              tile::ballot(key + found_row() < work.keys.end)};
+    }
+  }
+
+  __forceinline__ void open(u32 /*full*/, int /*panels*/) const {}
+  __forceinline__ void close(u32 full) const { tile::mbarrier_arrive_after_copies(full); }
+
+  template <bool kValues, int kFirst, int kPanels>
+  __forceinline__ void copy(const Found& found, u32 to, u32 /*full*/) const {
     constexpr int kBegin = kFirst * tile::kPanelColumns;
     constexpr int kSize = kValues ? kConfig.v_size : kConfig.qk_size;
     constexpr int kColumns = tile::lesser(kPanels * tile::kPanelColumns, kSize - kBegin);
-    // The rest are a selection's 16-bit columns.
-    constexpr int kInRow = kBegin + (kValues ? 0 : kConfig.v_size);
-    constexpr int kStored = kSelection.narrow_columns == 0
-                                ? kColumns
-                                : tile::clamp(kSelection.narrow_columns - kInRow, 0, kColumns);
     const auto* const data =
         static_cast<const Stored*>(kValues ? parameters_.v_data : parameters_.k_data) + kBegin;
 
     if constexpr (kSelection.present) {
-      wait_for_place();
-      copy_selected<kInRow, kStored, kColumns>(data, to);
+      constexpr int kInRow = kBegin + (kValues ? 0 : kConfig.v_size);
+      copy_selected<kInRow, kSelection.stored_columns(kInRow, kColumns), kColumns>(data, to);
     } else {
-      const Stored* const found = data + find_row<kValues>(work, key);
-      const u32 real_rows = tile::ballot(key + found_row() < work.keys.end);
-      wait_for_place();
       for_each_round([&](int round, int finder) {
-        copy_row<kColumns>(static_cast<const Stored*>(tile::shuffle_pointer(found, finder)),
-                           (real_rows >> finder & 1) != 0, to, round);
+        const void* const row = tile::shuffle_pointer(data + found.offset, finder);
+        copy_row<kColumns>(static_cast<const Stored*>(row), (found.real_rows >> finder & 1) != 0,
+                           to, round);
       });
-    }
-    if constexpr (kWidens && kStored > 0) {
-      // The chunk before this one is widened while this one is on its way.
-      tile::copy_commit();
-      tile::copy_wait<1>();
-      widen_landed();
-      landing_ = {to, full, kStored};
-    } else {
-      tile::mbarrier_arrive_after_copies(full);
-    }
-  }
-
-  __forceinline__ void flush() {
-    if constexpr (kWidens) {
-      tile::copy_wait<0>();
-      widen_landed();
-      landing_ = {};
     }
   }
 
  private:
-  /// The first of a lane's 16 bytes in each 128.
-  template <class Type>
-  static __forceinline__ u32 own_column() {
-    return static_cast<u32>(tile::lane_index()) % 8 * (16 / sizeof(Type));
-  }
-
-  /// Where those go.
-  template <class Type>
-  [[nodiscard]] __forceinline__ u32 place_of(u32 chunk, int round) const {
+  /// Of this lane's row in a round.
+  [[nodiscard]] __forceinline__ u32 place_of(u32 chunk, int round, u32 column) const {
     const u32 row = round * kRoundRows + 4 * warp_ + static_cast<u32>(tile::lane_index()) / 8;
-    const u32 column = own_column<Type>();
     return chunk + column / tile::kPanelColumns * kWidePanelBytes + row * tile::kPanelRowBytes +
            (column / 8 ^ row) % 8 * 16;
   }
@@ -127,25 +120,12 @@ class RowCopier {
     }
   }
 
-  /// Keys past the end stand for the last one, so that the table is read only where it is in use.
-  [[nodiscard]] __forceinline__ int own_row(const WideWork& work, int key) const {
-    return tile::greater(work.kv_first + tile::lesser(key + found_row(), work.keys.end - 1), 0);
-  }
-
-  template <bool kValues>
-  [[nodiscard]] __forceinline__ i64 find_row(const WideWork& work, int key) const {
-    const CacheRows& cache = kValues ? parameters_.v_cache : parameters_.k_cache;
-    const int row = own_row(work, key);
-    return (kValues ? work.v_start : work.k_start) +
-           (cache.paged() ? cache.paged_offset(entries_[kValues], row) : row * cache.row_stride);
-  }
-
   /// A row that is not real becomes zeros, as do the columns up to a multiple of 16.
   template <int kColumns, class Type>
   __forceinline__ void copy_row(const Type* row, bool is_real, u32 chunk, int round) const {
     constexpr int kLine = tile::kPanelRowBytes / sizeof(Type);
-    const u32 place = place_of<Type>(chunk, round);
-    const u32 own = own_column<Type>();
+    const u32 own = static_cast<u32>(tile::lane_index()) % 8 * (kLine / 8);
+    const u32 place = place_of(chunk, round, own);
     row += own;
 #pragma unroll
     for (int column = 0; column < kColumns; column += kLine) {
@@ -178,49 +158,24 @@ class RowCopier {
                                      round);
       }
       if constexpr (kSelection.scale_run > 0 && kStored > 0) {
-        // Each lane's scale waits in the 16 bytes that its second eight columns will take.
+        // A panel's scale waits in the 16 bytes that its second eight columns will take.
+        const u32 lane = tile::lane_index();
+        const u32 first = lane % 8 * tile::kPanelColumns;
+        if (first >= kStored) return;
         const float* const scales =
             row_in(selection.scales, is_real ? index : 0, selection.scale_row_stride);
-#pragma unroll
-        for (int first = 0; first < kStored; first += tile::kPanelRowBytes) {
-          const u32 column = first + own_column<Stored>();
-          if (first + tile::kPanelRowBytes > kStored && column >= kStored) continue;
-          tile::copy_async<4>(
-              (place_of<Stored>(chunk, round) ^ 16) + first / tile::kPanelColumns * kWidePanelBytes,
-              row_in(scales, (kInRow + column) / kSelection.scale_run, selection.scale_stride),
-              is_real ? 4 : 0);
-        }
+        tile::copy_async<4>(
+            place_of(chunk, round, first + 8),
+            row_in(scales, (kInRow + first) / kSelection.scale_run, selection.scale_stride),
+            is_real ? 4 : 0);
       }
     });
   }
 
-  /// Each lane widens what it copied itself.
-  __forceinline__ void widen_landed() const {
-    if (landing_.columns == 0) return;
-#pragma unroll 1
-    for (int round = 0; round * kRoundRows + 4 * warp_ < kWideRows; ++round) {
-#pragma unroll
-      for (int panel = 0; panel < kConfig.slot_panels(); panel += 2) {
-        if (panel * tile::kPanelColumns + own_column<Stored>() >= landing_.columns) continue;
-        const u32 place = place_of<Stored>(landing_.chunk, round) + panel * kWidePanelBytes;
-        if constexpr (kSelection.scale_run > 0) {
-          widen_chunk<Stored, Element, true>(place, tile::shared_object<float>(place ^ 16));
-        } else {
-          widen_chunk<Stored, Element>(place);
-        }
-      }
-    }
-    tile::fence_async_shared();
-    tile::mbarrier_arrive(landing_.full);
-  }
-
   const WideParameters& parameters_;
   const int warp_;
-  i64 entries_[2] = {};
+  PageReader pages_;
   u32 index_ = 0;
-  struct {
-    u32 chunk, full, columns;
-  } landing_ = {};
 };
 
 }  // namespace treadle::attention

@@ -122,10 +122,6 @@ class WideScores {
       release_slot(previous);
       if (!first) slots_.template advance<kConfig.value_chunks()>();
     }
-    if constexpr (kConfig.has_tail()) {
-      Shared::arrive_in_cluster(parameters_, Shared::tail_ring().empty(tail_at_));
-      tail_at_.advance();
-    }
     if (Shared::kHasRestingQueries && last) Shared::arrive(Shared::query_ring().empty(query_at_));
   }
 
@@ -139,7 +135,6 @@ class WideScores {
     if constexpr (Shared::kHasRestingQueries && kIsFirstToRest) {
       Shared::query_ring().wait_full(query_at_);
     }
-    if constexpr (kConfig.has_tail() && kIsLast) Shared::tail_ring().wait_full(tail_at_);
     slots_.wait(Reader::kScores);
     acquire_rows<kConfig>();
     tile::wgmma_fence();
@@ -147,7 +142,7 @@ class WideScores {
     if constexpr (kConfig.has_tail() && kIsLast) {
       tile::issue_from_shared<kWideRows, tile::ceil_div(kConfig.qk_size, 16), Element, false>(
           scores.values, Shared::resting_queries()[kConfig.resting_panels()],
-          Shared::tail(tail_at_.stage), true);
+          Shared::weights(panel_at_.stage), true);
     }
     tile::wgmma_commit();
     if constexpr (!kConfig.latent && kChunk > 0) {
@@ -210,7 +205,10 @@ class WideScores {
     tile::RegisterTile<Element, kWideRows> weights;
     tile::convert<kWideRows>(weights, scores);
     Shared::weight_ring().wait_empty(weights_at_);
-    tile::store(Shared::weights(weights_at_.stage), 16 * warp_, weights);
+    // Every warp's product has read the whole tail.
+    if constexpr (kConfig.has_tail()) tile::named_barrier_sync(1, 128);
+    tile::store(Shared::weights(panel_at_.stage), 16 * warp_, weights);
+    panel_at_.advance();
     send_factors(rescale);
   }
 
@@ -295,7 +293,7 @@ class WideScores {
   const int warp_;
   typename Shared::WorkRing::Position work_at_;
   typename Shared::WeightRing::Position weights_at_;
-  typename Shared::TailRing::Position tail_at_;
+  typename Shared::WeightPanel panel_at_;
   tile::RingPosition<1> query_at_;
   SlotCursor<kConfig> slots_;
   ScorePolicy<kConfig.score, kWideRows> policy_;

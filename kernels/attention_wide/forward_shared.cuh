@@ -28,7 +28,7 @@ struct alignas(16) WideWork {
 static_assert(sizeof(WideWork) <= kWideWorkBytes);
 
 /// Who waits for a chunk. Each has its own barriers, since it sees only some of a slot's uses.
-enum class Reader : int { kScores, kFirstValues, kSecondValues };
+enum class Reader : int { kScores, kFirstValues, kSecondValues, kWideners };
 
 template <WideConfig kConfig>
 struct WideShared {
@@ -37,13 +37,15 @@ struct WideShared {
   using Tile = tile::SharedTile<Element, kWideRows, kColumns>;
   using Panel = Tile<tile::kPanelColumns>;
   using SlotRing = tile::Ring<kConfig.slots>;
-  using TailRing = tile::Ring<kConfig.tail_stages>;
   using WeightRing = tile::Ring<kWideWeightStages>;
+  using WeightPanel = tile::RingPosition<kConfig.weight_panels()>;
   using WorkRing = tile::Ring<kWideWorkStages>;
   static constexpr WideSharedLayout kAt = shared_layout(kConfig);
   static constexpr int kLoaderWarps = kConfig.loader == Loader::kRows ? 3 : 1;
-  /// Arrivals that fill a slot or a tail.
-  static constexpr int kFillers = kConfig.loader == Loader::kRows ? 32 * kLoaderWarps : 1;
+  static constexpr int kValueWarps = 4 * kConfig.value_chunks();
+  /// The arrivals that tell of a chunk's copies, and those that make it ready to multiply.
+  static constexpr int kCopiers = kConfig.loader == Loader::kRows ? 32 * kLoaderWarps : 1;
+  static constexpr int kFillers = kConfig.widens() ? kValueWarps : kCopiers;
   static constexpr bool kHasRestingQueries = kConfig.resting_panels() > 0 || kConfig.has_tail();
 
   static __forceinline__ u32 address(int offset) {
@@ -55,7 +57,7 @@ struct WideShared {
   }
   /// The panels that are not held in registers, and then the tail.
   static __forceinline__ Panel resting_queries() { return {address(kAt.queries)}; }
-  static __forceinline__ Panel tail(int stage) { return Panel{address(kAt.tails)}[stage]; }
+  /// Also a block's tail, until its scores are done.
   static __forceinline__ Panel weights(int stage) { return Panel{address(kAt.weights)}[stage]; }
   /// What a thread's two rows of O are to be multiplied by. `warp` counts within its warpgroup.
   static __forceinline__ tile::Floats<2>& factors(int stage, int warp) {
@@ -69,10 +71,9 @@ struct WideShared {
   static __forceinline__ SlotRing slot_ring() { return {address(kAt.slot_ring)}; }
   static __forceinline__ u32 slot_full(Reader reader, int stage) {
     if (reader == Reader::kScores) return slot_ring().full({stage});
-    return address(kAt.value_barriers) + 16 * stage + 8 * (static_cast<int>(reader) - 1);
+    return address(kAt.slot_barriers) + 8 * (3 * stage + static_cast<int>(reader) - 1);
   }
   static __forceinline__ tile::Ring<1> query_ring() { return {address(kAt.query_ring)}; }
-  static __forceinline__ TailRing tail_ring() { return {address(kAt.tail_ring)}; }
   static __forceinline__ WeightRing weight_ring() { return {address(kAt.weight_ring)}; }
   /// Lets a value warpgroup multiply a stage of weights.
   static __forceinline__ u32 turn(int group, int stage) {
@@ -104,13 +105,16 @@ struct WideShared {
 
   /// One warp calls it.
   static __forceinline__ void initialise(const WideParameters& parameters) {
-    constexpr int kValueWarps = 4 * kConfig.value_chunks();
     if (!tile::elect_one()) return;
     slot_ring().initialise(4 * cluster(parameters), kFillers);
-    if constexpr (!kConfig.latent)
-      SlotRing{address(kAt.value_barriers)}.initialise(kFillers, kFillers);
+    for (int stage = 0; stage < kConfig.slots; ++stage) {
+      if constexpr (!kConfig.latent) {
+        tile::mbarrier_init(slot_full(Reader::kFirstValues, stage), kFillers);
+        tile::mbarrier_init(slot_full(Reader::kSecondValues, stage), kFillers);
+      }
+      if (kConfig.widens()) tile::mbarrier_init(slot_full(Reader::kWideners, stage), kCopiers);
+    }
     query_ring().initialise(4);
-    tail_ring().initialise(4 * cluster(parameters), kFillers);
     weight_ring().initialise(kValueWarps, 4);
     WeightRing{address(kAt.turns)}.initialise(4, 4);
     work_ring().initialise(kLoaderWarps + 4 + kValueWarps);
@@ -145,9 +149,8 @@ class SlotCursor {
 /// What cp.async wrote is not of the proxy that wgmma reads by.
 template <WideConfig kConfig>
 __forceinline__ void acquire_rows() {
-  // The loaders fence what they have widened.
-  constexpr bool kAllWidened =
-      is_float8(kConfig.score.cache) && kConfig.selection.narrow_columns == 0;
+  // What was widened has been fenced.
+  constexpr bool kAllWidened = kConfig.widens() && kConfig.selection.narrow_columns == 0;
   if constexpr (kConfig.loader == Loader::kRows && !kAllWidened) tile::fence_async_shared();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention_wide/forward_shared.cuh"
+#include "attention_wide/forward_widener.cuh"
 
 namespace treadle::attention {
 
@@ -14,7 +15,7 @@ class WideValues {
  public:
   /// `warp` counts from the first value warpgroup's first.
   __forceinline__ WideValues(const WideParameters& parameters, int warp)
-      : parameters_(parameters), group_(warp / 4), warp_(warp % 4) {
+      : parameters_(parameters), group_(warp / 4), warp_(warp % 4), widener_(warp) {
     if (group_ == 1) slots_.advance();
   }
 
@@ -25,10 +26,12 @@ class WideValues {
       const int blocks = tile::shuffle(work.blocks, 0);
       if (blocks == 0) return;
       slots_.template advance<kConfig.query_chunks() + kKeyChunks>();
+      if constexpr (kConfig.widens()) widener_.start_tile();
       Output output = {};
 #pragma unroll 1
       for (int left = blocks; left > 0; --left) {
         if (left > 1) slots_.template advance<kKeyChunks>();
+        if constexpr (kConfig.widens()) widener_.step(left > 1);
         add_block(output, left == blocks);
         slots_.template advance<kConfig.value_chunks()>();
       }
@@ -73,6 +76,7 @@ class WideValues {
     tile::pin(output);
     Shared::arrive_in_cluster(parameters_, Shared::slot_ring().empty({slots_.stage()}));
     release_weights();
+    panel_at_.advance();
   }
 
   template <int kFirst, int kWidth>
@@ -82,7 +86,7 @@ class WideValues {
     tile::u64 right[4];
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      left[step] = Shared::weights(weights_at_.stage).descriptor_along_columns(step);
+      left[step] = Shared::weights(panel_at_.stage).descriptor_along_columns(step);
       right[step] = values.descriptor_along_rows(step);
     }
     tile::Wgmma<kWidth>::template four_from_shared<Element, false, true>(output.values + kFirst / 2,
@@ -149,7 +153,9 @@ class WideValues {
   const WideParameters& parameters_;
   const int group_, warp_;
   typename Shared::WeightRing::Position weights_at_;
+  typename Shared::WeightPanel panel_at_;
   SlotCursor<kConfig> slots_;
+  Widener<kConfig> widener_;
 };
 
 }  // namespace treadle::attention

@@ -58,7 +58,8 @@ TEST(ShippedWide, CompilesWithoutFaults) {
   check(wide_features(problem_of(576, 512, 1, 64), true));
   check_sparse(576, 4096, false, false);
   if (!shipped::wants_more_kernels()) return;
-  for (const int size : {264, 320, 384, 448}) check(wide_features(problem_of(size, size, 4096), false));
+  for (const int size : {264, 320, 384, 448})
+    check(wide_features(problem_of(size, size, 4096), false));
   for (const int queries : {1, 4096}) {
     for (const bool in_keys : {false, true}) {
       for (const int page_size : {0, 1, 64}) {

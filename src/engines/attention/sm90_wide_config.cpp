@@ -23,7 +23,7 @@ constexpr int kPanelRegisters = 16;
 
 // The least with which the scheduler and the loaders do not spill.
 int producer_registers(const WideConfig& config) {
-  if (config.walk == Walk::kInTurn && !attention::is_float8(config.score.cache)) return 40;
+  if (config.walk == Walk::kInTurn) return 40;
   if (config.walk == Walk::kPieces || config.loader == Loader::kRows) return 56;
   return config.walk == Walk::kFixed && config.loader == Loader::kBlocks ? 24 : 40;
 }
@@ -131,7 +131,6 @@ void choose_wide_tiles(WideConfig& config, Knobs& knobs) {
   config.held_panels = std::min(room / kPanelRegisters, config.depth_panels());
   take_knob(knobs, "held_panels", config.held_panels, 1, config.held_panels);
 
-  config.tail_stages = 1;
   config.slots = attention::kMostWideSlots;
   while (!fits(config)) --config.slots;
   if (config.slots < kLeastSlots) {
@@ -139,13 +138,11 @@ void choose_wide_tiles(WideConfig& config, Knobs& knobs) {
                     " needed; hold more panels");
   }
   take_knob(knobs, "slots", config.slots, kLeastSlots, config.slots);
-  changer_of(config, fits)([](WideConfig& deeper) { deeper.tail_stages = 2; });
 
   // A latent block stays in its slots until its P V, so a delay leaves less time to load the next.
-  // FP8 is widened a chunk late, and would wait for a slot that waits for it.
-  const bool is_tight = config.latent && config.slots == kLeastSlots;
-  const int most = is_tight ? 1 : config.value_chunks();
+  const int most = config.value_chunks();
   config.delayed = config.latent && config.slots < 6 ? 1 : most;
+  if (config.widens()) config.delayed = 0;
   take_knob(knobs, "delayed", config.delayed, 0, most);
 }
 
@@ -170,7 +167,6 @@ runtime::KernelRequest wide_kernel(const WideConfig& config, const ScoreFunction
   }
   fields.add("held_panels", config.held_panels)
       .add("slots", config.slots)
-      .add("tail_stages", config.tail_stages)
       .add("delayed", config.delayed)
       .add("producer_registers", config.producer_registers);
   return {sm90_source(function.added_to(

@@ -59,9 +59,10 @@ std::optional<std::string> decline_float8(const SparseAttentionProblem& problem)
       return concat("kv_tail has strides ", tail->strides, "; they must be a multiple of 8, and 1");
     }
   }
-  if (const auto& scales = problem.kv_scales; scales && stored / scales->dims[1] % 16 != 0) {
+  if (const auto& scales = problem.kv_scales;
+      scales && stored / scales->dims[1] % tile::kPanelColumns != 0) {
     return concat("each of kv_scales covers ", stored / scales->dims[1],
-                  " columns; that must be a multiple of 16");
+                  " columns; that must be a multiple of ", tile::kPanelColumns);
   }
   return std::nullopt;
 }
