@@ -4,6 +4,7 @@
 
 #include "attention/decode_partial.cuh"
 #include "attention/decode_pieces.cuh"
+#include "attention/decode_prefetch.cuh"
 #include "attention/tile_source.cuh"
 #include "attention_wide/forward_shared.cuh"
 
@@ -170,9 +171,25 @@ class WideScheduler {
 
   /// The wait comes before the next work is found, which would not fit the registers beside it.
   __forceinline__ void move_on() {
+    if constexpr (kConfig.loader != Loader::kBlocks) prefetch_table(Shared::work(work_at_.stage));
     load_resting_queries(Shared::work(work_at_.stage));
     work_at_.advance();
     Shared::work_ring().sleep_until_empty(work_at_);
+  }
+
+  /// The loader reads V's page table only a block ahead.
+  __forceinline__ void prefetch_table(const WideWork& work) const {
+    const CacheRows& cache = parameters_.v_cache;
+    if (!cache.paged()) return;
+    constexpr int kLineEntries = 16;
+    const int last = cache.page_size.divide(work.kv_first + work.keys.end);
+#pragma unroll 1
+    for (int page = cache.page_size.divide(work.kv_first + work.keys.begin) +
+                    kLineEntries * tile::lane_index();
+         page < last; page += 32 * kLineEntries) {
+      prefetch_entry(cache.table,
+                     work.batch * cache.table_batch_stride + page * cache.table.stride);
+    }
   }
 
   __forceinline__ void load_resting_queries(const WideWork& work) {

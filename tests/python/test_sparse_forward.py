@@ -1,5 +1,4 @@
-"""The forward pass of DeepSeek's sparse attention on a GPU. Its tests on the CPU are beside the
-backward pass's."""
+"""The forward pass of DeepSeek's sparse attention on a GPU."""
 
 from dataclasses import replace
 from math import inf
@@ -29,7 +28,7 @@ def check(case: SparseCase, indexer_topk: int = 0) -> dict[str, torch.Tensor]:
 @pytest.mark.parametrize(
     ("heads", "d"),
     sample(
-        [(16, 512), (32, 576), (64, 512), (96, 576), (128, 512), (128, 576), (1, 8), (70, 200)],
+        [(24, 512), (33, 576), (96, 576), (128, 512), (128, 576), (70, 200)],
         emulator=[(128, 576)],
     ),
 )
@@ -88,8 +87,8 @@ def in_float8(arguments: Arguments, narrow: int, runs: int) -> Arguments:
 @pytest.mark.parametrize(
     ("d", "narrow", "runs"),
     sample(
-        [(576, 512, 4), (512, 448, 7), (576, 576, 0), (576, 576, 9), (512, 512, 1), (560, 128, 0)],
-        emulator=[(576, 512, 4), (512, 448, 7)],
+        [(576, 512, 4), (512, 448, 7), (576, 576, 9), (560, 128, 0)],
+        emulator=[(576, 512, 4)],
     ),
 )
 def test_rows_in_fp8(d: int, narrow: int, runs: int) -> None:

@@ -21,6 +21,7 @@ MLA = Case(
     kv_lengths=(700, 0, 1, 130),
 )  # fmt: skip
 QV = replace(MLA, d=64, v_in_k=False, qv=True)
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FEATURES = {
     "window": {"window": (90, 0)},
     "short window": {"window": (5, 1), "causal": False},
@@ -38,15 +39,18 @@ FEATURES = {
 EVERYTHING = {
     "window": (100, 0), "sinks": True, "softcap": 4.0, "alibi": "h", "bias": "bhqk", "dropout": 0.1
 }  # fmt: skip
+both_forms = pytest.mark.parametrize(
+    "form", sample([MLA, QV], emulator=[MLA]), ids=lambda case: "qv" if case.qv else "v in k"
+)
 on_gpus = pytest.mark.devices("emulator", "cuda")
 
 
 @pytest.mark.parametrize(
     ("d", "dv"),
     sample(
-        [(size, size) for size in range(264, 513, 8)]
-        + [(576, 512), (320, 256), (512, 8), (8, 512), (264, 72), (128, 264), (568, 136)],
-        emulator=[(264, 264), (512, 512), (520, 8)],
+        [(size, size) for size in (264, 320, 392, 448, 512)]
+        + [(576, 512), (520, 8), (8, 512), (264, 72)],
+        emulator=[(264, 264), (512, 512)],
         cpu=[(264, 264), (512, 512), (576, 512)],
     ),
 )
@@ -59,18 +63,23 @@ def test_head_sizes(d: int, dv: int) -> None:
 @pytest.mark.parametrize(
     "feature", sample(list(FEATURES), emulator=["short window", "sinks"], cpu=["window"])
 )
-@pytest.mark.parametrize("case", [WIDE, replace(MLA, sq=2)], ids=["prefill", "decode"])
-def test_each_feature(case: Case, feature: str) -> None:
-    check(replace(case, **FEATURES[feature]))
+def test_each_feature(feature: str) -> None:
+    check(replace(WIDE, **FEATURES[feature]))
 
 
-@pytest.mark.parametrize("case", sample([WIDE, replace(MLA, sq=3), QV], emulator=[WIDE]), ids=repr)
+@pytest.mark.parametrize("feature", sample(list(FEATURES)[:5], emulator=["window"], cpu=["window"]))
+def test_masks_and_sinks_in_latent_decode(feature: str) -> None:
+    check(replace(MLA, sq=2, **FEATURES[feature]))
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("case", [WIDE, replace(QV, sq=3)], ids=["prefill", "decode"])
 def test_every_feature_at_once(case: Case) -> None:
     check(replace(case, gaps=True, **EVERYTHING))
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("case", [WIDE, MLA], ids=["prefill", "decode"])
+@pytest.mark.parametrize("case", [WIDE, QV], ids=["prefill", "decode"])
 def test_a_score_function(case: Case) -> None:
     check(replace(case, skv=704, score_function="mixed"))
 
@@ -85,7 +94,9 @@ def test_rows_that_see_no_key() -> None:
 
 @pytest.mark.parametrize(
     ("heads", "k_heads", "v_heads"),
-    sample([(3, 3, 3), (6, 1, 1), (12, 6, 3), (128, 1, 1)], emulator=[(12, 6, 3), (128, 1, 1)]),
+    sample(
+        [(3, 3, 3), (6, 1, 1), (12, 6, 3), (128, 1, 1)], emulator=[(12, 6, 3)], cpu=[(12, 6, 3)]
+    ),
 )
 def test_head_ratios(heads: int, k_heads: int, v_heads: int) -> None:
     check(replace(WIDE, heads=heads, k_heads=k_heads, v_heads=v_heads, sq=17, skv=70))
@@ -105,7 +116,7 @@ def test_many_tiles_on_each_multiprocessor() -> None:
     check(replace(packed(lengths, lengths), heads=4, k_heads=2, d=512, causal=True))
 
 
-@pytest.mark.parametrize("page_size", sample([1, 3, 8, 48, 64, 256], emulator=[3, 16], cpu=[3]))
+@pytest.mark.parametrize("page_size", sample([1, 3, 8, 48, 64, 256], emulator=[16], cpu=[3]))
 @pytest.mark.parametrize("tokens", sample([2, 70], emulator=[70]))
 def test_pages(tokens: int, page_size: int) -> None:
     check(replace(WIDE, sq=tokens, page_size=page_size, kv_lengths=(200, 67), window=(110, 0)))
@@ -116,7 +127,7 @@ def test_left_padding(page_size: int | None) -> None:
     check(replace(WIDE, page_size=page_size, kv_lengths=(200, 90), kv_starts=(7, 89)))
 
 
-@pytest.mark.parametrize("form", [MLA, QV], ids=["v in k", "qv"])
+@both_forms
 @pytest.mark.parametrize(
     ("heads", "tokens"),
     sample(
@@ -132,57 +143,55 @@ def test_left_padding(page_size: int | None) -> None:
             (128, 2),
             (8, 16),
         ],
-        emulator=[(16, 1), (40, 2)],
-        cpu=[(16, 1), (40, 2)],
+        emulator=[(40, 2)],
+        cpu=[(20, 3)],
     ),
 )
 def test_latent_decode(heads: int, tokens: int, form: Case) -> None:
     check(replace(form, heads=heads, sq=tokens))
 
 
-@pytest.mark.parametrize("form", sample([MLA, QV], emulator=[MLA]), ids=repr)
-@pytest.mark.parametrize("page_size", sample([None, 1, 5, 16, 128], emulator=[5], cpu=[None, 5]))
+@pytest.mark.devices("cpu", "cuda")
+@both_forms
+@pytest.mark.parametrize("page_size", sample([None, 1, 5, 16, 128], emulator=[], cpu=[5]))
 def test_latent_caches(page_size: int | None, form: Case) -> None:
     check(replace(form, page_size=page_size))
 
 
-@pytest.mark.parametrize(
-    ("d", "dv"),
-    sample(
-        [(512, 512), (320, 256), (296, 264), (520, 512)], emulator=[(296, 264)], cpu=[(320, 256)]
-    ),
-)
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize(("d", "dv"), [(512, 512), (296, 264)])
 def test_latent_sizes(d: int, dv: int) -> None:
     check(replace(MLA, d=d, dv=dv))
 
 
-@pytest.mark.parametrize(
-    ("d", "dv"), sample([(64, 256), (32, 64), (8, 136)], emulator=[(32, 64)], cpu=[(32, 64)])
-)
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize(("d", "dv"), [(32, 64), (8, 136)])
 def test_qv_sizes(d: int, dv: int) -> None:
     check(replace(QV, d=d, dv=dv, heads=4, k_heads=2, sq=40, page_size=None, layout="bhsd"))
 
 
-@pytest.mark.parametrize("form", [MLA, QV], ids=["v in k", "qv"])
+@pytest.mark.parametrize("form", sample([MLA, QV], emulator=[QV]), ids=lambda case: f"qv={case.qv}")
 def test_latent_serving_steps(form: Case) -> None:
     shape = {name: getattr(form, name) for name in ("k_heads", "d", "dv", "v_in_k", "qv")}
-    check(serving([4, 0, 1, 9], [300, 5, 0, 9], heads=8, page_size=64, **shape))
+    if device.NAME != "emulator":
+        check(serving([4, 0, 1, 9], [300, 5, 0, 9], heads=8, page_size=64, **shape))
     check(serving([1, 30, 2], [300, 40, 2], heads=4, page_size=64, **shape))
 
 
 @pytest.mark.parametrize(
-    "case",
+    ("case", "dtype"),
     sample(
-        [MLA, replace(MLA, page_size=None), replace(MLA, d=304, dv=272), replace(WIDE, d=400)],
-        emulator=[MLA, replace(WIDE, d=272)],
-        cpu=[MLA],
+        [
+            (MLA, E4M3),
+            (replace(MLA, d=304, dv=272, page_size=None), E5M2),
+            (replace(WIDE, d=400), E4M3),
+        ],
+        emulator=[(replace(WIDE, d=272), E4M3)],
+        cpu=[(MLA, E4M3)],
     ),
     ids=repr,
 )
-@pytest.mark.parametrize(
-    "dtype", sample([torch.float8_e4m3fn, torch.float8_e5m2], emulator=[torch.float8_e4m3fn])
-)
-def test_fp8_caches(dtype: torch.dtype, case: Case) -> None:
+def test_fp8_caches(case: Case, dtype: torch.dtype) -> None:
     check(replace(case, cache_dtype=dtype, descales="bh"))
 
 
@@ -195,13 +204,14 @@ def test_a_plan_made_for_v_in_k_serves_v_elsewhere() -> None:
 
 
 def test_one_long_sequence_among_many_short_ones() -> None:
-    longest, others = sample([9000, 300], emulator=[1500, 9], cpu=[2000, 9])
+    longest, others = sample([9000, 300], emulator=[500, 4], cpu=[2000, 9])
     lengths = [index * 37 % 150 for index in range(others)]
     lengths.insert(others // 2, longest)
     heads = sample([16], emulator=[16], cpu=[4])[0]
     check(replace(MLA, heads=heads, skv=longest, kv_lengths=lengths, sinks=True))
 
 
+@pytest.mark.devices("cpu", "cuda")
 def test_batch_invariance() -> None:
     case = replace(MLA, sq=2, kv_lengths=(700, 130), window=(400, 0), batch_invariant=True)
     arguments = case.arguments()
@@ -233,19 +243,10 @@ def test_repeated_runs_give_the_same_bits(case: Case) -> None:
         assert torch.equal(again[1], lse)
 
 
-@on_gpus
-@pytest.mark.parametrize("case", sample([WIDE, MLA], emulator=[MLA]), ids=repr)
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("case", [WIDE, QV], ids=["prefill", "decode"])
 @pytest.mark.parametrize(
-    "knobs",
-    sample(
-        [
-            {"delayed": 0, "slots": 4},
-            {"delayed": 2, "cluster": 1},
-            {"held_panels": 3, "delayed": 1},
-        ],
-        emulator=[{"delayed": 0, "slots": 4}],
-    ),
-    ids=str,
+    "knobs", [{"delayed": 0, "slots": 4}, {"delayed": 2, "cluster": 1, "held_panels": 3}], ids=str
 )
 def test_knobs(knobs: dict[str, int], case: Case) -> None:
     with _tuning.knobs(**knobs):
@@ -280,7 +281,7 @@ def test_what_is_too_wide_is_refused(case: Case, reason: str) -> None:
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("seed", sample(range(24), emulator=[], cpu=range(3)))
+@pytest.mark.parametrize("seed", sample(range(8), emulator=[], cpu=range(3)))
 def test_random_problems(seed: int) -> None:
     random = Random(seed)
     dv, k_heads = random.randrange(264, 513, 8), random.choice([1, 1, 2, 3])

@@ -40,6 +40,8 @@ Tensor paged(Probe& p) {
   return cached(p, {.kv_lengths = p.indices({2}), .k_page_table = table, .v_page_table = table});
 }
 
+Tensor latent(Probe& p) { return cached(p, {.qv = p.input({2, 4, 256, 64})}); }
+
 Tensor float8_cache(Probe& p) {
   const Tensor cache = p.input({2, 4, 256, 64});
   return p.graph.attention(p.input({2, 4, 1, 64}, kBFloat16), cache, cache).output;
@@ -204,6 +206,7 @@ std::vector<Row> rows() {
     {"[HSTU](masks.md#hstu)", kHalves, hstu},
     {"[Decoding](kv-cache.md)", kFloats, [](Probe& p) { return cached(p, {}, 1); }},
     {"Paged caches", kHalves, paged},
+    {"[Latent attention](kv-cache.md#latent-attention) with `qv`", kHalves, latent},
     {"FP8 caches", kFloat8s, float8_cache},
     {"[FP8 attention](attention-fp8.md)", kFloat8s, [](Probe& p) { return cached(p, {}); }},
     {"Its backward pass", kFloat8s, [](Probe& p) { return attention(p); }},

@@ -13,6 +13,7 @@ _SUITES = (
     "mask-plans", "block-sparse", "hstu", "masks-random",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
     "matmul", "matmul-random", "matmul-types", "matmul-prologues",
+    "wide", "wide-random", "mla", "mla-random",
     "wide-train", "wide-train-random", "sparse", "sparse-random",
     "conv1d", "conv1d-kinds", "conv1d-random",
     "quantize", "matmul-quantized",

@@ -38,6 +38,7 @@ from treadle.bench.attention import (
     score_functions,
     speed,
     training,
+    wide,
 )
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
 from treadle.bench.rowwise import speed as rowwise
@@ -82,6 +83,10 @@ SUITES = {
     "cache": Suite(cache.rows, comparable=False, remarks=floor.remarks),
     "append": Suite(rowwise.append_rows, remarks=floor.remarks),
     "merge": Suite(rowwise.merge_rows, remarks=floor.remarks),
+    "wide": Suite(wide.listed_rows),
+    "wide-random": Suite(wide.random_rows),
+    "mla": Suite(wide.latent_rows, remarks=floor.remarks),
+    "mla-random": Suite(wide.random_latent_rows, remarks=floor.remarks),
     "wide-train": Suite(training.wide_rows),
     "wide-train-random": Suite(training.wide_random_rows),
     "sparse": Suite(sparse.listed_rows),

@@ -19,6 +19,16 @@ from treadle.bench.timing import Call, Schedule
 _CHUNK = 64
 
 
+def _in_float8(kv: Tensor) -> dict[str, Tensor]:
+    runs = kv[:, :512].float().unflatten(1, (4, -1))
+    scales = runs.abs().amax(-1) / 448
+    narrow = runs.div_(scales[..., None]).flatten(1).to(torch.float8_e4m3fn)
+    parts = {"kv": narrow, "kv_scales": scales, "kv_tail": kv[:, 512:]}
+    as_bytes = [x.view(torch.uint8) for x in parts.values()]
+    views = torch.cat(as_bytes, 1).split([x.shape[1] for x in as_bytes], 1)
+    return {name: view.view(x.dtype) for (name, x), view in zip(parts.items(), views, strict=True)}
+
+
 @dataclass(frozen=True)
 class Work:
     tokens: int
@@ -29,11 +39,13 @@ class Work:
     # The backward pass alone.
     backward: bool = False
     dtype: torch.dtype = torch.bfloat16
+    # FlashMLA's cache, whose rows are 512 columns of FP8, their four scales and the other columns.
+    fp8: bool = False
 
     @property
     def name(self) -> str:
         shape = f"Sq{self.tokens} Skv{self.keys} H{self.heads} D{self.size} top{self.slots}"
-        return f"DSA {shape} {'bwd' if self.backward else 'fwd'}"
+        return f"DSA {shape}{' fp8' * self.fp8} {'bwd' if self.backward else 'fwd'}"
 
     @property
     def v_size(self) -> int:
@@ -55,10 +67,15 @@ class Work:
         }
         if self.backward:
             inputs["grad_out"] = draw(self.tokens, self.heads, self.v_size)
+        if self.fp8:
+            inputs |= _in_float8(inputs["kv"])
         return inputs
 
     def with_treadle(self, inputs: dict[str, Tensor]) -> Call:
         given = inputs["q"], inputs["kv"], inputs["indices"]
+        if self.fp8:
+            parts = {"kv_scales": inputs["kv_scales"], "kv_tail": inputs["kv_tail"]}
+            return partial(treadle.sparse_attention, *given, **parts)
         if not self.backward:
             return partial(treadle.sparse_attention, *given)
         out, statistics = treadle.sparse_attention(*given, return_statistics=True)
@@ -72,6 +89,9 @@ class Work:
 
     def in_float32(self, inputs: dict[str, Tensor]) -> Tensor | Outputs:
         kv, results = inputs["kv"].float().requires_grad_(self.backward), []
+        if self.fp8:
+            kv = kv.unflatten(1, (4, -1)).mul_(inputs["kv_scales"][..., None]).flatten(1)
+            kv = torch.cat([kv, inputs["kv_tail"]], 1)
         for first in range(0, self.tokens, _CHUNK):
             chunk = slice(first, first + _CHUNK)
             q = inputs["q"][chunk].float().requires_grad_(self.backward)
@@ -87,10 +107,14 @@ class Work:
 
 _LARGE = Work(4096, 32768, 128, 576, 2048)
 _SMALL = Work(4096, 32768, 64, 512, 512)
+# Two new tokens for each of 128 sequences, whose caches have 4096 rows each.
+_DECODE = Work(256, 128 * 4096, 128, 576, 2048)
 # Microseconds on an H100 SXM.
 LISTED: dict[Work, dict[str, float]] = {
     _LARGE: {"flashmla": 3757},
     _SMALL: {"flashmla": 592},
+    _DECODE: {},
+    replace(_DECODE, fp8=True): {},
     replace(_LARGE, backward=True): {},
     replace(_SMALL, backward=True): {},
 }

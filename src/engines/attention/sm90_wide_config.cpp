@@ -23,7 +23,8 @@ constexpr int kPanelRegisters = 16;
 
 // The least with which the scheduler and the loaders do not spill.
 int producer_registers(const WideConfig& config) {
-  if (config.walk == Walk::kInTurn) return 40;
+  if (config.walk == Walk::kInTurn)
+    return config.widens() || config.selection.indexer_lse ? 40 : 32;
   if (config.walk == Walk::kPieces || config.loader == Loader::kRows) return 56;
   return config.walk == Walk::kFixed && config.loader == Loader::kBlocks ? 24 : 40;
 }
@@ -31,7 +32,7 @@ int producer_registers(const WideConfig& config) {
 // What the scores' warpgroup needs besides its queries.
 int softmax_registers(const attention::ScoreConfig& score) {
   const bool reads_terms = score.bias != attention::Scalar::kNone || score.function.present;
-  return reads_terms || score.alibi || score.dropout || score.rounding.any() ? 88 : 72;
+  return reads_terms || score.alibi || score.dropout || score.rounding.any() ? 88 : 64;
 }
 
 bool fits(const WideConfig& config) {

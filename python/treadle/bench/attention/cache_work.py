@@ -13,10 +13,12 @@ FP8 = torch.float8_e4m3fn
 
 
 def _runs(values: tuple[int, ...]) -> str:
-    """Write (9, 5, 5) as 9+2x5, and equal values as one."""
+    """Write (9, 5, 5) as 9+2x5, equal values as one, and many as their range."""
     runs = [(len(list(equal)), value) for value, equal in groupby(values)]
     if len(runs) == 1:
         return str(values[0])
+    if len(runs) > 8:
+        return f"{min(values)}..{max(values)}"
     return "+".join(f"{count}x{value}".removeprefix("1x") for count, value in runs)
 
 
@@ -29,6 +31,8 @@ class CacheWork:
     heads: int = 32
     kv_heads: int = 8
     size: int = 128
+    # If set, V is this many of K's first columns.
+    latent: int | None = None
     # The keys that a sequence has room for. By default, those of the longest.
     capacity: int | None = None
     # Of every sequence, or of each. In the second case the queries are packed.
@@ -51,6 +55,7 @@ class CacheWork:
         words += [f"of {self.capacity}"] if self.capacity else []
         words += [f"Q{_runs(self.q_lengths)}"] if self.queries != 1 else []
         words += [f"H{self.heads}/{self.kv_heads}", f"D{self.size}"]
+        words += [f"latent{self.latent}"] if self.latent else []
         words += [] if self.causal else ["full"]
         words += [f"page{self.page_size}"] if self.page_size else []
         return " ".join(words + [x for x in ("hnd", "fp8", "batch_invariant") if getattr(self, x)])
@@ -59,22 +64,25 @@ class CacheWork:
     def bytes(self) -> int:
         """The live keys and values, the queries and the output, once each."""
         cache = sum(self.lengths) * self.kv_heads * (1 if self.fp8 else 2)
-        return 2 * self.size * (cache + sum(self.q_lengths) * self.heads * 2)
+        columns = self.size + (self.latent or self.size)
+        rows = sum(self.q_lengths) * self.heads
+        return cache * (self.size if self.latent else columns) + 2 * rows * columns
 
     @property
     def flops(self) -> int:
         hidden = sum(count * (count - 1) // 2 for count in self.q_lengths) if self.causal else 0
         pairs = sum(map(int.__mul__, self.q_lengths, self.lengths)) - hidden
-        return 4 * pairs * self.heads * self.size
+        return 2 * pairs * self.heads * (self.size + (self.latent or self.size))
 
     def _tokens(self, device: str, seed: int) -> list[torch.Tensor]:
         """Return Q, K and V, packed."""
         generator = torch.Generator(device).manual_seed(seed)
         q, kv = (sum(self.q_lengths), self.heads), (sum(self.lengths), self.kv_heads)
-        return [
+        tokens = [
             torch.randn(*rows, self.size, generator=generator, dtype=torch.bfloat16, device=device)
-            for rows in (q, kv, kv)
+            for rows in ((q, kv) if self.latent else (q, kv, kv))
         ]
+        return [*tokens, tokens[1][..., : self.latent]] if self.latent else tokens
 
     def _page_table(self, device: str, seed: int) -> torch.Tensor:
         """Deal out a pool's pages at random. A dense cache is a page for each sequence."""
@@ -101,7 +109,8 @@ class CacheWork:
                 cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
             return cache.to(FP8) if self.fp8 else cache
 
-        inputs = {"q": q, "k": stored(k), "v": stored(v), "causal": self.causal}
+        inputs: Inputs = {"q": q, "k": stored(k), "causal": self.causal}
+        inputs["v"] = inputs["k"][..., : self.latent] if self.latent else stored(v)
         inputs["kv_lengths"] = lengths.int()
         if isinstance(self.queries, int):
             inputs["q"] = q.unflatten(0, (-1, self.queries))

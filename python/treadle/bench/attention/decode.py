@@ -20,7 +20,7 @@ from treadle.bench.timing import Call, Schedule
 LARGE = CacheWork((4096,) * 64)
 
 # Recorded like the times in `speed.LISTED`, on a card that read memory at this many TB/s.
-_RECORDED_CEILING = 3.03
+RECORDED_CEILING = 3.03
 LISTED: dict[CacheWork, dict[str, float]] = {
     CacheWork((128,), capacity=8192): {"cudnn": 8.4, "fa2": 10.3, "fa3": 13.9},
     CacheWork((1024,), capacity=8192): {"cudnn": 10.2, "fa2": 13.8, "fa3": 17.0},
@@ -79,7 +79,7 @@ def listed_rows(args: argparse.Namespace) -> list[Row]:
         if work.page_size:
             # These rows are bound by memory, unlike the short ones, so the best drift counts.
             dense = drifts(results[LARGE]) if LARGE in results else []
-            by_ceiling = _RECORDED_CEILING / floor.limits(args.rounds).ceiling
+            by_ceiling = RECORDED_CEILING / floor.limits(args.rounds).ceiling
             result.expected_drift = min(dense, default=by_ceiling)
         time_work(work, args, ["fa3"] if work.page_size else ["cudnn", "fa2", "fa3"], result)
 
