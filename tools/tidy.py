@@ -20,6 +20,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
+from compile_joined import parts_of
+from join import TYPE, UNNAMED_NAMESPACE, VALUE_OR_ALIAS
+
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("adapters", "benchmarks", "examples", "python", "src", "tests")
 EMULATOR = ROOT / "tests" / "emulator" / "device"
@@ -28,12 +31,7 @@ MEANINGFUL_FLAG = re.compile(r"-I|-isystem|-D|-U|-std=")
 ERROR = re.compile(r"^(?=(?:.*:\d+:\d+: )?error: )", re.MULTILINE)
 # A macro between sources makes readability-duplicate-include forget the includes so far.
 SEPARATOR = "#define TREADLE_NEXT_SOURCE\n#undef TREADLE_NEXT_SOURCE\n"
-UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 INNER_NAMESPACE = re.compile(r"^namespace (?:\w+::)*(\w+) \{\nnamespace \{$", re.MULTILINE)
-TYPE = re.compile(r"^(?:struct|class|enum class|enum) (\w+)", re.MULTILINE)
-VALUE_OR_ALIAS = re.compile(
-    r"^(?!using enum|using namespace)[\w[][^(={\n]*? (\w+)(?:[([;]| =)", re.MULTILINE
-)
 
 
 @dataclass(frozen=True)
@@ -41,13 +39,6 @@ class Source:
     path: Path
     flags: tuple[str, ...]
     options: tuple[str, ...] = ()
-
-
-def parts_of(path: Path) -> list[Path]:
-    """Return the sources that CMake joined into a file, or else the file itself."""
-    if path.parent.name != "Unity":
-        return [path]
-    return [Path(x).resolve() for x in re.findall(r'#include "([^"]+)"', path.read_text())]
 
 
 def host_sources(build: Path) -> list[Source]:
