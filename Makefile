@@ -12,9 +12,13 @@ CLANG_FORMAT ?= $(shell command -v clang-format-14 || echo clang-format)
 CLANG_TIDY ?= $(shell command -v clang-tidy-14 || echo clang-tidy)
 DEVICES ?= cpu emulator $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
+# Each worker imports PyTorch and Transformers and warms up torch.compile, which only the tests on
+# the CPU need much. With 0, pytest runs them itself.
+CPU_WORKERS ?= $(JOBS)
+
 PYTHON_CHECKS := $(DEVICES:%=check-%)
 CTEST := $(BIN)/ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
-PYTEST := $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal --durations 5
+PYTEST := $(BIN)/pytest -q --maxprocesses 12 --dist worksteal --durations 5
 CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_PYTHON=ON \
 	-DTREADLE_QUICK_BUILD=ON
 CXX_FILES = $(shell find $(wildcard adapters) benchmarks examples include kernels python src tests \
@@ -56,7 +60,7 @@ check-cpp: setup build
 	$(if $(filter cuda,$(DEVICES)),TREADLE_TEST_DEVICE=cuda $(CTEST) --label-regex device)
 
 $(PYTHON_CHECKS): check-%: setup build
-	TREADLE_TEST_DEVICE=$* $(PYTEST)
+	TREADLE_TEST_DEVICE=$* $(PYTEST) --numprocesses $(if $(filter cpu,$*),$(CPU_WORKERS),$(JOBS))
 
 format: setup
 	@$(CLANG_FORMAT) -i $(CXX_FILES)

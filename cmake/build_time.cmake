@@ -70,6 +70,8 @@ endfunction()
 
 if(TREADLE_QUICK_BUILD)
   find_package(Python 3.10 COMPONENTS Interpreter)
+  # Tests link engine lists of their own in place of this file's.
+  set_source_files_properties(src/engines/list.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 treadle_list_targets(${PROJECT_SOURCE_DIR} targets)
 

@@ -21,7 +21,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from compile_joined import parts_of
-from join import TYPE, UNNAMED_NAMESPACE, VALUE_OR_ALIAS
+from join import TYPE, UNNAMED_NAMESPACE, USING, VALUE_OR_ALIAS
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("adapters", "benchmarks", "examples", "python", "src", "tests")
@@ -64,15 +64,16 @@ def kernel_source(build: Path) -> Source:
 def batches(sources: list[Source]) -> list[list[Source]]:
     def key(source: Source) -> object:
         # A macro before the includes configures them, and a header is read only once.
-        before_includes = source.path.read_text().partition("#include")[0]
-        if source.options or "#define" in before_includes:
-            return source.path
+        macros = re.findall("#define .*", source.path.read_text().partition("#include")[0])
+        if source.options or macros:
+            return (*source.options, *macros)
         parts = source.path.relative_to(ROOT).parts
         standard = [flag for flag in source.flags if flag.startswith("-std=")]
         return (*parts[: 2 if parts[0] == "tests" else 1], *standard)
 
     groups = defaultdict(list)
-    for source in sources:
+    # The names that a `using enum` brings would reach every later source.
+    for source in sorted(sources, key=lambda x: len(USING.findall(x.path.read_text()))):
         groups[key(source)].append(source)
     return sorted(groups.values(), key=len, reverse=True)
 

@@ -6,7 +6,11 @@ import os
 import sys
 
 import pytest
-import torch
+
+# Imports make millions of objects and little garbage. Collections resume once tests are collected.
+gc.disable()
+
+import torch  # noqa: E402
 
 pytest.register_assert_rewrite("harness")
 
@@ -58,6 +62,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     """Starts CUDA and cuBLAS before the first test's deadline runs."""
     # Spares every later garbage collection the objects that the imports made.
     gc.freeze()
+    gc.enable()
+    gc.set_threshold(20_000)
     if device.NAME == "cuda" and not session.config.option.collectonly:
         torch.set_num_threads(2)
         ones = torch.ones(2, 8, 8, dtype=torch.float64, device="cuda")

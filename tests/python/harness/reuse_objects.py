@@ -29,8 +29,7 @@ def comparable(command: list[str], build: Path) -> list[str]:
 
 def is_made_alike(output: str, command: list[str], other: Path) -> bool:
     database = other / "compile_commands.json"
-    # A precompiled header remembers the paths of its own build.
-    if output.endswith(".gch") or not database.exists() or not (other / output).exists():
+    if not database.exists() or not (other / output).exists():
         return False
     return any(
         comparable(shlex.split(entry["command"]), other) == comparable(command, Path.cwd())
@@ -42,11 +41,15 @@ def is_made_alike(output: str, command: list[str], other: Path) -> bool:
 def main() -> None:
     other, command = Path(sys.argv[1]), sys.argv[2:]
     output = command[command.index("-o") + 1]
-    if is_made_alike(output, command, other):
-        shutil.copyfile(other / output, output)
-    else:
+    if not is_made_alike(output, command, other):
         # The other tests run the optimised code, which takes twice as long to build.
         os.execvp(command[0], [*command, "-O0"])
+    if output.endswith(".gch"):
+        # A precompiled header remembers the paths of its own build. Copied objects need none, and
+        # the compiler passes over an empty one.
+        Path(output).write_bytes(b"")
+    else:
+        shutil.copyfile(other / output, output)
 
 
 if __name__ == "__main__":
