@@ -91,6 +91,11 @@ void read_float8_scales(Lowering& lowering, AttentionOptions& options) {
     options.q_block_scales = read_block_scales(lowering, "q", false);
     options.k_block_scales = read_block_scales(lowering, "k", false);
     options.v_block_scales = read_block_scales(lowering, "v", is_forward);
+    if (is_forward) return;
+    // cuDNN rounds the weights under this fixed scale before they meet dO.
+    constexpr double kWeightScale = 256;
+    options.weight_scale = lowering.cast(lowering.graph().constant(kWeightScale), kFloat32);
+    options.weight_descale = lowering.cast(lowering.graph().constant(1 / kWeightScale), kFloat32);
     return;
   }
   options.q_descale = read_scale(lowering, "descale_q");

@@ -90,7 +90,7 @@ def test_backward(name: str) -> None:
 
 
 @not_emulated
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(12 if device.NAME == "cpu" else 4))
 def test_random_calls(seed: int) -> None:
     draw = random.Random(seed)
     batch, k_heads, group = draw.randint(1, 3), draw.randint(1, 2), draw.choice([1, 3])

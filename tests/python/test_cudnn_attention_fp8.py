@@ -251,8 +251,13 @@ def test_mxfp8_backward_needs_only_one_copy_of_each_tensor() -> None:
     for gradient in results[:3]:
         gradient.set_data_type(torch.bfloat16)
     actual, report = session.run(*results), ""
-    for place, (name, wanted) in enumerate(expected_gradients(wide).items()):
-        report += mismatch(name, actual[place], wanted)
+    dense = densify(wide, torch.bfloat16, 0)
+    p = softmax_lse(dense.scores, dense.sink)[0].mT
+    dv = product(rounded(p, 2e-5 * p, 256, E4M3), wide["grad_out"].double(), 2, 1 / 256)
+    for place, (name, wanted) in enumerate((expected_gradients(wide) | {"v": dv}).items()):
+        report += mismatch(
+            name, actual[place], stored(wanted, 1, torch.bfloat16) if name == "v" else wanted
+        )
         report += amax_mismatch(f"the amax of {name}", actual[3 + place], wanted)
     assert not report, report
 
