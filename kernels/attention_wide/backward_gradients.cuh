@@ -185,15 +185,12 @@ class GradientsKernel {
 
   template <bool kByKeys, int kWidth, int... kOthers>
   __forceinline__ void with_width(int width, int warp, const GradientsWork& work) {
-    if constexpr (sizeof...(kOthers) == 0) {
-      sum<kByKeys, kWidth>(warp, work);
-    } else if constexpr (((kWidth == kOthers) || ...)) {
-      with_width<kByKeys, kOthers...>(width, warp, work);
-    } else if (width == kWidth) {
-      sum<kByKeys, kWidth>(warp, work);
-    } else {
-      with_width<kByKeys, kOthers...>(width, warp, work);
+    constexpr bool kIsLast = sizeof...(kOthers) == 0;
+    // A width that comes again is compiled there.
+    if constexpr (((kWidth != kOthers) && ...)) {
+      if (kIsLast || width == kWidth) return sum<kByKeys, kWidth>(warp, work);
     }
+    if constexpr (!kIsLast) with_width<kByKeys, kOthers...>(width, warp, work);
   }
 
   template <bool kByKeys, int kWidth>

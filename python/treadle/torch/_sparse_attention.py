@@ -47,7 +47,7 @@ def forward(
             )
     if inputs[1].element_size() == 1 and is_differentiated(torch, inputs):
         raise UnsupportedError("FP8 rows have no backward pass; call it under torch.no_grad()")
-    return _forward(*inputs, scale, v_size, indexer_topk, max(statistics, 1))
+    return list(_forward(*inputs, scale, v_size, indexer_topk, max(statistics, 1)))
 
 
 def _run_forward(*arguments: Any) -> list[Tensor]:
