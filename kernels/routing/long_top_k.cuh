@@ -7,6 +7,7 @@
 #pragma once
 
 #include "routing/top_k.cuh"
+#include "tile/ptx/copy.cuh"
 #include "tile/scan.cuh"
 
 namespace treadle::routing {
@@ -28,14 +29,15 @@ class LongTopK {
   /// In a round, a warp takes so many runs of 128 scores, and a lane four scores of each.
   static constexpr int kRuns = 4;
   static constexpr int kRound = 4 * kRuns * kThreads;
+  static constexpr int kRoundsAhead = 2;
   static constexpr int kDigitsInLane = kRadixDigits / 32;
   static constexpr float kLowest = -3.4028234663852886e38F;
 
   struct Shared {
     float scores[kCapacity];
     i32 indices[kCapacity];
-    /// For each of a key's four digits.
-    i32 counts[4][kRadixDigits];
+    /// For each of a key's four digits, the highest first; then the keys that are out already.
+    i32 counts[4][kRadixDigits + 1];
     u32 warp_counts[2][32];
     i32 last_tie;
   };
@@ -46,7 +48,7 @@ class LongTopK {
     return *reinterpret_cast<Shared*>(tile::shared_memory());
   }
 
-  // The two sources of scores. `load` gives the four from a multiple of 4, `absent` past the ends.
+  // The two sources of scores. What one `holds` can be loaded four at a time.
 
   /// Places start `skipped` before the row, where an access is aligned.
   struct Row {
@@ -57,32 +59,49 @@ class LongTopK {
     [[nodiscard]] __forceinline__ float at(i32 place) const {
       return reinterpret_cast<const Pack<Stored, 1>*>(start + place * stride)->value(0);
     }
-    __forceinline__ void load(i32 place, float (&four)[4]) const {
-      if (stride == 1 && place >= skipped && place + 4 <= end) {
-        const auto pack = *reinterpret_cast<const Pack<Stored, 4>*>(start + place);
+    [[nodiscard]] __forceinline__ bool holds(i32 place, int count) const {
+      return stride == 1 && place >= skipped && place + count <= end;
+    }
+    __forceinline__ void load_held(i32 place, float (&four)[4]) const {
+      const auto pack = *reinterpret_cast<const Pack<Stored, 4>*>(start + place);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) four[i] = pack.value(i);
-        return;
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        four[i] = place + i >= skipped && place + i < end ? at(place + i) : absent();
-      }
+      for (int i = 0; i < 4; ++i) four[i] = pack.value(i);
+    }
+    /// Brings a round into L2.
+    __forceinline__ void prefetch(i32 round) const {
+      const i32 place = round + 4 * kRuns * tile::thread_index();
+      if (stride == 1 && place < end) tile::prefetch(start + place);
     }
     [[nodiscard]] __forceinline__ i32 index(i32 place) const { return place - skipped; }
   };
 
   struct Candidates {
     i32 end;
+    i32 skipped = 0;
 
-    __forceinline__ void load(i32 place, float (&four)[4]) const {
-      tile::Floats<4> pack = {};
-      if (place < end) pack = *reinterpret_cast<const tile::Floats<4>*>(shared().scores + place);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) four[i] = place + i < end ? pack.values[i] : absent();
+    [[nodiscard]] __forceinline__ float at(i32 place) const { return shared().scores[place]; }
+    [[nodiscard]] __forceinline__ bool holds(i32 place, int count) const {
+      return place + count <= end;
     }
+    __forceinline__ void load_held(i32 place, float (&four)[4]) const {
+      const auto pack = *reinterpret_cast<const tile::Floats<4>*>(shared().scores + place);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) four[i] = pack.values[i];
+    }
+    __forceinline__ void prefetch(i32 /*round*/) const {}
     [[nodiscard]] __forceinline__ i32 index(i32 place) const { return shared().indices[place]; }
   };
+
+  /// The four scores from a multiple of 4, `absent` past the ends.
+  template <class Source>
+  static __forceinline__ void load(const Source& source, i32 place, float (&four)[4]) {
+    if (source.holds(place, 4)) return source.load_held(place, four);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool exists = place + i >= source.skipped && place + i < source.end;
+      four[i] = exists ? source.at(place + i) : absent();
+    }
+  }
 
   /// The key of a rank, and how many of the scores with that key are within it.
   struct Cut {
@@ -97,9 +116,16 @@ class LongTopK {
     i32 total = 0;
     for (i32 round = 0; round < source.end; round += kRound) {
       const i32 first = round + warp_ * (128 * kRuns) + 4 * lane_;
+      source.prefetch(round + kRoundsAhead * kRound);
       float scores[kRuns][4];
+      // Without branches between them, the loads are in flight together.
+      if (source.holds(first - 4 * lane_, 128 * kRuns)) {
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) source.load(first + 128 * run, scores[run]);
+        for (int run = 0; run < kRuns; ++run) source.load_held(first + 128 * run, scores[run]);
+      } else {
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) load(source, first + 128 * run, scores[run]);
+      }
       // A byte for each run.
       u32 own = 0;
 #pragma unroll
@@ -140,15 +166,15 @@ class LongTopK {
     Cut cut = {0, 0, rank};
 #pragma unroll 1
     for (int shift = 24; shift >= 0; shift -= 8) {
-      i32(&counts)[kRadixDigits] = shared().counts[shift / 8];
+      i32* const counts = shared().counts[shift / 8];
 #pragma unroll 2
       for (i32 place = 4 * tile::thread_index(); place < source.end; place += 4 * kThreads) {
         float scores[4];
-        source.load(place, scores);
+        load(source, place, scores);
 #pragma unroll
         for (const float score : scores) {
           const u32 digit = (key_of(score) ^ cut.key) >> shift;
-          if (digit < kRadixDigits) tile::atomic_add(&counts[kRadixDigits - 1 - digit], 1);
+          tile::atomic_add(counts + tile::lesser<u32>(digit ^ (kRadixDigits - 1), kRadixDigits), 1);
         }
       }
       tile::sync_block();
@@ -157,8 +183,8 @@ class LongTopK {
     return cut;
   }
 
-  /// Every warp finds the next digit for itself. `counts` has the highest first.
-  __forceinline__ void narrow(Cut& cut, const i32 (&counts)[kRadixDigits], int shift) const {
+  /// Every warp finds the next digit for itself.
+  __forceinline__ void narrow(Cut& cut, const i32* counts, int shift) const {
     const auto find = [&](i32 count) {
       const i32 through = tile::warp_running_sum(count);
       const int found = tile::count_set_bits(tile::ballot(through < cut.wanted_ties));
@@ -188,7 +214,7 @@ class LongTopK {
     for (i32 i = 4 * tile::thread_index(); i < 8 * runs; i += 4 * kThreads) {
       const i32 run = i / 8;
       tile::Floats<4> four;
-      row.load(run * step + run * spare / runs * 8 + i % 8, four.values);
+      load(row, run * step + run * spare / runs * 8 + i % 8, four.values);
       *reinterpret_cast<tile::Floats<4>*>(shared().scores + i) = four;
     }
     const float share = 8.0F * static_cast<float>(runs) / static_cast<float>(length);
@@ -241,6 +267,7 @@ class LongTopK {
     bool fits = p_.k < kCapacity || length <= kCapacity;
     i32 count = 0;
     if (fits) {
+      for (int round = 0; round < kRoundsAhead; ++round) scores.prefetch(round * kRound);
       const float floor = estimate_floor(scores);
       count = compact(
           scores, [floor](i32 /*place*/, float score) { return !(score < floor); },

@@ -5,11 +5,12 @@
 // of Q and writes 4 KB of a partial result, which partials.cuh then joins. Rows of wgmma are also
 // full whatever the size of a group, and the backward pass keeps dK and dV in registers.
 //
-// A block is one warpgroup, which copies a step ahead by cp.async. The SM's other blocks fill its
+// A block is one warpgroup, which copies ahead by cp.async. The SM's other blocks fill its
 // gaps.
 #pragma once
 
 #include "selection/sums.cuh"
+#include "tile/warp.cuh"
 
 namespace treadle::selection {
 
@@ -18,21 +19,38 @@ class BlockAttention {
  public:
   __forceinline__ explicit BlockAttention(const AttentionParameters& p) : p_(p), o_(p.operands) {}
 
+  /// Each warp copies its own rows of Q and takes them into registers, so the loop needs no
+  /// barrier, nor a fence that would wait for its stores.
   __forceinline__ void forward() {
     if (!start()) return;
+    const int first_row = tile::thread_index() / 32 * 16;
     const auto q = [](i32 step) { return KeyTile{v()[1].address}[step & 1]; };
-    const auto load = [&](i32 step) {
-      if (step < steps_) load_visitors(q(step), o_.q, step);
-      tile::copy_commit();
+    // A lane looks up one row, a step before it is copied.
+    const auto look_up = [&](i32 step) {
+      return visitor(step, first_row + tile::thread_index() % 16);
     };
-    load(0);
+    Visitor now = look_up(0);
+    Visitor next = look_up(1);
+    Visitor copied = look_up(2);
+    load_warp_rows(q(0), first_row, now);
+    load_warp_rows(q(1), first_row, next);
+    await_copies<1>();
 #pragma unroll 1
     for (i32 step = 0; step < steps_; ++step) {
-      const Visitor rows[2] = {visitor(step, held_row(0)), visitor(step, held_row(1))};
-      await_copies();
-      load(step + 1);
+      const Visitor coming = look_up(step + 3);
+      tile::copy_wait<1>();
+      tile::sync_warp();
+      tile::RegisterTile<Element, kConfig.size> queries;
+      tile::load(queries, q(step), first_row);
       Square scores;
-      multiply([&] { tile::multiply_transposed<kTileRows>(scores, q(step), k()); }, scores);
+      multiply([&] { tile::multiply_transposed<kTileRows>(scores, queries, k()); }, scores,
+               queries);
+      load_warp_rows(q(step), first_row, copied);
+      const Visitor rows[2] = {now.of_lane(tile::fragment_row(0)),
+                               now.of_lane(tile::fragment_row(1))};
+      now = next;
+      next = copied;
+      copied = coming;
 #pragma unroll
       for (int i = 0; i < scores.kCount; ++i) {
         const bool is_seen = scores.column(i) < rows[scores.half(i)].visible - held_column();
@@ -57,6 +75,7 @@ class BlockAttention {
         }
       }
     }
+    tile::copy_wait<0>();
   }
 
   /// The scores are held transposed, with the keys as rows.
@@ -137,6 +156,10 @@ class BlockAttention {
     i32 partial;
     /// Of the item's keys.
     i32 visible;
+
+    [[nodiscard]] __forceinline__ Visitor of_lane(int lane) const {
+      return {0, 0, tile::shuffle(partial, lane), tile::shuffle(visible, lane)};
+    }
   };
 
   struct alignas(8) Notes {
@@ -182,6 +205,24 @@ class BlockAttention {
       const Visitor one = visitor(step, row);
       return one.partial < 0 ? nullptr : tensor.at<Element>(item_.batch, one.row, one.head);
     });
+  }
+
+  /// Lane i has the visitor of row i among the warp's 16.
+  __forceinline__ void load_warp_rows(KeyTile to, int first_row, const Visitor& own) const {
+    const int lane = tile::thread_index() % 32;
+    const Element* const start =
+        own.partial < 0 ? nullptr : o_.q.at<Element>(item_.batch, own.row, own.head);
+#pragma unroll
+    for (int row = lane / 8, pass = 0; pass < 4; ++pass, row += 4) {
+      const auto* const from = static_cast<const Element*>(tile::shuffle_pointer(start, row));
+#pragma unroll
+      for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
+        const int column = panel * tile::kPanelColumns + lane % 8 * 8;
+        tile::copy_async_or_zeros(to.chunk(first_row + row, column), from + column,
+                                  from != nullptr && column < kConfig.size);
+      }
+    }
+    tile::copy_commit();
   }
 
   __forceinline__ void load_notes(Notes& to, i32 step) const {

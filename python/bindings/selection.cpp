@@ -53,6 +53,52 @@ nb::list top_k(nb::handle given_scores, nb::handle given_k, nb::handle given_len
   return table.results();
 }
 
+/// Returns the sum of each of `branches` (..., D) times its column of `gates` (..., branches).
+/// Given that sum's gradient, it returns those of the branches and of the gates.
+nb::list gated_sum(nb::handle given_gates, const nb::list& branches, nb::handle given_gradient) {
+  using enum Pointwise;
+  Call call(given_gates, "gates", nb::none());
+  ArrayTable table(call);
+  const Slot gates = table.read(given_gates, "gates");
+  const Slot gradient = table.read(given_gradient, "the gradient");
+  std::vector<Slot> parts;
+  std::vector<Slot> results;
+  for (const nb::handle branch : branches) {
+    const Slot part = parts.emplace_back(table.read(branch, "a branch"));
+    if (gradient || results.empty())
+      results.push_back(table.allocate("a sum", part->type, part->dims));
+  }
+  const Slot gate_gradient = table.allocate("grad_gates", gates->type, gates->dims, bool{gradient});
+  call.run("gated_sum", {"gated_sum", table.arrays()}, table.arrays(), nb::none(),
+           [&](Graph& graph) {
+             SlotTensors tensors(graph, table);
+             std::vector<Tensor> terms;
+             for (int i = 0; i < std::ssize(parts); ++i) {
+               std::vector<Slice> column(gates->rank() - 1);
+               column.push_back({i, i + 1});
+               const Tensor gate = graph.slice(tensors.input(gates), column);
+               Tensor term = graph.pointwise(
+                   kMul, {tensors.input(parts[i]), gradient ? tensors.input(gradient) : gate});
+               if (gradient) {
+                 tensors.output(results[i], graph.pointwise(kMul, {tensors.input(gradient), gate},
+                                                            {parts[i]->type}));
+                 term = graph.reduce(Reduction::kSum, term, {-1}, gates->type);
+               } else if (i > 0) {
+                 term = graph.pointwise(kAdd, {terms.back(), term});
+               }
+               terms.push_back(term);
+             }
+             if (gradient) {
+               tensors.output(gate_gradient, graph.concatenate(terms, -1));
+             } else {
+               tensors.output(results.at(0),
+                              graph.pointwise(kIdentity, {terms.back()}, {results[0]->type}));
+             }
+             return std::move(tensors).finish();
+           });
+  return table.results();
+}
+
 /// The fields of `treadle._selection.Request`, whose arrays come first.
 enum Field {
   kQ,
@@ -308,6 +354,7 @@ nb::list selection(const nb::tuple& fields, const nb::tuple& results) {
 void bind_selection(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("top_k", &top_k, any, any, any);
+  module.def("gated_sum", &gated_sum, any, any, any);
   module.def("selection", &selection, any, any);
 }
 

@@ -4,7 +4,7 @@
 
 namespace treadle::python {
 
-/// Adds `top_k` and `selection`.
+/// Adds `top_k`, `gated_sum` and `selection`.
 void bind_selection(nanobind::module_& module);
 
 }  // namespace treadle::python

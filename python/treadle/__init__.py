@@ -20,6 +20,7 @@ from treadle._mask import MaskPlan
 from treadle._matmul import gated_mlp, matmul
 from treadle._merge import merge_attention
 from treadle._moe import grouped_matmul, moe
+from treadle._native_sparse import native_sparse_attention
 from treadle._norm import layer_norm, rms_norm
 from treadle._quantized import Quantized, dequantize, quantize
 from treadle._selection import (
@@ -71,6 +72,7 @@ __all__ = [
     "matmul",
     "merge_attention",
     "moe",
+    "native_sparse_attention",
     "quantize",
     "rms_norm",
     "selected_attention",

@@ -19,7 +19,7 @@ using enum Selection::Role;
 
 std::string_view role_name(const Selection& selection, int role) {
   // clang-format off
-  static constexpr std::array<std::string_view, kRoleCount> kNames = {
+  static constexpr std::array<std::string_view, Selection::kRoleCount> kNames = {
       "q", "k", "v", "weights", "q_descale", "k_descale", "indices",
       "q_positions", "kv_lengths", "q_offsets", "kv_offsets", "the gradient", "the output", "lse",
       "the scores", "the chosen indices",
@@ -69,10 +69,10 @@ SelectionNode node_of(const SelectedAttentionInputs& inputs,
 SelectionNode with_results(TensorTable& tensors, SelectionNode node, Form form,
                            std::initializer_list<Role> results) {
   node.form = form;
-  for (int role = 0; role < kRoleCount; ++role) {
+  for (int role = 0; role < Selection::kRoleCount; ++role) {
     if (node.tensors[role]) tensors.check_handle(*node.tensors[role], role_name(node, role));
   }
-  for (int role = 0; role < kRoleCount; ++role) {
+  for (int role = 0; role < Selection::kRoleCount; ++role) {
     if (!node.tensors[role]) continue;
     TensorRecord& record = tensors[node.tensors[role]->id];
     record.is_read = true;
@@ -314,7 +314,7 @@ SelectionProblem validate(const SelectionNode& node, TensorTable& tensors) {
 
 std::vector<OperandUse> operands_of(const SelectionProblem& problem) {
   std::vector<OperandUse> uses;
-  for (int role = 0; role < kRoleCount; ++role) {
+  for (int role = 0; role < Selection::kRoleCount; ++role) {
     if (const auto& operand = problem.operands[role]) {
       uses.push_back({role_name(problem, role), &*operand});
     }

@@ -19,6 +19,7 @@ from treadle.bench import (
     command,
     delta_rule,
     matmul,
+    native_sparse,
     norm,
     pointwise,
     quantization,
@@ -543,6 +544,8 @@ def test_a_missing_pytorch_is_named(
         selection.Indexer(1, 20, 50, 4, 16, backward=True),
         selection.Lmsd(9, 32),
         selection.Lmsd(9, 32, backward=True),
+        native_sparse.NativeSparse(1, 150, 4, 2, 16),
+        native_sparse.NativeSparse(1, 150, 4, 2, 16, backward=True),
     ],
     ids=lambda work: work.name,
 )

@@ -20,6 +20,7 @@ from treadle.bench import (
     floor,
     matmul,
     moe,
+    native_sparse,
     norm,
     pointwise,
     quantization,
@@ -121,6 +122,7 @@ SUITES = {
     "top-k": Suite(selection.top_k_rows, remarks=floor.remarks),
     "indexer": Suite(selection.indexer_rows, remarks=floor.remarks),
     "indexer-random": Suite(selection.random_indexer_rows),
+    "nsa": Suite(native_sparse.rows),
     "lmsd": Suite(selection.lmsd_rows, remarks=floor.remarks),
 }
 

@@ -77,7 +77,7 @@ __all__ = [
 # The releases of cuDNN Frontend and cuDNN whose features callers may assume.
 __version__ = "1.29.0"
 _BACKEND = (9, 26, 0)
-_NAMESPACES = {"DSA": "deepseek_sparse_attention"}
+_NAMESPACES = {"DSA": "deepseek_sparse_attention", "NSA": "native_sparse_attention"}
 
 _LATE_MODULES = (
     "block_sparse_attention",

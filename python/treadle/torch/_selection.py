@@ -1,4 +1,4 @@
-"""The operators treadle::top_k and treadle::selection, and their derivatives."""
+"""The operators top_k, selection and gated_sum in treadle::, and their derivatives."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +23,11 @@ _library.define(
     "int top_k, int reserved_first, int reserved_last, bool deterministic) -> Tensor[]",
     tags=_TAGS,
 )
+# Given the sum's gradient, it returns those of the branches and of the gates.
+_library.define(
+    "gated_sum(Tensor gates, Tensor[] branches, Tensor? gradient) -> Tensor[]", tags=_TAGS
+)
+gated_sum = torch.ops.treadle.gated_sum.default
 _top_k = torch.ops.treadle.top_k.default
 _selection = torch.ops.treadle.selection.default
 _FIELDS = Request._fields
@@ -116,6 +121,30 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Any, ...]:
     return (*found, *[None] * (len(request) - len(found)))
 
 
+def _empty_sum(gates: Tensor, branches: list[Tensor], gradient: Tensor | None) -> list[Tensor]:
+    return [
+        x.new_empty(x.shape) for x in (branches[:1] if gradient is None else [*branches, gates])
+    ]
+
+
+def _save_sum(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.is_backward = inputs[2] is not None
+    ctx.save_for_backward(inputs[0], *inputs[1])
+
+
+def _differentiate_sum(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Any, ...]:
+    if ctx.is_backward:
+        raise UnsupportedError("native sparse attention has no second derivative")
+    gates, *branches = ctx.saved_tensors
+    *of_branches, of_gates = gated_sum(gates, branches, gradients[0])
+    return of_gates, of_branches, None
+
+
+torch.library.register_kernel(gated_sum, None, lambda *x: _core.gated_sum(*x), lib=_library)
+torch.library.register_fake(gated_sum, _empty_sum, lib=_library)
+torch.library.register_autograd(
+    gated_sum, _differentiate_sum, setup_context=_save_sum, lib=_library
+)
 torch.library.register_kernel(_top_k, None, lambda *x: tuple(_core.top_k(*x)), lib=_library)
 torch.library.register_fake(_top_k, _empty_top_k, lib=_library)
 torch.library.register_autograd(

@@ -129,8 +129,7 @@ runtime::KernelRequest request_of(const TopKProblem& problem, routing::LongTopKC
   }
   const std::string fields =
       FieldList().add("threads", config.threads).add("capacity", config.capacity).text();
-  return {source_of("long_top_k", "TopK",
-                    concat(config.threads, ", ", std::min(1024 / config.threads, 16)),
+  return {source_of("long_top_k", "TopK", concat(config.threads, ", ", 1024 / config.threads),
                     concat("LongTopK<", type, ", LongTopKConfig", fields, ">(parameters).run();"),
                     capability),
           config.shared_bytes()};

@@ -216,7 +216,7 @@ std::optional<std::string> decline(const Problem& problem, Device device) {
       return concat(name, " has type float64; it must be float16, bfloat16 or float32");
     }
   }
-  for (int role = 0; role < kRoleCount; ++role) {
+  for (int role = 0; role < Problem::kRoleCount; ++role) {
     const auto& operand = problem.operands[role];
     if (!operand || !has_rows(problem, role) || std::ranges::count(operand->dims, 0) > 0) continue;
     const auto& strides = operand->strides;
@@ -285,7 +285,7 @@ Step::Step(Problem problem, const Requests& requests, int device)
     : problem_(std::move(problem)), kernels_(runtime::load_kernels(requests, device)) {}
 
 int Step::alignment(const graph::Operand& operand) const {
-  for (int role = 0; role < kRoleCount; ++role) {
+  for (int role = 0; role < Problem::kRoleCount; ++role) {
     const auto& own = problem_.operands[role];
     if (own && own->id == operand.id && has_rows(problem_, role)) return 16;
   }
