@@ -45,7 +45,12 @@ struct ForwardConfig {
   [[nodiscard]] constexpr bool planned() const { return mask != MaskForm::kNone; }
   [[nodiscard]] constexpr int blocks_per_sm() const { return consumers == 1 ? 2 : 1; }
   [[nodiscard]] constexpr bool all_float8() const { return is_float8(score.element); }
-  [[nodiscard]] constexpr int threads() const { return 128 * (consumers + (all_float8() ? 2 : 1)); }
+  /// Warps that transpose FP8's V: a warpgroup of their own if there is room, or the spare
+  /// producer.
+  [[nodiscard]] constexpr int transposers() const {
+    return all_float8() ? (consumers == 2 ? 4 : 1) : 0;
+  }
+  [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1 + transposers() / 4); }
   /// Tiles and tensor maps count in 16 bits, so they hold FP8 in pairs.
   template <class Count>
   [[nodiscard]] constexpr Count columns(Count elements) const {

@@ -93,7 +93,7 @@ struct ForwardShared {
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) q_ring(consumer).initialise(4);
     k_ring().initialise(kConsumerWarps * cluster(parameters));
     v_ring().initialise(kConsumerWarps * cluster(parameters));
-    work_ring().initialise(kConfig.threads() / 32 - 2);
+    work_ring().initialise(kConsumerWarps + 2 + kConfig.transposers());
     if constexpr (kConfig.planned()) cell_ring().initialise(kConsumerWarps + 2);
     tile::mbarrier_init(claim_barrier(), 1);
     tile::fence_mbarrier_init();

@@ -41,8 +41,8 @@ struct RowTerms {
 
 /// With `kNatural`, scores keep their own units until the maximum has been subtracted. That costs
 /// an instruction each, and is needed where a bias may be as low as the lowest float. Without it,
-/// a rounded maximum can leave a weight above 1, unless `kAtMostOne`.
-template <bool kNatural, bool kAtMostOne = false>
+/// the largest weight of a row is 2 to the power of `kLift`.
+template <bool kNatural, int kLift = 0>
 struct Softmax {
   /// Starts finite, so that a row of -inf needs no special case.
   float peak[2] = {kLowestFloat, kLowestFloat};
@@ -65,9 +65,8 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float row = tile::quad_maximum(tile::maximum(top[2 * half], top[2 * half + 1]));
-      float scaled = kNatural ? row : row * to_log2;
-      if constexpr (kAtMostOne) scaled *= scaled > 0 ? 1 + 0x1p-23F : 1 - 0x1p-23F;
-      const float next = tile::maximum(peak[half], scaled);
+      const float scaled = kNatural ? row : row * to_log2;
+      const float next = tile::maximum(peak[half], kLift == 0 ? scaled : scaled - kLift);
       rescale[half] = tile::fast_exp2((peak[half] - next) * (kNatural ? kLog2E : 1));
       peak[half] = next;
       sum[half] *= rescale[half];

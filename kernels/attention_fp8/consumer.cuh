@@ -1,10 +1,12 @@
 // A warpgroup that computes 64 rows of each tile of FP8 attention.
 //
 // FP8's tensor cores keep about 14 bits of a sum, so each block's P V starts from zero, and is
-// added to O in fp32 by the instruction that rescales O. A wide O has no room for a second copy, so
-// its product comes in pieces, through the registers that the scores have just given up.
+// added to O in fp32 by the instruction that rescales O. There is no room for a second copy of O,
+// so the product comes in pieces, through the registers that the scores have just given up.
 //
-// A step is: P V of the block before; Q K^T; the softmax. The other warpgroup is half a step away.
+// A step is: P V of the block before; Q K^T; the softmax. The warpgroups take turns at the first
+// two. ptxas serialises products that are in flight across a branch, so unmasked blocks have a step
+// of their own, in which Q K^T comes in halves, each as soon as a piece leaves its registers.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -17,16 +19,14 @@ namespace treadle::attention {
 template <ForwardConfig kConfig>
 class Float8Consumer {
   static constexpr int kBlock = kFloat8KeyBlock;
-  static constexpr int kPiece = kConfig.float8.piece;
+  static constexpr int kPiece = kBlock / 2;
   static constexpr int kPieces = tile::ceil_div(kConfig.v_size, kPiece);
-  static constexpr bool kWhole = kPieces == 1;
   using Shared = ForwardShared<kConfig>;
   using Query = typename Shared::Element;
   using Cached = typename ScalarType<kConfig.score.cache>::Type;
   using Weight = typename ScalarType<kConfig.float8.weight>::Type;
   using Scores = tile::Accumulator<kBlock>;
   using Piece = tile::Accumulator<kPiece>;
-  static_assert(kPieces * kPiece <= Shared::VTile::kPanels * kBlock);
 
  public:
   /// `warp` counts from the first consumer's first.
@@ -34,48 +34,32 @@ class Float8Consumer {
       : parameters_(parameters), warp_(warp), consumer_(warp / 4) {}
 
   __forceinline__ void run() {
-    if constexpr (kConfig.float8.turns) turns_.open();
+    turns_.open();
     ready_ring<kConfig>().wait_full(kv_at_);
 #pragma unroll 1
     for (bool first = true;;) {
       if (first) start_tile();
-      Scores scores;
-      if constexpr (kWhole) {
-        issue_products<false>(scores);
-        wait_for_values();
-        take_scores(scores);
-        if (first) add<0>(pieces_[0], earlier_rescale_);
-      } else {
-        wait_turn();
-        issue_piece<0>();
-        add_pieces<0>();
-        release(Shared::v_ring().empty(kv_at_));
-      }
+      Piece pieces[2];
+      add_values<false>(pieces);
       if (first) {
-        if constexpr (!kWhole) pass_turn();
+        turns_.pass();
         finish_previous_tile();
         if (finished_) break;
         find_scale();
         softmax_ = {};
         output_ = {};
-        if constexpr (kWhole) pieces_[0] = {};
       }
-      if constexpr (!kWhole) {
-        issue_scores(scores);
-        if (!first) pass_turn();
-        wait_for_next_stage();
-        tile::wgmma_wait<0>();
-        take_scores(scores);
+      if (key_ < seen_end_) {
+        finish_edge_step(!first);
+      } else {
+        skip_block(!first);
       }
-      cap(scores);
-      if (masked()) mask(scores);
-      start_softmax(scores);
-      if constexpr (kWhole) wait_for_next_stage();
-      finish_softmax(scores);
-      if (kWhole && key_ >= key_begin_ && !masked()) {
+      advance();
+      if (key_ >= key_begin_ && !masked()) {
 #pragma unroll 1
         do {
           run_inner_step();
+          advance();
         } while (key_ >= unmasked_.begin);
       }
       first = key_ < key_begin_;
@@ -84,7 +68,7 @@ class Float8Consumer {
         q_at_.advance();
       }
     }
-    if constexpr (kConfig.float8.turns) turns_.close();
+    turns_.close();
   }
 
  private:
@@ -97,14 +81,9 @@ class Float8Consumer {
     finished_ = tile::shuffle(work().finished, 0) != 0;
     unmasked_ = {tile::shuffle(share().unmasked.begin, 0), tile::shuffle(share().unmasked.end, 0)};
     key_ = tile::shuffle(work().last_key, 0);
+    seen_end_ = key_ + tile::shuffle(share().last_width, 0);
     key_begin_ = finished_ ? -1 : tile::shuffle(work().key_begin, 0);
-    if (finished_) return;
-    Shared::q_ring(consumer_).wait_full(q_at_);
-    if constexpr (kConfig.q_in_registers) {
-      tile::load(q_, Shared::q(consumer_, q_at_.stage), warp_ % 4 * 16);
-      tile::finish_reading();
-      release(Shared::q_ring(consumer_).empty(q_at_));
-    }
+    if (!finished_) Shared::q_ring(consumer_).wait_full(q_at_);
   }
 
   /// What the tile's raw scores lack. The heads of a tile share their descales.
@@ -125,169 +104,158 @@ class Float8Consumer {
     return parameters_.score.to_log2 * (kConfig.score.scales_early() ? parameters_.score.scale : 1);
   }
 
+  /// What the softmax multiplies its scores by.
+  [[nodiscard]] __forceinline__ float late_scale() const {
+    return kConfig.score.softcap ? to_log2() : scale_;
+  }
+
   [[nodiscard]] __forceinline__ bool masked() const {
     return key_ < unmasked_.begin || key_ + kBlock > unmasked_.end;
   }
 
-  /// ptxas serialises products that are in flight across a branch, so this step has none.
-  __forceinline__ void run_inner_step() {
+  __forceinline__ void advance() {
+    key_ -= kBlock;
+    kv_at_.advance();
+  }
+
+  __forceinline__ void finish_edge_step(bool has_turn) {
     Scores scores;
-    issue_products<true>(scores);
-    tile::wgmma_wait<1>();
+    issue_scores(scores, 0);
+    if (has_turn) turns_.pass();
+    wait_for_next_stage();
+    tile::wgmma_wait<0>();
     take_scores(scores);
-    cap(scores);
-    start_softmax(scores);
-    for (float& rescale : rescale_) tile::pin(rescale);
-    end_basic_block();
-    wait_for_values();
-    finish_softmax(scores);
+    release_keys();
+    if (masked()) mask(scores);
+    softmax_.raise_peak<kBlock>(scores, late_scale(), rescale_);
+    find_weights(scores);
   }
 
-  /// Q K^T; under it, the addition of the product before last; and then P V.
-  template <bool kInner, bool kUnder = kInner && !(kConfig.float8.trial & 8)>
-  __forceinline__ void issue_products(Scores& scores) {
-    if constexpr (!kUnder) add<0>(pieces_[0], earlier_rescale_);
-    wait_turn();
-    issue_scores(scores);
-    if constexpr (kConfig.float8.trial & 4) pass_turn();
-    if constexpr (kInner) wait_for_next_stage();
-    if constexpr (kUnder) add<0>(pieces_[0], earlier_rescale_);
-    for (int half = 0; half < 2; ++half) earlier_rescale_[half] = rescale_[half];
-    issue_piece<0>();
-    if constexpr (!(kConfig.float8.trial & 4)) pass_turn();
+  __forceinline__ void skip_block(bool has_turn) {
+    if (has_turn) turns_.pass();
+    release_keys();
+    wait_for_next_stage();
+    rescale_[0] = rescale_[1] = 1;
+    weights_ = {};
   }
 
+  __forceinline__ void run_inner_step() {
+    Piece pieces[2];
+    Piece& low = pieces[kPieces % 2];
+    Piece& high = pieces[1 - kPieces % 2];
+    add_values<true>(pieces);
+    issue_scores(high, kPiece);
+    turns_.pass();
+
+    // The first half is folded into 8 columns while the second is computed.
+    tile::Accumulator<8 + kPiece> folded;
+    tile::wgmma_wait<1>();
+    take_scores(low);
+#pragma unroll
+    for (int i = 0; i < Piece::kCount; ++i) {
+      float& top = folded.values[i % 4];
+      top = i < 4 ? low.values[i] : tile::maximum(top, low.values[i]);
+    }
+    tile::pin<8>(folded);
+    wait_for_next_stage();
+    tile::wgmma_wait<0>();
+    take_scores(high);
+    release_keys();
+
+    Scores scores;
+#pragma unroll
+    for (int i = 0; i < Piece::kCount; ++i) {
+      scores.values[i] = low.values[i];
+      scores.values[Piece::kCount + i] = folded.values[4 + i] = high.values[i];
+    }
+    softmax_.raise_peak<8 + kPiece>(folded, late_scale(), rescale_);
+    find_weights(scores);
+  }
+
+  /// Waits for the turn, and adds P V to O. The pieces alternate between two variables: with one
+  /// for each, ptxas would keep three at once, and spill.
+  template <bool kThenScores>
+  __forceinline__ void add_values(Piece (&pieces)[2]) {
+    turns_.wait();
+    issue_piece(pieces[0], 0);
+    add_pieces<0, kThenScores>(pieces);
+    release(Shared::v_ring().empty(kv_at_));
+  }
+
+  /// Each piece from `kIndex` on is added while the next runs, or else the first half of Q K^T.
+  template <int kIndex, bool kThenScores>
+  __forceinline__ void add_pieces(Piece (&pieces)[2]) {
+    constexpr bool kLast = kIndex + 1 == kPieces;
+    if constexpr (!kLast) {
+      issue_piece(pieces[1 - kIndex % 2], (kIndex + 1) * kPiece);
+    } else if constexpr (kThenScores) {
+      issue_scores(pieces[1 - kIndex % 2], 0);
+    }
+    tile::wgmma_wait<kLast && !kThenScores ? 0 : 1>();
+#pragma unroll
+    for (int i = 0; i < tile::lesser(kPiece, kConfig.v_size - kIndex * kPiece) / 2; ++i) {
+      float& sum = output_.values[kIndex * Piece::kCount + i];
+      float& term = pieces[kIndex % 2].values[i];
+      tile::pin(term);
+      sum = tile::multiply_add(sum, rescale_[Piece::half(i)], term);
+      tile::pin(sum);
+    }
+    if constexpr (!kLast) add_pieces<kIndex + 1, kThenScores>(pieces);
+  }
+
+  template <class Tile>
+  static __forceinline__ Tile from_row(Tile rows, int first) {
+    return {rows.address + first * tile::kPanelRowBytes};
+  }
+
+  __forceinline__ void issue_piece(Piece& piece, int first_column) const {
+    tile::wgmma_fence();
+    tile::multiply_float8<kPiece, kBlock / 32, Weight, Cached>(
+        piece.values, weights_, from_row(Shared::v()[kv_at_.stage], first_column));
+    tile::wgmma_commit();
+  }
+
+  template <int kKeys>
+  __forceinline__ void issue_scores(tile::Accumulator<kKeys>& scores, int first_key) const {
+    tile::wgmma_fence();
+    tile::multiply_float8<kKeys, kConfig.qk_depth() / 16, Query, Cached>(
+        scores.values, Shared::q(consumer_, q_at_.stage),
+        from_row(Shared::k()[kv_at_.stage], first_key));
+    tile::wgmma_commit();
+  }
+
+  /// Under Q K^T, where the barrier's latency is hidden.
   __forceinline__ void wait_for_next_stage() const {
     typename Shared::KvRing::Position next = kv_at_;
     next.advance();
     ready_ring<kConfig>().wait_full(next);
   }
 
-  /// A wait that passes at once. Within a basic block, ptxas delays products and hoists their
-  /// waits.
-  __forceinline__ void end_basic_block() const { ready_ring<kConfig>().wait_full(kv_at_); }
-
-  __forceinline__ void wait_for_values() {
-    tile::wgmma_wait<0>();
-    tile::pin(pieces_[0]);
-    release(Shared::v_ring().empty(kv_at_));
-  }
-
-  __forceinline__ void take_scores(Scores& scores) {
+  template <int kKeys>
+  __forceinline__ void take_scores(tile::Accumulator<kKeys>& scores) const {
     tile::pin(scores);
-    release(Shared::k_ring().empty(kv_at_));
-    if constexpr (!kConfig.q_in_registers) {
-      release(Shared::q_ring(consumer_).empty(q_at_), key_ == key_begin_);
-    }
-  }
-
-  template <int kIndex>
-  __forceinline__ void issue_piece() {
-    const typename Shared::VTile columns = {Shared::v()[kv_at_.stage].address +
-                                            kIndex * kPiece * tile::kPanelRowBytes};
-    tile::wgmma_fence();
-    tile::multiply_float8<kPiece, kBlock / 32, Weight, Cached>(pieces_[kIndex % 2].values, weights_,
-                                                               columns);
-    tile::wgmma_commit();
-  }
-
-  /// Adds each piece from `kIndex` on to O, while the next product runs.
-  template <int kIndex>
-  __forceinline__ void add_pieces() {
-    constexpr bool kLast = kIndex + 1 == kPieces;
-    if constexpr (!kLast) issue_piece<kIndex + 1>();
-    tile::wgmma_wait<kLast ? 0 : 1>();
-    add<kIndex>(pieces_[kIndex % 2], rescale_);
-    if constexpr (!kLast) add_pieces<kIndex + 1>();
-  }
-
-  template <int kIndex>
-  __forceinline__ void add(Piece& piece, const float (&rescale)[2]) {
+    if constexpr (kConfig.score.softcap) {
 #pragma unroll
-    for (int i = 0; i < tile::lesser(kPiece, kConfig.v_size - kIndex * kPiece) / 2; ++i) {
-      float& sum = output_.values[kIndex * kPiece / 2 + i];
-      tile::pin(piece.values[i]);
-      sum = tile::multiply_add(sum, rescale[Piece::half(i)], piece.values[i]);
-      tile::pin(sum);
+      for (float& score : scores.values) score = tile::fast_tanh(score * scale_);
     }
   }
 
-  __forceinline__ void issue_scores(Scores& scores) {
-    const auto issue = [&](const auto& queries) {
-      tile::multiply_float8<kBlock, kConfig.qk_depth() / 16, Query, Cached>(
-          scores.values, queries, Shared::k()[kv_at_.stage]);
-    };
-    tile::wgmma_fence();
-    if constexpr (kConfig.q_in_registers) {
-      issue(q_);
-    } else {
-      issue(Shared::q(consumer_, q_at_.stage));
-    }
-    tile::wgmma_commit();
-  }
-
-  __forceinline__ void wait_turn() const {
-    if constexpr (kConfig.float8.turns) turns_.wait();
-  }
-  __forceinline__ void pass_turn() const {
-    if constexpr (kConfig.float8.turns) turns_.pass();
+  __forceinline__ void release_keys() const {
+    release(Shared::k_ring().empty(kv_at_));
+    release(Shared::q_ring(consumer_).empty(q_at_), key_ == key_begin_);
   }
 
   static __forceinline__ void release(u32 barrier, bool now = true) {
     if (now & tile::elect_one()) tile::mbarrier_arrive(barrier);
   }
 
-  __forceinline__ void cap(Scores& scores) const {
-    if constexpr (kConfig.score.softcap) {
+  __forceinline__ void find_weights(Scores& scores) {
+    softmax_.exponentiate<kBlock, 0, kBlock / 2>(scores, late_scale());
 #pragma unroll
-      for (float& score : scores.values) score = tile::fast_tanh(score * scale_);
-    }
-  }
-  [[nodiscard]] __forceinline__ float late_scale() const {
-    return kConfig.score.softcap ? to_log2() : scale_;
-  }
-
-  /// The part that leaves P's registers alone, and so can run under P V.
-  __forceinline__ void start_softmax(Scores& scores) {
-    softmax_.raise_peak<kBlock>(scores, late_scale(), rescale_);
-    for (int half = 0; half < 2; ++half) sums[half] = softmax_.sum[half];
-    softmax_.exponentiate<kBlock, 0, kConfig.overlap>(scores, late_scale());
-#pragma unroll
-    for (int own = 0; own < kConfig.overlap; ++own)
-      tile::pin(scores.values[scores.index(own / 32, own % 32)]);
-  }
-  float sums[2];
-
-  __forceinline__ void finish_softmax(Scores& scores) {
-    constexpr int kTry = kConfig.float8.trial;
-    softmax_.exponentiate<kBlock, kConfig.overlap, kBlock / 2>(scores, late_scale());
-    u32 pair_sums[2][2];
-#pragma unroll
-    for (int j = 0; j < kBlock / 8; ++j) {
-      const int i = j % 8 * 2 + j / 8;
+    for (int i = 0; i < kBlock / 8; ++i) {
       const float* const own = &scores.values[i / 2 * 8 + i % 2 * 2];
-      const u32 low = tile::pack<tile::Float16>(own[0], own[1]);
-      const u32 high = tile::pack<tile::Float16>(own[4], own[5]);
-      weights_.values[i] = round_weights<kConfig.float8.weight>(low, high);
-      if constexpr (kTry & 2)
-        weights_.values[i] = tile::pack_float8<Weight>(own[0], own[1]) |
-                             u32{tile::pack_float8<Weight>(own[4], own[5])} << 16;
-      u32* const to = pair_sums[i % 2];
-      to[0] = i < 2 ? low : tile::multiply_add_pairs<tile::Float16>(low, 0x3c003c00, to[0]);
-      to[1] = i < 2 ? high : tile::multiply_add_pairs<tile::Float16>(high, 0x3c003c00, to[1]);
+      weights_.values[i] = tile::pack_four_float8<Weight>(own[0], own[1], own[4], own[5]);
     }
-    if constexpr (kTry & 1) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u32 both = tile::multiply_add_pairs<tile::Float16>(pair_sums[half][0], 0x3c003c00,
-                                                                 pair_sums[half][1]);
-        softmax_.sum[half] = sums[half] +
-                             tile::to_float(tile::Float16{static_cast<tile::u16>(both)}) +
-                             tile::to_float(tile::Float16{static_cast<tile::u16>(both >> 16)});
-      }
-    }
-    key_ -= kBlock;
-    kv_at_.advance();
   }
 
   __forceinline__ void mask(Scores& scores) const {
@@ -317,7 +285,7 @@ class Float8Consumer {
   const ForwardParameters& parameters_;
   const int warp_;
   const int consumer_;
-  const tile::Turns<2> turns_ = {consumer_};
+  const tile::Turns<kConfig.consumers> turns_ = {consumer_};
   typename Shared::WorkRing::Position work_at_;
   typename Shared::QRing::Position q_at_;
   typename Shared::KvRing::Position kv_at_;
@@ -325,6 +293,8 @@ class Float8Consumer {
   /// The first key of this step's block, and of the tile's final one.
   int key_ = 0;
   int key_begin_ = 0;
+  /// No row of this warpgroup sees a key from here on.
+  int seen_end_ = 0;
   ColumnRange unmasked_ = {};
   bool finished_ = false;
 
@@ -332,10 +302,6 @@ class Float8Consumer {
   float scale_ = 1;
   Float8Softmax softmax_;
   float rescale_[2] = {};
-  float earlier_rescale_[2] = {};
-  /// With a variable for each piece, ptxas would keep three at once, and spill.
-  Piece pieces_[2] = {};
-  tile::RegisterTile<Query, kConfig.qk_depth()> q_ = {};
   /// P of the previous step, which is still to be multiplied by V.
   tile::RegisterTile<Weight, kBlock / 2> weights_ = {};
   tile::Accumulator<kConfig.v_size> output_ = {};

@@ -2,9 +2,13 @@
 #pragma once
 
 #include "attention/forward_output.cuh"
-#include "attention_fp8/weights.cuh"
+#include "tile/float8_products.cuh"
 
 namespace treadle::attention {
+
+/// Weights reach 256 before they are rounded, so that e4m3 keeps 17 octaves of them.
+inline constexpr int kWeightLift = 8;
+using Float8Softmax = Softmax<false, kWeightLift>;
 
 __forceinline__ float value_or_one(const float* value) { return value == nullptr ? 1 : *value; }
 
@@ -21,8 +25,7 @@ __forceinline__ void store_four(bool wanted, Output* to, float a, float b, float
   if constexpr (sizeof(Output) == 2) {
     tile::store_global_if(wanted, to, tile::pack<Output>(a, b), tile::pack<Output>(c, d));
   } else {
-    tile::store_global_if(
-        wanted, to, tile::pack_float8<Output>(a, b) | u32{tile::pack_float8<Output>(c, d)} << 16);
+    tile::store_global_if(wanted, to, tile::pack_four_float8<Output>(a, b, c, d));
   }
 }
 
@@ -31,11 +34,11 @@ template <ForwardConfig kConfig>
 __forceinline__ float largest_weight_of(const ForwardParameters& parameters,
                                         const Float8Softmax& softmax, int half, int head) {
   const RowResult keys = softmax.finish(half);
-  if constexpr (!kConfig.sinks) return keys.normaliser;
+  if constexpr (!kConfig.sinks) return keys.normaliser * (1 << kWeightLift);
   const float sink = head_value(parameters.score.sinks, 0, head);
   const RowResult all = with_sink(keys, sink);
   const float of_sink = keys.normaliser == 0 ? 0 : tile::fast_exp2((sink - all.lse) * kLog2E);
-  return tile::maximum(all.normaliser, of_sink);
+  return tile::maximum(all.normaliser * (1 << kWeightLift), of_sink);
 }
 
 /// `sums` has its columns in the order of transposer.cuh.
@@ -51,8 +54,7 @@ __forceinline__ void write_float8_tile(const ForwardParameters& parameters, cons
   writer.finish(softmax);
 
   const ThreadRows rows(parameters.pack_shift, first_token);
-  const float weights = value_or_one(scaling.weight_scale) * value_or_one(scaling.weight_descale) /
-                        weight_lift(kConfig.float8.weight);
+  const float weights = value_or_one(scaling.weight_scale) * value_or_one(scaling.weight_descale);
   float output_amax = 0;
   float weights_amax = 0;
 #pragma unroll

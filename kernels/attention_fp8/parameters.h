@@ -12,11 +12,6 @@ struct Float8Config {
   /// What P and O are rounded to.
   Scalar weight, output;
   bool output_amax;
-  /// Columns of O in one product with V.
-  int piece;
-  /// The two consumers take turns at the tensor cores.
-  int turns;
-  int trial;
 };
 
 /// Each pointer may be null.

@@ -6,6 +6,12 @@
 
 namespace treadle::tile {
 
+/// The first in the lowest byte.
+template <class Float8>
+__forceinline__ u32 pack_four_float8(float a, float b, float c, float d) {
+  return pack_float8<Float8>(a, b) | u32{pack_float8<Float8>(c, d)} << 16;
+}
+
 /// Issues d = a * transpose(b), for the first `kWidth` rows of b, in `kSteps` steps of 32 elements.
 /// `a` is a SharedTile or a RegisterTile.
 template <int kWidth, int kSteps, class A, class B, int kStep = 0, class Left, class Right>

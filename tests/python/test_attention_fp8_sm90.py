@@ -53,10 +53,12 @@ def check(case, **changes):
 
 
 LONG = Float8Case(sq=300, skv=700, d=128, heads=4, k_heads=2, batch=2)
-PACKED = as_float8(packed([140, 0, 5, 33], [290, 7, 0, 33]), causal=True, heads=4, k_heads=2)
+PACKED = as_float8(packed([140, 0, 5, 33], [420, 7, 0, 33]), causal=True, heads=4, k_heads=2)
 CASES = {
-    "packed": replace(PACKED, d=192, dv=128, out_dtype=E4M3, out_scale=64, sinks=True),
-    "pages": Float8Case(d=256, page_size=24, kv_lengths=[150, 1, 0], causal=True, float8=E5M2),
+    "packed": replace(PACKED, d=192, dv=48, out_dtype=E4M3, out_scale=64, sinks=True),
+    "pages": Float8Case(
+        d=256, page_size=24, skv=400, kv_lengths=[400, 1, 0], causal=True, float8=E5M2
+    ),
     "plain": replace(LONG, descales=None, amax=False),
     "many tiles": replace(LONG, sq=1100, skv=1100, batch=5, heads=8, causal=True),
     "window": replace(LONG, window=(150, 20), layout="bhsd", gaps=True),
@@ -87,22 +89,14 @@ def test_cases(name):
 
 @pytest.mark.devices("cuda")
 @pytest.mark.parametrize(
-    ("d", "dv"), [(16, 16), (48, 80), (64, 64), (96, 96), (144, 144), (160, 192), (240, 208)]
+    ("d", "dv"), [(16, 16), (48, 80), (64, 64), (192, 128), (160, 144), (240, 208)]
 )
 def test_head_sizes(d, dv):
     check(replace(LONG, d=d, dv=dv, causal=True))
 
 
 @pytest.mark.devices("cuda")
-@pytest.mark.parametrize(
-    "chosen",
-    [
-        {"turns": 0, "kv_stages": 2, "q_stages": 1},
-        {"piece": 64},
-        {"piece": 64, "q_in_registers": 1},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("chosen", [{"kv_stages": 2, "q_stages": 1}, {"consumers": 2}], ids=str)
 def test_knobs(chosen):
     with knobs(**chosen):
         check(CASES["many tiles"])

@@ -83,19 +83,6 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
   return std::make_unique<AfterClearingAmax>(problem, std::move(forward), device.index);
 }
 
-// Scores or pieces, weights, O and perhaps Q.
-int tile_registers(const ForwardConfig& config) {
-  const int pieces = config.float8.piece * (config.float8.piece < config.v_size ? 2 : 1) / 2;
-  return (config.float8.piece >= config.v_size ? 64 + pieces : std::max(64, pieces)) + 16 +
-         config.v_size / 2 + (config.q_in_registers ? config.qk_depth() / 4 : 0);
-}
-
-// As few pieces as the registers allow.
-int widest_piece(int v_size) {
-  if (v_size <= 128) return v_size;
-  return v_size <= 192 ? tile::round_up(v_size / 2, 16) : 64;
-}
-
 }  // namespace
 
 ForwardConfig sm90::choose_float8_config(const AttentionProblem& problem, Knobs& knobs) {
@@ -106,17 +93,15 @@ ForwardConfig sm90::choose_float8_config(const AttentionProblem& problem, Knobs&
   config.sinks = problem.sinks.has_value();
   config.device_lengths = has_device_lengths(problem) || is_paged(problem) || problem.kv_starts;
   config.loader = choose_loader(problem);
-  config.consumers = 2;
+  config.consumers = config.v_size <= 128 ? 3 : 2;
+  take_knob(knobs, "consumers", config.consumers, 2, 3);
   config.key_block = attention::kFloat8KeyBlock;
   config.kv_stages = 2;
   config.q_stages = 1;
   // A caller who gives the weights' scale expects them in Q's type.
   config.float8 = {.weight = problem.weight_scale ? config.score.element : Scalar::kFloat8E4M3,
                    .output = scalar_of(problem.output.type),
-                   .output_amax = problem.output_amax.has_value(),
-                   .piece = widest_piece(config.v_size),
-                   .turns = 1,
-                   .trial = 0};
+                   .output_amax = problem.output_amax.has_value()};
 
   const auto try_to = changer_of(config, [](const ForwardConfig& candidate) {
     return attention::shared_layout(candidate).bytes <= kSharedBytes;
@@ -127,12 +112,9 @@ ForwardConfig sm90::choose_float8_config(const AttentionProblem& problem, Knobs&
 
   take_knob(knobs, "kv_stages", config.kv_stages, 2, 8);
   take_knob(knobs, "q_stages", config.q_stages, 1, 3);
-  take_knob(knobs, "q_in_registers", config.q_in_registers, 0, 1);
-  take_knob(knobs, "piece", config.float8.piece, 32, 128, 32);
-  take_knob(knobs, "trial", config.float8.trial, 0, 1000);
-  take_knob(knobs, "turns", config.float8.turns, 0, 2);
-  take_knob(knobs, "overlap", config.overlap, 0, 64, 8);
-  require_resources(attention::shared_layout(config).bytes, tile_registers(config), 2);
+  // The weights go where the scores were.
+  const int tile_registers = (config.key_block + config.v_size) / 2;
+  require_resources(attention::shared_layout(config).bytes, tile_registers, config.consumers);
   return config;
 }
 
@@ -141,9 +123,6 @@ runtime::KernelRequest sm90::float8_kernel(const ForwardConfig& config, FieldLis
                            .add("weight", text_of(config.float8.weight))
                            .add("output", text_of(config.float8.output))
                            .add("output_amax", config.float8.output_amax)
-                           .add("piece", config.float8.piece)
-                           .add("turns", config.float8.turns)
-                           .add("trial", config.float8.trial)
                            .text());
   return {sm90_source({.entry = "attention_forward_fp8",
                        .header = "attention_fp8/forward.cuh",
