@@ -29,6 +29,7 @@ struct Config {
   /// Rounded up to a multiple of 16.
   int heads;
   int qk_size, v_size;
+  int batch = 4, blocks = 3;
 };
 
 /// A (token, head, column) or (row, column) tensor of 16-bit elements.
@@ -97,6 +98,7 @@ struct TermsParameters {
   const QueryStatistics* statistics;
   Marks marks;
   float scale;
+  i32 once;
 };
 
 struct QueriesParameters {

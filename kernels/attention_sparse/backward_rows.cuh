@@ -84,7 +84,7 @@ class KeySum {
   using Element = typename ScalarType<kConfig.element>::Type;
   static constexpr int kRuns = tile::ceil_div(kConfig.qk_size, 128);
   /// Terms whose loads are in flight together.
-  static constexpr int kBatch = 4;
+  static constexpr int kBatch = kConfig.batch;
 
   struct alignas(8) Run {
     Element values[4];

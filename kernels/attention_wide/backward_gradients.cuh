@@ -36,7 +36,7 @@ class GradientsKernel {
   __forceinline__ void run() {
     pipeline_.run(
         &p_.schedule.boundaries[p_.round].claimed[1], [&](int turn) { return produce(turn); },
-        [&](int warp, const GradientsWork& work) { consume(warp, work); });
+        [&](int warp, const GradientsWork& work) { consume(warp, work); }, [](int /*warp*/) {});
   }
 
  private:
@@ -156,12 +156,7 @@ class GradientsKernel {
     pipeline_.fill((2 + panels) * kSquareBytes, [&](u32 stage, u32 barrier) {
 #pragma unroll
       for (int consumer = 0; consumer < 2; ++consumer) {
-        if (p_.read_once) {
-          tile::tma_load_once(stage + consumer * kSquareBytes, p_.matrices, squares[consumer],
-                              barrier);
-        } else {
-          tile::tma_load(stage + consumer * kSquareBytes, p_.matrices, squares[consumer], barrier);
-        }
+        tile::tma_load_once(stage + consumer * kSquareBytes, p_.matrices, squares[consumer], barrier);
       }
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {

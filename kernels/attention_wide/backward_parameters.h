@@ -38,6 +38,7 @@ struct ScoresParameters {
   ScoreParameters score;
   Statistics statistics;
   BiasSums bias_sums;
+  i32 once;
 };
 
 struct GradientsParameters {
@@ -53,7 +54,6 @@ struct GradientsParameters {
   /// tile lies as its threads hold it.
   const float* carried_in;
   float* carried_out;
-  i32 read_once;
 };
 
 }  // namespace treadle::attention::wide_backward

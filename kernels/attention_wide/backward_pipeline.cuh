@@ -23,9 +23,10 @@ class Pipeline : public Stages {
   using WorkRing = tile::Ring<kWorkStages>;
 
  public:
-  /// `produce(turn)` returns false if there is no such turn. `consume(warp, work)` does a tile.
-  template <class Produce, class Consume>
-  __forceinline__ void run(i32* claimed, Produce produce, Consume consume) {
+  /// `produce(turn)` returns false if there is no such turn. `consume(warp, work)` does a tile, and
+  /// `finish(warp)` follows the last.
+  template <class Produce, class Consume, class Finish>
+  __forceinline__ void run(i32* claimed, Produce produce, Consume consume, Finish finish) {
     const int warp = tile::warp_index();
     if (warp == 0 && tile::elect_one()) {
       Stages::initialise(8, 1);
@@ -39,6 +40,7 @@ class Pipeline : public Stages {
     } else {
       tile::grow_registers<232>();
       run_consumer(warp - 4, consume);
+      finish(warp - 4);
     }
   }
 
@@ -84,7 +86,6 @@ class Pipeline : public Stages {
       tile::sync_warp();
       if (tile::lane_index() == 0) tile::mbarrier_arrive(work_ring().empty(work_at_));
     }
-    tile::tma_store_wait_read<0>();
   }
 
   typename WorkRing::Position work_at_;

@@ -56,12 +56,14 @@ __forceinline__ void write_entries(const PlanParameters& p) {
 }
 
 __forceinline__ void write_schedule(const PlanParameters& p) {
-  tile::allow_next_grid();
   write_entries(p);
   tile::sync_block();
   for (int round = tile::thread_index(); round <= p.schedule.rounds; round += kPlanThreads) {
     p.schedule.boundaries[round] = p.schedule.boundary(round);
   }
+  // It ran beside the statistics, which the next kernel needs too.
+  tile::wait_for_previous_grid();
+  tile::allow_next_grid();
 }
 
 }  // namespace treadle::attention::wide_backward

@@ -1,7 +1,8 @@
 // Writes one round's P and dS. backward_pipeline.cuh has the roles.
 //
 // In a tile of a whole block, S and dP take the same accumulator in turn, and P waits for dP in 16
-// bits.
+// bits. P and dS then leave a panel at a time under the next product: all blocks keep in step, and a
+// burst of their stores would stall them.
 #pragma once
 
 #include "attention/backward_output.cuh"
@@ -40,7 +41,7 @@ class ScoresKernel {
     pipeline_.run(
         &p_.schedule.boundaries[p_.round].claimed[measures ? 2 : 0],
         [&](int turn) { return produce(turn); },
-        [&](int warp, const ScoresWork& work) { consume(warp, work); });
+        [&](int warp, const ScoresWork& work) { consume(warp, work); }, [&](int warp) { finish(warp); });
   }
 
  private:
@@ -119,38 +120,37 @@ class ScoresKernel {
 
   __forceinline__ void take_in_turn(const ScoresWork& work, const Queries& queries) {
     Sums sums;
-    multiply<kConfig.qk_size, kConfig.lead>(sums, queries.warp / 4);
+    multiply<kConfig.qk_size, kConfig.lead>(sums, queries.warp, kScoreGradients);
+    held_at_ = work.first_panel;
     Policy policy;
     policy.move_to(p_.score, work.visibility, work.batch, work.head, queries.rows);
-    RoundedPanel weights[kPanels];
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       Panel scores = panel_of(sums, panel);
       weigh(scores, policy, work, queries, panel);
-      tile::convert<kStep>(weights[panel], scores);
-      send(weights[panel], queries.warp, panel % 2, work.first_panel + panel, kWeights);
+      tile::convert<kStep>(held_[panel], scores);
     }
 
-    multiply<kConfig.v_size, 0>(sums, queries.warp / 4);
+    multiply<kConfig.v_size, 0>(sums, queries.warp, kWeights);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       Panel gradients = panel_of(sums, panel);
 #pragma unroll
       for (int i = 0; i < Panel::kCount; ++i) {
-        const u32 pair = weights[panel].values[i / 2];
+        const u32 pair = held_[panel].values[i / 2];
         const float weight = widen(Element{static_cast<tile::u16>(i % 2 == 0 ? pair : pair >> 16)});
         gradients.values[i] =
             weight * (gradients.values[i] - queries.statistics[Panel::half(i)].delta);
       }
-      send(gradients, queries.warp, panel % 2, work.first_panel + panel, kScoreGradients);
+      tile::convert<kStep>(held_[panel], gradients);
     }
   }
 
   __forceinline__ void take_together(const ScoresWork& work, const Queries& queries) {
     Sums scores;
     Sums weight_gradients;
-    multiply<kConfig.qk_size, kConfig.lead>(scores, queries.warp / 4);
-    multiply<kConfig.v_size, 0>(weight_gradients, queries.warp / 4);
+    multiply<kConfig.qk_size, kConfig.lead>(scores, queries.warp);
+    multiply<kConfig.v_size, 0>(weight_gradients, queries.warp);
     Policy policy;
     policy.move_to(p_.score, work.visibility, work.batch, work.head, queries.rows);
 #pragma unroll
@@ -179,33 +179,48 @@ class ScoresKernel {
     }
   }
 
-  /// The second consumer starts once the first has issued `kLead` steps.
+  /// The second consumer starts once the first has done `kLead` steps. Each step is waited out, and
+  /// the other consumer's fills the gap. Any panels that are held go to `matrix`.
   template <int kDepth, int kLead>
-  __forceinline__ void multiply(Sums& sums, int consumer) {
+  __forceinline__ void multiply(Sums& sums, int warp, Matrix matrix = kWeights) {
     constexpr int kSteps = tile::panel_count(kDepth);
+    const int consumer = warp / 4;
     if (kLead > 0 && consumer == 1) tile::named_barrier_sync(1, 256);
-    const auto let_go = [&](int issued) {
-      if (consumer == 0 && issued == tile::lesser(kLead, kSteps))
+    const auto end_step = [&](int step) {
+      tile::wgmma_wait<0>();
+      tile::pin(sums);
+      pipeline_.release();
+      if (consumer == 0 && step + 1 == tile::lesser(kLead, kSteps)) {
         tile::named_barrier_arrive(1, 256);
+      }
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        if (step == panel * kSteps / kPanels) send_held(warp, panel, matrix);
+      }
     };
     issue<tile::lesser(kDepth, kStep)>(sums, consumer, false);
-    let_go(1);
+    end_step(0);
 #pragma unroll 1
     for (int step = 1; step < kDepth / kStep; ++step) {
       issue<kStep>(sums, consumer, true);
-      let_go(step + 1);
-      tile::wgmma_wait<1>();
-      pipeline_.release();
+      end_step(step);
     }
     if constexpr (kDepth > kStep && kDepth % kStep != 0) {
       issue<kDepth % kStep>(sums, consumer, true);
-      let_go(kSteps);
-      tile::wgmma_wait<1>();
-      pipeline_.release();
+      end_step(kSteps - 1);
     }
-    tile::wgmma_wait<0>();
-    tile::pin(sums);
-    pipeline_.release();
+  }
+
+  __forceinline__ void send_held(int warp, int panel, Matrix matrix) const {
+    if (kKeys == kBlockKeys && held_at_ >= 0) {
+      send(held_[panel], warp, panel % 2, held_at_ + panel, matrix);
+    }
+  }
+
+  __forceinline__ void finish(int warp) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) send_held(warp, panel, kScoreGradients);
+    tile::tma_store_wait_read<0>();
   }
 
   template <int kDepth>
@@ -281,7 +296,7 @@ class ScoresKernel {
 
   __forceinline__ void send(const RoundedPanel& values, int warp, int buffer, int panel,
                             Matrix matrix) const {
-    send_rows<kStep>(values.values, warp, buffer, p_.matrices, {0, 16 * warp, panel, matrix, 0});
+    send_rows<kStep>(values.values, warp, buffer, p_.matrices, {0, 16 * warp, panel, matrix, 0}, p_.once != 0);
   }
   __forceinline__ void send(const Panel& values, int warp, int buffer, int panel,
                             Matrix matrix) const {
@@ -292,6 +307,9 @@ class ScoresKernel {
 
   const ScoresParameters& p_;
   Pipeline<ScoresWork> pipeline_;
+  /// P or dS of a whole block, and its first panel in the workspace; negative before the first.
+  RoundedPanel held_[kPanels] = {};
+  int held_at_ = -1;
 };
 
 }  // namespace treadle::attention::wide_backward

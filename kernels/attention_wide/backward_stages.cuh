@@ -77,7 +77,7 @@ __forceinline__ void add_stage(tile::Accumulator<kWidth>& sums, u32 stage, int c
 /// and `buffer` is 0 and 1 by turns. The warp must run `tma_store_wait_read<0>` before it leaves.
 template <int kColumns>
 __forceinline__ void send_rows(const u32* values, int warp, int buffer, const tile::TensorMap& map,
-                               const int (&at)[5]) {
+                               const int (&at)[5], bool once) {
   const tile::SharedTile<tile::u16, 16, kStep> outboxes = {shared_at(kOutboxAt)};
   const auto outbox = outboxes[2 * warp + buffer];
   tile::tma_store_wait_read<1>();
@@ -90,7 +90,7 @@ __forceinline__ void send_rows(const u32* values, int warp, int buffer, const ti
   tile::fence_async_shared();
   tile::sync_warp();
   if (tile::elect_one()) {
-    tile::tma_store(map, at, outbox.address);
+    if (once) tile::tma_store_once(map, at, outbox.address); else tile::tma_store(map, at, outbox.address);
     tile::tma_store_commit();
   }
 }

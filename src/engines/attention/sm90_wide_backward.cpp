@@ -1,4 +1,4 @@
-// Launches the Hopper backward kernels for heads above 256: the schedule, each query's statistics,
+// Launches the Hopper backward kernels for heads above 256: each query's statistics, the schedule,
 // the two kernels of each round, and whatever sums remain.
 #include "engines/attention/sm90_wide_backward.h"
 
@@ -77,8 +77,8 @@ class WideBackward final : public Executable {
   }
 
   void run(const Execution& execution) const override {
-    const wide::Schedule schedule = write_schedule(execution);
     rows_.prepare(execution);
+    const wide::Schedule schedule = write_schedule(execution);
     ScoresParameters scores = scores_parameters(schedule, execution);
     wide::GradientsParameters gradients = gradients_parameters(schedule, execution);
     gradients.scale *= function_.bind(scores, execution);
@@ -120,7 +120,9 @@ class WideBackward final : public Executable {
     p.schedule.entries = in_workspace<wide::SequenceEntry>(execution, plan_.at.entries);
     p.schedule.strip_starts = in_workspace<int>(execution, plan_.at.strip_starts);
     p.schedule.boundaries = in_workspace<wide::Boundary>(execution, plan_.at.boundaries);
-    kernels_[0]->launch({.threads = wide::kPlanThreads}, &p, execution.stream);
+    // It may start beside the statistics, and beside no other kernel.
+    const bool follows_statistics = plan_.rows.by_queries.row_blocks > 0;
+    kernels_[0]->launch({.threads = wide::kPlanThreads, .overlaps_previous = follows_statistics}, &p, execution.stream);
     return p.schedule;
   }
 
@@ -135,6 +137,7 @@ class WideBackward final : public Executable {
     p.schedule = schedule;
     p.score = sm90::score_parameters(forward(), execution);
     p.statistics = rows_.statistics(execution);
+    p.once = read_once_;
     p.bias_sums = rows_.bias_sums(execution);
     return p;
   }
@@ -154,7 +157,6 @@ class WideBackward final : public Executable {
     p.scale = static_cast<float>(forward().scale);
     p.v_scale =
         forward().dropout ? static_cast<float>(1 / (1 - forward().dropout->probability)) : 1;
-    p.read_once = read_once_;
     return p;
   }
 
@@ -198,7 +200,7 @@ std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Devic
   wide::Config config = sm90::wide_backward_config(problem, function);
   take_knob(unused, "lead", config.lead, 0, wide::kStages - 1);
   int read_once = 1;
-  take_knob(unused, "read_once", read_once, 0, 1);
+  take_knob(unused, "once", read_once, 0, 1);
   const sm90::WideBackwardPlan plan =
       sm90::plan_wide_backward(problem, runtime::device_facts(device.index), unused);
   refuse_unknown_knobs(unused, "sm90_wide");

@@ -143,7 +143,7 @@ wide::Config wide_backward_config(const AttentionBackwardProblem& problem,
           .qk_size = static_cast<int>(problem.forward.qk_size()),
           .v_size = static_cast<int>(problem.forward.v_size()),
           .bias_gradient = problem.bias_gradient.has_value(),
-          .lead = 2};
+          .lead = 0};
 }
 
 std::vector<runtime::KernelRequest> wide_backward_kernels(const wide::Config& config,
