@@ -97,6 +97,23 @@ def test_sums_are_carried_from_round_to_round(blocks: int, unit_heads: int) -> N
         check_backward(case)
 
 
+def test_lengths_and_offsets_out_of_range_stay_inside_the_tensors() -> None:
+    high = 2**31 - 1
+    with in_rounds_of(2):
+        check_backward(replace(BASE, q_lengths=(-1, high, 71), kv_lengths=(9, high, -high)))
+        check_backward(replace(BASE, q_offsets=(-9, 10, 500), kv_offsets=(-3, 100, high)))
+        # Sequences that overlap have unspecified gradients.
+        offsets = (0, 150) * 8 + (0,)
+        case = replace(BASE, sq=150, q_offsets=offsets, kv_offsets=offsets)
+        assert run_backward(backward_arguments(case)).keys() == {"q", "k", "v"}
+
+
+def test_more_sequences_than_the_schedule_has_threads() -> None:
+    lengths = [Random(i).choice([0, 0, 0, 0, 0, 0, 0, 1, 9]) for i in range(270)]
+    with in_rounds_of(100):
+        check_backward(replace(packed(lengths, lengths), heads=1, max_q_length=9, **SIZES))
+
+
 def random_case(random: Random) -> Case:
     longest = 700 if device.NAME == "cuda" else 330
     batch = random.randint(1, 3)

@@ -190,9 +190,12 @@ WideBackwardExtent wide_backward_extent(const AttentionBackwardProblem& problem)
   extent.strips = rows_in_all(problem.q_gradient) / kTileRows + sequence_count(problem);
   extent.key_tiles = packings * keys / kTileRows + sequence_count(problem);
   extent.widest = tile::ceil_div<int64_t>(std::max<int64_t>(span, 1), wide::kBlockKeys);
+  // Each sequence's keys meet no more strips than the longest has.
+  const int64_t by_keys = tile::ceil_div<int64_t>(forward.q_extent(), kTileRows) *
+                          std::min<int64_t>(keys / wide::kBlockKeys + forward.batch(), INT32_MAX);
   const int64_t head_blocks =
       lengths_on_device(problem)
-          ? extent.strips * extent.widest
+          ? std::min(std::min<int64_t>(extent.strips, INT32_MAX) * extent.widest, by_keys + extent.strips)
           : forward.batch() * head_of(forward, forward.q_extent(), forward.kv_extent()).blocks;
   extent.blocks = std::min<int64_t>(head_blocks, INT32_MAX) * forward.heads();
   return extent;
