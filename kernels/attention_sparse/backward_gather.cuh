@@ -16,7 +16,7 @@
 namespace treadle::attention::sparse_backward {
 
 using wide_backward::kSquareBytes;
-using wide_backward::Stages;
+using Stages = wide_backward::Stages<wide_backward::kStageBytes>;
 
 /// Calls `produce()` or `consume(warp)`. A second consumer is left out unless `kConsumers` is 2.
 template <int kConsumers, class Produce, class Consume>

@@ -23,13 +23,17 @@ using wide_backward::kThreads;
 using wide_backward::kTileRows;
 
 inline constexpr int kMostHeads = 128;
+/// Of the kernels that give a warp a row. On an H200 more warps beat more loads in flight in each.
+inline constexpr int kRowBlocksPerSm = 5;
 
 struct Config {
   Scalar element;
   /// Rounded up to a multiple of 16.
   int heads;
   int qk_size, v_size;
-  int batch = 4, blocks = 3;
+
+  /// Of dQ.
+  [[nodiscard]] constexpr wide_backward::Pieces pieces() const { return {qk_size, 256}; }
 };
 
 /// A (token, head, column) or (row, column) tensor of 16-bit elements.
@@ -98,7 +102,6 @@ struct TermsParameters {
   const QueryStatistics* statistics;
   Marks marks;
   float scale;
-  i32 once;
 };
 
 struct QueriesParameters {

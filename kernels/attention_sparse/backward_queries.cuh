@@ -8,7 +8,7 @@ namespace treadle::attention::sparse_backward {
 template <Config kConfig>
 class QueriesKernel {
   using Element = typename ScalarType<kConfig.element>::Type;
-  static constexpr wide_backward::Pieces kPieces = {kConfig.qk_size};
+  static constexpr wide_backward::Pieces kPieces = kConfig.pieces();
   static constexpr int kConsumers = tile::panel_count(kConfig.heads);
   using StepRows = GatheredRows<kStep, kConfig.qk_size>;
 

@@ -163,7 +163,7 @@ class TermsKernel {
   template <int kColumns>
   __forceinline__ void send(const u32* values, int warp, const tile::TensorMap& map, int column,
                             const int (&at)[2]) {
-    wide_backward::send_rows<kColumns>(values, warp, buffer_, map, {column, at[0], at[1], 0, 0}, p_.once != 0);
+    wide_backward::send_rows<kColumns>(values, warp, buffer_, map, {column, at[0], at[1], 0, 0});
     buffer_ ^= 1;
   }
 

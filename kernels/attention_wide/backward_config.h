@@ -25,14 +25,18 @@ inline constexpr int kBlockKeys = 256;
 /// The depth of the products in one stage.
 inline constexpr int kStep = tile::kPanelColumns;
 inline constexpr int kBlockPanels = kBlockKeys / kStep;
+/// What fits both the registers and four stages.
+inline constexpr int kWidestPiece = 320;
 /// P and dS.
 inline constexpr int kBlockBytes = 2 * tile::tile_bytes(kTileRows, kBlockKeys);
 
 /// A gradient's columns, cut into as few runs of whole panels as fit an accumulator.
 struct Pieces {
   int size;
+  /// The most columns in one.
+  int most;
 
-  [[nodiscard]] constexpr int count() const { return tile::ceil_div(size, 256); }
+  [[nodiscard]] constexpr int count() const { return tile::ceil_div(size, most); }
   /// Of each but the last.
   [[nodiscard]] constexpr int width() const {
     return tile::ceil_div(tile::panel_count(size), count()) * tile::kPanelColumns;
@@ -45,9 +49,6 @@ struct Config {
   int qk_size;
   int v_size;
   bool bias_gradient;
-  /// Steps by which the first consumer leads the second in the scores' kernel, so that each one's
-  /// exponentials run under the other's products.
-  int lead;
 
   /// Keys in a tile of the scores' kernel. Where dS takes more than P, dP and delta, it is half a
   /// block, whose S and dP both fit the registers.
@@ -55,8 +56,8 @@ struct Config {
     const bool has_slope = score.softcap || score.function.kept != Kept::kNothing;
     return has_slope || score.dropout || bias_gradient ? kBlockKeys / 2 : kBlockKeys;
   }
-  [[nodiscard]] constexpr Pieces qk_pieces() const { return {qk_size}; }
-  [[nodiscard]] constexpr Pieces v_pieces() const { return {v_size}; }
+  [[nodiscard]] constexpr Pieces qk_pieces() const { return {qk_size, kWidestPiece}; }
+  [[nodiscard]] constexpr Pieces v_pieces() const { return {v_size, kWidestPiece}; }
 };
 
 inline constexpr int kThreads = 384;
@@ -68,9 +69,13 @@ inline constexpr int kWorkBytes = 64;
 // Offsets in bytes. A stage has 64 by 64 elements for each consumer, then four times that for both.
 inline constexpr int kSquareBytes = tile::tile_bytes(64, 64);
 inline constexpr int kStageBytes = 6 * kSquareBytes;
+/// The kernel of the gradients has no outboxes, and a panel more in each stage.
+inline constexpr int kGradientsStageBytes =
+    2 * kSquareBytes + tile::tile_bytes(kStep, kWidestPiece);
 /// Two buffers of 16 rows for each consumer warp, through which P and dS leave.
 inline constexpr int kOutboxAt = kStages * kStageBytes;
 inline constexpr int kWorkAt = kOutboxAt + 4 * kSquareBytes;
+static_assert(kStages * kGradientsStageBytes <= kWorkAt);
 inline constexpr int kRingsAt = kWorkAt + kWorkStages * kWorkBytes;
 inline constexpr int kSharedBytes = kRingsAt + 16 * (kStages + kWorkStages);
 

@@ -156,7 +156,8 @@ class GradientsKernel {
     pipeline_.fill((2 + panels) * kSquareBytes, [&](u32 stage, u32 barrier) {
 #pragma unroll
       for (int consumer = 0; consumer < 2; ++consumer) {
-        tile::tma_load_once(stage + consumer * kSquareBytes, p_.matrices, squares[consumer], barrier);
+        tile::tma_load_once(stage + consumer * kSquareBytes, p_.matrices, squares[consumer],
+                            barrier);
       }
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) {
@@ -240,7 +241,7 @@ class GradientsKernel {
   }
 
   const GradientsParameters& p_;
-  Pipeline<GradientsWork> pipeline_;
+  Pipeline<GradientsWork, kGradientsStageBytes> pipeline_;
 };
 
 }  // namespace treadle::attention::wide_backward

@@ -38,7 +38,6 @@ struct ScoresParameters {
   ScoreParameters score;
   Statistics statistics;
   BiasSums bias_sums;
-  i32 once;
 };
 
 struct GradientsParameters {

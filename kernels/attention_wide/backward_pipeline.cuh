@@ -17,8 +17,8 @@
 namespace treadle::attention::wide_backward {
 
 /// Each role keeps one of these. `Work` describes a tile, and has a member `finished`.
-template <class Work>
-class Pipeline : public Stages {
+template <class Work, int kBytes>
+class Pipeline : public Stages<kBytes> {
   static_assert(sizeof(Work) <= kWorkBytes);
   using WorkRing = tile::Ring<kWorkStages>;
 
@@ -29,7 +29,7 @@ class Pipeline : public Stages {
   __forceinline__ void run(i32* claimed, Produce produce, Consume consume, Finish finish) {
     const int warp = tile::warp_index();
     if (warp == 0 && tile::elect_one()) {
-      Stages::initialise(8, 1);
+      Stages<kBytes>::initialise(8, 1);
       work_ring().initialise(8);
       tile::fence_mbarrier_init();
     }
@@ -54,7 +54,7 @@ class Pipeline : public Stages {
   /// Calls `load(stage's address, barrier)`, which must bring `bytes`.
   template <class Load>
   __forceinline__ void fill(int bytes, Load load) {
-    const Vacant stage = acquire();
+    const auto stage = this->acquire();
     tile::mbarrier_arrive_expecting(stage.full, bytes);
     load(stage.address, stage.full);
   }

@@ -1,8 +1,8 @@
 // Writes one round's P and dS. backward_pipeline.cuh has the roles.
 //
 // In a tile of a whole block, S and dP take the same accumulator in turn, and P waits for dP in 16
-// bits. P and dS then leave a panel at a time under the next product: all blocks keep in step, and a
-// burst of their stores would stall them.
+// bits. P and dS then leave a panel at a time under the next product: all blocks keep in step, and
+// a burst of their stores would stall them.
 #pragma once
 
 #include "attention/backward_output.cuh"
@@ -41,7 +41,8 @@ class ScoresKernel {
     pipeline_.run(
         &p_.schedule.boundaries[p_.round].claimed[measures ? 2 : 0],
         [&](int turn) { return produce(turn); },
-        [&](int warp, const ScoresWork& work) { consume(warp, work); }, [&](int warp) { finish(warp); });
+        [&](int warp, const ScoresWork& work) { consume(warp, work); },
+        [&](int warp) { finish(warp); });
   }
 
  private:
@@ -120,7 +121,7 @@ class ScoresKernel {
 
   __forceinline__ void take_in_turn(const ScoresWork& work, const Queries& queries) {
     Sums sums;
-    multiply<kConfig.qk_size, kConfig.lead>(sums, queries.warp, kScoreGradients);
+    multiply<kConfig.qk_size>(sums, queries.warp, kScoreGradients);
     held_at_ = work.first_panel;
     Policy policy;
     policy.move_to(p_.score, work.visibility, work.batch, work.head, queries.rows);
@@ -131,7 +132,7 @@ class ScoresKernel {
       tile::convert<kStep>(held_[panel], scores);
     }
 
-    multiply<kConfig.v_size, 0>(sums, queries.warp, kWeights);
+    multiply<kConfig.v_size>(sums, queries.warp, kWeights);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       Panel gradients = panel_of(sums, panel);
@@ -149,8 +150,8 @@ class ScoresKernel {
   __forceinline__ void take_together(const ScoresWork& work, const Queries& queries) {
     Sums scores;
     Sums weight_gradients;
-    multiply<kConfig.qk_size, kConfig.lead>(scores, queries.warp);
-    multiply<kConfig.v_size, 0>(weight_gradients, queries.warp);
+    multiply<kConfig.qk_size>(scores, queries.warp);
+    multiply<kConfig.v_size>(weight_gradients, queries.warp);
     Policy policy;
     policy.move_to(p_.score, work.visibility, work.batch, work.head, queries.rows);
 #pragma unroll
@@ -179,20 +180,16 @@ class ScoresKernel {
     }
   }
 
-  /// The second consumer starts once the first has done `kLead` steps. Each step is waited out, and
-  /// the other consumer's fills the gap. Any panels that are held go to `matrix`.
-  template <int kDepth, int kLead>
+  /// Each step is waited out, and the other consumer's fills the gap. Any panels that are held go
+  /// to `matrix`.
+  template <int kDepth>
   __forceinline__ void multiply(Sums& sums, int warp, Matrix matrix = kWeights) {
     constexpr int kSteps = tile::panel_count(kDepth);
     const int consumer = warp / 4;
-    if (kLead > 0 && consumer == 1) tile::named_barrier_sync(1, 256);
     const auto end_step = [&](int step) {
       tile::wgmma_wait<0>();
       tile::pin(sums);
       pipeline_.release();
-      if (consumer == 0 && step + 1 == tile::lesser(kLead, kSteps)) {
-        tile::named_barrier_arrive(1, 256);
-      }
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         if (step == panel * kSteps / kPanels) send_held(warp, panel, matrix);
@@ -296,7 +293,7 @@ class ScoresKernel {
 
   __forceinline__ void send(const RoundedPanel& values, int warp, int buffer, int panel,
                             Matrix matrix) const {
-    send_rows<kStep>(values.values, warp, buffer, p_.matrices, {0, 16 * warp, panel, matrix, 0}, p_.once != 0);
+    send_rows<kStep>(values.values, warp, buffer, p_.matrices, {0, 16 * warp, panel, matrix, 0});
   }
   __forceinline__ void send(const Panel& values, int warp, int buffer, int panel,
                             Matrix matrix) const {
@@ -306,7 +303,7 @@ class ScoresKernel {
   }
 
   const ScoresParameters& p_;
-  Pipeline<ScoresWork> pipeline_;
+  Pipeline<ScoresWork, kStageBytes> pipeline_;
   /// P or dS of a whole block, and its first panel in the workspace; negative before the first.
   RoundedPanel held_[kPanels] = {};
   int held_at_ = -1;

@@ -12,6 +12,7 @@ __forceinline__ u32 shared_at(int offset) {
 }
 
 /// A role's place in the ring.
+template <int kStageBytes>
 class Stages {
   using Ring = tile::Ring<kStages>;
 
@@ -56,18 +57,26 @@ class Stages {
 template <class Element, bool kTransposed, int kWidth>
 __forceinline__ void add_stage(tile::Accumulator<kWidth>& sums, u32 stage, int consumer) {
   const tile::SharedTile<Element, 64, 64> left = {stage + consumer * kSquareBytes};
-  const tile::SharedTile<Element, kStep, 256> right = {stage + 2 * kSquareBytes};
-  tile::u64 lefts[4];
-  tile::u64 rights[4];
+  const tile::SharedTile<Element, kStep, kStep> panels = {stage + 2 * kSquareBytes};
+  const auto issue = [&]<int kFirst, int kColumns>() {
+    tile::u64 lefts[4];
+    tile::u64 rights[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    lefts[i] = tile::descriptor_of<kTransposed>(left, i);
-    rights[i] = right.descriptor_along_rows(i);
-  }
+    for (int i = 0; i < 4; ++i) {
+      lefts[i] = tile::descriptor_of<kTransposed>(left, i);
+      rights[i] = panels[kFirst / kStep].descriptor_along_rows(i);
+    }
+    tile::Wgmma<kColumns>::template four_from_shared<Element, kTransposed, true>(
+        sums.values + kFirst / 2, lefts, rights, true);
+  };
   tile::pin(sums);
   tile::wgmma_fence();
-  tile::Wgmma<kWidth>::template four_from_shared<Element, kTransposed, true>(sums.values, lefts,
-                                                                             rights, true);
+  if constexpr (kWidth <= 256) {
+    issue.template operator()<0, kWidth>();
+  } else {
+    issue.template operator()<0, 192>();
+    issue.template operator()<192, kWidth - 192>();
+  }
   tile::wgmma_commit();
   tile::wgmma_wait<0>();
   tile::pin(sums);
@@ -77,7 +86,7 @@ __forceinline__ void add_stage(tile::Accumulator<kWidth>& sums, u32 stage, int c
 /// and `buffer` is 0 and 1 by turns. The warp must run `tma_store_wait_read<0>` before it leaves.
 template <int kColumns>
 __forceinline__ void send_rows(const u32* values, int warp, int buffer, const tile::TensorMap& map,
-                               const int (&at)[5], bool once) {
+                               const int (&at)[5]) {
   const tile::SharedTile<tile::u16, 16, kStep> outboxes = {shared_at(kOutboxAt)};
   const auto outbox = outboxes[2 * warp + buffer];
   tile::tma_store_wait_read<1>();
@@ -90,7 +99,7 @@ __forceinline__ void send_rows(const u32* values, int warp, int buffer, const ti
   tile::fence_async_shared();
   tile::sync_warp();
   if (tile::elect_one()) {
-    if (once) tile::tma_store_once(map, at, outbox.address); else tile::tma_store(map, at, outbox.address);
+    tile::tma_store(map, at, outbox.address);
     tile::tma_store_commit();
   }
 }

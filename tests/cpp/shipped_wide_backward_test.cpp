@@ -12,7 +12,7 @@ using attention::Scalar;
 void check(const attention::ScoreConfig& score, int qk_size, int v_size,
            bool bias_gradient = false) {
   for (const runtime::KernelRequest& kernel :
-       wide_backward_kernels({score, qk_size, v_size, bias_gradient, 2})) {
+       wide_backward_kernels({score, qk_size, v_size, bias_gradient})) {
     shipped::expect_no_faults(kernel.source.text, kernel.source);
   }
 }

@@ -42,7 +42,7 @@ def in_rounds_of(blocks: int, **others: int) -> contextlib.AbstractContextManage
     ("d", "dv"),
     sample(
         [(264, 264), (512, 512), (576, 512), (320, 320), (384, 128), (8, 448), (504, 280)],
-        emulator=[(512, 512)],
+        emulator=[(576, 512)],
         cpu=[(264, 264), (512, 512)],
     ),
 )

@@ -60,17 +60,6 @@ __forceinline__ void tma_store(const TensorMap& map, const int (&at)[5], u32 sou
       : "memory");
 }
 
-/// The same, for data that is not read soon: L2 drops it first.
-__forceinline__ void tma_store_once(const TensorMap& map, const int (&at)[5], u32 source) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
-      " [%0, {%3, %4, %5, %6, %7}], [%1], %2;" ::"l"(&map),
-      "r"(source), "l"(policy), TREADLE_COORDINATES(at)
-      : "memory");
-}
-
 /// Like `tma_store`, but adds to what is there, atomically for each element.
 __forceinline__ void tma_store_add(const TensorMap& map, const int (&at)[5], u32 source) {
   asm volatile(

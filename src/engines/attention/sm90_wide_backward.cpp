@@ -59,16 +59,13 @@ runtime::PreparedTensorMap matrices_map(DataType type, std::int64_t blocks, unsi
 
 class WideBackward final : public Executable {
  public:
-  WideBackward(AttentionBackwardProblem problem, sm90::ScoreFunction function,
-               const wide::Config& config, const sm90::WideBackwardPlan& plan, int device,
-               int read_once)
+  WideBackward(AttentionBackwardProblem problem, const sm90::WideBackwardPlan& plan, int device)
       : problem_(std::move(problem)),
-        function_(std::move(function)),
-        tile_keys_(config.tile_keys()),
+        function_(forward(), sm90::ScoreFunction::Pass::kBackward),
+        config_(sm90::wide_backward_config(problem_, function_)),
         plan_(plan),
-        read_once_(read_once),
-        rows_(problem_, plan_.rows, config.score),
-        kernels_(rows_.load_with(sm90::wide_backward_kernels(config, function_), false, device)) {}
+        rows_(problem_, plan_.rows, config_.score),
+        kernels_(rows_.load_with(sm90::wide_backward_kernels(config_, function_), false, device)) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return plan_.at.end; }
 
@@ -122,7 +119,8 @@ class WideBackward final : public Executable {
     p.schedule.boundaries = in_workspace<wide::Boundary>(execution, plan_.at.boundaries);
     // It may start beside the statistics, and beside no other kernel.
     const bool follows_statistics = plan_.rows.by_queries.row_blocks > 0;
-    kernels_[0]->launch({.threads = wide::kPlanThreads, .overlaps_previous = follows_statistics}, &p, execution.stream);
+    kernels_[0]->launch({.threads = wide::kPlanThreads, .overlaps_previous = follows_statistics},
+                        &p, execution.stream);
     return p.schedule;
   }
 
@@ -137,7 +135,6 @@ class WideBackward final : public Executable {
     p.schedule = schedule;
     p.score = sm90::score_parameters(forward(), execution);
     p.statistics = rows_.statistics(execution);
-    p.once = read_once_;
     p.bias_sums = rows_.bias_sums(execution);
     return p;
   }
@@ -162,15 +159,14 @@ class WideBackward final : public Executable {
 
   AttentionBackwardProblem problem_;
   sm90::ScoreFunction function_;
-  int tile_keys_;
+  wide::Config config_;
   sm90::WideBackwardPlan plan_;
-  int read_once_;
   sm90::BackwardRows rows_;
   std::vector<const runtime::Kernel*> kernels_;
   InputMap strip_q_{forward().q, forward().heads(), wide::kTileRows};
   InputMap strip_output_gradient_{problem_.output_gradient, forward().heads(), wide::kTileRows};
-  InputMap block_k_{forward().k, forward().heads(), tile_keys_};
-  InputMap block_v_{forward().v, forward().heads(), tile_keys_};
+  InputMap block_k_{forward().k, forward().heads(), config_.tile_keys()};
+  InputMap block_v_{forward().v, forward().heads(), config_.tile_keys()};
   InputMap step_q_{forward().q, forward().heads(), wide::kStep};
   InputMap step_k_{forward().k, forward().heads(), wide::kStep};
   InputMap step_output_gradient_{problem_.output_gradient, forward().heads(), wide::kStep};
@@ -196,15 +192,10 @@ std::optional<std::string> decline(const AttentionBackwardProblem& problem, Devi
 std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Device device,
                                   const Knobs& knobs) {
   Knobs unused = knobs;
-  const sm90::ScoreFunction function(problem.forward, sm90::ScoreFunction::Pass::kBackward);
-  wide::Config config = sm90::wide_backward_config(problem, function);
-  take_knob(unused, "lead", config.lead, 0, wide::kStages - 1);
-  int read_once = 1;
-  take_knob(unused, "once", read_once, 0, 1);
   const sm90::WideBackwardPlan plan =
       sm90::plan_wide_backward(problem, runtime::device_facts(device.index), unused);
   refuse_unknown_knobs(unused, "sm90_wide");
-  return std::make_unique<WideBackward>(problem, function, config, plan, device.index, read_once);
+  return std::make_unique<WideBackward>(problem, plan, device.index);
 }
 
 }  // namespace

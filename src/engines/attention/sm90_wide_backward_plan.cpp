@@ -142,8 +142,7 @@ wide::Config wide_backward_config(const AttentionBackwardProblem& problem,
   return {.score = score_config(problem.forward, function.config()),
           .qk_size = static_cast<int>(problem.forward.qk_size()),
           .v_size = static_cast<int>(problem.forward.v_size()),
-          .bias_gradient = problem.bias_gradient.has_value(),
-          .lead = 0};
+          .bias_gradient = problem.bias_gradient.has_value()};
 }
 
 std::vector<runtime::KernelRequest> wide_backward_kernels(const wide::Config& config,
@@ -153,8 +152,7 @@ std::vector<runtime::KernelRequest> wide_backward_kernels(const wide::Config& co
                                  .add("score", text_of(c.score))
                                  .add("qk_size", c.qk_size)
                                  .add("v_size", c.v_size)
-                                 .add("bias_gradient", c.bias_gradient)
-                                 .add("lead", c.lead);
+                                 .add("bias_gradient", c.bias_gradient);
     return KernelText{
         .entry = "attention_wide_backward_" + name,
         .header = "attention_wide/backward_" + name + ".cuh",
@@ -165,7 +163,7 @@ std::vector<runtime::KernelRequest> wide_backward_kernels(const wide::Config& co
         .body = "wide_backward::" + type + "Kernel<kConfig>(parameters).run();"};
   };
   // One kernel for the gradients serves every kind of score.
-  wide::Config sizes = {{}, config.qk_size, config.v_size, false, 0};
+  wide::Config sizes = {{}, config.qk_size, config.v_size, false};
   sizes.score.element = config.score.element;
   return {{sm90_source({.entry = "attention_wide_backward_schedule",
                         .header = "attention_wide/backward_plan.cuh",
@@ -195,7 +193,8 @@ WideBackwardExtent wide_backward_extent(const AttentionBackwardProblem& problem)
                           std::min<int64_t>(keys / wide::kBlockKeys + forward.batch(), INT32_MAX);
   const int64_t head_blocks =
       lengths_on_device(problem)
-          ? std::min(std::min<int64_t>(extent.strips, INT32_MAX) * extent.widest, by_keys + extent.strips)
+          ? std::min(std::min<int64_t>(extent.strips, INT32_MAX) * extent.widest,
+                     by_keys + extent.strips)
           : forward.batch() * head_of(forward, forward.q_extent(), forward.kv_extent()).blocks;
   extent.blocks = std::min<int64_t>(head_blocks, INT32_MAX) * forward.heads();
   return extent;

@@ -32,9 +32,9 @@ constexpr int64_t kRoundBytes = int64_t{512} << 20;
 
 enum Kernel : std::uint8_t { kStatistics, kTerms, kQueries, kKeys, kSinks };
 
-sparse::Config config_of(const SparseAttentionProblem& problem, int batch = 4, int blocks = 3) {
+sparse::Config config_of(const SparseAttentionProblem& problem) {
   return {sm90::scalar_of(problem.q.type), tile::round_up(static_cast<int>(problem.heads()), 16),
-          static_cast<int>(problem.qk_size()), static_cast<int>(problem.v_size()), batch, blocks};
+          static_cast<int>(problem.qk_size()), static_cast<int>(problem.v_size())};
 }
 
 // Of each query in the workspace.
@@ -74,10 +74,10 @@ class SparseBackward final : public Executable {
  public:
   SparseBackward(const SparseAttentionProblem& problem,
                  const SparseAttentionProblem::Gradients& gradients, int64_t round_tokens,
-                 int device, int once, int batch, int blocks)
-      : once_(once), p_(problem),
+                 int device)
+      : p_(problem),
         gradients_(gradients),
-        config_(config_of(problem, batch, blocks)),
+        config_(config_of(problem)),
         round_tokens_(round_tokens),
         sm_count_(runtime::device_facts(device).sm_count),
         kernels_(runtime::load_kernels(
@@ -211,7 +211,6 @@ class SparseBackward final : public Executable {
     p.selection = selection;
     p.statistics = in_workspace<attention::QueryStatistics>(execution, at_.statistics);
     p.marks = marks(execution);
-    p.once = once_;
     p.scale = static_cast<float>(p_.scale);
     launch_by_tiles(kTerms, int64_t{selection.tokens} * selection.tiles(), p, execution);
   }
@@ -223,8 +222,7 @@ class SparseBackward final : public Executable {
     p.selection = selection;
     p.gradient = rows_of(gradients_.q, execution);
     p.heads = static_cast<int>(p_.heads());
-    const attention::wide_backward::Pieces pieces = {config_.qk_size};
-    launch_by_tiles(kQueries, int64_t{selection.tokens} * pieces.count(), p, execution);
+    launch_by_tiles(kQueries, int64_t{selection.tokens} * config_.pieces().count(), p, execution);
   }
 
   void sum_terms(const sparse::Selection& selection, const Execution& execution) const {
@@ -239,7 +237,6 @@ class SparseBackward final : public Executable {
     launch_by_rows(kKeys, p_.keys(), p, execution);
   }
 
-  int once_;
   SparseAttentionProblem p_;
   SparseAttentionProblem::Gradients gradients_;
   sparse::Config config_;
@@ -301,10 +298,9 @@ std::unique_ptr<Executable> build(const SparseAttentionProblem& problem, Device 
   Knobs unused = knobs;
   int64_t tokens = choose_round_tokens(problem, runtime::device_facts(device.index).sm_count);
   take_knob(unused, "round_tokens", tokens, 1, 1 << 16);
-  int once = 1, batch = 4, blocks = 3; take_knob(unused, "once", once, 0, 1); take_knob(unused, "batch", batch, 1, 8); take_knob(unused, "blocks", blocks, 1, 8);
   refuse_unknown_knobs(unused, "sm90");
   tokens = std::max<int64_t>(std::min(tokens, problem.tokens()), 1);
-  return std::make_unique<SparseBackward>(problem, problem.gradients.value(), tokens, device.index, once, batch, blocks);
+  return std::make_unique<SparseBackward>(problem, problem.gradients.value(), tokens, device.index);
 }
 
 }  // namespace
@@ -315,7 +311,7 @@ std::vector<runtime::KernelRequest> sm90::sparse_backward_kernels(const sparse::
                                .add("element", "treadle::attention::" + text_of(config.element))
                                .add("heads", config.heads)
                                .add("qk_size", config.qk_size)
-                               .add("v_size", config.v_size).add("batch", config.batch).add("blocks", config.blocks);
+                               .add("v_size", config.v_size);
   const auto source = [&](const std::string& name, const std::string& file, const std::string& type,
                           const char* bounds, const std::string& body) {
     return sm90_source({.entry = "sparse_attention_backward_" + name,
@@ -327,9 +323,10 @@ std::vector<runtime::KernelRequest> sm90::sparse_backward_kernels(const sparse::
                         .body = body});
   };
   const auto by_rows = [&](const std::string& function, const std::string& type, int shared_bytes) {
-    return runtime::KernelRequest{source(function, "rows", type, "treadle::attention::kRowThreads, kConfig.blocks",
-                                         function + "<kConfig>(parameters);"),
-                                  shared_bytes};
+    return runtime::KernelRequest{
+        source(function, "rows", type, "treadle::attention::kRowThreads, kRowBlocksPerSm",
+               function + "<kConfig>(parameters);"),
+        shared_bytes};
   };
   const auto by_tiles = [&](const std::string& name, const std::string& type) {
     return runtime::KernelRequest{

@@ -28,9 +28,6 @@ inline void tma_prefetch(const TensorMap& map, const int (&at)[5]) {
 inline void tma_store(const TensorMap& map, const int (&at)[5], u32 source) {
   emulator::tma_store(&map, at, source, false);
 }
-inline void tma_store_once(const TensorMap& map, const int (&at)[5], u32 source) {
-  tma_store(map, at, source);
-}
 inline void tma_store_add(const TensorMap& map, const int (&at)[5], u32 source) {
   emulator::tma_store(&map, at, source, true);
 }
