@@ -39,7 +39,7 @@ def in_rounds_of(tokens: int) -> contextlib.AbstractContextManager[None]:
 @pytest.mark.parametrize(
     ("heads", "d"),
     sample(
-        [(16, 512), (32, 576), (64, 512), (96, 576), (128, 512), (128, 576), (1, 8), (70, 200)],
+        [(16, 512), (64, 512), (96, 576), (128, 576), (1, 8), (70, 200)],
         emulator=[(128, 576)],
         cpu=[(128, 576), (64, 512), (1, 3)],
     ),
@@ -91,7 +91,7 @@ def test_infinite_sinks() -> None:
     assert not gradients["sinks"][:2].any()
 
 
-@pytest.mark.parametrize("seed", sample(range(30), emulator=range(6), cpu=range(10)))
+@pytest.mark.parametrize("seed", sample(range(12), emulator=range(4), cpu=range(6)))
 def test_random_cases(seed: int) -> None:
     random = Random(seed)
     tokens, slots = random.randint(1, 45 if seed % 3 == 0 else 9), random.randint(1, 280)

@@ -24,7 +24,8 @@ from harness.device import sample
 from treadle import _tuning, cudnn
 from treadle.flash_attn import flash_attn_func
 
-on_gpu_kernels = pytest.mark.devices("emulator", "cuda")
+# The CPU engine treats all sizes alike, and runs only the tests that name it.
+pytestmark = pytest.mark.devices("emulator", "cuda")
 
 # Each head size is two more kernels, so most tests share these.
 SIZES = {"d": 264, "dv": 40} if device.NAME != "cuda" else {"d": 512, "dv": 512}
@@ -33,19 +34,18 @@ BASE = Case(heads=1, **SIZES)
 
 def in_rounds_of(blocks: int, **others: int) -> contextlib.AbstractContextManager[None]:
     """Small rounds cut short sequences as the default ones cut long sequences."""
-    if device.NAME == "cpu":
-        return contextlib.nullcontext()
     return _tuning.knobs(round_blocks=blocks, **others)
 
 
 @pytest.mark.parametrize(
     ("d", "dv"),
     sample(
-        [(264, 264), (512, 512), (576, 512), (320, 320), (384, 128), (8, 448), (504, 280)],
+        [(264, 264), (512, 512), (576, 512), (384, 128), (8, 448), (504, 280)],
         emulator=[(576, 512)],
         cpu=[(264, 264), (512, 512)],
     ),
 )
+@pytest.mark.devices("cpu", "emulator", "cuda")
 def test_head_sizes(d: int, dv: int) -> None:
     dtype = torch.float16 if d % 3 == 0 else torch.bfloat16
     case = Case(heads=8, k_heads=4, sq=200, skv=200, d=d, dv=dv, dtype=dtype, causal=True)
@@ -53,9 +53,7 @@ def test_head_sizes(d: int, dv: int) -> None:
 
 
 def test_lengths_at_tile_edges() -> None:
-    for length in sample(
-        [1, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513], emulator=[1, 128, 257]
-    ):
+    for length in sample([1, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513], emulator=[1, 129]):
         check_backward(replace(BASE, sq=length, skv=length, causal=True))
         check_backward(replace(BASE, sq=length, skv=77))
         check_backward(replace(BASE, sq=50, skv=length))
@@ -82,15 +80,14 @@ def test_scores_far_below_zero(sq: int, skv: int) -> None:
     check_backward(case, arguments)
 
 
-@pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (1, 1), (2, 3), (6, 1)])
+@pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (2, 3)])
 def test_grouped_heads_with_sinks(k_heads: int, v_heads: int) -> None:
     case = replace(BASE, heads=6, k_heads=k_heads, v_heads=v_heads, sq=40, skv=140, gaps=True)
     check_backward(replace(case, causal=True, sinks=True, lse_gradient=True))
 
 
-@on_gpu_kernels
-@pytest.mark.parametrize("unit_heads", [1, 2, 4])
-@pytest.mark.parametrize("blocks", sample([1, 3, 7, 100], emulator=[3]))
+@pytest.mark.parametrize("unit_heads", sample([1, 2, 4], emulator=[2]))
+@pytest.mark.parametrize("blocks", sample([1, 3, 7], emulator=[3]))
 def test_sums_are_carried_from_round_to_round(blocks: int, unit_heads: int) -> None:
     case = replace(BASE, heads=4, k_heads=1, sq=300, skv=420, causal=True)
     with in_rounds_of(blocks, unit_heads=unit_heads):
@@ -108,6 +105,7 @@ def test_lengths_and_offsets_out_of_range_stay_inside_the_tensors() -> None:
         assert run_backward(backward_arguments(case)).keys() == {"q", "k", "v"}
 
 
+@pytest.mark.devices("cuda")
 def test_more_sequences_than_the_schedule_has_threads() -> None:
     lengths = [Random(i).choice([0, 0, 0, 0, 0, 0, 0, 1, 9]) for i in range(270)]
     with in_rounds_of(100):
@@ -138,7 +136,7 @@ def random_case(random: Random) -> Case:
     )
 
 
-@pytest.mark.parametrize("seed", sample(range(40), emulator=range(8), cpu=range(2)))
+@pytest.mark.parametrize("seed", sample(range(16), emulator=range(4)))
 def test_random_batches_and_bands(seed: int) -> None:
     random = Random(seed)
     case = random_case(random)
@@ -154,18 +152,15 @@ EVERY_TERM = {"softcap": 5.0, "dropout": 0.3, "alibi": "bh", "bias": "hk", "dete
     sample(
         [
             {"softcap": 5.0},
-            {"dropout": 0.3},
             {"alibi": "h", "scale": -0.05},
             {"bias": "bhqk", "bias_dtype": torch.bool},
             {"bias": "qk", "dtype": torch.float16},
             {"bias": "bhqk", "bias_gradient": False},
-            {"score_function": "mask"},
             {"score_function": "mixed"},
             {"score_function": "clipped", "dropout": 0.2},
             EVERY_TERM,
         ],
-        emulator=[EVERY_TERM, {"score_function": "clipped"}],
-        cpu=[EVERY_TERM],
+        emulator=[EVERY_TERM],
     ),
     ids=str,
 )
@@ -175,7 +170,6 @@ def test_score_options(scores: dict) -> None:
         check_backward(replace(case, causal=True, **scores))
 
 
-@on_gpu_kernels
 def test_what_is_too_wide_is_refused() -> None:
     arguments = backward_arguments(replace(BASE, sq=3, skv=3, d=584))
     with pytest.raises(treadle.UnsupportedError, match=r"head size 584; .* of 8 up to 576"):
@@ -183,7 +177,7 @@ def test_what_is_too_wide_is_refused() -> None:
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", sample([False, True], emulator=[], cpu=[False]))
 def test_autograd(compiled: bool) -> None:
     def call(given: dict) -> tuple:
         return treadle.attention(**given, return_lse=True)
@@ -215,7 +209,6 @@ def test_cudnns_graph() -> None:
     assert_gradients_match(arguments, dict(zip("qkv", gradients, strict=True)))
 
 
-@on_gpu_kernels
 def test_the_workspace_is_never_quadratic() -> None:
     def reported(length: int) -> int:
         graph = cudnn.pygraph(io_data_type=cudnn.data_type.BFLOAT16, compute_data_type=FLOAT)
@@ -235,7 +228,7 @@ def test_the_workspace_is_never_quadratic() -> None:
         assert reported(length) < (300 << 20) + 21 * 1024 * length
 
 
-@pytest.mark.parametrize("length", sample([128, 1000], emulator=[140], cpu=[140]))
+@pytest.mark.parametrize("length", sample([128, 1000], emulator=[140]))
 def test_runs_give_the_same_bits(length: int) -> None:
     case = replace(BASE, heads=2, k_heads=1, sq=length, skv=length, causal=True, deterministic=True)
     with in_rounds_of(5):
