@@ -24,8 +24,8 @@ from harness.device import sample
 from treadle import _tuning, cudnn
 from treadle.flash_attn import flash_attn_func
 
-# The CPU engine treats all sizes alike, and runs only the tests that name it.
-pytestmark = pytest.mark.devices("emulator", "cuda")
+# The CPU engine treats all sizes alike, so it runs only a few of these tests.
+on_gpu_kernels = pytest.mark.devices("emulator", "cuda")
 
 # Each head size is two more kernels, so most tests share these.
 SIZES = {"d": 264, "dv": 40} if device.NAME != "cuda" else {"d": 512, "dv": 512}
@@ -45,13 +45,13 @@ def in_rounds_of(blocks: int, **others: int) -> contextlib.AbstractContextManage
         cpu=[(264, 264), (512, 512)],
     ),
 )
-@pytest.mark.devices("cpu", "emulator", "cuda")
 def test_head_sizes(d: int, dv: int) -> None:
     dtype = torch.float16 if d % 3 == 0 else torch.bfloat16
     case = Case(heads=8, k_heads=4, sq=200, skv=200, d=d, dv=dv, dtype=dtype, causal=True)
     check_backward(replace(case, heads=2, k_heads=1) if device.NAME == "emulator" else case)
 
 
+@on_gpu_kernels
 def test_lengths_at_tile_edges() -> None:
     for length in sample([1, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513], emulator=[1, 129]):
         check_backward(replace(BASE, sq=length, skv=length, causal=True))
@@ -59,6 +59,7 @@ def test_lengths_at_tile_edges() -> None:
         check_backward(replace(BASE, sq=50, skv=length))
 
 
+@on_gpu_kernels
 @pytest.mark.parametrize("empty", ["batch", "sq", "skv"])
 def test_empty_tensors(empty: str) -> None:
     extents = {"batch": 2, "sq": 5, "skv": 7, empty: 0}
@@ -66,11 +67,13 @@ def test_empty_tensors(empty: str) -> None:
     assert not any(x.any() for x in gradients.values())
 
 
+@on_gpu_kernels
 def test_rows_that_see_no_key() -> None:
     gradients = check_backward(replace(BASE, sq=300, skv=2, causal=True, lse_gradient=True))
     assert not gradients["q"][:, :298].any()
 
 
+@on_gpu_kernels
 @pytest.mark.parametrize(("sq", "skv"), [(1, 128), (100, 100), (192, 192)])
 def test_scores_far_below_zero(sq: int, skv: int) -> None:
     case = replace(BASE, sq=sq, skv=skv, scale=8 / BASE.d)
@@ -80,12 +83,14 @@ def test_scores_far_below_zero(sq: int, skv: int) -> None:
     check_backward(case, arguments)
 
 
+@on_gpu_kernels
 @pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (2, 3)])
 def test_grouped_heads_with_sinks(k_heads: int, v_heads: int) -> None:
     case = replace(BASE, heads=6, k_heads=k_heads, v_heads=v_heads, sq=40, skv=140, gaps=True)
     check_backward(replace(case, causal=True, sinks=True, lse_gradient=True))
 
 
+@on_gpu_kernels
 @pytest.mark.parametrize("unit_heads", sample([1, 2, 4], emulator=[2]))
 @pytest.mark.parametrize("blocks", sample([1, 3, 7], emulator=[3]))
 def test_sums_are_carried_from_round_to_round(blocks: int, unit_heads: int) -> None:
@@ -94,6 +99,7 @@ def test_sums_are_carried_from_round_to_round(blocks: int, unit_heads: int) -> N
         check_backward(case)
 
 
+@on_gpu_kernels
 def test_lengths_and_offsets_out_of_range_stay_inside_the_tensors() -> None:
     high = 2**31 - 1
     with in_rounds_of(2):
@@ -136,6 +142,7 @@ def random_case(random: Random) -> Case:
     )
 
 
+@on_gpu_kernels
 @pytest.mark.parametrize("seed", sample(range(16), emulator=range(4)))
 def test_random_batches_and_bands(seed: int) -> None:
     random = Random(seed)
@@ -147,6 +154,7 @@ def test_random_batches_and_bands(seed: int) -> None:
 EVERY_TERM = {"softcap": 5.0, "dropout": 0.3, "alibi": "bh", "bias": "hk", "deterministic": True}
 
 
+@on_gpu_kernels
 @pytest.mark.parametrize(
     "scores",
     sample(
@@ -170,6 +178,7 @@ def test_score_options(scores: dict) -> None:
         check_backward(replace(case, causal=True, **scores))
 
 
+@on_gpu_kernels
 def test_what_is_too_wide_is_refused() -> None:
     arguments = backward_arguments(replace(BASE, sq=3, skv=3, d=584))
     with pytest.raises(treadle.UnsupportedError, match=r"head size 584; .* of 8 up to 576"):
@@ -209,6 +218,7 @@ def test_cudnns_graph() -> None:
     assert_gradients_match(arguments, dict(zip("qkv", gradients, strict=True)))
 
 
+@on_gpu_kernels
 def test_the_workspace_is_never_quadratic() -> None:
     def reported(length: int) -> int:
         graph = cudnn.pygraph(io_data_type=cudnn.data_type.BFLOAT16, compute_data_type=FLOAT)
@@ -228,6 +238,7 @@ def test_the_workspace_is_never_quadratic() -> None:
         assert reported(length) < (300 << 20) + 21 * 1024 * length
 
 
+@on_gpu_kernels
 @pytest.mark.parametrize("length", sample([128, 1000], emulator=[140]))
 def test_runs_give_the_same_bits(length: int) -> None:
     case = replace(BASE, heads=2, k_heads=1, sq=length, skv=length, causal=True, deterministic=True)
