@@ -90,10 +90,11 @@ class Planner {
       p_.deal.shifts = strides[0] % vector != 0 || strides[1] % vector != 0;
     } else if (is_plain) {
       // Whole vectors hold so many filters that too few warps fit. On an H200, B4 T8192 D4096 W4 in
-      // bfloat16 takes 136 and 251 us, against 143 and 310 with twice the channels and 8 tokens.
+      // bfloat16 takes 133 and 251 us, against 143 and 310 with twice the channels and 8 tokens.
+      // Forward, 16 tokens take 136 us.
       config_.channels = vector / (backward ? 4 : 2);
       while (!all_take_vectors_of(config_.channels)) config_.channels /= 2;
-      config_.tokens = 16;
+      config_.tokens = backward ? 16 : 12;
       take_knob(knobs, "channels", config_.channels, 1, vector);
       config_.channels = static_cast<int>(std::bit_floor<unsigned>(config_.channels));
     } else if (is_wide()) {
