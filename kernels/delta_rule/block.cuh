@@ -272,6 +272,17 @@ struct Packed {
   }
 };
 
+// A warp's part of a warpgroup's tile, by block of columns.
+template <int kColumns>
+__forceinline__ Block& block_of(tile::Accumulator<kColumns>& sums, int block) {
+  return reinterpret_cast<Block*>(sums.values)[block];
+}
+template <class Element, int kColumns>
+__forceinline__ Packed<Element>& block_of(tile::RegisterTile<Element, kColumns>& operand,
+                                          int block) {
+  return reinterpret_cast<Packed<Element>*>(operand.values)[block];
+}
+
 /// One of an array of packed blocks.
 __forceinline__ BlockAddress packed_address(u32 blocks, int index, int own_lane = lane()) {
   return BlockAddress::of(own_lane, [&](int row, int half) {

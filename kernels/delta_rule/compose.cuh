@@ -46,7 +46,7 @@ __forceinline__ void compose(const ComposeParameters& parameters) {
       }
       tile::sync_block();
       // Many loads are in flight at once, so that a turn seldom waits for memory.
-      constexpr int kAtOnce = kKeySize <= kWideKeys ? kKeySize : 64;
+      constexpr int kAtOnce = part_of_keys(kKeySize);
 #pragma unroll 1
       for (int part = 0; part < kKeySize; part += kAtOnce) {
         float weights[kAtOnce];

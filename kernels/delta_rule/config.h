@@ -7,7 +7,7 @@
 namespace treadle::delta_rule {
 
 inline constexpr int kMostKeySize = 256;
-/// Keys wider than this come in whole panels.
+/// A wider state leaves no registers for a whole copy of it.
 inline constexpr int kWideKeys = 128;
 inline constexpr int kMostSharedBytes = 227 * 1024;
 
@@ -42,6 +42,11 @@ struct Config {
   /// Those for dt_bias, and then one for a_log.
   [[nodiscard]] constexpr int gate_sums() const { return (channel_decay ? key_size : 1) + 1; }
 };
+
+/// The channels that a thread takes at once, where it cannot take all.
+constexpr int part_of_keys(int key_size) {
+  return key_size <= kWideKeys ? key_size : tile::lesser(key_size & -key_size, 64);
+}
 
 /// Of the kernels that give each block of steps a warp.
 inline constexpr int kChunkThreads = 32 * kChunkBlocks;
@@ -140,9 +145,54 @@ constexpr GradientLayout gradient_layout(const Config& config, int planes) {
   at.q = take(kChunkBlocks * kPackedBytes);
   at.k = take(kChunkBlocks * kPackedBytes);
   at.sums = take(2 * planes * kChunkBlocks * config.key_blocks() * kPackedBytes);
-  at.exchange = take(3 * kChunkBlocks * 2 * kPackedBytes);
+  at.exchange = take(4 * kChunkBlocks * 2 * kPackedBytes);
   at.factors = take(kStepFactorBytes);
   at.notes = take(kGradientNoteBytes);
+  return at;
+}
+
+/// Each side of the stream of gradients is a warpgroup with one panel of K and of V.
+inline constexpr int kStreamSides = 2;
+inline constexpr int kStreamThreads = 128 * (kStreamSides + 1);
+inline constexpr int kStreamColumns = kStreamSides * tile::kPanelColumns;
+inline constexpr int kStreamRowStages = 2;
+inline constexpr int kStreamWorkBytes = 64;
+
+/// Whether gradient_stream.cuh takes the place of gradients.cuh.
+constexpr bool streams_gradients(const Config& config) {
+  return !config.channel_decay && !config.channel_write && config.key_size <= kStreamColumns &&
+         config.value_size <= kStreamColumns;
+}
+
+struct StreamLayout {
+  /// Within a stage of the ring of rows.
+  int q, k, updates, inverse, factors, stage_bytes;
+  int state, state_gradient, v, output_gradient, residual_gradient, notes, alignments, works, rings,
+      bytes;
+};
+
+/// It has room for the largest heads, since a block has its SM to itself anyway.
+constexpr StreamLayout stream_layout() {
+  StreamLayout at = {};
+  const auto take = [&at](int bytes) { return (at.bytes += bytes) - bytes; };
+  const int rows = tile::tile_bytes(kChunk, kStreamColumns);
+  const int state = tile::tile_bytes(kStreamColumns, kStreamColumns);
+  at.q = take(rows);
+  at.k = take(rows);
+  at.updates = take(rows);
+  at.inverse = take(kTriangleBlocks * kPackedBytes);
+  at.factors = take(kStepFactorBytes);
+  at.stage_bytes = at.bytes;
+  at.bytes *= kStreamRowStages;
+  at.state = take(state);
+  at.state_gradient = take(state);
+  at.v = take(rows);
+  at.output_gradient = take(rows);
+  at.residual_gradient = take(rows);
+  at.notes = take(3584);
+  at.alignments = take(2 * kStreamSides * 4 * kChunk);
+  at.works = take(kStreamRowStages * kStreamWorkBytes);
+  at.rings = take(16 * (kStreamRowStages + 3));
   return at;
 }
 

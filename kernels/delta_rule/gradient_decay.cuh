@@ -1,8 +1,8 @@
 // The decay's gradient. A step's decay scales every path from something before it to something at
 // or after it, so its gradient is the sum of those paths' terms.
 //
-// No term is added only to be taken away again, unless it is itself scaled by a decay. Otherwise
-// its rounding would swamp the small gradient of a strong decay.
+// A path within the chunk is added where it ends and taken away where it starts. Both must be the
+// same number, or their difference would swamp the small gradient of a strong decay.
 #pragma once
 
 #include "delta_rule/gradient_shared.cuh"

@@ -59,6 +59,7 @@ find_score_gradients(const GradientSite<Element, kConfig, kPlanes>& site) {
     const int step = kBlock * own + row;
     site.notes().same_step[step] = value * scale * of.query_norm[step] * of.key_norm[step];
   });
+  tile::sync_warp();
 
   const auto finish = [&](PairGradients& pairs, int other, bool rows_are_later) {
     const auto own_part = [&](const float* by_step) {

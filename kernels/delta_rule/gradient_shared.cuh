@@ -20,6 +20,8 @@ static_assert(sizeof(GradientNotes) <= kGradientNoteBytes);
 /// warp's steps that faces the warps that read it.
 struct GradientExchange {
   SharedBlock queries[kChunkBlocks], erasers[kChunkBlocks], keys[kChunkBlocks];
+  /// The warp's own, for which it has no registers.
+  SharedBlock endings[kChunkBlocks];
 };
 
 /// One warp's view of one chunk and value head.
@@ -42,13 +44,9 @@ struct GradientSite {
   /// Keeps what follows from the heads, warp and lane inside a loop. Hoisted, their addresses
   /// spill.
   __forceinline__ void forget_place() {
-    const auto forget = [](i32& value) {
-      u32 bits = value;
-      tile::make_opaque(bits);
-      value = static_cast<i32>(bits);
-    };
     forget(key_head);
     forget(head);
+    forget(chunk.sequence.batch);
     forget(own);
     own &= kChunkBlocks - 1;
     own_lane = tile::lane_index();

@@ -132,6 +132,8 @@ class HeadGradients {
     const Trio rows = {q, k * erase_gate(erase), k};
     Trio sums = within_block(rows, decays);
     share(rows, decays);
+    const Block same_step = by_step(site_.notes().same_step);
+    sums = {sums.q + same_step * k, sums.e, sums.k + same_step * q};
 
     DecayTerms terms;
     Trio far = through_states(terms.through);
@@ -141,6 +143,11 @@ class HeadGradients {
     Block leaving = far.k;
     far.k = {};
     add_other_blocks(far, leaving);
+    const GradientExchange& shared = site_.exchange();
+    terms.ending =
+        net_endings({shared.queries[site_.own].load_left(), shared.erasers[site_.own].load_left(),
+                     shared.keys[site_.own].load_left()},
+                    far, shared.endings[site_.own].load_left());
     if constexpr (kConfig.channel_decay) {
       far = {far.q * decays.before, far.e * decays.before, far.k * decays.after};
       leaving = leaving * decays.after;
@@ -150,14 +157,11 @@ class HeadGradients {
     // The gate is read again, since keeping it would spill.
     const Block erase_again = erase_inputs(block);
     const Block through_erasers = sums.e * erase_gate(erase_again);
-    terms.ending = q * sums.q + k * (through_erasers - sums.k);
     terms.leaving = k * leaving;
     keep(terms);
     write_erase_gradient(block, k * sums.e, erase_again);
-    const Block same_step = by_step(site_.notes().same_step);
-    KeySums<Element, kConfig, kPlanes>{site_, true}.add(block, sums.q + same_step * k);
-    KeySums<Element, kConfig, kPlanes>{site_, false}.add(
-        block, sums.k + leaving + same_step * q + through_erasers);
+    KeySums<Element, kConfig, kPlanes>{site_, true}.add(block, sums.q);
+    KeySums<Element, kConfig, kPlanes>{site_, false}.add(block, sums.k + leaving + through_erasers);
   }
 
   /// Beta. One per head has had its activation.
@@ -185,6 +189,15 @@ class HeadGradients {
     }
   }
 
+  /// Adds to `sums` the paths that end at each step, less those that start there. Each row is taken
+  /// as the product at the path's other end saw it, so that the two ends cancel to the rounding of
+  /// float32.
+  static __forceinline__ Block net_endings(const Trio& operands, const Trio& gradients,
+                                           const Block& sums) {
+    return sums + truncated(operands.q) * gradients.q + truncated(operands.e) * gradients.e -
+           truncated(operands.k) * gradients.k;
+  }
+
   /// From the pairs of the warp's own steps. Leaves `decays` 16 steps long.
   [[nodiscard]] __forceinline__ Trio within_block(const Trio& rows, Decays& decays) {
     PairGradients& pairs = scores_.own;
@@ -195,6 +208,7 @@ class HeadGradients {
       tile::pin(pairs.erase.values[i]);
     }
     Trio sums = {};
+    Block ending = {};
     // Takes the pairs that `counts` names. `by` is the rows' decay to where those pairs meet.
     const auto add = [&](const Block& by, auto counts) {
       const auto below = [&](int i) { return counts(i) && Block::is_below_diagonal(i); };
@@ -203,22 +217,27 @@ class HeadGradients {
       const auto decayed = [&](const Block& raw) {
         return kConfig.channel_decay ? rounded(raw * by) : raw;
       };
-      const Block keys = decayed(rows.k);
-      sums.q = sums.q + by * product(keys, masked(pairs.query, below));
-      sums.e = sums.e + by * product(keys, masked(pairs.erase, below));
-      const Block from_queries = product(decayed(rows.q), masked(pairs.query, above));
-      sums.k =
-          sums.k + by * product(rounded(rows.e * by), masked(pairs.erase, above), from_queries);
+      const Trio left = {decayed(rows.q), rounded(rows.e * by), decayed(rows.k)};
+      const Block from_queries = product(left.q, masked(pairs.query, above));
+      const Trio found = {product(left.k, masked(pairs.query, below)),
+                          product(left.k, masked(pairs.erase, below)),
+                          product(left.e, masked(pairs.erase, above), from_queries)};
+      sums = {sums.q + by * found.q, sums.e + by * found.e, sums.k + by * found.k};
+      ending = net_endings(left, found, ending);
     };
     if constexpr (kConfig.channel_decay) {
 #pragma unroll
       for (int length = 1; length < kBlock; length *= 2) {
-        add(decays.to_sibling(length), [&](int i) { return pairs_siblings(i, length); });
+        // The branch keeps ptxas from overlapping the lengths, which spills.
+        if (length < site_.chunk.steps()) {
+          add(decays.to_sibling(length), [&](int i) { return pairs_siblings(i, length); });
+        }
         decays.join(length);
       }
     } else {
       add(Block::filled(1), [](int) { return true; });
     }
+    site_.exchange().endings[site_.own].store_left(ending);
     return sums;
   }
 

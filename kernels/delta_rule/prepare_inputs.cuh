@@ -16,7 +16,9 @@ class ChunkInputs {
   /// The block syncs after this.
   __forceinline__ void read() const {
     start_copies();
-    if (site_.own == 0) read_step_gates();
+    // In different warps, so that they wait for memory together.
+    if (site_.own == 2) read_logarithms();
+    if (site_.own < 2) read_step_gates(32 * site_.own + lane());
     if constexpr (kConfig.channel_write) gate_values();
     tile::copy_wait<0>();
     tile::sync_warp();
@@ -68,24 +70,26 @@ class ChunkInputs {
     }
   }
 
-  /// One warp reads the gates that are per head, two steps to a lane.
-  __forceinline__ void read_step_gates() const {
+  __forceinline__ void read_step_gates(int step) const {
+    const Tensors& inputs = site_.problem.inputs;
+    const Gate write = site_.gate(inputs.write);
+    const i32 row = site_.chunk.update_row(step);
+    const float beta =
+        kConfig.channel_erase ? 1 : activate_beta(site_.problem, site_.gate(inputs.beta).read(row));
+    Site::factors().beta[step] = beta;
+    Site::factors().write[step] =
+        kConfig.channel_write ? 1 : (write.exists() ? write.read(row) : beta);
+  }
+
+  /// Of a decay per head, two steps to a lane.
+  __forceinline__ void read_logarithms() const {
     const Decay<kConfig> decay(site_.problem, site_.chunk, site_.head);
-    const Gate write = site_.gate(site_.problem.inputs.write);
     float logarithms[2] = {};
+    if constexpr (!kConfig.channel_decay) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int step = 2 * lane() + i;
-      const i32 row = site_.chunk.update_row(step);
-      if constexpr (!kConfig.channel_decay)
-        logarithms[i] = decay.logarithm(site_.chunk.decay_row(step));
-      const float beta =
-          kConfig.channel_erase
-              ? 1
-              : activate_beta(site_.problem, site_.gate(site_.problem.inputs.beta).read(row));
-      Site::factors().beta[step] = beta;
-      Site::factors().write[step] =
-          kConfig.channel_write ? 1 : (write.exists() ? write.read(row) : beta);
+      for (int i = 0; i < 2; ++i) {
+        logarithms[i] = decay.logarithm(site_.chunk.decay_row(2 * lane() + i));
+      }
     }
     const auto add = [](u32 a, u32 b) {
       return tile::bits_of(tile::float_from_bits(a) + tile::float_from_bits(b));

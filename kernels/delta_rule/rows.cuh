@@ -16,6 +16,13 @@ __forceinline__ T* shared_pointer(int offset) {
   return reinterpret_cast<T*>(tile::shared_memory() + offset);
 }
 
+/// Keeps what follows from `value` from being computed any sooner.
+__forceinline__ void forget(i32& value) {
+  u32 bits = value;
+  tile::make_opaque(bits);
+  value = static_cast<i32>(bits);
+}
+
 using tile::widen;
 
 __forceinline__ void narrow(float& to, float value) { to = value; }

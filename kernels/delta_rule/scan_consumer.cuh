@@ -31,9 +31,7 @@ class ScanConsumer {
 
  private:
   static constexpr int kKeySize = kConfig.key_size;
-  /// A wider state leaves no registers for a whole rounded copy.
-  static constexpr int kPart =
-      kKeySize <= kWideKeys ? kKeySize : (kKeySize > 192 && uses_queries(kScan) ? 16 : 64);
+  static constexpr int kPart = kKeySize > 192 && uses_queries(kScan) ? 16 : part_of_keys(kKeySize);
   using Part = tile::RegisterTile<Element, kPart>;
   using Stage = ScanStage<Element, kConfig, kScan>;
   using Pack = Packed<Element>;
@@ -41,15 +39,6 @@ class ScanConsumer {
   /// Value columns by steps.
   using Sums = tile::Accumulator<kChunk>;
   using Operand = tile::RegisterTile<Element, kChunk>;
-
-  template <int kColumns>
-  static __forceinline__ Block& block_of(tile::Accumulator<kColumns>& sums, int block) {
-    return reinterpret_cast<Block*>(sums.values)[block];
-  }
-  template <int kColumns>
-  static __forceinline__ Pack& block_of(tile::RegisterTile<Element, kColumns>& operand, int block) {
-    return reinterpret_cast<Pack*>(operand.values)[block];
-  }
 
   /// Rounds the state a part at a time, and waits for the products that `issue` starts with each.
   template <class Issue>

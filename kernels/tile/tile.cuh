@@ -211,7 +211,8 @@ __forceinline__ u64 descriptor_of(Tile tile, int step) {
 }
 
 /// Issues `kSteps` steps of a product `kWidth` wide, four at a time as far as they go.
-template <int kWidth, int kSteps, class Element, bool kAlongRows, class A, class B>
+template <int kWidth, int kSteps, class Element, bool kAlongRows, bool kLeftAlongRows = kAlongRows,
+          class A, class B>
 __forceinline__ void issue_from_shared(float* d, A a, B b, bool accumulate) {
 #pragma unroll
   for (int step = 0; step + 4 <= kSteps; step += 4) {
@@ -219,17 +220,17 @@ __forceinline__ void issue_from_shared(float* d, A a, B b, bool accumulate) {
     u64 right[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      left[i] = descriptor_of<kAlongRows>(a, step + i);
+      left[i] = descriptor_of<kLeftAlongRows>(a, step + i);
       right[i] = descriptor_of<kAlongRows>(b, step + i);
     }
-    Wgmma<kWidth>::template four_from_shared<Element, kAlongRows, kAlongRows>(
+    Wgmma<kWidth>::template four_from_shared<Element, kLeftAlongRows, kAlongRows>(
         d, left, right, accumulate || step > 0);
   }
   if constexpr (kSteps % 4 != 0) {
 #pragma unroll
     for (int step = kSteps / 4 * 4; step < kSteps; ++step) {
-      Wgmma<kWidth>::template from_shared<Element, kAlongRows, kAlongRows>(
-          d, descriptor_of<kAlongRows>(a, step), descriptor_of<kAlongRows>(b, step),
+      Wgmma<kWidth>::template from_shared<Element, kLeftAlongRows, kAlongRows>(
+          d, descriptor_of<kLeftAlongRows>(a, step), descriptor_of<kAlongRows>(b, step),
           accumulate || step > 0);
     }
   }

@@ -41,7 +41,8 @@ TEST(ShippedChunkedDeltaRule, CompilesWithoutFaults) {
   for (const Variant& variant :
        {Variant{DataType::kBFloat16, {128, 128, true, true, true}},
         Variant{DataType::kFloat16, {256, 256}}, Variant{DataType::kFloat16, {64, 64, true}},
-        Variant{DataType::kBFloat16, {48, 96}}}) {
+        Variant{DataType::kBFloat16, {48, 96}}, Variant{DataType::kFloat16, {128, 128}},
+        Variant{DataType::kBFloat16, {144, 128}}}) {
     check_forward(variant);
     check_rest(variant);
   }

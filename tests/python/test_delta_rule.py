@@ -107,13 +107,16 @@ def test_any_number_of_warps(warps):
 
 
 @pytest.mark.devices("cuda")
-def test_offsets_past_32_bits():
+@pytest.mark.parametrize("engine", ["cuda", None])
+def test_offsets_past_32_bits(engine):
     """Entry 16 starts at element 2^31."""
     x = torch.randn(17, 32768, 32, 128, dtype=bfloat16, device="cuda")
     beta = torch.rand(x.shape[:3], device="cuda")
 
     def last_entry(x, beta):
-        out = treadle.delta_rule(x, x, x, beta, decay=-beta, normalize_qk=True, engine="cuda")
+        out = treadle.delta_rule(
+            x, x, x, beta, decay=-beta, normalize_qk=True, batch_invariant=True, engine=engine
+        )
         return out[-1]
 
     assert torch.equal(last_entry(x, beta), last_entry(x[16:], beta[16:]))

@@ -27,6 +27,34 @@ def test_a_packed_batch_of_grouped_heads_with_every_activation():
     rule.check(case, "sm90", force=False)
 
 
+def test_the_stream_of_gradients():
+    """Three updates to a token, and in the emulator more groups of heads than SMs."""
+    case = rule.draw(
+        "gdp", [30, 0, 3], packed=True, margins=(2, 1), heads=(2, 4), sizes=(80, 32),
+        updates_per_token=3, **FUSED,
+    )  # fmt: skip
+    rule.check(case, "sm90", forward=False)
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [((128, 128), float16), ((32, 112), bfloat16), ((96, 192), bfloat16)]
+)
+def test_a_write_gate_per_head_in_a_large_group(sizes, dtype):
+    case = rule.draw("gdn", [150], heads=(1, 6), sizes=sizes, dtype=dtype, **FUSED)
+    rule.check(case | {"write": case["beta"].flip(1)}, "sm90")
+
+
+@on_gpu
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+def test_gradients_of_a_log_and_dt_bias_over_many_heads(variant):
+    """One head's is a sum that may cancel to nothing. Over many, no allowance is made for that."""
+    case = rule.draw(variant, [200], heads=(16, 16), sizes=(128, 128), **FUSED)
+    found, wanted = rule.run(case, "sm90"), rule.expected(case)
+    for name in ("grad_a_log", "grad_dt_bias", "grad_decay"):
+        assert (found[name] - wanted[name]).norm() <= 0.02 * wanted[name].norm(), name
+
+
 @pytest.mark.parametrize("variant", device.sample(["gdn", "kda", "gdn2", "gdp"], emulator=["gdp"]))
 def test_segments(variant):
     is_small = device.NAME == "emulator"
@@ -65,7 +93,10 @@ def test_more_blocks_than_sms_and_more_chunks_than_stages(variant):
 
 
 @on_gpu
-@pytest.mark.parametrize(("variant", "sizes"), [("gdn", (256, 256)), ("kda", (192, 64))])
+@pytest.mark.parametrize(
+    ("variant", "sizes"),
+    [("gdn", (256, 256)), ("kda", (192, 64)), ("gdn", (160, 64)), ("kda", (208, 48))],
+)
 def test_wide_keys(variant, sizes):
     rule.check(rule.draw(variant, [200], sizes=sizes, normalize_qk=True), "sm90", segment_chunks=2)
 
@@ -94,6 +125,19 @@ def test_strong_decay(variant, decays):
 
 
 @on_gpu
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+def test_rare_strong_decays_keep_their_small_gradients(variant):
+    """The paths that do not cross such a step must cancel exactly, as a_log magnifies the rest."""
+    case = rule.draw(variant, [200], heads=(4, 4), dtype=float16, **FUSED)
+    lasts = torch.rand(case["decay"].shape, generator=torch.Generator().manual_seed(0)) < 0.9
+    case["decay"][lasts] = -1000
+    case["a_log"].fill_(math.log(16))
+    case["dt_bias"].fill_(1)
+    found, wanted = (x["grad_decay"] for x in (rule.run(case, "sm90"), rule.expected(case)))
+    assert (found - wanted).norm() <= 0.002 * wanted.norm()
+
+
+@on_gpu
 @pytest.mark.parametrize("size", [32, 128])
 def test_each_sequence_has_the_bits_that_it_has_alone(size):
     for lengths in ([64, 1, 0, 65, 3], [3, 65, 0, 1, 64]):
@@ -103,6 +147,36 @@ def test_each_sequence_has_the_bits_that_it_has_alone(size):
         for index in (0, 1, 3, 4):
             part = rule.run(rule.alone(case, index), "sm90", force=False)
             assert_same_bits(part, rule.alone(case, index, found))
+
+
+@on_gpu
+def test_a_cuda_graph_reads_new_lengths_from_the_same_buffers():
+    first, second = (
+        rule.draw("gdn", lengths, packed=True, sizes=(128, 128), seed=lengths[0])
+        for lengths in ([64, 1, 0, 65, 3], [3, 65, 0, 1, 64])
+    )
+    buffers = {name: x.cuda() for name, x in first.items() if torch.is_tensor(x)}
+
+    def step():
+        leaves = {
+            x: buffers[x].detach().requires_grad_() for x in rule.DIFFERENTIABLE if x in first
+        }
+        results = treadle.delta_rule(**leaves, offsets=buffers["offsets"], return_state=True)
+        upstream = [buffers["grad_out"], buffers["grad_final_state"]]
+        gradients = torch.autograd.grad(results, list(leaves.values()), upstream)
+        names = ["out", "final_state", *(f"grad_{name}" for name in leaves)]
+        return dict(zip(names, (*results, *gradients), strict=True))
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = step()
+    assert treadle.last_engine() == "sm90"
+    for case in (first, second):
+        for name, buffer in buffers.items():
+            buffer.copy_(case[name])
+        graph.replay()
+        on_host = {name: x.detach().cpu() for name, x in found.items()}
+        rule.assert_close(on_host, rule.expected(case), "sm90")
 
 
 @on_gpu
@@ -138,7 +212,7 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize(
     ("how", "reason"),
     [
-        ({"sizes": (160, 64)}, "head size is 160"),
+        ({"sizes": (168, 64)}, "head size is 168"),
         ({"sizes": (64, 40)}, "head size is 40"),
         ({"dtype": torch.float32}, "float32"),
     ],

@@ -2,6 +2,7 @@
 // prepares them again, scans in both directions, and takes each chunk's gradients.
 #include "engines/delta_rule/sm90.h"
 
+#include <algorithm>
 #include <type_traits>
 #include <vector>
 
@@ -91,9 +92,13 @@ class Chunked final : public Executable {
         .output_gradient = chunked::bind(problem_.output_gradient, execution),
         .gradients = chunked::bind(problem_.gradients, execution),
         .gate_sums = workspace.gate_sums};
-    kernels[0]->launch({.blocks = static_cast<unsigned>(plan_.chunks / problem.group),
-                        .threads = delta_rule::kChunkThreads},
-                       &parameters, execution.stream);
+    const auto groups = static_cast<unsigned>(plan_.chunks / problem.group);
+    const runtime::LaunchShape shape =
+        streams_gradients(plan_.variant.config)
+            ? runtime::LaunchShape{std::min<unsigned>(groups, plan_.sm_count),
+                                   delta_rule::kStreamThreads}
+            : runtime::LaunchShape{groups, delta_rule::kChunkThreads};
+    kernels[0]->launch(shape, &parameters, execution.stream);
     if (!plan_.has_gate_sums) return;
     const int blocks = plan_.value_heads * tile::ceil_div(plan_.variant.config.gate_sums(),
                                                           delta_rule::kGateSumColumns);

@@ -122,6 +122,14 @@ runtime::KernelRequest compose_kernel(const Variant& variant) {
 }
 
 runtime::KernelRequest gradient_kernel(const Variant& variant, int group) {
+  if (streams_gradients(variant.config)) {
+    return request_for({.name = "gradient_stream",
+                        .parameter_type = "GradientParameters",
+                        .template_arguments = text_of(variant),
+                        .threads = delta_rule::kStreamThreads,
+                        .blocks_on_sm = 1,
+                        .shared_bytes = delta_rule::stream_layout().bytes});
+  }
   const int planes = delta_rule::planes_for(group);
   return request_for({.name = "gradients",
                       .parameter_type = "GradientParameters",

@@ -60,11 +60,10 @@ std::optional<std::string> decline_shared(const graph::DeltaRule& problem,
     return "q, k and v are float32; it needs float16 or bfloat16";
   }
   const delta_rule::Config config = variant_of(problem).config;
-  const int key_step = config.key_size > delta_rule::kWideKeys ? 64 : delta_rule::kBlock;
-  if (config.key_size % key_step != 0 || config.key_size < 32 ||
+  if (config.key_size % delta_rule::kBlock != 0 || config.key_size < 32 ||
       config.key_size > delta_rule::kMostKeySize) {
     return concat("the keys' head size is ", config.key_size,
-                  "; it needs a multiple of 16 from 32 to 128, 192 or 256");
+                  "; it needs a multiple of 16 from 32 to ", delta_rule::kMostKeySize);
   }
   if (config.value_size % delta_rule::kBlock != 0 || config.value_size > kMostValueSize) {
     return concat("the values' head size is ", config.value_size,
