@@ -17,6 +17,7 @@ from harness.reference import expected
 from treadle import bench
 from treadle.bench import (
     command,
+    delta_accuracy,
     delta_rule,
     matmul,
     native_sparse,
@@ -342,6 +343,21 @@ def test_a_delta_rules_decode_step_agrees_with_pytorch(kind: str, monkeypatch: A
     delta_rule.compare(result, results, "peer", results | {"grad_k": results["grad_k"] * 1.05})
     assert "grad_k" in str(result.error)
     assert delta_rule.random_work(3) == delta_rule.random_work(3) != delta_rule.random_work(4)
+
+
+@on_cpu
+@pytest.mark.parametrize("kind", [delta_rule.GDN2, delta_rule.GDP])
+def test_a_delta_rules_errors_are_held_to_their_limits(kind: str, monkeypatch: Any) -> None:
+    work = delta_rule.Work(kind, 2, 9, 2, 16, backward=True, group=2)
+    rows = delta_accuracy.rows_of(work, argparse.Namespace(engine="", seed=0), "cpu")
+    for row in rows:
+        with torch.no_grad():
+            row.fill(result := Result(row.name))
+        assert 0 < result.measured["treadle"] < 0.004
+        assert result.error is None
+    monkeypatch.setattr(delta_accuracy, "error_limit", lambda _: 1e-4)
+    rows[0].fill(result := Result("out"))
+    assert result.error == "the error is above 0.0001"
 
 
 @on_cpu

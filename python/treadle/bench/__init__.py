@@ -18,7 +18,7 @@ _SUITES = (
     "conv1d", "conv1d-kinds", "conv1d-random",
     "quantize", "matmul-quantized",
     "moe", "moe-train", "moe-random", "moe-fp8",
-    "delta", "delta-variants", "delta-decode", "delta-random",
+    "delta", "delta-variants", "delta-decode", "delta-random", "delta-accuracy",
     "top-k", "indexer", "indexer-random", "lmsd", "nsa",
 )  # fmt: skip
 _PEERS = (

@@ -16,6 +16,7 @@ from tqdm import tqdm
 import treadle
 from treadle.bench import (
     conv1d,
+    delta_accuracy,
     delta_rule,
     floor,
     matmul,
@@ -118,6 +119,7 @@ SUITES = {
     "delta": Suite(delta_rule.listed_rows, remarks=floor.remarks),
     "delta-variants": Suite(delta_rule.variant_rows, remarks=delta_rule.variant_costs),
     "delta-decode": Suite(delta_rule.decode_rows, remarks=floor.remarks),
+    "delta-accuracy": Suite(delta_accuracy.rows, comparable=False),
     "delta-random": Suite(delta_rule.random_rows, remarks=floor.remarks),
     "top-k": Suite(selection.top_k_rows, remarks=floor.remarks),
     "indexer": Suite(selection.indexer_rows, remarks=floor.remarks),

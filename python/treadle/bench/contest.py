@@ -27,6 +27,31 @@ def not_a_peer(*_inputs: object) -> Call:
     raise RefusedError("is not a peer in this suite")
 
 
+def differentiated(
+    forward: Callable[..., torch.Tensor | tuple[torch.Tensor, ...]],
+    inputs: Mapping[str, torch.Tensor],
+) -> Call:
+    """Return a call of `forward`, and of its backward pass if `inputs` has a grad_out."""
+    grad = inputs.get("grad_out")
+    leaves = {
+        name: tensor.detach().requires_grad_(grad is not None)
+        for name, tensor in inputs.items()
+        if tensor is not grad
+    }
+
+    def call() -> Outputs:
+        with torch.set_grad_enabled(grad is not None):
+            results = forward(**leaves)
+            results = results if isinstance(results, tuple) else (results,)
+            outputs = dict(zip(("out", "total"), (x.detach() for x in results), strict=False))
+            if grad is not None:
+                found = torch.autograd.grad(results, list(leaves.values()), [grad] * len(results))
+                outputs |= {f"grad_{name}": x for name, x in zip(leaves, found, strict=True)}
+        return outputs
+
+    return call
+
+
 def admit(result: Result, entries: Entries, start: Callable[[Call], T]) -> dict[str, T]:
     """Start each contender's call. A peer that raises has refused; Treadle must not."""
     started = {}

@@ -15,8 +15,7 @@ from torch.nn import functional
 import treadle
 from treadle.bench import floor
 from treadle.bench.attention.speed import records_apply
-from treadle.bench.contest import Entries, RefusedError, not_a_peer, time_contenders
-from treadle.bench.norm import Inputs, _step
+from treadle.bench.contest import Entries, RefusedError, differentiated, not_a_peer, time_contenders
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
 
@@ -24,6 +23,9 @@ DIRECT, UPDATE, B2B, FFT = "conv1d", "conv1d update", "b2b conv1d", "FFT conv"
 # TB/s of the GPU on which the peers' times were recorded.
 _RECORDED_CEILING = 3.03
 _MIXER_WIDTH = 7
+
+# By the names of the function's arguments, and grad_out for a training step.
+Inputs = dict[str, Tensor]
 
 
 def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -105,20 +107,22 @@ class Work:
         return functions[self.form]
 
     def with_pytorch(self, inputs: Inputs) -> Call:
-        return _step(self._pytorch_function(), inputs)
+        return differentiated(self._pytorch_function(), inputs)
 
     def in_float32(self, inputs: Inputs) -> Any:
         return self.with_pytorch({name: x.float() for name, x in inputs.items()})()
 
     def compiled(self, inputs: Inputs) -> Call:
         torch.compiler.reset()
-        return _step(torch.compile(self._pytorch_function(), dynamic=False), inputs)
+        return differentiated(torch.compile(self._pytorch_function(), dynamic=False), inputs)
 
     def with_fla(self, inputs: Inputs) -> Call:
         if self.form != DIRECT or not self.channels_last:
             raise RefusedError("is timed on channels-last conv1d only")
         conv = importlib.import_module("fla.modules.convolution").causal_conv1d
-        return _step(lambda x, **rest: conv(x.mT, **rest, activation="silu")[0].mT, inputs)
+        if conv.__module__.startswith("treadle."):
+            raise RefusedError("the package named fla is treadle.fla")
+        return differentiated(lambda x, **rest: conv(x.mT, **rest, activation="silu")[0].mT, inputs)
 
     def with_treadle(self, inputs: Inputs) -> Call:
         functions: dict[str, Callable[..., Tensor]] = {
@@ -127,7 +131,7 @@ class Work:
             B2B: treadle.b2b_causal_conv1d,
             FFT: treadle.fft_causal_conv1d,
         }
-        return _step(functions[self.form], inputs)
+        return differentiated(functions[self.form], inputs)
 
 
 _SHORT = Work(DIRECT, 4, 8192, 4096, 4, channels_last=True)

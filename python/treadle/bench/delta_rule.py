@@ -2,9 +2,10 @@
 
 import argparse
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from random import Random
 from typing import Any
 
@@ -15,34 +16,57 @@ from torch.nn import functional
 import treadle
 from treadle.bench import floor
 from treadle.bench.attention.speed import records_apply
-from treadle.bench.contest import Entries, Outputs, RefusedError, admit, not_a_peer, relative_error
+from treadle.bench.contest import (
+    Entries,
+    Outputs,
+    RefusedError,
+    admit,
+    differentiated,
+    not_a_peer,
+    relative_error,
+)
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule, make_timer, race
 
 GDN, KDA, GDN2, GDP = "GDN", "KDA", "GDN-2", "GDP"
 _FLA_NAMES = {GDN: "gated_delta_rule", KDA: "kda", GDN2: "gdn2", GDP: "gated_delta_product"}
-_GATES = ("grad_beta", "grad_decay", "grad_write")
+_GATES = ("grad_beta", "grad_decay", "grad_write", "grad_a_log", "grad_dt_bias")
 
 # By the names of `treadle.delta_rule`, and grad_out for a training step.
 Inputs = dict[str, Tensor]
 
 
-def _step(forward: Callable[..., Tensor], inputs: Inputs) -> Call:
-    """Return a call of `forward`, and of its backward pass if there is a grad_out."""
-    grad = inputs.get("grad_out")
-    leaves = {
-        name: tensor.detach().requires_grad_(grad is not None)
-        for name, tensor in inputs.items()
-        if tensor is not grad
-    }
+def error_limit(name: str) -> float:
+    """The relative L2 error that a result may have against the exact recurrence."""
+    return 0.02 if name in _GATES else 0.012 if name.startswith("grad_") else 0.006
 
-    def call() -> Outputs:
-        with torch.set_grad_enabled(grad is not None):
-            out = forward(**leaves)
-            found = () if grad is None else torch.autograd.grad(out, list(leaves.values()), grad)
-        return {"out": out.detach()} | {f"grad_{a}": b for a, b in zip(leaves, found, strict=False)}
 
-    return call
+def recurrence(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    decay: Tensor,
+    initial_state: Tensor,
+    write: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the output and the final state, token by token. It normalises q and k."""
+    updates, group = k.shape[1] // q.shape[1], v.shape[2] // q.shape[2]
+    q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(group, 2) for x in (q, k))
+    write = beta if write is None else write
+    beta, write, decay = (x if x.dim() == 4 else x[..., None] for x in (beta, write, decay))
+    rows = (k[..., None], (beta * k)[..., None, :], (write * v)[..., None, :])
+    steps = zip(*(x.unbind(1) for x in rows), strict=True)
+    state, outputs = initial_state, []
+    for query, kept in zip(
+        q[..., None, :].unbind(1), decay.exp()[..., None].unbind(1), strict=True
+    ):
+        state = kept * state
+        for key, erased, written in islice(steps, updates):
+            state = torch.addcmul(state, key, written - erased @ state)
+        outputs.append(query @ state)
+    return torch.cat(outputs, 2).transpose(1, 2) * q.shape[3] ** -0.5, state
 
 
 @dataclass(frozen=True)
@@ -110,7 +134,7 @@ class Work:
             treadle.delta_rule, updates_per_token=self.updates, normalize_qk=True, engine=engine,
             update_state=self.tokens == 1, transposed_states=self.transposed,
         )  # fmt: skip
-        return _step(function, inputs)
+        return differentiated(function, inputs)
 
     def with_fla(self, inputs: Inputs) -> Call:
         name, options = _FLA_NAMES[self.kind], dict[str, Any](use_qk_l2norm_in_kernel=True)
@@ -123,32 +147,24 @@ class Work:
         if self.kind == GDP:
             options["num_householder"] = self.updates
         names = {"decay": "g", "write": "w", "beta": "b" if self.kind == GDN2 else "beta"}
-        return _step(
-            lambda **given: function(**{names.get(a, a): b for a, b in given.items()}, **options)[
-                0
-            ],
-            inputs,
-        )
+
+        def forward(**given: Tensor) -> Any:
+            return function(**{names.get(a, a): b for a, b in given.items()}, **options)[0]
+
+        return differentiated(forward, inputs)
 
     def with_pytorch(self, inputs: Inputs) -> Call:
         if self.tokens > 1:
             raise RefusedError("is a peer for decode only")
 
-        def decode(initial_state: Tensor, **given: Tensor) -> Tensor:
-            x = {a: b.float().reshape(*b.shape[:3], -1, 1) for a, b in given.items()}
-            q, k = (
-                functional.normalize(x[a], dim=3).repeat_interleave(self.group, 2) for a in "qk"
-            )
-            state = (initial_state.mT if self.transposed else initial_state) * x["decay"][
-                :, 0
-            ].exp()
-            erased, written = x["beta"] * k, x.get("write", x["beta"]) * x["v"]
-            for i in range(self.updates):
-                state = state + k[:, i] * (written[:, i].mT - erased[:, i].mT @ state)
-            out: Tensor = (q[:, 0].mT @ state).transpose(1, 2) * self.size**-0.5
-            return out.bfloat16()
+        def decode(**given: Tensor) -> Tensor:
+            state = given.pop("initial_state")
+            wide = {name: x.float() for name, x in given.items()}
+            return recurrence(**wide, initial_state=state.mT if self.transposed else state)[
+                0
+            ].bfloat16()
 
-        return _step(decode, inputs)
+        return differentiated(decode, inputs)
 
 
 # FLA's microseconds on an H100 SXM.
@@ -196,7 +212,7 @@ def compare(result: Result, ours: Outputs, peer: str, theirs: Outputs) -> None:
     for name, value in ours.items():
         error = relative_error(value, theirs[name])
         result.differences[peer] = max(error, result.differences.get(peer, 0))
-        if not error <= 2 * (0.006 if name == "out" else 0.02 if name in _GATES else 0.012):
+        if not error <= 2 * error_limit(name):
             result.error = f"{name} differs from {peer}'s by {error:.1e} in the L2 norm"
 
 

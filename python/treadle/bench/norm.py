@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
@@ -15,7 +15,7 @@ import treadle
 from treadle import _core
 from treadle.bench import floor
 from treadle.bench.attention.speed import records_apply
-from treadle.bench.contest import Entries, Outputs, not_a_peer, time_contenders
+from treadle.bench.contest import Entries, Outputs, differentiated, not_a_peer, time_contenders
 from treadle.bench.graphs import Handle, name_of, planned
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
@@ -45,28 +45,6 @@ def _with_pytorch(
     else:
         out = functional.layer_norm(x, x.shape[-1:], weight, bias, _EPSILON)
     return (out,) if residual is None else (out, x)
-
-
-def _step(forward: Callable[..., Tensor | tuple[Tensor, ...]], inputs: Inputs) -> Call:
-    """Return a call of `forward`, and of its backward pass if there is a grad_out."""
-    grad = inputs.get("grad_out")
-    leaves = {
-        name: tensor.detach().requires_grad_(grad is not None)
-        for name, tensor in inputs.items()
-        if tensor is not grad
-    }
-
-    def call() -> Outputs:
-        with torch.set_grad_enabled(grad is not None):
-            results = forward(**leaves)
-            results = results if isinstance(results, tuple) else (results,)
-            outputs = dict(zip(("out", "total"), (x.detach() for x in results), strict=False))
-            if grad is not None:
-                found = torch.autograd.grad(results, list(leaves.values()), [grad] * len(results))
-                outputs |= {f"grad_{name}": x for name, x in zip(leaves, found, strict=True)}
-        return outputs
-
-    return call
 
 
 def _image_step(axes: Sequence[int], inputs: Inputs) -> Call:
@@ -132,19 +110,19 @@ class Work:
         return inputs
 
     def with_pytorch(self, inputs: Inputs) -> Call:
-        return _step(partial(_with_pytorch, self.kind), inputs)
+        return differentiated(partial(_with_pytorch, self.kind), inputs)
 
     def compiled(self, inputs: Inputs) -> Call:
         # Otherwise Dynamo gives up on the function after a few shapes.
         torch.compiler.reset()
         function = torch.compile(_with_pytorch, fullgraph=True, dynamic=False)
-        return _step(partial(function, self.kind), inputs)
+        return differentiated(partial(function, self.kind), inputs)
 
     def with_treadle(self, inputs: Inputs) -> Call:
         if self.kind in _IMAGE_AXES:
             return _image_step(_IMAGE_AXES[self.kind], inputs)
         function = treadle.rms_norm if self.kind == RMS else treadle.layer_norm
-        return _step(partial(function, eps=_EPSILON), inputs)
+        return differentiated(partial(function, eps=_EPSILON), inputs)
 
 
 # Microseconds on an H100 SXM.
