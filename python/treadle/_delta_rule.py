@@ -139,6 +139,11 @@ def delta_rule(
     return (out, state) if return_state else out
 
 
+def _product(left: Any, right: Any) -> Any:
+    """Multiply matrices in float64, which neither autocast nor TF32 makes coarser than a state."""
+    return (left.double() @ right.double()).to(left.dtype)
+
+
 class Transition(NamedTuple):
     """What a segment of a sequence does to any state: it becomes `matrix @ state + offset`.
 
@@ -152,11 +157,11 @@ class Transition(NamedTuple):
 
     def apply(self, state: Any) -> Any:
         """Return the state after the segment, given (N, HV, K, V) before it."""
-        return self.matrix @ state + self.offset
+        return _product(self.matrix, state) + self.offset
 
     def then(self, later: "Transition") -> "Transition":
         """Return the transition of this segment followed by `later`. This is associative."""
-        return Transition(later.matrix @ self.matrix, later.apply(self.offset))
+        return Transition(_product(later.matrix, self.matrix), later.apply(self.offset))
 
 
 def delta_rule_transition(

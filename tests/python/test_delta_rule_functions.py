@@ -114,6 +114,16 @@ def test_transitions_compose_and_differentiate(variant):
     check(case, by_segments)
 
 
+def test_transitions_keep_their_precision_under_autocast():
+    given = keywords(small(states=False))
+    del given["q"]
+    one = treadle.delta_rule_transition(**given)
+    wanted = (*one.then(one), one.apply(one.offset))
+    with torch.autocast(one.matrix.device.type, torch.bfloat16):
+        found = (*one.then(one), one.apply(one.offset))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -249,6 +259,28 @@ def test_cudnns_functions(name, variant, options):
     rule.assert_close(found, wanted)
 
 
+def test_cudnns_checkpoints():
+    case = small("gdp", [9, 0, 4], transposed_states=True)
+    x = keywords(case)
+    arguments = (*(x[name][0] for name in ("q", "k", "v", "decay", "beta")), x["offsets"], 2)
+    *_, found = ops.gated_delta_product(
+        *arguments, initial_state=x["initial_state"], checkpoint_every_n_tokens=8
+    )
+    first, _, last = case["initial_state"].double()
+    later = (rule.expected(case | {"offsets": torch.tensor([0, t])}, False) for t in (4, 8))
+    wanted = [first, *(y["final_state"][0] for y in later), last, 0 * last, 0 * last]
+    rule.assert_close({"states": found.cpu()}, {"states": torch.stack(wanted)})
+    with pytest.raises(treadle.InvalidArgumentError, match="multiple of 2"):
+        ops.gated_delta_product(*arguments, checkpoint_every_n_tokens=3)
+    past_the_end = (*arguments[:5], x["offsets"].new_tensor([0, 9, 9, 999]), 2)
+    *_, clamped = ops.gated_delta_product(
+        *past_the_end, initial_state=x["initial_state"], checkpoint_every_n_tokens=8
+    )
+    assert torch.equal(clamped, found)
+    with pytest.raises(treadle.InvalidArgumentError, match="cu_seqlens is a NoneType"):
+        ops.gated_delta_product(*arguments[:5], None, 2)
+
+
 def test_cudnn_takes_linear_decay_and_more_query_heads_than_value_heads():
     case = small(heads=(2, 2), states=False)
     for name in "kv":
@@ -289,6 +321,7 @@ def test_installing_gives_the_package_flas_name():
     try:
         fla.install()
         assert importlib.import_module("fla.ops.kda").chunk_kda is fla.chunk_kda
+        assert importlib.import_module("fla").__version__ == "0.5.2"
     finally:
         for name in [x for x in sys.modules if x.partition(".")[0] == "fla"]:
             del sys.modules[name]

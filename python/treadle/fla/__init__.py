@@ -19,6 +19,9 @@ from treadle.fla.ops.gated_delta_rule import (
 from treadle.fla.ops.gdn2 import chunk_gdn2, fused_recurrent_gdn2
 from treadle.fla.ops.kda import chunk_kda, fused_recurrent_kda, fused_recurrent_kda_fwd
 
+# The release of FLA whose functions these are. After `install`, transformers reads it.
+__version__ = "0.5.2"
+
 __all__ = [
     "causal_conv1d",
     "causal_conv1d_update",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle._delta_rule import delta_rule, delta_rule_transition
+from treadle._delta_rule import Transition, delta_rule, delta_rule_transition
 from treadle._errors import InvalidArgumentError, UnsupportedError
 
 Keywords = dict[str, Any]
@@ -114,12 +114,16 @@ def chunk_states(
     k: Tensor, v: Tensor, beta: Tensor, initial_state: Tensor | None, size: int, keywords: Keywords
 ) -> Tensor:
     """Return the state before each chunk, (B, chunks, HV, K, V). The host reads the offsets."""
-    batch, tokens = k.shape[:2]
+    batch, tokens = k.shape[0], k.shape[1] // keywords.get("updates_per_token", 1)
     offsets, transposed = keywords["offsets"], keywords["transposed_states"]
-    bounds = [i * tokens for i in range(batch + 1)] if offsets is None else offsets.tolist()
+    bounds = [i * tokens for i in range(batch + 1)]
+    if offsets is not None:
+        bounds = offsets.clamp(0, tokens).tolist()
     starts = [range(first, end, size) for first, end in pairwise(bounds)]
     packed = {name: x for name, x in keywords.items() if name not in ("scale", "transposed_states")}
-    packed |= {x: packed[x].flatten(0, 1)[None] for x in ("decay", "write") if x in packed}
+    packed |= {
+        x: packed[x].flatten(0, 1)[None] for x in ("decay", "write") if packed.get(x) is not None
+    }
     packed["offsets"] = torch.tensor([*(x for run in starts for x in run), bounds[-1]]).to(k.device)
     rows = (x.flatten(0, 1)[None] for x in (*_in_one_type(k, k, v)[1:], beta))
     with torch.no_grad():
@@ -132,6 +136,8 @@ def chunk_states(
             state = (initial_state.mT if transposed else initial_state)[index].detach().float()
         for _ in sequence:
             states[chunk] = state
-            state, chunk = matrices[chunk] @ state + added[chunk], chunk + 1
-    oriented: Tensor = (states.mT if transposed else states).unflatten(0, (batch, -1))
+            state, chunk = Transition(matrices[chunk], added[chunk]).apply(state), chunk + 1
+    oriented: Tensor = (states.mT if transposed else states).unflatten(
+        0, (batch, chunk // max(batch, 1))
+    )
     return oriented.to(k.dtype).contiguous()

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from treadle._delta_rule import delta_rule, delta_rule_transition
 from treadle._errors import InvalidArgumentError, UnsupportedError
-from treadle.fla._rule import beta_keywords
+from treadle.fla._rule import beta_keywords, chunk_states
 
 Pair = tuple[Tensor, Tensor]
+# The output, the final state, and if they are asked for the checkpoints.
+Results = tuple[Tensor, ...]
 
 _LOWER_BOUND = -5.0
 _LEAST_LINEAR_DECAY = 1e-10
@@ -75,9 +77,17 @@ class Call:
     ) -> None:
         if options.beta_guard:
             raise UnsupportedError("beta_guard is not served; limit beta before the call")
-        if options.checkpoint_every_n_tokens:
-            raise UnsupportedError(
-                "checkpoint_every_n_tokens is not served; the backward pass needs no checkpoints"
+        if not isinstance(cu_seqlens, Tensor):
+            raise InvalidArgumentError(
+                f"cu_seqlens is a {type(cu_seqlens).__name__}, but must be a tensor of the "
+                "sequences' bounds"
+            )
+        # As upstream does, it counts the updates.
+        self.spacing, rest = divmod(options.checkpoint_every_n_tokens, max(updates, 1))
+        if self.spacing < 0 or rest:
+            raise InvalidArgumentError(
+                f"checkpoint_every_n_tokens is {options.checkpoint_every_n_tokens}, but must be 0 "
+                f"or a positive multiple of {updates}, the updates of a token"
             )
         for name, x, ranks in (("k", k, (3,)), ("g", g, (2, 3))):
             if x.dim() not in ranks:
@@ -98,12 +108,13 @@ class Call:
 
     def run(
         self, q: Tensor, v: Tensor, scale: float | None, state: Tensor | None, wants_state: bool
-    ) -> Pair:
+    ) -> Results:
         heads = max((*q.shape[1:2], self.k.shape[1]))
+        k, v = _with_heads(self.k, heads, "k"), _with_heads(v, self.heads, "v")
         results = delta_rule(
             _with_heads(q, heads, "q"),
-            _with_heads(self.k, heads, "k"),
-            _with_heads(v, self.heads, "v"),
+            k,
+            v,
             self.beta,
             scale=scale,
             initial_state=None if state is None else state.float(),
@@ -112,7 +123,15 @@ class Call:
             **self.keywords,
         )
         out, final = results if wants_state else (results, q.new_empty(0, dtype=torch.float32))
-        return out[0], final if state is None else final.to(state.dtype)
+        pair = out[0], final if state is None else final.to(state.dtype)
+        return (*pair, self._checkpoints(k, v, state, len(q))) if self.spacing else pair
+
+    def _checkpoints(self, k: Tensor, v: Tensor, state: Tensor | None, tokens: int) -> Tensor:
+        """Return each sequence's states in turn, and zeros up to the most that there could be."""
+        keywords = self.keywords | {"transposed_states": True}
+        states = chunk_states(k, v, self.beta, state, self.spacing, keywords)[0]
+        most = max(tokens // self.spacing + len(self.keywords["offsets"]) - 1, 1)
+        return torch.cat([states, states.new_zeros(most - len(states), *states.shape[1:])])
 
     def summary(self, v: Tensor, state: Tensor | None) -> Pair:
         values = _with_heads(v, self.heads, "v")
@@ -131,7 +150,7 @@ class Call:
         shape = (len(self.keywords["offsets"]) - 1, *d_out.shape[1:], self.k.shape[2])
         with torch.enable_grad():
             state = torch.zeros(shape, dtype=torch.float32, device=q.device, requires_grad=True)
-            results = self.run(q, v, scale, state, True)
+            results = self.run(q, v, scale, state, True)[:2]
             given = (d_out, torch.zeros_like(state) if d_state is None else d_state)
             (gradient,) = torch.autograd.grad(results, state, given)
         return (gradient, self.summary(v, None)[1].mT.contiguous()) if both else gradient

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.cudnn.linear_attention._call import Call, Options, Pair
+from treadle.cudnn.linear_attention._call import Call, Options, Pair, Results
 
 __all__ = [
     "gated_delta_net",
@@ -46,8 +46,12 @@ def gated_delta_net(
     dt_bias: Tensor | None = None,
     checkpoint_every_n_tokens: int = 0,
     plan_name: str | None = None,
-) -> Pair:
-    """GDN. Return the output and the final state, which is empty unless it is asked for."""
+) -> Results:
+    """GDN. Return the output and the final state, which is empty unless it is asked for.
+
+    `checkpoint_every_n_tokens` adds a third result: the states before tokens 0, n, 2 n and so on of
+    each sequence. It is slow, and reads `cu_seqlens` on the host.
+    """
     options = Options(
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, batch_invariant=batch_invariant,
         use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
@@ -79,7 +83,7 @@ def kimi_delta_attention(
     dt_bias: Tensor | None = None,
     checkpoint_every_n_tokens: int = 0,
     plan_name: str | None = None,
-) -> Pair:
+) -> Results:
     """KDA: `gated_delta_net` with g of (T, HO, K)."""
     options = Options(
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, batch_invariant=batch_invariant,
@@ -115,7 +119,7 @@ def gated_delta_net_v2(
     dt_bias: Tensor | None = None,
     checkpoint_every_n_tokens: int = 0,
     plan_name: str | None = None,
-) -> Pair:
+) -> Results:
     """GDN-2: `kimi_delta_attention` with beta of (T, HO, K), and a write gate of (T, HO, V)."""
     options = Options(
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, batch_invariant=batch_invariant,
@@ -149,7 +153,7 @@ def gated_delta_product(
     dt_bias: Tensor | None = None,
     checkpoint_every_n_tokens: int = 0,
     plan_name: str | None = None,
-) -> Pair:
+) -> Results:
     """GDP: `gated_delta_net` with `num_householder` rows of k, v and beta for each token."""
     options = Options(
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, batch_invariant=batch_invariant,
