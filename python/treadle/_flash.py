@@ -6,7 +6,7 @@ from typing import Any
 from treadle._append import append_kv
 from treadle._attention import attend
 from treadle._errors import InvalidArgumentError
-from treadle._options import Options, Parts
+from treadle._options import Options, Parts, type_name
 
 
 def options(window_size: tuple[int, int], softcap: float, **others: Any) -> Options:
@@ -102,9 +102,13 @@ def attend_to_cache(
                 first = (lengths if positions is None else positions)[:, None]
                 shape = (first.shape[0], q.shape[-3])
                 rotary["q_positions"] = _library_of(first).broadcast_to(first, shape)
+        descales = {"k_descale": options.k_descale, "v_descale": options.v_descale}
+        if not rotary and _is_float8(k) and _is_float8(v):
+            # These are in the cache's units already, and float16 holds every FP8 value.
+            k, v, descales = _as_float16(k), _as_float16(v), {}
         appended = append_kv(
             k, v, k_cache, v_cache, lengths, kv_offsets=new_offsets, page_table=table,
-            k_descale=options.k_descale, v_descale=options.v_descale, **rotary,
+            **descales, **rotary,
         )  # fmt: skip
         lengths, q = appended if rotary else (appended, q)
     options = options._replace(kv_lengths=lengths, page_table=table)
@@ -154,6 +158,14 @@ def _rows_of(table: Any, rows: Any) -> Any:
         return table
     inside = rows.clip(0, table.shape[0] - 1)
     return _library_of(table).where((inside == rows)[:, None], table[inside], -1)
+
+
+def _is_float8(array: Any) -> bool:
+    return str(type_name(getattr(array, "dtype", None))).startswith("float8")
+
+
+def _as_float16(array: Any) -> Any:
+    return array.half() if hasattr(array, "half") else array.astype("float16")
 
 
 def _library_of(array: Any) -> Any:

@@ -199,6 +199,11 @@ def test_flash_attention_takes_fp8_and_gives_bfloat16() -> None:
     assert torch.equal(flash_attn.flash_attn_func(q, k, v, **descales), wanted)
     assert torch.equal(flash_attn.flash_attn_with_kvcache(q, k, v, **descales), wanted)
 
+    caches = [torch.cat([x.float()[:, :147], x.float()[:, :3]], 1).to(E4M3) for x in (k, v)]
+    new = {"k": k[:, 147:], "v": v[:, 147:], "cache_seqlens": 147}
+    flash_attn.flash_attn_with_kvcache(q, *caches, **new, **descales)
+    assert all(torch.equal(x.float(), y.float()) for x, y in zip(caches, (k, v), strict=True))
+
     offsets = [placed(torch.tensor([0, rows, 2 * rows], dtype=torch.int32)) for rows in (70, 150)]
     tokens = (x.flatten(0, 1) for x in (q, k, v))
     out = flash_attn.flash_attn_varlen_func(*tokens, *offsets, 70, 150, **descales)
