@@ -6,8 +6,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cctype>
 #include <cerrno>
+#include <map>
 #include <vector>
 
 #include "counters.h"
@@ -23,6 +25,8 @@ const std::vector<std::string> kCommand = {
     "-nostdinc", "-nostdlib", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing",
     "-fno-math-errno", "-fno-stack-protector", "-fvisibility=hidden", "-fmax-errors=5",
     "-Wl,-z,defs",
+    // This pass costs more than a test's few launches gain from it.
+    "-fno-tree-fre",
     // A wgmma uses its registers until the wait, which may be in another scope.
     "-fstack-reuse=none",
     // Reports and abandoned threads unwind through the kernel.
@@ -75,6 +79,26 @@ std::string entry_points(const std::string& source) {
   return result;
 }
 
+using Headers = std::map<std::string, std::string_view>;
+
+/// Writes a file and those of `unwritten` that it includes, which are few of the library's.
+void write_with_includes(ScratchDirectory& directory, const std::filesystem::path& name,
+                         std::string_view contents, Headers& unwritten) {
+  directory.write(name, contents);
+  constexpr std::string_view kDirective = "#include ";
+  for (auto at = contents.find(kDirective); at != std::string_view::npos;
+       at = contents.find(kDirective, at + 1)) {
+    const std::size_t start = std::min(at + kDirective.size() + 1, contents.size());
+    const std::filesystem::path included =
+        contents.substr(start, contents.find_first_of("\">\n", start) - start);
+    for (const std::filesystem::path& path : {name.parent_path() / included, included}) {
+      if (const auto header = unwritten.extract(path.lexically_normal())) {
+        write_with_includes(directory, header.key(), header.mapped(), unwritten);
+      }
+    }
+  }
+}
+
 std::string this_library() {
   Dl_info info = {};
   if (dladdr(&kCommand, &info) == 0) fail("cannot find the emulator's own library");
@@ -107,14 +131,18 @@ bool succeeds(std::vector<std::string> command, const std::filesystem::path& log
 
 std::string compile(const Program& program) {
   ++counters.compilations;
-  ScratchDirectory directory;
+  Headers headers;
   for (const auto& [name, contents] : program.headers) {
-    if (!name.starts_with("tile/ptx/")) directory.write(name, contents);
+    if (!name.starts_with("tile/ptx/")) headers[name] = contents;
   }
   for (const runtime::EmbeddedFile& stand_in : runtime::embedded_files()) {
-    directory.write(stand_in.name, stand_in.text);
+    headers[stand_in.name] = stand_in.text;
   }
-  const auto source = directory.write("kernel.cpp", program.source + entry_points(program.source));
+  ScratchDirectory directory;
+  write_with_includes(directory, "prelude.h", headers.at("prelude.h"), headers);
+  write_with_includes(directory, "kernel.cpp", program.source + entry_points(program.source),
+                      headers);
+  const auto source = directory.path() / "kernel.cpp";
   const auto output = directory.path() / "kernel.so";
   const auto log = directory.path() / "log";
 
