@@ -131,6 +131,14 @@ class ScoresKernel {
       weigh(scores, policy, work, queries, panel);
       tile::convert<kStep>(held_[panel], scores);
     }
+    // This never runs. Without a use here, ptxas sinks the exponentials into dP's product and
+    // spills.
+    if (work.first_panel < 0) {
+#pragma unroll
+      for (const RoundedPanel& weights : held_) {
+        tile::store(tile::SharedTile<Element, 16, kStep>{shared_at(kOutboxAt)}, 0, weights);
+      }
+    }
 
     multiply<kConfig.v_size>(sums, queries.warp, kWeights);
 #pragma unroll

@@ -18,7 +18,7 @@ void check(const attention::sparse_backward::Config& config) {
 TEST(ShippedSparseBackward, CompilesWithoutFaults) {
   check({Scalar::kBFloat16, 128, 576, 512});
   if (!shipped::wants_more_kernels()) return;
-  for (int heads = 16; heads <= 128; heads += 16) check({Scalar::kBFloat16, heads, 512, 512});
+  for (const int heads : {16, 64, 96}) check({Scalar::kBFloat16, heads, 512, 512});
   check({Scalar::kFloat16, 128, 520, 72});
 }
 

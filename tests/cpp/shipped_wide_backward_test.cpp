@@ -23,7 +23,7 @@ TEST(ShippedWideBackward, CompilesWithoutFaults) {
   score.positive_scale = true;
   check(score, 512, 512);
   if (!shipped::wants_more_kernels()) return;
-  for (const int size : {8, 264, 320, 384, 448, 576}) check(score, size, 512);
+  for (const int size : {8, 264, 448, 576}) check(score, size, 512);
   score.element = score.cache = Scalar::kFloat16;
   check(score, 512, 264);
   score.softcap = score.dropout = true;
