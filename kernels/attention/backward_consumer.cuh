@@ -465,7 +465,6 @@ class BackwardConsumer {
   typename Shared::HeldRing::Position held_at_;
   /// This step's stage of both streamed tensors, and the previous step's.
   typename Shared::StreamRing::Position at_, previous_;
-  typename Shared::template Cursor<true> cursor_;
 
   Handover<kConfig> handover_;
   QuerySummer<kConfig> summer_{warp_};
@@ -482,6 +481,7 @@ class BackwardConsumer {
   tile::Accumulator<kConfig.v_size> second_ = {};
   /// False for a tile's first gradient products, which overwrite the sums.
   bool sums_started_ = false;
+  typename Shared::template Cursor<true> cursor_;
 };
 
 }  // namespace treadle::attention
