@@ -23,8 +23,8 @@ struct MaskDescription {
   /// int32 (B, H, Sq or 1, n): the starts and ends of each query's intervals of keys, which may
   /// overlap, be empty or overrun. If n is odd the first starts at 0, and only its end is given.
   std::optional<Tensor> intervals = {};
-  /// In place of intervals, int32 (B, H, Sq or 1, ceil(Skv / 32)). Key j is bit j % 32 of word j
-  /// / 32.
+  /// In place of intervals, int32 (B, H, Sq or 1, ceil(Skv / 32)) with a last stride of 1: a bit
+  /// for each key, the low bit first.
   std::optional<Tensor> bits = {};
 
   /// Multiples of 64.

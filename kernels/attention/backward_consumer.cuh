@@ -245,12 +245,14 @@ class BackwardConsumer {
   /// Ahead of the wait for the scores, since a plan's detail comes from global memory.
   [[nodiscard]] __forceinline__ auto find_planned_mask(int column, bool masked) const {
     if constexpr (kPlanned) {
-      using Mask = CellMask<kConfig.mask, kBlock, kByKeys>;
-      if (!masked) return Mask();
-      return Mask(parameters_.mask.detail, parameters_.order.band, work().visibility,
-                  thread_rows(work()),
-                  {cursor_.detail(Shared::cell_ring()),
-                   cursor_.seen_cells(Shared::cell_ring(), column, consumer_), column});
+      auto mask = blank_cell_mask<kConfig.mask, kBlock, kByKeys>();
+      if (masked) {
+        mask.find({parameters_.mask.detail, parameters_.order.band, work().visibility,
+                   work().unmasked[consumer_], cursor_.detail(Shared::cell_ring()),
+                   cursor_.seen_cells(Shared::cell_ring(), column, consumer_), column},
+                  thread_rows(work()));
+      }
+      return mask;
     } else {
       return false;
     }

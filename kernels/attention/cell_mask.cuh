@@ -1,70 +1,79 @@
 // Which of a thread's scores are visible under a mask plan and the band together.
 //
-// A plan's detail gives a query's bits for a run of keys. Lanes read different runs, and then trade
-// bits by shuffles. So the pass by keys needs no transposed detail.
+// A warp waits for this between its products and its softmax, so all its loads go out at once.
 #pragma once
 
+#include "attention/mask.cuh"
 #include "attention/mask_plan.h"
 #include "attention/score.cuh"
 #include "tile/tile.cuh"
 
 namespace treadle::attention {
 
-/// A block of scores in a plan.
+/// A block of scores in a plan. By keys, the band and the visibility are the mirrored ones.
 struct PlannedBlock {
-  DetailStart detail;
+  const MaskDetail& detail;
+  const Band& band;
+  Visibility visibility;
+  /// What all the consumer's rows see of the band.
+  ColumnRange unmasked;
+  DetailStart start;
   /// From `CellCursor::seen_cells`.
   u32 seen_cells;
   int first_column;
+
+  /// What the band and the map leave to a row. Queries past the length copy the last real one.
+  template <bool kByKeys>
+  [[nodiscard]] __forceinline__ ColumnRange allowed(int token) const {
+    const int row = tile::lesser(token, visibility.rows - 1);
+    const int end = kByKeys && row != token ? 0 : visibility.end(band, row);
+    return {tile::greater(visibility.begin(band, row), first_column + (seen_cells & 1 ? 0 : kCell)),
+            tile::lesser(end, first_column + (seen_cells & 2 ? 2 * kCell : kCell))};
+  }
+
+  [[nodiscard]] __forceinline__ const i32* row_of(int query) const {
+    return detail.row(start, tile::greater(query, 0));
+  }
+  [[nodiscard]] __forceinline__ const i32* last_real_row_of(int query) const {
+    return row_of(tile::lesser(query, visibility.rows - 1));
+  }
 };
 
-/// Rows are queries, or with `kByKeys` keys.
-template <MaskForm kForm, int kWidth, bool kByKeys>
-class CellMask {
- public:
-  CellMask() = default;
-
-  /// The whole warp calls it. By keys, the band and the visibility are the mirrored ones.
-  __forceinline__ CellMask(const MaskDetail& detail, const Band& band, const Visibility visibility,
-                           const ThreadRows& rows, const PlannedBlock& block) {
-    const int lane = tile::lane_index();
-    const auto bits_of = [&](int query, ColumnRange keys, int first_key, int cell) {
-      const u32 bits = bits_between(keys.begin, keys.end, first_key);
-      if (bits == 0 || (block.seen_cells >> cell & 1) == 0) return 0U;
-      return bits & detail.visible(kForm, detail.row(block.detail, query), first_key);
+/// By queries, with intervals. In either pass, with no detail.
+template <int kWidth, bool kIntervals, bool kByKeys>
+struct IntervalMask : RunMask<kWidth> {
+  __forceinline__ void find(const PlannedBlock& block, const ThreadRows& rows) {
+    const ColumnRange allowed[2] = {block.allowed<kByKeys>(rows.token[0]),
+                                    block.allowed<kByKeys>(rows.token[1])};
+    const auto add = [&](int half, ColumnRange keys) {
+      this->add_to_row(half, tile::greater(keys.begin, allowed[half].begin) - block.first_column,
+                       tile::clamp(keys.end, 0, allowed[half].end) - block.first_column);
     };
+    if constexpr (kIntervals) {
+      const i32* const ends[2] = {block.last_real_row_of(rows.token[0]),
+                                  block.last_real_row_of(rows.token[1])};
+#pragma unroll 1
+      for (int i = 0; i < block.detail.intervals(); ++i) {
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      if constexpr (kByKeys) {
-        // Each lane takes the warp's 16 keys, for two queries of the cell.
-        u32 own = 0;
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const int query = block.first_column + kCell * word + 2 * lane + i;
-          const int diagonal = query - visibility.diagonal;
-          const int end = query < visibility.columns ? visibility.rows : 0;
-          const ColumnRange keys = {diagonal - band.right,
-                                    tile::lesser(diagonal + band.left + 1, end)};
-          own |= (bits_of(query, keys, rows.token[0] & ~15, word) & 0xffff) << 16 * i;
-        }
-#pragma unroll
-        for (int eight = 0; eight < tile::lesser(kWidth, kCell) / 8; ++eight) {
-          const u32 bits = tile::shuffle(own, 4 * eight + lane % 4);
-          visible_[word] |= (bits >> lane / 4 & 0x01010101) << eight;
-        }
-      } else {
-        // Each lane of a quad takes 32 keys of the row. Rows past the length copy the last real
-        // one.
-        const int query = tile::lesser(rows.token[word], visibility.rows - 1);
-        const ColumnRange keys = {visibility.begin(band, query),
-                                  query < 0 ? 0 : visibility.end(band, query)};
-        const u32 own = bits_of(query, keys, block.first_column + lane % 4 * 32, lane % 4 / 2);
-#pragma unroll
-        for (int run = 0; run < tile::ceil_div(kWidth, 32); ++run) {
-          const u32 bits = tile::shuffle(own, lane / 4 * 4 + run);
-          visible_[word] |= (bits >> lane % 4 * 2 & 0x03030303) << 2 * run;
-        }
+        for (int half = 0; half < 2; ++half) add(half, block.detail.interval(ends[half], i));
       }
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) add(half, allowed[half]);
+    }
+  }
+};
+
+/// By queries with bits, or by keys with either detail. The bits stay near where they were read.
+template <int kWidth, MaskForm kForm, bool kByKeys>
+class BitMask {
+ public:
+  /// The whole warp calls it.
+  __forceinline__ void find(const PlannedBlock& block, const ThreadRows& rows) {
+    if constexpr (kByKeys) {
+      find_by_keys(block, rows.token[0] & ~15);
+    } else {
+      find_by_queries(block, rows);
     }
   }
 
@@ -90,7 +99,88 @@ class CellMask {
   /// One for each cell, or else for each of the thread's rows.
   static constexpr int kWords = kByKeys ? tile::ceil_div(kWidth, kCell) : 2;
 
-  u32 visible_[kWords] = {};
+  __forceinline__ void find_by_queries(const PlannedBlock& block, const ThreadRows& rows) {
+    constexpr int kRuns = tile::ceil_div(kWidth, 32);
+    constexpr u32 kBothCells = kWidth > kCell ? 3 : 1;
+    const int first = block.first_column;
+    const auto gather = [&](int half, auto bits_from) {
+      u32 own = 0;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        own |= (bits_from(first + 32 * run) >> tile::fragment_column() & 0x03030303) << 2 * run;
+      }
+      visible_[half] &= own;
+    };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const i32* const row = block.last_real_row_of(rows.token[half]);
+      visible_[half] = ~0U;
+      gather(half, [&](int key) { return block.detail.bits(row, key); });
+    }
+    if (first >= block.unmasked.begin && first + kWidth <= block.unmasked.end &&
+        (block.seen_cells & kBothCells) == kBothCells) {
+      return;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const ColumnRange keys = block.allowed<false>(rows.token[half]);
+      gather(half, [&](int key) { return bits_between(keys.begin, keys.end, key); });
+    }
+  }
+
+  /// Each lane reads the warp's 16 keys for two queries of each cell, and shuffles hand them round.
+  /// So the detail needs no transposed copy.
+  __forceinline__ void find_by_keys(const PlannedBlock& block, int first_key) {
+    const int lane = tile::lane_index();
+    const auto query = [&](int i) { return block.first_column + i / 2 * kCell + 2 * lane + i % 2; };
+    const i32* rows[2 * kWords];
+    u32 bits[2 * kWords] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kWords; ++i) {
+      rows[i] = block.row_of(query(i));
+      if constexpr (kForm == MaskForm::kBits) bits[i] = block.detail.bits(rows[i], first_key);
+    }
+#pragma unroll 1
+    for (int n = 0; kForm == MaskForm::kIntervals && n < block.detail.intervals(); ++n) {
+#pragma unroll
+      for (int i = 0; i < 2 * kWords; ++i) {
+        const ColumnRange keys = block.detail.interval(rows[i], n);
+        bits[i] |= bits_between(keys.begin, keys.end, first_key);
+      }
+    }
+    if (block.first_column < block.unmasked.begin ||
+        block.first_column + kWidth > block.unmasked.end) {
+#pragma unroll
+      for (int i = 0; i < 2 * kWords; ++i) {
+        const int diagonal = query(i) - block.visibility.diagonal;
+        const int end = query(i) < block.visibility.columns ? block.visibility.rows : 0;
+        bits[i] &= bits_between(diagonal - block.band.right,
+                                tile::lesser(diagonal + block.band.left + 1, end), first_key);
+      }
+    }
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const u32 pair = (bits[2 * word] & 0xffff) | bits[2 * word + 1] << 16;
+#pragma unroll
+      for (int eight = 0; eight < tile::lesser(kWidth, kCell) / 8; ++eight) {
+        const u32 theirs = tile::shuffle(pair, 4 * eight + lane % 4);
+        visible_[word] |= (theirs >> lane / 4 & 0x01010101) << eight;
+      }
+      if ((block.seen_cells >> word & 1) == 0) visible_[word] = 0;
+    }
+  }
+
+  u32 visible_[kWords];
 };
+
+/// A mask that hides everything, until `find` is called.
+template <MaskForm kForm, int kWidth, bool kByKeys>
+__forceinline__ auto blank_cell_mask() {
+  if constexpr (kForm == MaskForm::kCells || (kForm == MaskForm::kIntervals && !kByKeys)) {
+    return IntervalMask<kWidth, kForm == MaskForm::kIntervals, kByKeys>{};
+  } else {
+    return BitMask<kWidth, kForm, kByKeys>{};
+  }
+}
 
 }  // namespace treadle::attention

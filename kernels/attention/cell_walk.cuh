@@ -170,7 +170,7 @@ class CellCursor {
   /// True once in each tile: when it is time to claim the next. Each block takes `steps` steps.
   __forceinline__ bool nears_end(int column, int steps = 1) {
     const int blocks_after = later_ + tile::count_set_bits(visits_) - 1;
-    const bool now = !claimed_ && i64{blocks_after} * steps <= kClaimLead;
+    const bool now = !claimed_ && i64{blocks_after} * steps <= kLead;
     claimed_ = (claimed_ || now) && !is_last(column);
     return now;
   }
@@ -184,6 +184,9 @@ class CellCursor {
   }
 
  private:
+  /// The next tile's map is one more trip to memory.
+  static constexpr int kLead = kClaimLead + 2;
+
   /// The shuffle shows the compiler that branches on the value do not diverge.
   template <class T>
   static __forceinline__ T uniform(T value) {

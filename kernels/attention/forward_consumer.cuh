@@ -91,6 +91,22 @@ class Consumer {
     return cursor_.seen_cells(Shared::cell_ring(), key_, consumer_);
   }
 
+  template <int kWidth>
+  [[nodiscard]] __forceinline__ auto find_mask(bool masked) const {
+    const Band& band = parameters_.order.band;
+    if constexpr (kPlanned) {
+      auto mask = blank_cell_mask<kConfig.mask, kWidth, false>();
+      if (masked) {
+        mask.find({parameters_.mask.detail, band, work().visibility, share().unmasked,
+                   cursor_.detail(Shared::cell_ring()), seen_cells(), key_},
+                  thread_rows());
+      }
+      return mask;
+    } else {
+      return RunMask<kWidth>::template of_band<false>(band, work().visibility, thread_rows(), key_);
+    }
+  }
+
   __forceinline__ void start_tile() {
     Shared::work_ring().wait_full(work_at_);
     // The shuffles show the compiler that branches on these do not diverge.
@@ -149,6 +165,11 @@ class Consumer {
   /// A first step's P V is the previous tile's last, so it also writes that tile's O.
   template <int kWidth>
   __forceinline__ void edge_step(bool first, bool masked) {
+    // A plan's detail comes from global memory, which P V should not wait for. Three consumers
+    // have the registers to read it only ahead of the scores.
+    constexpr bool kMasksEarly = kPlanned && kConfig.consumers == 3;
+    decltype(find_mask<kWidth>(masked)) mask;
+    if constexpr (kMasksEarly) mask = find_mask<kWidth>(masked);
     Scores scores;
     issue_scores<kWidth>(scores);
     const Work& previous = Shared::work(previous_stage_);
@@ -157,7 +178,9 @@ class Consumer {
       writer.finish(softmax_);
       softmax_ = {};
     }
-    const auto mask = issue_values_and_find_mask<kWidth>(masked);
+    if constexpr (!kPlanned) mask = find_mask<kWidth>(masked);
+    issue_values();
+    if constexpr (kPlanned && !kMasksEarly) mask = find_mask<kWidth>(masked);
     tile::wgmma_wait<1>();
     start_softmax<kWidth>(scores, [&] {
       if (masked) mask.apply(scores, hidden_score<kConfig.score>());
@@ -237,24 +260,6 @@ class Consumer {
     tile::wgmma_wait<0>();
     tile::pin(output_);
     release_in_cluster(Shared::v_ring().empty(kv_at_));
-  }
-
-  /// A plan's detail comes from global memory, which P V should not wait for.
-  template <int kWidth>
-  [[nodiscard]] __forceinline__ auto issue_values_and_find_mask(bool masked) {
-    const Band& band = parameters_.order.band;
-    if constexpr (kPlanned) {
-      using Mask = CellMask<kConfig.mask, kWidth, false>;
-      issue_values();
-      if (!masked) return Mask();
-      return Mask(parameters_.mask.detail, band, work().visibility, thread_rows(),
-                  {cursor_.detail(Shared::cell_ring()), seen_cells(), key_});
-    } else {
-      const auto mask =
-          RunMask<kWidth>::template of_band<false>(band, work().visibility, thread_rows(), key_);
-      issue_values();
-      return mask;
-    }
   }
 
   /// The part that leaves P's registers alone, and so can run under P V.

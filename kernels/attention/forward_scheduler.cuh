@@ -102,12 +102,7 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
       if constexpr (!kConfig.planned()) tile::mbarrier_arrive(Shared::work_ring().full(work_at));
     }
     tile::sync_warp();
-    [[maybe_unused]] auto walk = walk_of<kConfig>(parameters.mask, work);
-    if constexpr (kConfig.planned()) {
-      walk.announce(Shared::work_ring().full(work_at), work.key_end);
-      walk.send(Shared::cell_ring(), cells_at, walk.kEarlyWords);
-    }
-    if (next.finished) return;
+    if (!kConfig.planned() && next.finished) return;
 
     const i64 q_start =
         kConfig.columns(next.sequence.q_start + work.first_head * parameters.q.head_stride);
@@ -115,14 +110,21 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
       return tile::row_box(parameters.q.window, q_start, work.shares[consumer].first_token,
                            next.sequence.q_length);
     };
-    // A single stage frees up only a step before it is needed: too late for a trip to DRAM.
-    if constexpr (kConfig.q_stages == 1 && !kConfig.q_in_registers) {
+    // A single stage frees up only a step before it is needed: too late for a trip to DRAM. A
+    // plan's walk also comes first.
+    if constexpr (kConfig.planned() || (kConfig.q_stages == 1 && !kConfig.q_in_registers)) {
       for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
-        if (!tile::elect_one()) continue;
+        if ((kConfig.planned() && next.finished) || !tile::elect_one()) continue;
         tile::for_each_panel(q_box(consumer), Shared::q(0, 0), [&](const auto& at, u32 /*to*/) {
           tile::tma_prefetch(parameters.q_map, at);
         });
       }
+    }
+    [[maybe_unused]] auto walk = walk_of<kConfig>(parameters.mask, work);
+    if constexpr (kConfig.planned()) {
+      walk.announce(Shared::work_ring().full(work_at), work.key_end);
+      walk.send(Shared::cell_ring(), cells_at, walk.kEarlyWords);
+      if (next.finished) return;
     }
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       Shared::q_ring(consumer).sleep_until_empty(q_at);

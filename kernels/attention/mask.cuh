@@ -22,6 +22,14 @@ class RunMask {
     }
   }
 
+  /// The same, beside what the row sees already.
+  __forceinline__ void add_to_row(int half, int begin, int end) {
+    RunMask run;
+    run.set_row(half, begin, end);
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) visible_[half][word] |= run.visible_[half][word];
+  }
+
   /// The band, for a block that starts at `first_column`. Rows past the length copy the last real
   /// one, whose bias they read, unless they are to see nothing.
   template <bool kHidePadding>

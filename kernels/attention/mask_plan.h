@@ -81,7 +81,8 @@ struct DetailStart {
 /// int32 items for each query: the ends of its intervals, or its bits.
 struct MaskDetail {
   const i32* data;
-  i64 batch_stride, head_stride, row_stride, item_stride;
+  i64 batch_stride, head_stride;
+  u32 row_stride, item_stride;
   /// There are no items if there are no rows.
   i32 last_row, items;
   bool packed;
@@ -91,28 +92,23 @@ struct MaskDetail {
   }
 
   [[nodiscard]] const i32* row(DetailStart start, i32 query) const {
-    return data + start.element + tile::lesser(start.row + query, last_row) * row_stride;
+    const u32 index = tile::lesser(start.row + query, last_row);
+    return data + start.element + tile::u64{index} * row_stride;
   }
+
+  [[nodiscard]] i32 intervals() const { return (items + 1) >> 1; }
 
   /// With an odd number of ends, the first interval starts at 0.
-  template <class Visit>
-  void for_each_interval(const i32* row, Visit visit) const {
-#pragma unroll 1
-    for (i32 i = 1 - items % 2; i < items; i += 2) {
-      visit(ColumnRange{i > 0 ? row[(i - 1) * item_stride] : 0, row[i * item_stride]});
-    }
+  [[nodiscard]] ColumnRange interval(const i32* row, i32 index) const {
+    const u32 end = 2 * index + 1 - (items & 1);
+    const i32* const at = row + tile::u64{end} * item_stride;
+    return {end > 0 ? *(at - item_stride) : 0, *at};
   }
 
-  /// Bit i is set if the row sees key `first` + i, up to the next multiple of 32 keys.
-  [[nodiscard]] u32 visible(MaskForm form, const i32* row, i32 first) const {
-    if (form == MaskForm::kBits) {
-      return first / 32 < items ? static_cast<u32>(row[first / 32 * item_stride]) >> first % 32 : 0;
-    }
-    if (form != MaskForm::kIntervals) return ~0U;
-    u32 bits = 0;
-    for_each_interval(row,
-                      [&](ColumnRange keys) { bits |= bits_between(keys.begin, keys.end, first); });
-    return bits;
+  /// Bit i is that of key `first` + i, up to the next multiple of 32 keys. The words are adjacent.
+  [[nodiscard]] u32 bits(const i32* row, u32 first) const {
+    return static_cast<i32>(first / 32) < items ? static_cast<u32>(row[first / 32]) >> first % 32
+                                                : 0;
   }
 };
 

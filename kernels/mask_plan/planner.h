@@ -1,6 +1,6 @@
 // Fills in the maps of a mask plan, a word at a time. Shared by the host and the device.
 //
-// 32 lanes each look at a share of a word's cells, and their findings are joined.
+// One lane may look at all of a word, or 32 at a share each, whose findings are then joined.
 #pragma once
 
 #include "attention/mask_plan.h"
@@ -53,6 +53,11 @@ struct Finding {
   [[nodiscard]] CellWord word() const { return {listed & any, listed & any & all}; }
 };
 
+/// The items from `first` on, `step` apart.
+struct Share {
+  i32 first, step;
+};
+
 /// Of a word. `row` counts from the start of the sequence.
 struct Place {
   i32 batch, head, row, word;
@@ -75,6 +80,8 @@ struct PlannerParameters {
   CellMap map;
   tile::Divisor heads, rows, row_words;
   i32 words;
+  /// A thread has a word to itself.
+  bool by_threads;
 
   [[nodiscard]] Place place_of(i32 index) const {
     const i32 line = row_words.divide(index);
@@ -95,70 +102,86 @@ struct PlannerParameters {
     return at;
   }
 
-  [[nodiscard]] Finding look(const Place& at, i32 lane) const {
+  [[nodiscard]] Finding look(const Place& at, Share share) const {
     if (at.row < 0) return {};
     const i32 real_rows = (transposes ? keys : queries).length(at.batch) - at.row * kCell;
     const i32 columns = (transposes ? queries : keys).length(at.batch);
     const u32 real_cells = CellWord::of({0, columns}, at.word).any;
     if (real_rows <= 0 || real_cells == 0) return {};
     Finding found =
-        transposes ? transposed(at, lane) : of_detail(at, tile::lesser(real_rows, kCell), lane);
-    found.listed = real_cells & (transposes ? ~0U : listed(at, lane));
+        transposes ? transposed(at, share) : of_detail(at, tile::lesser(real_rows, kCell), share);
+    found.listed = real_cells & (transposes ? ~0U : listed(at, share));
     return found;
   }
 
  private:
-  [[nodiscard]] Finding transposed(const Place& at, i32 lane) const {
-    const CellWord cells = by_queries.of(at.batch, at.head, queries.start(at.batch))
-                               .at(32 * at.word + lane, at.row / 32);
-    return {0, (cells.any >> at.row % 32 & 1) << lane, ~((~cells.all >> at.row % 32 & 1) << lane)};
+  static Finding of_cell(i32 cell, bool any, bool all) {
+    return {0, any ? 1U << cell : 0, all ? ~0U : ~(1U << cell)};
   }
 
-  [[nodiscard]] Finding of_detail(const Place& at, i32 real_rows, i32 lane) const {
+  [[nodiscard]] Finding transposed(const Place& at, Share share) const {
+    const attention::CellRows source = by_queries.of(at.batch, at.head, queries.start(at.batch));
+    const u32 bit = 1U << at.row % 32;
+    Finding found;
+#pragma unroll 8
+    for (i32 cell = share.first; cell < 32; cell += share.step) {
+      const CellWord cells = source.at(32 * at.word + cell, at.row / 32);
+      found.join(of_cell(cell, (cells.any & bit) != 0, (cells.all & bit) != 0));
+    }
+    return found;
+  }
+
+  [[nodiscard]] Finding of_detail(const Place& at, i32 real_rows, Share share) const {
     if (form == MaskForm::kCells) return {0, ~0U, ~0U};
     const attention::DetailStart start = detail.start(at.batch, at.head, queries.start(at.batch));
     const i32 distinct_rows = detail.row_stride == 0 ? 1 : real_rows;
     Finding found;
     if (form == MaskForm::kIntervals) {
-      for (i32 i = lane; i < distinct_rows; i += 32) {
+      for (i32 i = share.first; i < distinct_rows; i += share.step) {
+        const i32* const row = detail.row(start, at.row * kCell + i);
         CellWord cells = {};
-        detail.for_each_interval(detail.row(start, at.row * kCell + i), [&](auto interval) {
-          const CellWord own = CellWord::of(interval, at.word);
+        for (i32 n = 0; n < detail.intervals(); ++n) {
+          const CellWord own = CellWord::of(detail.interval(row, n), at.word);
           cells = {cells.any | own.any, cells.all | own.all};
-        });
+        }
         found.join({0, cells.any, cells.all});
       }
       return found;
     }
-    const i32 first_key = (32 * at.word + lane) * kCell;
+    for (i32 cell = share.first; cell < 32; cell += share.step) {
+      const i32 first_key = (32 * at.word + cell) * kCell;
 #pragma unroll 8
-    for (i32 i = 0; i < distinct_rows; ++i) {
-      const i32* const row = detail.row(start, at.row * kCell + i);
-      const u32 low = detail.visible(MaskForm::kBits, row, first_key);
-      const u32 high = detail.visible(MaskForm::kBits, row, first_key + 32);
-      found.join(
-          {0, (low | high) != 0 ? 1U << lane : 0, (low & high) == ~0U ? ~0U : ~(1U << lane)});
+      for (i32 i = 0; i < distinct_rows; ++i) {
+        const i32* const row = detail.row(start, at.row * kCell + i);
+        const u32 low = detail.bits(row, first_key);
+        const u32 high = detail.bits(row, first_key + 32);
+        found.join(of_cell(cell, (low | high) != 0, (low & high) == ~0U));
+      }
     }
     return found;
   }
 
-  [[nodiscard]] u32 listed(const Place& at, i32 lane) const {
+  [[nodiscard]] u32 listed(const Place& at, Share share) const {
     if (block_form == BlockForm::kNone) return ~0U;
     const i32 row = query_block.divide(at.row);
     const i64 start = blocks.start(at.batch, at.head, row);
+    u32 cells = 0;
     if (block_form == BlockForm::kBits) {
-      const i32 block = key_block.divide(32 * at.word + lane);
-      if (block / 8 >= blocks.items) return 0;
       const auto* const bytes = static_cast<const tile::u8*>(blocks.values.data);
-      return (bytes[start + block / 8 * blocks.item_stride] >> block % 8 & 1U) << lane;
+      for (i32 cell = share.first; cell < 32; cell += share.step) {
+        const i32 block = key_block.divide(32 * at.word + cell);
+        if (block / 8 >= blocks.items) break;
+        cells |= (bytes[start + block / 8 * blocks.item_stride] >> block % 8 & 1U) << cell;
+      }
+      return cells;
     }
     i64 count = blocks.items;
     if (counts.values.data != nullptr) {
       count = tile::lesser(count, counts.values.at(counts.start(at.batch, at.head, row)));
     }
     const i32 last_block = key_block.divide(keys.extent / kCell);
-    u32 cells = 0;
-    for (i32 slot = lane; slot < count; slot += 32) {
+#pragma unroll 4
+    for (i32 slot = share.first; slot < count; slot += share.step) {
       const i64 block = blocks.values.at(start + slot * blocks.item_stride);
       if (block < 0 || block > last_block) continue;
       const i32 first = static_cast<i32>(block) * key_block.value;

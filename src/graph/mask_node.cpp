@@ -54,7 +54,14 @@ void resolve_detail(TensorTable& tensors, const MaskPlan& plan, std::optional<in
                                       : argument_of(tensors, *plan.intervals, kIntervals);
   operands.has_bits = plan.bits.has_value();
   operands.detail = rows_operand(argument, DataType::kInt32, operands.packed_queries);
-  if (const int64_t own = operands.detail->dims[2]; rows && own != 1 && own < *rows) {
+  const auto& [id, type, dims, strides] = *operands.detail;
+  const bool has_gaps =
+      plan.bits && dims[3] > 1 && strides[3] != 1 && std::ranges::count(dims, 0) == 0;
+  if (std::max(strides[2], strides[3]) > UINT32_MAX || has_gaps) {
+    refuse(argument.label, " has strides ", argument.spec.strides,
+           "; the last two must be below 2^32, and for bits the last must be 1");
+  }
+  if (const int64_t own = dims[2]; rows && own != 1 && own < *rows) {
     refuse(argument.label, " has ", own, " rows; it needs one for each of ", *rows,
            " queries, or one for all");
   }

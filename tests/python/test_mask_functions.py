@@ -84,7 +84,14 @@ def test_the_gpu_plans_as_the_cpu_does(monkeypatch: pytest.MonkeyPatch) -> None:
     interval_mask(PACKED, heads=2)
     speckled_mask(replace(BASE, skv=2100), batch=2)
     block_mask(BASE, (64, 128), filled=True)
-    assert compared == ["cuda"] * 3
+    # Enough words for each to get a thread.
+    MaskPlan.from_blocks(
+        torch.randint(40, (1, 400, 41, 3), generator=torch.Generator().manual_seed(0)),
+        2600,
+        2600,
+        block_size=64,
+    )
+    assert compared == ["cuda"] * 4
 
 
 def prefix_or_window(prefixes: Tensor) -> Callable[..., Tensor]:

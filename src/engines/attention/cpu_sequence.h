@@ -170,6 +170,18 @@ class SequenceView {
     return call_.mask.cells.of(sequence_.batch, call_.mask.query_heads.divide(head), first_query_);
   }
 
+  /// A bit for each of the 32 keys from `first`, by a row of the plan's detail.
+  [[nodiscard]] attention::u32 visible_run(const int* row, int first) const {
+    const attention::MaskDetail& detail = call_.mask.detail;
+    if (call_.mask_form == attention::MaskForm::kBits) return detail.bits(row, first);
+    attention::u32 bits = call_.mask_form == attention::MaskForm::kCells ? ~0U : 0;
+    for (int i = 0; i < detail.intervals(); ++i) {
+      const attention::ColumnRange keys = detail.interval(row, i);
+      bits |= attention::bits_between(keys.begin, keys.end, first);
+    }
+    return bits;
+  }
+
   void apply_plan(ScoreRow<T> scores, int first_key, const Query<T>& query) const {
     const attention::MaskDetail& detail = call_.mask.detail;
     const attention::CellWord cells =
@@ -182,9 +194,7 @@ class SequenceView {
       const attention::u32 cell = 1U << run / attention::kCell % 32;
       if ((cells.any & cells.all & cell) != 0) continue;
       const attention::u32 visible =
-          (cells.any & cell) == 0
-              ? 0
-              : detail.visible(call_.mask_form, detail.row(start, query.token), run);
+          (cells.any & cell) == 0 ? 0 : visible_run(detail.row(start, query.token), run);
       for (int key = std::max(run, first_key); key < std::min(run + 32, end); ++key) {
         if ((visible >> (key - run) & 1) == 0) scores.scores[key - first_key] = -kInfinity<T>;
       }

@@ -81,8 +81,6 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
         tile::round_up(tile::ceil_div(keys, tile::ceil_div(keys, config.key_block)), 16);
   }
   config.overlap = config.consumers == 3 ? 32 : 16;
-  // With no maximum to take, there is time for all.
-  if (config.score.silu) config.overlap = config.key_block / 2;
   const bool narrows = !one_block && config.score.bias == Scalar::kNone &&
                        (config.score.function.tensor_axes & 8) == 0 &&
                        (!config.planned() || config.key_block > attention::kCell);
@@ -91,7 +89,7 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
   // Both save power, which is what bounds long sequences.
   const bool long_rows = span == 0 && !config.device_lengths && config.consumers == 2;
   config.multicast = long_rows;
-  if (long_rows || has_blocks) try_to([](ForwardConfig& c) { c.q_in_registers = true; });
+  if (long_rows || config.planned()) try_to([](ForwardConfig& c) { c.q_in_registers = true; });
 
   // What is left of shared memory, in order of use.
   if (has_blocks) try_to([](ForwardConfig& c) { c.kv_stages = 3; });

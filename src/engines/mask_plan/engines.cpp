@@ -22,6 +22,8 @@ using graph::MaskOperands;
 using graph::MaskProblem;
 using mask_plan::PlannerParameters;
 
+constexpr int kWordsForThreads = 1 << 15;
+
 attention::CellMap cell_map(const graph::Operand& map, bool packed, const Execution& execution) {
   return {static_cast<attention::CellWord*>(execution.addresses[map.id]),
           map.strides[0] / 2,
@@ -37,8 +39,8 @@ attention::MaskDetail detail_of(const MaskOperands& plan, const Execution& execu
   return {static_cast<const int*>(execution.addresses[id]),
           strides[0],
           strides[1],
-          strides[2],
-          strides[3],
+          static_cast<unsigned>(strides[2]),
+          static_cast<unsigned>(strides[3]),
           std::max(static_cast<int>(dims[2]) - 1, 0),
           dims[2] > 0 ? static_cast<int>(dims[3]) : 0,
           plan.packed_queries};
@@ -107,18 +109,20 @@ class MaskPlanner final : public Executable {
     if (std::ranges::count(dims, 0) > 0) return;
     p.words = static_cast<int>(dims[0] * dims[1] * dims[2] * dims[3] / 2);
     if (kernel_ != nullptr) {
-      const auto blocks =
-          tile::ceil_div<tile::i64>(p.words, rowwise::kBlockThreads / rowwise::kWarpThreads);
-      kernel_->launch({.blocks = static_cast<unsigned>(std::min<tile::i64>(blocks, 1 << 13)),
-                       .threads = rowwise::kBlockThreads},
-                      &p, execution.stream);
+      // Threads need enough words to fill the GPU, and would read the rows of bits far apart.
+      const bool reads_bits =
+          !p.transposes && p.form == attention::MaskForm::kBits && p.detail.row_stride != 0;
+      p.by_threads = p.words >= kWordsForThreads && !reads_bits;
+      const int block_words = rowwise::kBlockThreads / (p.by_threads ? 1 : rowwise::kWarpThreads);
+      kernel_->launch(
+          {.blocks = static_cast<unsigned>(tile::ceil_div<tile::i64>(p.words, block_words)),
+           .threads = rowwise::kBlockThreads},
+          &p, execution.stream);
       return;
     }
     cpu::parallel_for(p.words, threads_, [&p](std::int64_t index, int /*worker*/) {
       const mask_plan::Place at = p.place_of(static_cast<int>(index));
-      mask_plan::Finding found;
-      for (int lane = 0; lane < rowwise::kWarpThreads; ++lane) found.join(p.look(at, lane));
-      *at.result = found.word();
+      *at.result = p.look(at, {0, 1}).word();
     });
   }
 
