@@ -157,7 +157,8 @@ def test_nonsense_in_a_plan_reaches_nothing_outside_it() -> None:
 
 @pytest.mark.parametrize("case", [BASE, PACKED], ids=["dense", "packed"])
 def test_an_fp8_q_is_converted(case: Case) -> None:
-    arguments, mask = as_float8(case).arguments(), interval_mask(case)
+    # Without descales the conversion is exact.
+    arguments, mask = as_float8(case, descales=None).arguments(), interval_mask(case)
     out, _ = run_float8(arguments | {"mask": mask.plan}, CONVERTED)
     wanted = expected(mask.as_bias(widened(arguments)))
     assert_output_matches(arguments, out, Bounded(wanted.out, wanted.out_bound), "")
