@@ -28,7 +28,7 @@ from treadle.bench import (
     selection,
     timing,
 )
-from treadle.bench.attention import activations, cache, decode, peers, speed, training
+from treadle.bench.attention import activations, cache, decode, masked, peers, speed, training
 from treadle.bench.attention.cache_work import CacheWork
 from treadle.bench.attention.work import Work
 from treadle.bench.contest import compare_norms, compare_outputs, time_contenders
@@ -570,3 +570,33 @@ def test_selection_work_agrees_with_its_reference(work: selection.Work) -> None:
     selection.fill(result, work, None, BRIEF, "cpu", 0)
     assert result.error is None and "the reference" in result.differences
     assert result.flops or result.bytes
+
+
+SMALL_DOCUMENTS = Work(1, 200, 2, 2, 16, causal=True, documents=(130, 1, 69))
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        masked.Blocks(Work(1, 300, 2, 2, 16, backward=True), 64, 0.4),
+        masked.Hstu(replace(SMALL_DOCUMENTS, backward=True)),
+        masked.Hstu(SMALL_DOCUMENTS, one_query=True),
+    ],
+    ids=lambda case: case.name,
+)
+def test_sparse_and_hstu_work_agrees_with_pytorch(case: masked.Blocks | masked.Hstu) -> None:
+    result = Result(case.name)
+    masked.time_and_check(result, case, BRIEF, "cpu", 0)
+    assert result.error is None and "the reference" in result.differences
+    assert masked.random_cases(3) == masked.random_cases(3) != masked.random_cases(4)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "work", [SMALL_DOCUMENTS, Work(2, 130, 2, 1, 16, causal=True, backward=True)]
+)
+def test_a_plan_says_what_the_built_in_masks_say(work: Work) -> None:
+    result, inputs = Result(work.name), work.inputs("cpu", 0)
+    time_contenders(result, masked.plan_entries(work, inputs, [], True), BRIEF, "cpu")
+    assert result.error is None and masked.BUILT_IN in result.differences

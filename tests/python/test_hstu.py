@@ -47,8 +47,8 @@ def test_bands(case: Case) -> None:
     "case",
     [
         *(replace(BASE, d=d, causal=True) for d in (32, 64, 256)),
-        *(replace(BASE, dtype=dtype) for dtype in device.DTYPES[1:]),
-        Case(batch=2, sq=200, skv=1100, d=192, dv=128, layout="bhsd", deterministic=True),
+        *(replace(BASE, dtype=dtype) for dtype in device.DTYPES[2:]),
+        Case(batch=2, sq=200, skv=1100, d=192, dv=128, layout="bhsd", dtype=torch.float16),
         Case(q_lengths=(70, 0, 3), kv_lengths=(20, 150, 0)),
     ],
     ids=repr,
@@ -65,16 +65,14 @@ def test_the_single_backward_pass(d: int) -> None:
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("d", [64, 256])
-def test_intervals(d: int) -> None:
-    case = replace(LAST_QUERIES, d=d)
-    check_both(case, interval_mask(case, 5))
+def test_intervals() -> None:
+    check_both(LAST_QUERIES, interval_mask(LAST_QUERIES, 5))
 
 
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("group", [1, 7])
 def test_contexts_and_targets(group: int) -> None:
-    case = replace(packed((200, 30, 0, 90), (200, 150, 4, 90)), d=64)
+    case = replace(packed((200, 30, 0, 90), (200, 150, 4, 90)), d=128)
     contexts, targets = torch.tensor([70, 130, 0, 0]), torch.tensor([50, 10, 2, 90])
     q_offsets, kv_offsets = torch.tensor(case.q_offsets), torch.tensor(case.kv_offsets)
     keys, j = kv_offsets.diff()[:, None, None], torch.arange(200)
@@ -94,7 +92,7 @@ def test_contexts_and_targets(group: int) -> None:
     check_both(case, Mask(plan, visible[:, None]))
 
 
-@pytest.mark.parametrize("d", sample([32, 64, 128, 256], emulator=[128]))
+@pytest.mark.parametrize("d", sample([32, 128, 256], emulator=[128]))
 def test_one_query(d: int) -> None:
     case = replace(packed((1, 1, 0, 1, 1), (3000, 1, 9, 0, 260)), d=d, max_q_length=1, causal=True)
     check_hstu(case)

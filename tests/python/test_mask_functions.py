@@ -16,6 +16,7 @@ from harness import device, emulator, hstu
 from harness.autograd import check_autograd, leaves
 from harness.case import Case, packed
 from harness.check import assert_matches
+from harness.float8 import as_float8
 from harness.masks import (
     Mask,
     block_mask,
@@ -323,7 +324,11 @@ def test_bad_input(call: Callable[[], object], message: str) -> None:
 
 @pytest.mark.devices("emulator", "cuda")
 def test_kernels_without_plans_decline_them() -> None:
-    for case, engine in ((replace(BASE, sq=2), "sm90_decode"), (replace(BASE, d=512), None)):
+    for case, engine in (
+        (replace(BASE, sq=2), "sm90_decode"),
+        (replace(BASE, d=512), None),
+        (as_float8(BASE), "sm90_fp8"),
+    ):
         arguments = case.arguments() | {"engine": engine}
         with pytest.raises(UnsupportedError, match="there is a mask plan"):
             hstu.call(treadle.attention, arguments | {"mask": interval_mask(case).plan})

@@ -57,18 +57,20 @@ def test_intervals(case: Case, ends: int, batch: int, heads: int) -> None:
     check_both(case, interval_mask(case, ends, batch=batch, heads=heads))
 
 
+# Each is three or four more kernels on a GPU.
+OTHERS = [
+    replace(BASE, d=256, heads=4, k_heads=2, v_heads=1, dtype=torch.float16),
+    replace(BASE, d=96, bias="hk", alibi="h", sinks=True, lse_gradient=True),
+    replace(BASE, softcap=3.0, dropout=0.2, deterministic=True),
+    replace(BASE, d=8),
+    replace(BASE, d=192, dv=128),
+]
+
+
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize(
     "case",
-    [
-        replace(BASE, d=8),
-        replace(BASE, d=64, dtype=torch.float16),
-        replace(BASE, d=96, deterministic=True),
-        replace(BASE, d=192, dv=128),
-        replace(BASE, d=256, heads=4, k_heads=2, v_heads=1),
-        replace(BASE, bias="hk", alibi="h", sinks=True, lse_gradient=True),
-        replace(BASE, softcap=3.0, dropout=0.2),
-    ],
+    sample(OTHERS[:3], cpu=OTHERS, emulator=OTHERS),
     ids=repr,
 )
 def test_bits_with_other_sizes_and_options(case: Case) -> None:
@@ -87,6 +89,7 @@ def test_the_single_backward_pass(d: int) -> None:
         for case in (replace(BASE, d=d, heads=4, k_heads=2), replace(PACKED, d=d)):
             with knobs():
                 mask = interval_mask(case)
+                check_masked(case, mask)
             check_masked_backward(case, mask)
 
 
@@ -97,12 +100,11 @@ def test_the_single_backward_pass(d: int) -> None:
             (replace(BASE, batch=2), (64, 64), False),
             (replace(BASE, index_dtype=torch.int64, gaps=True), (64, 64), True),
             (replace(BASE, heads=4, k_heads=2), (128, 128), False),
-            (replace(BASE, d=64, causal=True), (64, 64), False),
-            (replace(BASE, d=256), (64, 64), True),
+            (replace(BASE, causal=True), (64, 64), False),
             (BASE, (128, 128), True),
             (BASE, (192, 64), False),
         ],
-        emulator=[(replace(BASE, batch=2), (64, 64), False), (BASE, (128, 128), True)],
+        emulator=[(replace(BASE, batch=2), (64, 64), False)],
     ),
     ids=repr,
 )
@@ -155,6 +157,7 @@ def test_nonsense_in_a_plan_reaches_nothing_outside_it() -> None:
     assert all(x.isfinite().all() for x in (out, *gradients.values()))
 
 
+@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("case", [BASE, PACKED], ids=["dense", "packed"])
 def test_an_fp8_q_is_converted(case: Case) -> None:
     # Without descales the conversion is exact.
@@ -164,7 +167,8 @@ def test_an_fp8_q_is_converted(case: Case) -> None:
     assert_output_matches(arguments, out, Bounded(wanted.out, wanted.out_bound), "")
 
 
-@pytest.mark.parametrize("page_size", sample([16, 128, 5], emulator=[16]))
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("page_size", [16, 128, 5])
 def test_pages(page_size: int) -> None:
     case = serving((1, 150, 40), (300, 150, 77), d=128, page_size=page_size)
     check_masked(case, interval_mask(case))

@@ -15,7 +15,7 @@ from treadle import MaskPlan
 from treadle.bench import floor
 from treadle.bench.attention import peers, speed, training
 from treadle.bench.attention.work import Inputs, Work
-from treadle.bench.contest import named, relative_error, time_contenders
+from treadle.bench.contest import OUTPUT, Entries, named, relative_error, time_contenders
 from treadle.bench.results import TREADLE, Result, Row
 from treadle.bench.timing import Call, Schedule
 
@@ -43,14 +43,20 @@ def as_plan(work: Work, inputs: Inputs) -> Call:
     return step(lambda q, k, v: treadle.attention(q[None], k[None], v[None], mask=plan)[0], rows)
 
 
+def plan_entries(
+    work: Work, inputs: Inputs, named_peers: Sequence[str] | None, with_built_in: bool
+) -> Entries:
+    entries = peers.entries(inputs, named_peers, [])
+    built_in = {BUILT_IN: entries[TREADLE]} if with_built_in else {}
+    return {**entries, **built_in, TREADLE: partial(as_plan, work, inputs)}
+
+
 def _plan_row(work: Work, args: argparse.Namespace, recorded: dict[str, float]) -> Row:
     def fill(result: Result) -> None:
         inputs = work.inputs("cuda", args.seed)
         result.flops, result.recorded = work.flops, recorded if speed.records_apply() else {}
-        entries = dict(peers.entries(inputs, args.peers, []))
         # With documents the peer is FlexAttention, and otherwise Treadle's own causal mask.
-        entries |= {} if recorded else {BUILT_IN: entries[TREADLE]}
-        entries[TREADLE] = partial(as_plan, work, inputs)
+        entries = plan_entries(work, inputs, args.peers, not recorded)
         reference = step(treadle.attention, inputs)
         time_contenders(result, entries, Schedule(args.rounds), "cuda", reference=reference)
 
@@ -163,6 +169,19 @@ class Hstu:
         return torch.einsum("hij,jhd->ihd", weights, v) / float(inputs["divisor"])
 
 
+def time_and_check(
+    result: Result, case: Blocks | Hstu, schedule: Schedule, device: str, seed: int
+) -> None:
+    """No peer runs, and a whole reference would not fit, so the first rows are checked."""
+    call = case.call(device, seed)
+    time_contenders(result, {TREADLE: lambda: call}, schedule, device)
+    wanted = case.first_rows(device, seed)
+    out = named(call())[OUTPUT][tuple(map(slice, wanted.shape))]
+    error = result.differences["the reference"] = relative_error(out, wanted)
+    if not error <= 2 * torch.finfo(out.dtype).eps:
+        result.error = f"the first rows differ from PyTorch's by {error:.1e} in the L2 norm"
+
+
 def _row(case: Blocks | Hstu, args: argparse.Namespace, published: float | None = None) -> Row:
     """`published` is a peer's TFLOPS."""
 
@@ -174,12 +193,7 @@ def _row(case: Blocks | Hstu, args: argparse.Namespace, published: float | None 
             result.flops = case.flops
         if published and speed.records_apply():
             result.recorded = {"published": case.flops / published / 1e6}
-        call = case.call("cuda", args.seed)
-        time_contenders(result, {TREADLE: lambda: call}, Schedule(args.rounds), "cuda")
-        wanted = case.first_rows("cuda", args.seed)
-        out = next(iter(named(call()).values()))[tuple(map(slice, wanted.shape))]
-        if not (error := relative_error(out, wanted)) <= 2 * torch.finfo(out.dtype).eps:
-            result.error = f"the first rows differ from PyTorch's by {error:.1e} in the L2 norm"
+        time_and_check(result, case, Schedule(args.rounds), "cuda", args.seed)
 
     return Row(case.name, fill, lambda: case.call("cuda", 0)())
 
