@@ -148,8 +148,9 @@ class Consumer {
   template <int kWidth>
   __forceinline__ void run_edge_step(bool first) {
     if constexpr (kWidth >= kBlock) {
-      // The widest heads with a bias spill if the two kinds of step share their code.
-      constexpr bool kApart = kConfig.v_size > 192 && kConfig.score.bias != Scalar::kNone;
+      // The widest heads with a bias or a plan spill if the two kinds of step share their code.
+      constexpr bool kApart =
+          kConfig.v_size > 192 && (kConfig.score.bias != Scalar::kNone || kPlanned);
       if (kApart && !first) {
         edge_step<kBlock>(false, true);
       } else {
