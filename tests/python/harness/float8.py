@@ -2,6 +2,8 @@
 
 Descales have four significant bits, as FP8 values have at most, so their products are exact in
 bfloat16. The bounds of that type's reference then hold, with those of the last rounding added.
+The exception is a GPU's copy of packed keys, for 256 queries or more: Q then takes K's descale too,
+so one of the two must be a power of two.
 """
 
 from dataclasses import dataclass, replace
