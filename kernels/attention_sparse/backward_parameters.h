@@ -23,8 +23,6 @@ using wide_backward::kThreads;
 using wide_backward::kTileRows;
 
 inline constexpr int kMostHeads = 128;
-/// Of the kernels that give a warp a row. On an H200 more warps beat more loads in flight in each.
-inline constexpr int kRowBlocksPerSm = 5;
 
 struct Config {
   Scalar element;

@@ -83,36 +83,32 @@ template <Config kConfig>
 class KeySum {
   using Element = typename ScalarType<kConfig.element>::Type;
   static constexpr int kRuns = tile::ceil_div(kConfig.qk_size, 128);
+  /// Terms whose loads are in flight together.
+  static constexpr int kBatch = 4;
 
   struct alignas(8) Run {
-    u32 pairs[2];
+    Element values[4];
   };
 
  public:
-  __forceinline__ KeySum(const KeysParameters& parameters, i32 key) : p_(parameters), key_(key) {}
+  __forceinline__ KeySum(const KeysParameters& parameters, i64 key) : p_(parameters), key_(key) {}
 
   __forceinline__ void add_round() {
-    Mark* const marks = p_.marks.data + i64{key_} * p_.marks.pitch;
-    const int tokens = p_.selection.tokens;
-    if (!p_.is_first) {
-      // A key that the round does not name keeps its sums.
-      i32 counts = 0;
-      for (int token = lane_; token < tokens; token += 32) counts |= marks[token].count;
-      if (!tile::any_lane(counts != 0) && !p_.is_last) return;
-      for_each_run([&](int run, int column) { sums_[run] = *carried(column); });
-    }
-#pragma unroll 1
-    for (int first = 0; first < tokens; first += 32) {
-      const Mark mark = first + lane_ < tokens ? marks[first + lane_] : Mark{};
+    Mark* const marks = p_.marks.data + key_ * p_.marks.pitch;
+    const auto mark_at = [&](int token) {
+      return token < p_.selection.tokens ? marks[token] : Mark{};
+    };
+    Mark next = mark_at(lane_);
+    for (int first = 0; first < p_.selection.tokens; first += 32) {
+      const Mark mark = next;
+      next = mark_at(first + 32 + lane_);
       if (mark.count > 0) marks[first + lane_] = {};
-      for (u32 lanes = tile::ballot(mark.count > 0); lanes != 0; lanes &= lanes - 1) {
-        const int lane = tile::count_set_bits(~lanes & (lanes - 1));
-        add_term(first + lane, tile::shuffle(mark.slot, lane), tile::shuffle(mark.count, lane));
-      }
+      for (u32 tokens = tile::ballot(mark.count > 0); tokens != 0;) add_batch(tokens, mark, first);
     }
     if (p_.is_last) {
+      open();
       write_gradient();
-    } else {
+    } else if (p_.is_first || is_open_) {
       for_each_run([&](int run, int column) { *carried(column) = sums_[run]; });
     }
   }
@@ -128,22 +124,45 @@ class KeySum {
   }
 
   [[nodiscard]] __forceinline__ Four* carried(int column) const {
-    return reinterpret_cast<Four*>(p_.sums + i64{key_} * kConfig.qk_size + column);
+    return reinterpret_cast<Four*>(p_.sums + key_ * kConfig.qk_size + column);
   }
 
-  __forceinline__ void add_term(i64 token, u32 slot, i32 count) {
-    const i64 row = token * p_.selection.tiles() * kTileRows + slot;
-    Run term[kRuns];
-    for_each_run([&](int run, int column) {
-      term[run] = *reinterpret_cast<const Run*>(p_.terms + row * kConfig.qk_size + column);
-    });
-    for_each_run([&](int run, int /*column*/) {
-      for (int j = 0; j < 4; ++j) {
-        float& sum = sums_[run].values[j];
-        const Element value = {static_cast<tile::u16>(term[run].pairs[j / 2] >> j % 2 * 16)};
-        sum = tile::multiply_add(static_cast<float>(count), widen(value), sum);
-      }
-    });
+  /// The sums of earlier rounds are read only if they are needed.
+  __forceinline__ void open() {
+    if (!is_open_ && !p_.is_first) {
+      for_each_run([&](int run, int column) { sums_[run] = *carried(column); });
+    }
+    is_open_ = true;
+  }
+
+  /// Takes the first few of `tokens`, which has a bit for each lane whose `mark` counts.
+  __forceinline__ void add_batch(u32& tokens, const Mark& mark, int first_token) {
+    Run terms[kBatch][kRuns];
+    float counts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, tokens &= tokens - 1) {
+      counts[i] = 0;
+      if (tokens == 0) continue;
+      const int lane = tile::count_set_bits(~tokens & (tokens - 1));
+      counts[i] = static_cast<float>(tile::shuffle(mark.count, lane));
+      const i64 row = i64{first_token + lane} * p_.selection.tiles() * kTileRows +
+                      tile::shuffle(mark.slot, lane);
+      const tile::u16* const term = p_.terms + row * kConfig.qk_size;
+      for_each_run([&](int run, int column) {
+        terms[i][run] = *reinterpret_cast<const Run*>(term + column);
+      });
+    }
+    open();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (counts[i] == 0) continue;
+      for_each_run([&](int run, int /*column*/) {
+        for (int j = 0; j < 4; ++j) {
+          float& sum = sums_[run].values[j];
+          sum = tile::multiply_add(counts[i], widen(terms[i][run].values[j]), sum);
+        }
+      });
+    }
   }
 
   __forceinline__ void write_gradient() const {
@@ -156,9 +175,10 @@ class KeySum {
   }
 
   const KeysParameters& p_;
-  const i32 key_;
+  const i64 key_;
   const int lane_ = tile::thread_index() % 32;
   Four sums_[kRuns] = {};
+  bool is_open_ = false;
 };
 
 /// Adds a round's terms to each key's sum, and clears the marks. The last round writes dKV.
@@ -166,8 +186,7 @@ template <Config kConfig>
 __forceinline__ void sum_terms(const KeysParameters& p) {
   tile::wait_for_previous_grid();
   tile::allow_next_grid();
-  for_each_row(p.selection.keys,
-               [&](i64 key) { KeySum<kConfig>(p, static_cast<i32>(key)).add_round(); });
+  for_each_row(p.selection.keys, [&](i64 key) { KeySum<kConfig>(p, key).add_round(); });
 }
 
 }  // namespace treadle::attention::sparse_backward

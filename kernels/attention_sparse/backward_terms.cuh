@@ -123,6 +123,8 @@ class TermsKernel {
     for (int panel = begin; panel < end; ++panel) {
       const u32 stage = take_gathered(stages_);
       const tile::SharedTile<Element, 64, kStep> rows = {stage + consumer * kSquareBytes};
+      tile::pin(scores);
+      tile::pin(gradients);
       tile::wgmma_fence();
       tile::issue_from_shared<kHeads, 4, Element, false>(scores.values, rows,
                                                          HeadPanel{stage + kQAt}, true);

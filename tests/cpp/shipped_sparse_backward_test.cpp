@@ -20,6 +20,7 @@ TEST(ShippedSparseBackward, CompilesWithoutFaults) {
   if (!shipped::wants_more_kernels()) return;
   for (const int heads : {16, 64, 96}) check({Scalar::kBFloat16, heads, 512, 512});
   check({Scalar::kFloat16, 128, 520, 72});
+  check({Scalar::kBFloat16, 16, 8, 8});
 }
 
 }  // namespace

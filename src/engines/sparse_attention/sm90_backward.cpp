@@ -323,10 +323,9 @@ std::vector<runtime::KernelRequest> sm90::sparse_backward_kernels(const sparse::
                         .body = body});
   };
   const auto by_rows = [&](const std::string& function, const std::string& type, int shared_bytes) {
-    return runtime::KernelRequest{
-        source(function, "rows", type, "treadle::attention::kRowThreads, kRowBlocksPerSm",
-               function + "<kConfig>(parameters);"),
-        shared_bytes};
+    return runtime::KernelRequest{source(function, "rows", type, "treadle::attention::kRowThreads",
+                                         function + "<kConfig>(parameters);"),
+                                  shared_bytes};
   };
   const auto by_tiles = [&](const std::string& name, const std::string& type) {
     return runtime::KernelRequest{
