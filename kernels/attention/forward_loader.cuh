@@ -81,6 +81,8 @@ class Stream {
   __forceinline__ void move_to(const Work& work) {
     start_ = kValues ? work.v_start : work.k_start;
     key_end_ = work.key_end;
+    // Its rows are then columns, all of which exist.
+    if (kValues && kConfig.all_float8() && parameters_.values_transposed) key_end_ = kUnbounded;
     if constexpr (kOneLane) start_ = kConfig.columns(start_);
     if constexpr (kOneLane && kConfig.device_lengths) start_ += work.kv_first * window().row_stride;
     if constexpr (!kOneLane) batch_ = work.batch;

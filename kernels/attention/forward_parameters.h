@@ -34,6 +34,8 @@ struct ForwardParameters {
 
   TermArrays terms;
   Float8Parameters float8;
+  /// V is the copy of attention_fp8/prepare.cuh.
+  bool values_transposed;
   PlannedMask mask;
 };
 

@@ -38,7 +38,8 @@ __forceinline__ void forward_float8(const ForwardParameters& parameters) {
     } else if (warp == 2) {
       Stream<kConfig, true>{parameters}.run(Shared::v());
     } else if (warp >= kFirstTransposer) {
-      transpose_values<kConfig>(kConfig.transposers() == 1 ? 0 : warp - kFirstTransposer);
+      transpose_values<kConfig>(parameters,
+                                kConfig.transposers() == 1 ? 0 : warp - kFirstTransposer);
     }
   } else {
     tile::grow_registers<kConfig.consumers == 2 ? 232 : 160>();

@@ -19,12 +19,20 @@ struct Float8Parameters {
   Descale q_descale;
   const float *weight_scale, *weight_descale, *output_scale;
   float *output_amax, *weights_amax;
+};
 
-  /// One thread runs it, in a launch of its own.
-  void clear_amax() const {
-    if (output_amax != nullptr) *output_amax = 0;
-    if (weights_amax != nullptr) *weights_amax = 0;
-  }
+inline constexpr int kPrepareThreads = 128;
+inline constexpr int kPrepareSharedBytes = kFloat8KeyBlock * kFloat8KeyBlock;
+
+struct PrepareParameters {
+  /// These are set to 0, unless they are null.
+  float *output_amax, *weights_amax;
+  /// With a null `copy`, one block runs, and V is left alone.
+  const char* v;
+  /// (B, Hv, key_blocks x 128, panels x 128), without gaps.
+  char* copy;
+  i64 batch_stride, head_stride, row_stride;
+  i32 heads, keys, key_blocks, panels;
 };
 
 }  // namespace treadle::attention

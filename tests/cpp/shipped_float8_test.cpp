@@ -3,6 +3,7 @@
 
 #include "engines/attention/sm90_config.h"
 #include "engines/attention/sm90_fp8.h"
+#include "engines/attention/sm90_fp8_prepare.h"
 #include "shipped.h"
 #include "support/text.h"
 
@@ -34,6 +35,7 @@ void expect_clean_float8(int size, bool every_feature) {
 }
 
 TEST(ShippedFloat8Kernels, CompileWithoutFaults) {
+  shipped::expect_no_faults("prepare", prepare_source());
   if (!shipped::wants_more_kernels()) {
     expect_clean_float8(128, true);
     expect_clean_float8(256, false);

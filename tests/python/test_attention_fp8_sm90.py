@@ -50,6 +50,7 @@ def check(case, **changes):
     wanted = expected(widened(arguments), tanh_error=2.0**-11, bound=bound)
     report = describe_mismatch("lse", lse, wanted.lse, wanted.lse_bound)
     assert_output_matches(arguments, out, Bounded(wanted.out, wanted.out_bound), report)
+    return out
 
 
 LONG = Float8Case(sq=300, skv=700, d=128, heads=4, k_heads=2, batch=2)
@@ -100,6 +101,17 @@ def test_head_sizes(d, dv):
 def test_knobs(chosen):
     with knobs(**chosen):
         check(CASES["many tiles"])
+
+
+@pytest.mark.parametrize("size", device.sample([128, 256], emulator=[128]))
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_transposed_copy_of_v_changes_no_bit(size, causal):
+    case = replace(LONG, d=size, sq=140, skv=300, v_heads=4, causal=causal, gaps=True)
+    results = []
+    for copies in (0, 1):
+        with knobs(copies_values=copies):
+            results.append(check(case))
+    assert torch.equal(*results)
 
 
 @pytest.mark.devices("cuda")

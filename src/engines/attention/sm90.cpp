@@ -31,6 +31,7 @@ using graph::AttentionProblem;
 struct Schedule {
   int pack_shift = 0;
   int cluster = 1;
+  bool values_transposed = false;
 };
 
 // Sharing K and V gains about 2%, but doubles the tile, and with it what the edges waste.
@@ -72,6 +73,7 @@ ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardCo
   p.heads_per_k = problem.heads() / problem.k.dims[1];
   p.heads_per_v = problem.heads() / problem.v.dims[1];
   p.cluster = schedule.cluster;
+  p.values_transposed = schedule.values_transposed;
   p.order.band = sm90::band_of(problem);
   p.order.shape = {.tokens = 64 * config.consumers * schedule.cluster >> shift,
                    .units = static_cast<int>(problem.heads() >> shift),
@@ -228,10 +230,11 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
 }  // namespace
 
 std::unique_ptr<Executable> sm90::build_forward(const AttentionProblem& problem,
-                                                const ForwardConfig& config, int device,
-                                                Knobs& knobs) {
-  const Schedule schedule =
+                                                const ForwardConfig& config, bool values_transposed,
+                                                int device, Knobs& knobs) {
+  Schedule schedule =
       choose_schedule(problem, config, runtime::device_facts(device).sm_count, knobs);
+  schedule.values_transposed = values_transposed;
   return std::make_unique<Sm90Forward>(problem, config, schedule, 0, device);
 }
 

@@ -11,8 +11,8 @@ namespace sm90 {
 
 /// The forward kernel alone, in a given configuration. Takes the knobs of its schedule.
 std::unique_ptr<Executable> build_forward(const graph::AttentionProblem& problem,
-                                          const attention::ForwardConfig& config, int device,
-                                          Knobs& knobs);
+                                          const attention::ForwardConfig& config,
+                                          bool values_transposed, int device, Knobs& knobs);
 
 }  // namespace sm90
 

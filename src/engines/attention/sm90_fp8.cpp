@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "engines/attention/ragged_tables.h"
-#include "engines/attention/sm90.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/attention/sm90_decode_config.h"
+#include "engines/attention/sm90_fp8_prepare.h"
 #include "engines/attention/sm90_support.h"
 #include "engines/hopper.h"
 #include "engines/knobs.h"
@@ -17,36 +17,6 @@ namespace {
 using attention::ForwardConfig;
 using attention::Scalar;
 using graph::AttentionProblem;
-
-// The kernel only raises the largest magnitudes, which arrive dirty.
-class AfterClearingAmax final : public Executable {
- public:
-  AfterClearingAmax(AttentionProblem problem, std::unique_ptr<Executable> forward, int device)
-      : problem_(std::move(problem)),
-        forward_(std::move(forward)),
-        clear_(runtime::load_kernel(sm90_source({.entry = "attention_clear_amax",
-                                                 .header = "attention_fp8/parameters.h",
-                                                 .name_space = "treadle::attention",
-                                                 .parameter_type = "Float8Parameters",
-                                                 .launch_bounds = "1",
-                                                 .body = "parameters.clear_amax();"}),
-                                    0, device)) {}
-
-  [[nodiscard]] std::size_t workspace_bytes() const override { return forward_->workspace_bytes(); }
-  [[nodiscard]] int alignment(const graph::Operand& operand) const override {
-    return forward_->alignment(operand);
-  }
-  void run(const Execution& execution) const override {
-    const attention::Float8Parameters parameters = sm90::float8_parameters(problem_, execution);
-    clear_.launch({}, &parameters, execution.stream);
-    forward_->run(execution);
-  }
-
- private:
-  AttentionProblem problem_;
-  std::unique_ptr<Executable> forward_;
-  const runtime::Kernel& clear_;
-};
 
 std::optional<std::string> decline(const AttentionProblem& problem, Device device) {
   if (auto reason = sm90::decline_device(device)) return reason;
@@ -77,10 +47,9 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
                                   const Knobs& knobs) {
   Knobs unused = knobs;
   const ForwardConfig config = sm90::choose_float8_config(problem, unused);
-  auto forward = sm90::build_forward(problem, config, device.index, unused);
+  auto executable = sm90::build_prepared(problem, config, device.index, unused);
   refuse_unknown_knobs(unused, "sm90_fp8");
-  if (!problem.output_amax && !problem.weights_amax) return forward;
-  return std::make_unique<AfterClearingAmax>(problem, std::move(forward), device.index);
+  return executable;
 }
 
 }  // namespace
