@@ -203,9 +203,34 @@ class LongTopK {
     cut.key |= static_cast<u32>(kRadixDigits - 1 - place) << shift;
   }
 
+  /// The same for one score in each lane of a lone warp, by counting.
+  static __forceinline__ Cut select_among_lanes(float score, i32 rank) {
+    const u32 own = key_of(score);
+    i32 reaching = 0;
+#pragma unroll
+    for (int lane = 0; lane < 32; ++lane) reaching += tile::shuffle(own, lane) >= own ? 1 : 0;
+    const u32 key = tile::warp_maximum(reaching >= rank ? own : 0);
+    return {key, tile::count_set_bits(tile::ballot(own == key)),
+            rank - tile::count_set_bits(tile::ballot(own > key))};
+  }
+
+  /// For a lone warp and a small k: the k-th of the lanes' highest scores. Few others reach it.
+  __forceinline__ float floor_from_lanes(const Row& row) const {
+    float highest = kLowest;
+#pragma unroll 4
+    for (i32 place = 4 * lane_; place < row.end; place += 128) {
+      float scores[4];
+      load(row, place, scores);
+#pragma unroll
+      for (const float score : scores) highest = tile::maximum(highest, score);
+    }
+    return logit_of(select_among_lanes(highest, p_.k).key);
+  }
+
   /// A floor that k scores very likely reach, and no more than fit.
   __forceinline__ float estimate_floor(const Row& row) const {
     const i32 length = row.end - row.skipped;
+    if (kWarps == 1 && p_.k <= 32) return floor_from_lanes(row);
     if (length <= kCapacity) return kLowest;
     // Runs of 8 use the whole of a sector.
     const i32 runs = tile::clamp(length / 128, kCapacity / 32, kCapacity / 8);
@@ -229,7 +254,13 @@ class LongTopK {
   template <class Source>
   __forceinline__ void write(const Source& source, i32 count, i32 row) {
     Cut cut = {0, 0, 0};
-    if (count > p_.k) cut = select(source, p_.k);
+    if (count > p_.k) {
+      if (kWarps == 1 && source.skipped == 0 && source.end <= 32) {
+        cut = select_among_lanes(lane_ < source.end ? source.at(lane_) : absent(), p_.k);
+      } else {
+        cut = select(source, p_.k);
+      }
+    }
     if (cut.key <= key_of(absent())) cut = {key_of(kLowest), 0, 0};
     i32 last_tie = source.end;
     if (cut.ties > cut.wanted_ties) {

@@ -24,56 +24,27 @@ class BlockAttention {
   __forceinline__ void forward() {
     if (!start()) return;
     const int first_row = tile::thread_index() / 32 * 16;
-    const auto q = [](i32 step) { return KeyTile{v()[1].address}[step & 1]; };
-    // A lane looks up one row, a step before it is copied.
-    const auto look_up = [&](i32 step) {
-      return visitor(step, first_row + tile::thread_index() % 16);
-    };
-    Visitor now = look_up(0);
-    Visitor next = look_up(1);
-    Visitor copied = look_up(2);
-    load_warp_rows(q(0), first_row, now);
-    load_warp_rows(q(1), first_row, next);
-    await_copies<1>();
+    const KeyTile q = {v()[1].address};
+    // A lane looks up one row, and leaves it untouched for a step so as not to wait for it.
+    const int own_row = first_row + tile::thread_index() % 16;
+    Visit next = visit_of(1, own_row);
+    Visitor own = visitor(0, own_row);
+    load_warp_rows(q, first_row, own);
+    await_copies();
 #pragma unroll 1
     for (i32 step = 0; step < steps_; ++step) {
-      const Visitor coming = look_up(step + 3);
-      tile::copy_wait<1>();
+      const Visitor rows[2] = {own.of_lane(held_row(0) % 16), own.of_lane(held_row(1) % 16)};
+      own = visitor(step + 1, own_row, next);
+      next = visit_of(step + 2, own_row);
+      tile::copy_wait<0>();
       tile::sync_warp();
       tile::RegisterTile<Element, kConfig.size> queries;
-      tile::load(queries, q(step), first_row);
+      tile::load(queries, q, first_row);
       Square scores;
       multiply([&] { tile::multiply_transposed<kTileRows>(scores, queries, k()); }, scores,
                queries);
-      load_warp_rows(q(step), first_row, copied);
-      const Visitor rows[2] = {now.of_lane(tile::fragment_row(0)),
-                               now.of_lane(tile::fragment_row(1))};
-      now = next;
-      next = copied;
-      copied = coming;
-#pragma unroll
-      for (int i = 0; i < scores.kCount; ++i) {
-        const bool is_seen = scores.column(i) < rows[scores.half(i)].visible - held_column();
-        scores.values[i] = is_seen ? scores.values[i] * (o_.scale * kLog2E) : minus_infinity();
-      }
-      attention::Softmax<false> softmax;
-      float unused[2];
-      softmax.raise_peak<kTileRows>(scores, 1, unused);
-      softmax.exponentiate<kTileRows, 0, Square::kCount>(scores, 1);
-      Operand weights;
-      tile::convert<kTileRows>(weights, scores);
-      tile::Accumulator<kConfig.value_size> output;
-      multiply([&] { tile::multiply_accumulate<kTileRows>(output, weights, v(), false); }, output,
-               weights);
-      const attention::RowResult results[2] = {softmax.finish(0), softmax.finish(1)};
-      store_partials<kConfig.value_size>(rows, 0, output,
-                                         {results[0].normaliser, results[1].normaliser});
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (rows[half].partial >= 0 && held_column() == 0) {
-          p_.partial_lse[rows[half].partial] = results[half].lse;
-        }
-      }
+      load_warp_rows(q, first_row, own);
+      attend(rows, scores);
     }
     tile::copy_wait<0>();
   }
@@ -173,7 +144,9 @@ class BlockAttention {
   __forceinline__ bool start() {
     tile::wait_for_previous_grid();
     tile::allow_next_grid();
-    if (tile::block_index() >= p_.lists.counts->items) return false;
+    const i32 room = p_.lists.item_room;
+    if (tile::block_index() % room >= p_.lists.counts[tile::block_index() / room].items)
+      return false;
     item_ = p_.lists.items[tile::block_index()];
     steps_ = tile::ceil_div<i32>(item_.visits * kHeads, kTileRows);
     const auto rows_of = [&](const Strided& tensor) {
@@ -188,12 +161,18 @@ class BlockAttention {
     return true;
   }
 
+  [[nodiscard]] __forceinline__ Visit visit_of(i32 step, int row) const {
+    const auto number = static_cast<i32>((step * kTileRows + row) / kHeads);
+    return p_.lists.visits[item_.first_visit + tile::lesser(number, item_.visits - 1)];
+  }
+
   [[nodiscard]] __forceinline__ Visitor visitor(i32 step, int row) const {
+    return visitor(step, row, visit_of(step, row));
+  }
+  [[nodiscard]] __forceinline__ Visitor visitor(i32 step, int row, const Visit& visit) const {
     const u32 place = step * kTileRows + row;
-    const auto number = static_cast<i32>(place / kHeads);
     const auto head = static_cast<i32>(place % kHeads);
-    const bool exists = number < item_.visits;
-    const Visit visit = p_.lists.visits[item_.first_visit + (exists ? number : 0)];
+    const bool exists = static_cast<i32>(place / kHeads) < item_.visits;
     return {visit.row, item_.group * kConfig.heads + head,
             exists ? (visit.choice * p_.pieces + item_.piece) * kConfig.heads + head : -1,
             exists ? tile::lesser(visit.visible - item_.piece * kTileRows, item_.keys) : 0};
@@ -209,7 +188,7 @@ class BlockAttention {
 
   /// Lane i has the visitor of row i among the warp's 16.
   __forceinline__ void load_warp_rows(KeyTile to, int first_row, const Visitor& own) const {
-    const int lane = tile::thread_index() % 32;
+    const int lane = tile::lane_index();
     const Element* const start =
         own.partial < 0 ? nullptr : o_.q.at<Element>(item_.batch, own.row, own.head);
 #pragma unroll
@@ -251,27 +230,59 @@ class BlockAttention {
     }
   }
 
-  /// Each 32 columns lie in the order that a quad holds them, so a thread writes 16 bytes at once.
   template <int kSize, int kColumns>
   __forceinline__ void store_partials(const Visitor (&rows)[2], int first_column,
                                       const tile::Accumulator<kColumns>& from,
                                       const float (&scales)[2]) const {
-    constexpr int kPitch = partial_pitch(kSize);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const i64 first = i64{rows[half].partial} * kPitch + first_column + 4 * held_column();
+      const i64 first = partial_start(rows[half].partial, kHeads, kSize) + 4 * held_column();
 #pragma unroll
-      for (int column = 0; column < kColumns; column += 32) {
+      for (int column = 0; column < kColumns; column += kPartialColumns) {
         Pack<Element, 8> pack;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           pack.words[i] = tile::pack_scaled<Element>(from, column / 4 + 2 * i + half, scales);
         }
-        if (rows[half].partial >= 0 && first_column + column < kPitch) {
-          Pack<Element, 8>::at(p_.partials, first + column) = pack;
+        if (rows[half].partial >= 0 && first_column + column < kSize) {
+          tile::store_streaming(
+              static_cast<Element*>(p_.partials) + first + (first_column + column) * kHeads,
+              pack.words);
         }
       }
     }
+  }
+
+  /// The rest of a forward step.
+  __forceinline__ void attend(const Visitor (&rows)[2], Square& scores) const {
+    float to_log2 = o_.scale * kLog2E;
+    if (tile::any_lane(tile::lesser(rows[0].visible, rows[1].visible) < kTileRows ||
+                       to_log2 <= 0)) {
+#pragma unroll
+      for (int i = 0; i < scores.kCount; ++i) {
+        const bool is_seen = scores.column(i) < rows[scores.half(i)].visible - held_column();
+        scores.values[i] = is_seen ? scores.values[i] * to_log2 : minus_infinity();
+      }
+      to_log2 = 1;
+    }
+    attention::Softmax<false> softmax;
+    float unused[2];
+    softmax.raise_peak<kTileRows>(scores, to_log2, unused);
+    softmax.exponentiate<kTileRows, 0, Square::kCount>(scores, to_log2);
+    const attention::RowResult results[2] = {softmax.finish(0), softmax.finish(1)};
+    Operand weights;
+    tile::convert<kTileRows>(weights, scores);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (rows[half].partial >= 0 && held_column() == 0) {
+        p_.partial_lse[rows[half].partial] = results[half].lse;
+      }
+    }
+    tile::Accumulator<kConfig.value_size> output;
+    multiply([&] { tile::multiply_accumulate<kTileRows>(output, weights, v(), false); }, output,
+             weights);
+    store_partials<kConfig.value_size>(rows, 0, output,
+                                       {results[0].normaliser, results[1].normaliser});
   }
 
   const AttentionParameters& p_;

@@ -122,9 +122,9 @@ struct AttentionConfig {
   [[nodiscard]] constexpr int pair_bytes() const {
     return rows_bytes(kTileRows, 2 * size) + rows_bytes(kTileRows, 2 * value_size);
   }
-  /// K, V and two tiles of Q.
+  /// K, V and a tile of Q.
   [[nodiscard]] constexpr int forward_bytes() const {
-    return pair_bytes() + 2 * rows_bytes(kTileRows, 2 * size);
+    return pair_bytes() + rows_bytes(kTileRows, 2 * size);
   }
   /// K, V, two tiles each of Q and dO, dS, and three words for each row of those tiles.
   [[nodiscard]] constexpr int backward_bytes() const {
@@ -132,8 +132,16 @@ struct AttentionConfig {
   }
 };
 
-/// The elements in a row of a partial result.
-constexpr int partial_pitch(int size) { return tile::round_up(size, 32); }
+// The partial result of a visit is laid out so that a warp's store is contiguous: as (32 columns,
+// head, 32), with each 32 in the order that a quad holds them.
+inline constexpr int kPartialColumns = 32;
+
+/// The elements for each head.
+constexpr int partial_pitch(int size) { return tile::round_up(size, kPartialColumns); }
+/// `row` counts the heads of all visits.
+constexpr i64 partial_start(u32 row, u32 heads, int size) {
+  return i64{row / heads * heads} * partial_pitch(size) + row % heads * kPartialColumns;
+}
 
 /// A query that has chosen a block.
 struct alignas(16) Visit {
@@ -157,6 +165,8 @@ struct ListCounts {
 
 /// A bucket is a block of keys of one batch entry and group.
 struct VisitLists {
+  /// For each batch entry and group. Their items run one group after another, so that its rows of
+  /// Q can stay in L2.
   ListCounts* counts;
   /// For each bucket, a bit for each of the chunk's rows; and where the visits of each word start.
   i32 *marks, *starts;
@@ -165,7 +175,8 @@ struct VisitLists {
   Visit* visits;
   Item* items;
   i32 buckets, words;
-  i32 item_visits;
+  /// The most visits in an item, and the most items of a batch entry and group.
+  i32 item_visits, item_room;
 };
 
 enum class ListStep { kMark, kCount, kPlace };

@@ -17,8 +17,9 @@ __forceinline__ void join_partials(const AttentionParameters& p) {
   const Operands& o = p.operands;
   const i32 rows = o.chunk.end - o.chunk.begin;
   const i32 lists = o.chunk.batches * rows * o.groups;
-  const auto unit = static_cast<int>(grid_thread() % kUnits);
-  const auto head = static_cast<int>(grid_thread() / kUnits % kHeads);
+  const auto place = static_cast<int>(grid_thread() % (kUnits * kHeads));
+  const int head = place / 4 % kHeads;
+  const int unit = place / 4 / kHeads * 4 + place % 4;
   const auto list = static_cast<i32>(grid_thread() / (kUnits * kHeads));
   const i32 slots = list < lists ? o.columns : 0;
 
@@ -38,9 +39,9 @@ __forceinline__ void join_partials(const AttentionParameters& p) {
       for (int i = 0; i < kAtOnce; ++i) {
         lse[i] = minus_infinity();
         if (!is_visit[i]) continue;
-        const i64 row = ((list * slots + first + i) * p.pieces + piece) * kHeads + head;
-        parts[i] = Pack<Element, 8>::at(p.partials, (row * kUnits + unit) * 8);
-        if constexpr (kIsOutput) lse[i] = p.partial_lse[row];
+        const i64 visit = (list * slots + first + i) * p.pieces + piece;
+        parts[i] = Pack<Element, 8>::at(p.partials, (visit * kHeads * kUnits + place) * 8);
+        if constexpr (kIsOutput) lse[i] = p.partial_lse[visit * kHeads + head];
       }
       if constexpr (kIsOutput) {
         const float before = peak;

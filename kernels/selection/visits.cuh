@@ -65,11 +65,13 @@ __forceinline__ void count_visits(const AttentionParameters& p) {
   const auto visits = static_cast<i32>(tile::warp_sum(own));
   if (visits == 0) return;
   const i32 runs = tile::ceil_div(visits, lists.item_visits);
+  const auto head = static_cast<i32>(bucket / lists.buckets);
   i32 taken = 0;
-  if (lane == 0) taken = tile::atomic_add(&lists.counts->visits, visits);
-  if (lane == 1) taken = tile::atomic_add(&lists.counts->items, runs * p.pieces);
-  const i32 first_visit = tile::shuffle(taken, 0);
-  const i32 first_item = tile::shuffle(taken, 1);
+  if (lane == 0) taken = tile::atomic_add(&lists.counts[head].visits, visits);
+  if (lane == 1) taken = tile::atomic_add(&lists.counts[head].items, runs * p.pieces);
+  const i32 first_visit =
+      head * (o.chunk.end - o.chunk.begin) * o.columns + tile::shuffle(taken, 0);
+  const i32 first_item = head * lists.item_room + tile::shuffle(taken, 1);
 
   i32 next = first_visit;
   for (i32 word = lane; word - lane < lists.words; word += 32) {
@@ -79,7 +81,6 @@ __forceinline__ void count_visits(const AttentionParameters& p) {
     next += tile::shuffle(through, 31);
   }
 
-  const auto head = static_cast<i32>(bucket / lists.buckets);
   const Sequence sequence = o.sequences.of_query(o.chunk.first_batch + head / o.groups,
                                                  o.chunk.begin + tile::warp_maximum(last_row));
   const i32 block = static_cast<i32>(bucket % lists.buckets) - first_bucket(sequence, p.block_size);

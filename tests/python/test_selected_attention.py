@@ -53,7 +53,10 @@ def check(request, backward=True, **knobs):
         if not backward:
             return
         noise = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(dtype)
-        gradients = torch.autograd.grad(wanted[0], leaves, noise.double())
+        # The backward pass is given the rounded output. The change that this makes to each row's
+        # delta is that of a gradient at the LSE.
+        shifts = ((wanted[0].detach() - out) * noise).sum(-1)
+        gradients = torch.autograd.grad(wanted, leaves, (noise.double(), shifts))
         request = request._replace(
             form="selected_attention_backward", out=out, lse=lse, gradient=noise
         )

@@ -55,6 +55,12 @@ def test_ties_infinities_and_misleading_samples(columns, k):
         check(hard_rows(columns), k)
 
 
+@pytest.mark.parametrize(("columns", "k"), [(20, 12), (777, 12), (300, 32), (300, 33)])
+def test_a_warp_for_each_row(columns, k):
+    with _tuning.knobs(**({"top_k_threads": 32, "capacity": 32} if SMALL else {})):
+        check(hard_rows(columns), k)
+
+
 def test_what_lies_past_a_length_is_not_read():
     lengths = torch.tensor([[0, 1, 63, 64], [65, 700, 10**12, -5]])
     scores = hard_rows(701)[:8].view(2, 4, -1)

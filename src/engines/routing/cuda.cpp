@@ -129,7 +129,8 @@ runtime::KernelRequest request_of(const TopKProblem& problem, routing::LongTopKC
   }
   const std::string fields =
       FieldList().add("threads", config.threads).add("capacity", config.capacity).text();
-  return {source_of("long_top_k", "TopK", concat(config.threads, ", ", 1024 / config.threads),
+  return {source_of("long_top_k", "TopK",
+                    concat(config.threads, ", ", std::min(1024 / config.threads, 28)),
                     concat("LongTopK<", type, ", LongTopKConfig", fields, ">(parameters).run();"),
                     capability),
           config.shared_bytes()};

@@ -51,7 +51,8 @@ Requests attention_requests(const Problem& problem) {
                                  .add("value_size", config.value_size)
                                  .text();
   const int bytes = is_backward ? config.backward_bytes() : config.forward_bytes();
-  const int blocks = is_backward ? 2 : config.value_size <= 128 ? 3 : 2;
+  int blocks = config.size <= 128 ? 4 : 3;
+  if (is_backward || config.value_size > 128) blocks = 2;
   Requests requests = {
       clear_request(),
       request_for("list_visits", "visits", "Attention", "list_visits(parameters);"),
@@ -95,9 +96,12 @@ class AttentionStep final : public Step {
     lists_.buckets = static_cast<int>(buckets);
     const Chunk largest = chunks_.empty() ? Chunk{} : chunks_[0];
     lists_.words = ceil_div(largest.end - largest.begin, 32);
+    const int64_t visits = int64_t{largest.end - largest.begin} * p.columns;
+    lists_.item_room =
+        static_cast<int>(std::min(visits / lists_.item_visits + buckets, visits) * pieces_of(p));
 
     const int64_t mark_bytes = 4 * bucket_count(largest) * lists_.words;
-    counts_ = reserve(sizeof(selection::ListCounts));
+    counts_ = reserve(int64_t{sizeof(selection::ListCounts)} * largest.batches * p.groups);
     marks_ = reserve(mark_bytes);
     starts_ = reserve(mark_bytes);
     is_visit_ = reserve(choices(largest));
@@ -146,8 +150,7 @@ class AttentionStep final : public Step {
     return int64_t{chunk.batches} * problem().groups * lists_.buckets;
   }
   [[nodiscard]] int64_t most_items(const Chunk& chunk) const {
-    const int64_t runs = choices(chunk) / lists_.item_visits + bucket_count(chunk);
-    return std::min(runs, choices(chunk)) * pieces_of(problem());
+    return int64_t{chunk.batches} * problem().groups * lists_.item_room;
   }
 
   [[nodiscard]] selection::AttentionParameters parameters(const Execution& execution) const {

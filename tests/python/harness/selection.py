@@ -135,9 +135,11 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: An
     logits = torch.einsum("ighd,jgd->ighj", q.unflatten(1, (k.shape[1], -1)), k)
     logits = (logits * (scale or q.shape[-1] ** -0.5)).masked_fill(~visible[:, :, None], -inf)
     is_empty = ~visible.any(-1)[:, :, None, None]
-    weights = logits.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+    logits = logits.masked_fill(is_empty, 0)
+    weights = logits.softmax(-1).masked_fill(is_empty, 0)
+    lse = logits.logsumexp(-1).masked_fill(is_empty[..., 0], -inf)
     out = torch.einsum("ighj,jgd->ighd", weights, v)
-    return out.flatten(1, 2), logits.detach().logsumexp(-1).flatten(1, 2)
+    return out.flatten(1, 2), lse.flatten(1, 2)
 
 
 def attention(request: Request) -> tuple[Tensor, Tensor]:
