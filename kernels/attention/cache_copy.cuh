@@ -58,12 +58,13 @@ __forceinline__ void copy_rows(const void* own_row, int real_rows, Place place) 
   }
 }
 
-/// Widens 16 FP8 values into their own 16 bytes of a swizzled tile and the 16 beside them.
+struct alignas(16) Chunk {
+  tile::u32 words[4];
+};
+
+/// Widens 16 FP8 values into 16 bytes of a swizzled tile and the 16 beside them.
 template <class Float8, class Element, bool kScaled = false>
-__forceinline__ void widen_chunk(tile::u32 address, float scale = 1) {
-  struct alignas(16) Chunk {
-    tile::u32 words[4];
-  };
+__forceinline__ void widen_chunk(const Chunk narrow, tile::u32 address, float scale = 1) {
   const auto widened = [scale](tile::u32 low_bytes) {
     const tile::u32 pair = tile::to_float16_pair<Float8>(static_cast<tile::u16>(low_bytes));
     if constexpr (tile::kSameType<Element, tile::Float16> && !kScaled) return pair;
@@ -73,7 +74,6 @@ __forceinline__ void widen_chunk(tile::u32 address, float scale = 1) {
     };
     return tile::pack<Element>(value(pair), value(pair >> 16));
   };
-  const Chunk narrow = tile::shared_object<Chunk>(address);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const tile::u32 near = narrow.words[2 * half];
@@ -89,7 +89,8 @@ __forceinline__ void widen_in_place(tile::SharedTile<Element, kRows, kColumns> r
 #pragma unroll 2
   for (tile::u32 item = tile::lane_index(); item < kRows * kChunks; item += 32) {
     // Neighbouring lanes take neighbouring rows, which the swizzle puts in different banks.
-    widen_chunk<Float8, Element>(rows.chunk(item % kRows, item / kRows * 16));
+    const tile::u32 address = rows.chunk(item % kRows, item / kRows * 16);
+    widen_chunk<Float8, Element>(tile::shared_object<Chunk>(address), address);
   }
 }
 

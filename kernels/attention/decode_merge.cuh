@@ -9,20 +9,24 @@
 
 namespace treadle::attention {
 
-/// The order of the sums follows from the number of parts alone.
+/// With fixed parts, the order of the sums follows from their number alone.
 template <DecodeConfig kConfig>
 __forceinline__ void merge_share(const DecodeParameters& parameters, const Destination piece,
                                  int warp) {
   using Part = Partial<kConfig>;
   constexpr int kInFlight = 4;
   const Parts& parts = piece.parts;
-  // Lanes share an item where there are many parts.
-  const int way_bits =
-      tile::lesser(32 - tile::count_leading_zeros((parts.count - 1) / kInFlight), 5);
-  const int warp_items = 32 >> way_bits;
-  const int way = tile::lane_index() >> (5 - way_bits);
   const u32 items = piece.rows.count * Part::kItems;
   const int warps = kConfig.team_warps * parameters.teams * parts.count;
+  // Lanes share an item where there are many parts, and lanes to spare.
+  int way_bits = tile::lesser(32 - tile::count_leading_zeros((parts.count - 1) / kInFlight), 5);
+  if constexpr (!kConfig.fixed_parts) {
+    const int spare =
+        tile::count_leading_zeros(items - 1) - tile::count_leading_zeros(32 * warps) - 1;
+    way_bits = tile::clamp(spare, 0, way_bits);
+  }
+  const int warp_items = 32 >> way_bits;
+  const int way = tile::lane_index() >> (5 - way_bits);
 #pragma unroll 1
   for (u32 first = (warp * parts.count + parts.index) * warp_items; first < items;
        first += warps * warp_items) {

@@ -51,8 +51,8 @@ __forceinline__ void forward_wide(const WideParameters& parameters) {
     prefetch_pages<kConfig.pieces>(parameters.pieces);
   }
   const int warp = tile::warp_index();
-  if (warp == 0) Shared::initialise(parameters);
-  if (warp == 1 && tile::elect_one()) {
+  if (warp == kWideThreads / 32 - 1) Shared::initialise(parameters);
+  if (warp == kWideThreads / 32 - 2 && tile::elect_one()) {
     tile::prefetch_tensor_map(parameters.q_map);
     if constexpr (kConfig.loader != Loader::kRows) {
       if constexpr (kConfig.qk_size > 0) tile::prefetch_tensor_map(parameters.k_map);

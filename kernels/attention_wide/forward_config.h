@@ -71,6 +71,10 @@ struct WideConfig {
 
   [[nodiscard]] constexpr bool widens() const { return is_float8(score.cache); }
 
+  /// The slot of a block's second half frees up too late to wait for it before the P V of the block
+  /// before.
+  [[nodiscard]] constexpr bool widens_late() const { return widens() && latent && slots < 6; }
+
   /// ptxas keeps 26 registers apart from the sums.
   [[nodiscard]] constexpr int value_registers() const {
     return tile::round_up(value_columns(0) / 2 + 32, 8);
@@ -114,7 +118,7 @@ struct WideConfig {
 
 /// Offsets in bytes.
 struct WideSharedLayout {
-  int slots, queries, weights, factors, work;
+  int slots, queries, weights, factors, indices, work;
   int slot_ring, slot_barriers, query_ring, weight_ring, turns, work_ring;
   int claim, claim_barriers, bytes;
 };
@@ -126,6 +130,7 @@ constexpr WideSharedLayout shared_layout(const WideConfig& config) {
   at.queries = take((config.resting_panels() + (config.has_tail() ? 1 : 0)) * kWidePanelBytes);
   at.weights = take(config.weight_panels() * kWidePanelBytes);
   at.factors = take(kWideWeightStages * kWideRows * 4);
+  at.indices = take(config.selection.present ? config.slots * kWideRows * 4 : 0);
   at.work = take(kWideWorkStages * kWideWorkBytes);
   at.claim = take(16);
   at.slot_ring = take(config.slots * 16);

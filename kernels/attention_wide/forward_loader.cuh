@@ -85,6 +85,9 @@ class WideLoader {
                                            Shared::weights(tail_at_.stage).address, full);
         tail_at_.advance();
       }
+      if constexpr (kConfig.selection.present && kChunk + 1 == kConfig.value_chunks()) {
+        copier_.copy_indices(work, key, Shared::indices(slot_at_.stage));
+      }
       copier_.close(full);
       slot_at_.advance();
     }

@@ -51,7 +51,8 @@ class RowCopier {
     if constexpr (!kSelection.present) {
       pages_.look_up<kValues>(parameters_, work, key + found_row());
     } else if constexpr (kValues) {
-      index_ = selected_row(parameters_, work, key + found_row());
+      const int slot = key + found_row();
+      index_ = slot < work.keys.end ? *index_address(parameters_, work, slot) : ~0U;
     }
   }
 
@@ -93,6 +94,15 @@ class RowCopier {
                            to, round);
       });
     }
+  }
+
+  __forceinline__ void copy_indices(const WideWork& work, int key, u32 to) const {
+    const int own = 32 * warp_ + tile::lane_index();
+    if (own >= kWideRows) return;
+    const bool is_used = key + own < work.keys.end;
+    const void* const from =
+        is_used ? index_address(parameters_, work, key + own) : parameters_.v_data;
+    tile::copy_async<4>(to + 4 * own, from, is_used ? 4 : 0);
   }
 
  private:

@@ -64,21 +64,14 @@ class WideScores {
 #pragma unroll 1
     for (int key = first_key; key <= last_key; key += kWideRows) {
       Scores scores;
-      if constexpr (kConfig.selection.present) {
-        const SelectedKeys selected(parameters_, work(), key);
-        multiply(scores, key == first_key, key == last_key);
-        adjust(scores, key, false);
-        selected.hide_others(scores);
-        if constexpr (kConfig.selection.indexer_lse) {
-          const int slots = parameters_.selection.indexer_topk - key;
-          if ((slots > 0 || key == 0) && (slots <= kWideRows || key == last_key)) {
-            write_statistics(softmax_of_first(softmax, scores, slots, parameters_.score.to_log2),
-                             parameters_.selection.indexer_lse, nullptr);
-          }
+      multiply(scores, key, key == first_key, key == last_key);
+      adjust(scores, key, key < unmasked_begin || key > unmasked_last);
+      if constexpr (kConfig.selection.indexer_lse) {
+        const int slots = parameters_.selection.indexer_topk - key;
+        if ((slots > 0 || key == 0) && (slots <= kWideRows || key == last_key)) {
+          write_statistics(softmax_of_first(softmax, scores, slots, parameters_.score.to_log2),
+                           parameters_.selection.indexer_lse, nullptr);
         }
-      } else {
-        multiply(scores, key == first_key, key == last_key);
-        adjust(scores, key, key < unmasked_begin || key > unmasked_last);
       }
       float rescale[2];
       softmax.template raise_peak<kWideRows>(scores, parameters_.score.to_log2, rescale);
@@ -111,11 +104,14 @@ class WideScores {
     Shared::arrive_in_cluster(parameters_, Shared::slot_ring().empty({stage}));
   }
 
-  __forceinline__ void multiply(Scores& scores, bool first, bool last) {
+  __forceinline__ void multiply(Scores& scores, int key, bool first, bool last) {
     int previous = 0;
     issue_chunks<0>(scores, previous);
     // The previous block's P V follows this product, and so runs under this block's softmax.
     give_turn(!first);
+    if constexpr (kConfig.selection.present) {
+      selected_.read(Shared::indices(previous), work().keys.end - key, parameters_.selection.rows);
+    }
     tile::wgmma_wait<0>();
     tile::pin(scores);
     if constexpr (!kConfig.latent) {
@@ -186,7 +182,9 @@ class WideScores {
           .template apply<kWideRows>(scores, scores);
     }
     policy_.template add_terms<kWideRows>(scores, score, work().visibility, key);
-    if (masked) {
+    if constexpr (kConfig.selection.present) {
+      selected_.hide_others(scores);
+    } else if (masked) {
       RunMask<kWideRows>::template of_band<false>(parameters_.order.band, work().visibility,
                                                   thread_rows(), key)
           .apply(scores, minus_infinity());
@@ -298,6 +296,7 @@ class WideScores {
   SlotCursor<kConfig> slots_;
   ScorePolicy<kConfig.score, kWideRows> policy_;
   ForwardRounding rounding_;
+  SelectedKeys selected_;
   tile::RegisterTile<Element, tile::kPanelColumns> held_[kConfig.held_panels];
 };
 

@@ -6,30 +6,32 @@
 
 namespace treadle::attention {
 
-/// The index in one of a token's slots. It is outside the table if the slot is unused.
-__forceinline__ u32 selected_row(const WideParameters& parameters, const WideWork& work, int slot) {
+/// Where the index in one of a token's slots lies.
+__forceinline__ const u32* index_address(const WideParameters& parameters, const WideWork& work,
+                                         int slot) {
   const CacheRows& cache = parameters.v_cache;
-  const u32* const indices = static_cast<const u32*>(cache.table.data);
-  if (slot >= work.keys.end) return ~0U;
-  return indices[work.batch * cache.table_batch_stride + slot * cache.table.stride];
+  return static_cast<const u32*>(cache.table.data) + work.batch * cache.table_batch_stride +
+         slot * cache.table.stride;
 }
 
-/// Which slots of a block name a row. The indices arrive while the scores are computed.
+/// Which slots of a block name a row. The loaders bring the indices: a load from global memory here
+/// would hold up the next fence.
 class SelectedKeys {
  public:
-  __forceinline__ SelectedKeys(const WideParameters& parameters, const WideWork& work,
-                               int first_slot)
-      : rows_(parameters.selection.rows) {
+  /// `indices` is a shared address. Only the first `used` are in use.
+  __forceinline__ void read(u32 indices, int used, u32 rows) {
 #pragma unroll
     for (int word = 0; word < 2; ++word) {
-      indices_[word] = selected_row(parameters, work, first_slot + 32 * word + tile::lane_index());
+      const int slot = 32 * word + tile::lane_index();
+      named_[word] =
+          tile::ballot((tile::shared_object<u32>(indices + 4 * slot) < rows) & (slot < used));
     }
   }
 
   __forceinline__ void hide_others(tile::Accumulator<kWideRows>& scores) const {
-    u32 named[2] = {tile::ballot(indices_[0] < rows_), tile::ballot(indices_[1] < rows_)};
-    if ((named[0] & named[1]) == ~0U) return;
-    for (u32& word : named) word >>= tile::fragment_column();
+    if ((named_[0] & named_[1]) == ~0U) return;
+    const u32 named[2] = {named_[0] >> tile::fragment_column(),
+                          named_[1] >> tile::fragment_column()};
 #pragma unroll
     for (int i = 0; i < scores.kCount; ++i) {
       const float kept = scores.values[i];
@@ -39,8 +41,7 @@ class SelectedKeys {
   }
 
  private:
-  u32 rows_;
-  u32 indices_[2];
+  u32 named_[2];
 };
 
 /// What `softmax` would become with only the first `count` columns of a block, which is left as it

@@ -64,6 +64,10 @@ struct WideShared {
     const int pair = stage * (kWideRows / 2) + warp * 8 + tile::fragment_row(0);
     return tile::shared_object<tile::Floats<2>>(address(kAt.factors) + 8 * pair);
   }
+  /// Sparse attention's, for the block whose last chunk is in this slot.
+  static __forceinline__ u32 indices(int stage) {
+    return address(kAt.indices) + stage * kWideRows * 4;
+  }
   static __forceinline__ WideWork& work(int stage) {
     return tile::shared_object<WideWork>(address(kAt.work) + stage * kWideWorkBytes);
   }

@@ -31,17 +31,16 @@ class WideValues {
 #pragma unroll 1
       for (int left = blocks;; --left) {
         if (left > 1) slots_.template advance<kKeyChunks>();
-        if constexpr (kConfig.widens()) widener_.step(left > 1);
+        if constexpr (kConfig.widens()) widener_.before_product(left > 1);
         add_block(output, left == blocks);
         if (left == 1) break;
-        release_slot();
+        widener_.after_product();
       }
       const tile::Floats<2> normalisers = receive_factors();
       wait_for_turn();
       pass_turn();
       release_weights();
       if (kConfig.walk == Walk::kPieces && tile::shuffle(work.partial_rows, 0) != 0) {
-        release_slot();
         write_partial(work, output);
       } else {
         write(work, output, normalisers.values);
@@ -63,8 +62,8 @@ class WideValues {
     }
     if constexpr (!kConfig.latent) {
       slots_.wait(group_ == 0 ? Reader::kFirstValues : Reader::kSecondValues);
+      acquire_rows<kConfig>();
     }
-    acquire_rows<kConfig>();
     wait_for_turn();
     tile::pin(output);
     tile::wgmma_fence();
@@ -76,6 +75,7 @@ class WideValues {
     pass_turn();
     tile::wgmma_wait<0>();
     tile::pin(output);
+    release_slot();
     release_weights();
     panel_at_.advance();
   }
@@ -127,41 +127,16 @@ class WideValues {
     return group_ * kConfig.value_columns(0);
   }
 
-  /// O is turned in the last block's slot, so that a warp writes a whole row at once.
   __forceinline__ void write(const WideWork& work, const Output& output,
-                             const float (&normalisers)[2]) {
-    struct alignas(16) Chunk {
-      u32 words[4];
-    };
-    const typename Shared::template Tile<kColumns> staged = {Shared::slot(slots_.stage()).address};
-    // Every warp's product has read all of V.
-    tile::named_barrier_sync(2 + group_, 128);
-    tile::store_scaled(staged, 16 * warp_, output, normalisers);
-    tile::sync_warp();
-    const u32 column = tile::lesser(8 * tile::lane_index(), kColumns - 8);
-    u32 top = staged.chunk(16 * warp_, column);
-    tile::make_opaque(top);
-    Chunk rows[16];
+                             const float (&normalisers)[2]) const {
 #pragma unroll
-    for (u32 i = 0; i < 16; ++i) {
-      rows[i] = tile::shared_object<Chunk>((top ^ i % 8 * 16) + i * tile::kPanelRowBytes);
-    }
-    tile::finish_reading();
-    release_slot();
-
-    // Lane i finds row i.
-    const int row = 16 * warp_ + tile::lane_index() % 16;
-    const int token = work.first_token + parameters_.group.divide(row);
-    const i64 found =
-        work.output_start + parameters_.output.offset(parameters_.group.remainder(row), token);
-    const u32 wanted = tile::ballot(token < work.output_end);
-    const u32 own_rows = 8 * tile::lane_index() < kColumns ? wanted : 0;
-    Element* const first = static_cast<Element*>(parameters_.output_data) + first_column() + column;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const i64 at = i64{tile::shuffle(static_cast<i32>(found >> 32), i)} << 32 |
-                     tile::shuffle(static_cast<u32>(found), i);
-      if ((own_rows >> i & 1) != 0) *reinterpret_cast<Chunk*>(first + at) = rows[i];
+    for (int half = 0; half < 2; ++half) {
+      const int row = 16 * warp_ + tile::fragment_row(half);
+      const int token = work.first_token + parameters_.group.divide(row);
+      Element* const to = static_cast<Element*>(parameters_.output_data) + work.output_start +
+                          parameters_.output.offset(parameters_.group.remainder(row), token) +
+                          first_column();
+      tile::store_scaled_row(to, output, half, normalisers, token < work.output_end);
     }
   }
 

@@ -21,10 +21,12 @@ class Widener {
   __forceinline__ void start_tile() {
     slots_.template advance<kConfig.query_chunks()>();
     widen_keys();
+    after_product();
   }
 
-  /// Goes before each P V. The order is that of forward_loader.cuh.
-  __forceinline__ void step(bool has_next_block) {
+  /// These two go around each P V, the second only if a block follows. The order of the chunks is
+  /// that of forward_loader.cuh.
+  __forceinline__ void before_product(bool has_next_block) {
     if (has_next_block) widen_keys();
     if constexpr (!kConfig.latent) {
       widen_slot<true, 0>(Reader::kFirstValues);
@@ -32,10 +34,16 @@ class Widener {
     }
   }
 
+  __forceinline__ void after_product() {
+    if constexpr (kConfig.widens_late()) {
+      widen_slot<true, 1>(Reader::kScores);
+    }
+  }
+
  private:
   __forceinline__ void widen_keys() {
     widen_slot<kConfig.latent, 0>(Reader::kScores);
-    widen_slot<kConfig.latent, 1>(Reader::kScores);
+    if constexpr (!kConfig.widens_late()) widen_slot<kConfig.latent, 1>(Reader::kScores);
     widen_slot<kConfig.latent, 2>(Reader::kScores);
   }
 
@@ -74,18 +82,30 @@ class Widener {
         if constexpr (kScaled) {
           if (kColumns < 4 * tile::kPanelColumns && part * tile::kPanelColumns >= kColumns) return;
           const u32 panel = first + part * kWidePanelBytes;
-          const float scale = tile::shared_object<float>(panel ^ 16);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) widen_chunk<Stored, Element, true>(panel ^ 32 * i, scale);
+          widen_each<4>([=](int i) { return panel ^ 32 * i; },
+                        tile::shared_object<float>(panel ^ 16));
         } else {
-#pragma unroll
-          for (int panel = 0; panel < tile::panel_count(kColumns); ++panel) {
-            const int left = kColumns - panel * tile::kPanelColumns;
-            if (left < tile::kPanelColumns && 16 * part >= left) break;
-            widen_chunk<Stored, Element>((first ^ 32 * part) + panel * kWidePanelBytes);
-          }
+          const auto place = [=](int panel) {
+            return (first ^ 32 * part) + panel * kWidePanelBytes;
+          };
+          constexpr int kWhole = kColumns / tile::kPanelColumns;
+          if constexpr (kWhole > 0) widen_each<kWhole>(place);
+          if (16 * part < kColumns % tile::kPanelColumns)
+            widen_each<1>([=](int /*i*/) { return place(kWhole); });
         }
       }
+    }
+  }
+
+  /// Each load comes before the stores of the item before, which it could not pass.
+  template <int kCount, class Place>
+  static __forceinline__ void widen_each(Place place, float scale = 1) {
+    Chunk next = tile::shared_object<Chunk>(place(0));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Chunk narrow = next;
+      if (i + 1 < kCount) next = tile::shared_object<Chunk>(place(i + 1));
+      widen_chunk<Stored, Element, kScaled>(narrow, place(i), scale);
     }
   }
 

@@ -73,7 +73,7 @@ bool values_may_lie_in_keys(const AttentionProblem& problem) {
 
 DecodeLayout wide_decode_layout(const AttentionProblem& problem) {
   DecodeLayout layout = {
-      .config = decode_features(problem), .teams = 4, .blocks_per_sm = 1, .group = 1};
+      .config = decode_features(problem), .teams = 8, .blocks_per_sm = 1, .group = 1};
   layout.config.team_warps = kWideRows / 16;
   layout.config.key_block = kWideRows;
   // Several units read the same keys at the same time, which a unit's tiles need not. A tile must
@@ -110,9 +110,13 @@ WideConfig selecting_features(const graph::SparseAttentionProblem& problem,
                               const AttentionProblem& paged, int sm_count) {
   WideConfig config = wide_features(paged, true);
   const DecodeLayout layout = wide_decode_layout(paged);
-  // Each block would read every length to find its piece. The indexer's LSE is not merged.
-  const bool is_crowded = paged.batch() * paged.heads() / layout.group > std::int64_t{8} * sm_count;
-  config.walk = is_crowded || problem.indexer_lse ? Walk::kInTurn : Walk::kPieces;
+  const std::int64_t tiles = paged.batch() * paged.heads() / layout.group;
+  const bool is_even =
+      !problem.lengths && 10 * tiles >= 9 * tile::round_up<std::int64_t>(tiles, sm_count);
+  // With many tiles, each block would read every length to find its piece. The indexer's LSE is not
+  // merged.
+  const bool is_cut = !is_even && tiles <= std::int64_t{8} * sm_count && !problem.indexer_lse;
+  config.walk = is_cut ? Walk::kPieces : Walk::kInTurn;
   config.loader = Loader::kRows;
   config.pieces = layout.config;
   config.pieces.bare_statistics = true;
@@ -141,7 +145,7 @@ void choose_wide_tiles(WideConfig& config, Knobs& knobs) {
   take_knob(knobs, "slots", config.slots, kLeastSlots, config.slots);
 
   // A latent block stays in its slots until its P V, so a delay leaves less time to load the next.
-  const int most = config.value_chunks();
+  const int most = config.widens_late() ? 0 : config.value_chunks();
   config.delayed = config.latent && config.slots < 6 ? 1 : most;
   if (config.widens()) config.delayed = 0;
   take_knob(knobs, "delayed", config.delayed, 0, most);
