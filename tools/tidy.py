@@ -85,7 +85,7 @@ def movable_text(path: Path) -> str:
         neighbour = path.parent / include[1]
         return f'#include "{neighbour}"' if neighbour.exists() else include[0]
 
-    return re.sub(r'#include "([^"]+)"', absolute, path.read_text()) + "\n" + SEPARATOR
+    return re.sub(r'#include "([^"\n]+)"', absolute, path.read_text()) + "\n" + SEPARATOR
 
 
 def with_distinct_names(texts: list[str]) -> list[str]:
