@@ -104,7 +104,11 @@ Dims inherited_strides(Lowering& lowering, const std::vector<Index>& arguments,
 void lower_pointwise(Lowering& lowering) {
   const Pointwise operation = pointwise_named(lowering.operation()).value();
   const Index result = lowering.output("OUT_0");
-  const std::vector<Index> arguments = lowering.numbered_inputs();
+  std::vector<Index> arguments = lowering.numbered_inputs();
+  // cuDNN's own samples give IDENTITY its argument twice.
+  if (operation == Pointwise::kIdentity && arguments.size() == 2 && arguments[0] == arguments[1]) {
+    arguments.pop_back();
+  }
   const auto swish_beta = lowering.number("swish_beta");
   PointwiseOptions options = {.type = lowering.declared_type(result),
                               .negative_slope = lowering.number("negative_slope"),

@@ -214,11 +214,50 @@ void lower_batch_statistics(Lowering& lowering) {
   });
 }
 
+/// The gradients at a batch norm's scale and bias, and each channel's terms of the gradient at X,
+/// which is `EQ_SCALE_DY * DY + EQ_SCALE_X * X + EQ_BIAS`.
+void lower_batch_gradient_terms(Lowering& lowering) {
+  using enum Pointwise;
+  const Index x = lowering.input("input");
+  const Reduced reduced = all_but_channels(lowering.entry(x).dims);
+  const DataType type = arithmetic_type(lowering, x);
+  for (const char* role : {"grad", "mean", "inv_variance", "scale"}) lowering.input(role);
+  Graph& graph = lowering.graph();
+  const auto in = [&](const char* role) { return read_like(lowering, lowering.input(role), x); };
+  const auto of = [&](Pointwise operation, const std::vector<Tensor>& arguments) {
+    return graph.pointwise(operation, arguments, {.type = type});
+  };
+  const auto total = [&](Reduction mode, bool is_weighted) {
+    Tensor terms = in("grad");
+    if (is_weighted) {
+      terms =
+          of(kMul, {terms, of(kMul, {of(kSub, {in("input"), in("mean")}), in("inv_variance")})});
+    }
+    return graph.reduce(mode, terms, reduced.axes, type);
+  };
+  const auto factor = [&] { return of(kMul, {in("scale"), in("inv_variance")}); };
+  const auto slope = [&] { return of(kMul, {in("inv_variance"), total(Reduction::kMean, true)}); };
+  const auto define = [&](const char* role, const auto& formula) {
+    if (const auto index = lowering.optional_output(role))
+      lowering.define(*index, {formula(), type, reduced.dims, channels_last(reduced.dims)});
+  };
+  define("DSCALE", [&] { return total(Reduction::kSum, true); });
+  define("DBIAS", [&] { return total(Reduction::kSum, false); });
+  define("EQ_SCALE_DY", factor);
+  define("EQ_SCALE_X", [&] { return of(kNeg, {of(kMul, {factor(), slope()})}); });
+  define("EQ_BIAS", [&] {
+    const Tensor shift =
+        of(kSub, {of(kMul, {slope(), in("mean")}), total(Reduction::kMean, false)});
+    return of(kMul, {factor(), shift});
+  });
+}
+
 }  // namespace
 
 Rule norm_rule(std::string_view operation) {
   if (operation == "genstats") return lower_channel_sums;
   if (operation == "bn_finalize") return lower_batch_statistics;
+  if (operation == "dbn_weight") return lower_batch_gradient_terms;
   if (operation == "batchnorm_inference") return lower_norm;
   if (operation == "batchnorm") return lower_batch_norm;
   if (operation == "batchnorm_backward") return lower_batch_norm_backward;

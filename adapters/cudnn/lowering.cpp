@@ -11,8 +11,8 @@ using support::refuse;
 constexpr std::int64_t kLargestExactInteger = std::int64_t{1} << 53;
 
 Rule rule_for(std::string_view operation) {
-  for (const auto family :
-       {attention_rule, block_scale_rule, fusible_rule, matmul_rule, norm_rule}) {
+  for (const auto family : {attention_rule, block_scale_rule, conv_rule, resample_rule,
+                            fusible_rule, matmul_rule, norm_rule}) {
     if (const Rule rule = family(operation)) return rule;
   }
   return nullptr;

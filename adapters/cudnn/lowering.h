@@ -168,6 +168,8 @@ class Lowering {
 using Rule = void (*)(Lowering&);
 Rule attention_rule(std::string_view operation);
 Rule block_scale_rule(std::string_view operation);
+Rule conv_rule(std::string_view operation);
+Rule resample_rule(std::string_view operation);
 Rule fusible_rule(std::string_view operation);
 Rule matmul_rule(std::string_view operation);
 Rule norm_rule(std::string_view operation);

@@ -24,9 +24,13 @@ bool passes(const std::vector<Note>& notes, const std::vector<Note>& with,
   return std::ranges::all_of(with, is_there) && std::ranges::none_of(without, is_there);
 }
 
-/// Whether it is a matmul that, without TF32, has no use for tensor cores.
+bool is_product(const Node& node) {
+  return matmul_rule(node.operation) != nullptr || conv_rule(node.operation) != nullptr;
+}
+
+/// Whether it is a product that, without TF32, has no use for tensor cores.
 bool multiplies_floats(const Description& description, const Node& node) {
-  if (matmul_rule(node.operation) == nullptr) return false;
+  if (!is_product(node)) return false;
   const auto is_float = [&](const auto& input) {
     const auto dequantizes_to_it = [&input](const Node& other) {
       return other.operation == "block_scale_dequantize" &&
@@ -49,7 +53,7 @@ std::vector<fe::NumericalNote_t> numerical_notes(const Description& description,
   for (const Node& node : description.nodes) {
     if (node.attributes.contains(kAllowTf32)) {
       notes.insert(notes.end(), {TENSOR_CORE, DOWN_CONVERT_INPUTS});
-    } else if (matmul_rule(node.operation) != nullptr && !multiplies_floats(description, node)) {
+    } else if (is_product(node) && !multiplies_floats(description, node)) {
       notes.push_back(TENSOR_CORE);
     }
   }

@@ -9,6 +9,7 @@
 #include "treadle/append.h"
 #include "treadle/attention.h"
 #include "treadle/causal_conv.h"
+#include "treadle/conv.h"
 #include "treadle/delta_rule.h"
 #include "treadle/matmul.h"
 #include "treadle/norm.h"
@@ -117,6 +118,19 @@ class Graph {
   QuantizeResult quantize(Tensor x, const QuantizeOptions& options = {});
   /// Each value times its block's scale. The scales' leading dims broadcast.
   Tensor dequantize(Tensor values, Tensor scales, const DequantizeOptions& options = {});
+
+  /// Pointwise work and reductions on the result fuse as they do with `matmul`.
+  Tensor conv(Tensor x, Tensor weight, const ConvOptions& options = {});
+  /// The gradient at an X of `dims`, which is also the transposed convolution. It fuses likewise.
+  Tensor conv_data_gradient(Tensor output_gradient, Tensor weight, std::vector<std::int64_t> dims,
+                            const ConvOptions& options = {});
+  /// The gradient at a weight of `dims`. It is deterministic.
+  Tensor conv_weight_gradient(Tensor output_gradient, Tensor x, std::vector<std::int64_t> dims,
+                              const ConvOptions& options = {});
+  Tensor pool(Tensor x, const PoolOptions& options);
+  /// int32: which tap of each window, in row-major order, has the first maximum; -1 for padding.
+  Tensor pool_indices(Tensor x, const PoolOptions& options);
+  Tensor pool_backward(Tensor x, Tensor output_gradient, const PoolOptions& options);
 
   /// y[d, t] = bias[d] + the sum of weight[d, j] * x[d, t - (W - 1) + j], for a weight of (D, W).
   CausalConvResult causal_conv1d(Tensor x, Tensor weight, const CausalConvOptions& options = {});

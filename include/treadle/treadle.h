@@ -4,6 +4,7 @@
 #include "treadle/append.h"
 #include "treadle/attention.h"
 #include "treadle/causal_conv.h"
+#include "treadle/conv.h"
 #include "treadle/delta_rule.h"
 #include "treadle/error.h"
 #include "treadle/graph.h"

@@ -25,6 +25,15 @@ inline constexpr int kCopiers = 64;
 /// What the groups divide: the rows of A, or the depth.
 enum class Grouping : int { kNone, kRows, kDepth };
 
+/// Which operand is a convolution's windows on an image. See windows.h.
+enum class Windows : int {
+  kNone,
+  /// A has a row for each window.
+  kRows,
+  /// B has one, so the windows are the depth.
+  kDepth,
+};
+
 /// The operand that the two blocks of a cluster share.
 enum class Share : int { kNothing, kLeft, kRight };
 
@@ -82,6 +91,9 @@ struct Config {
   bool cuts_chunks;
   /// See `Side::scale_run`. The left one is 0 or 1.
   int left_scale_run, right_scale_run;
+  Windows windows;
+  /// Spatial dims of the image.
+  int window_rank;
 
   /// Warpgroups, the blocks of 64 rows that each has, and the columns of those.
   int consumers, row_blocks, columns;
@@ -120,6 +132,16 @@ struct Config {
     return {slabs,     columns / slabs,   right_along_depth, share == Share::kRight,
             slabs > 1, right_is_gathered, right_scale_run};
   }
+  [[nodiscard]] constexpr bool left_is_image() const {
+    return (windows == Windows::kRows) != swapped;
+  }
+  [[nodiscard]] constexpr Side image() const { return left_is_image() ? left() : right(); }
+  /// Windows in one of TMA's boxes.
+  [[nodiscard]] constexpr int box_pixels() const {
+    return image().box_rows() * (windows == Windows::kRows ? image().slabs : 1);
+  }
+  /// The second batch dim counts the phases of a strided data gradient.
+  [[nodiscard]] constexpr bool has_phases() const { return windows != Windows::kNone && scatters; }
   [[nodiscard]] constexpr int cluster() const { return share == Share::kNothing ? 1 : 2; }
   [[nodiscard]] constexpr int cluster_rows() const {
     return left().span() * (share == Share::kRight ? 2 : 1);

@@ -200,8 +200,8 @@ class Epilogue {
       }
       if (staged % kOutputBuffers == 0) buffers_.close();
       if constexpr (kConfig.scatters) {
-        buffers_.scatter(staged, parameters_, parameters_.output_data[staged], output, first, end,
-                         across);
+        buffers_.scatter(staged, parameters_, parameters_.output_data[staged], output, at, first,
+                         end, across);
       } else {
         buffers_.send(staged, parameters_.output_maps[staged], output,
                       at.start_in(output.batch_strides), first, end, across);

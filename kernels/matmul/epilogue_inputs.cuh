@@ -33,7 +33,7 @@ struct Places {
   /// Moves a place to the row that it is scattered to. False if there is none.
   static __forceinline__ bool follow_scatter(const Parameters& p, Place& place) {
     if constexpr (!kConfig.scatters) return true;
-    const i32 target = p.scatter[static_cast<i32>(place.at[1])];
+    const i32 target = scattered_row<kConfig>(p, static_cast<i32>(place.at[1]), place.at + 2);
     place.at[1] = tile::greater(target, 0);
     return target >= 0;
   }

@@ -20,13 +20,14 @@ class SideLoader {
         first_(first),
         lines_(lines) {}
 
-  __forceinline__ void load(u32 to, i32 depth, i32 depth_end, u32 full) const {
+  /// The matrix starts `shift` elements further on.
+  __forceinline__ void load(u32 to, i32 depth, i32 depth_end, u32 full, i64 shift = 0) const {
     if constexpr (kSide.is_gathered) return;
     const int own = kSide.is_shared ? tile::block_index() % 2 * kSide.box_rows() : 0;
     const tile::RowWindow window = {matrix_.row_stride, kSide.box_rows()};
 #pragma unroll
     for (int slab = 0; slab < kSide.slabs; ++slab) {
-      const i64 start = start_ + matrix_.view_offsets[kSide.is_paired ? slab : 0];
+      const i64 start = start_ + shift + matrix_.view_offsets[kSide.is_paired ? slab : 0];
       const i32 line = first_ + (kSide.is_paired ? 0 : slab * kSide.lines);
       const tile::RowBox box = kSide.along_depth
                                    ? tile::row_box(window, start, line + own, lines_)

@@ -57,16 +57,18 @@ class OutputBuffers {
     if constexpr (kConfig.staged == 1) turn_ = (turn_ + 1) % kConfig.buffers;
   }
 
+  template <class Tile>
   __forceinline__ void scatter(int i, const Parameters& p, void* data, const Matrix& output,
-                               i32 row, i32 row_end, i32 column) {
+                               const Tile& at, i32 row, i32 row_end, i32 column) {
     using Chunk = tile::Floats<4>;
     const int lane = tile::lane_index();
     column += lane % 8 * 8;
-    tile::u16* const first = static_cast<tile::u16*>(data) + output.view_offsets[0] + column;
+    tile::u16* first = static_cast<tile::u16*>(data) + output.view_offsets[0] + column;
+    if constexpr (kConfig.has_phases()) first += at.start_in(output.batch_strides);
 #pragma unroll
     for (int four = 0; four < 16; four += 4) {
       const int own = warp_ % kWarps * 16 + four + lane / 8;
-      const i32 target = row + own < row_end ? p.scatter[row + own] : -1;
+      const i32 target = row + own < row_end ? scattered_row<kConfig>(p, row + own, at.batch) : -1;
       if (target >= 0 && column < (kConfig.swapped ? p.rows : p.columns)) {
         *reinterpret_cast<Chunk*>(first + target * output.row_stride) =
             tile::shared_object<Chunk>(buffer(i).chunk(own, lane % 8 * 8));

@@ -3,6 +3,7 @@
 
 #include "matmul/config.h"
 #include "matmul/group_table.h"
+#include "matmul/windows.h"
 #include "pointwise/parameters.h"
 #include "quantization/parameters.h"
 #include "tile/tensor_map.h"
@@ -71,9 +72,18 @@ struct Parameters {
   QuantizedResult quantized;
 };
 
+struct ConvParameters : Parameters {
+  WindowWalk walk;
+};
+
+/// Only for a kernel that has windows.
+inline const WindowWalk& walk_of(const Parameters& p) {
+  return static_cast<const ConvParameters&>(p).walk;
+}
+
 /// The epilogue's operands come last, so the host's longest list serves a kernel that has fewer.
-template <int kOperands>
-struct Launch : Parameters {
+template <int kOperands, class Base = Parameters>
+struct Launch : Base {
   pointwise::Operand operands[kOperands];
 };
 

@@ -1,6 +1,7 @@
 // Matmul on Hopper: one persistent block for each SM.
 //
 //   one thread   loads the stages of both operands, running on into the next tile   loader.cuh
+//                or a convolution's windows in place of one                  window_loader.cuh
 //   one thread   hands out the tiles of groups                                      schedule.cuh
 //   two warps    copy gathered rows and scales to the stages                        copier.cuh
 //   warpgroups   multiply one or two blocks of 64 rows each                         products.cuh
@@ -15,6 +16,7 @@
 #include "matmul/loader.cuh"
 #include "matmul/products.cuh"
 #include "matmul/schedule.cuh"
+#include "matmul/window_loader.cuh"
 
 namespace treadle::matmul {
 
@@ -44,6 +46,21 @@ __forceinline__ void load(const Parameters& p) {
       tile::mbarrier_arrive_expecting(full, left.kBytes + right.kBytes);
       left.load(Shared::left(at), depth, own.depth_end, full);
       right.load(Shared::right(at), depth, own.depth_end, full);
+    });
+  });
+  if constexpr (kConfig.cluster() > 1) Shared::ring().drain(at);
+}
+
+template <Config kConfig, int kBatchDims>
+__forceinline__ void load_windows(const Parameters& p) {
+  using Shared = Stages<kConfig>;
+  typename Shared::Position at;
+  for_each_tile<kConfig, kBatchDims, false>(p, [&](const Tile<kBatchDims>& own) {
+    WindowLoader<kConfig, kBatchDims> loader(p, own);
+    for_each_stage<kConfig>(own, at, [&](i32 depth) {
+      const u32 full = Shared::ring().full(at);
+      tile::mbarrier_arrive_expecting(full, kConfig.stage_bytes());
+      loader.load(Shared::left(at), Shared::right(at), depth, full);
     });
   });
   if constexpr (kConfig.cluster() > 1) Shared::ring().drain(at);
@@ -105,8 +122,8 @@ __forceinline__ void consume(const Parameters& p, const pointwise::Operand* oper
   epilogue.finish();
 }
 
-template <Config kConfig, class Program, int kOperands>
-__forceinline__ void multiply_tiles(const Launch<kOperands>& parameters) {
+template <Config kConfig, class Program, int kOperands, class Base>
+__forceinline__ void multiply_tiles(const Launch<kOperands, Base>& parameters) {
   constexpr int kRegisters = kConfig.consumers == 3 ? 160 : 232;
   constexpr int kBatchDims = Epilogue<kConfig, Program>::kBatchDims;
   constexpr bool kIsGrouped = kConfig.grouping != Grouping::kNone;
@@ -134,7 +151,11 @@ __forceinline__ void multiply_tiles(const Launch<kOperands>& parameters) {
     if constexpr (kConfig.consumers > 1)
       tile::shrink_registers<tile::spare_registers(kConfig.consumers, kRegisters)>();
     if (warp == 0) {
-      if (tile::elect_one()) load<kConfig, kBatchDims>(parameters);
+      if constexpr (kConfig.windows == Windows::kNone) {
+        if (tile::elect_one()) load<kConfig, kBatchDims>(parameters);
+      } else {
+        if (tile::elect_one()) load_windows<kConfig, kBatchDims>(parameters);
+      }
     } else if (warp == 1) {
       if constexpr (kIsGrouped) {
         if (cluster_rank<kConfig>() == 0 && tile::elect_one())

@@ -62,11 +62,22 @@ __forceinline__ Tile<kBatchDims> numbered_tile(const Parameters& p, i32 index) {
     found.batch[i] = order.batch[i].remainder(outer);
     outer = order.batch[i].divide(outer);
   }
+  if constexpr (kConfig.has_phases()) found.depth_end = walk_of(p).stages(found.batch[1]) * kDepth;
   if constexpr (kConfig.is_split) {
     found.depth_begin = found.batch[kBatchDims - 1] * p.part_depth;
     found.depth_end = tile::lesser(found.depth_begin + p.part_depth, p.depth);
   }
   return found;
+}
+
+/// The row of the result that a tile's row is scattered to, or -1. `batch` is the tile's.
+template <Config kConfig, class Index>
+__forceinline__ i32 scattered_row(const Parameters& p, i32 row, const Index* batch) {
+  if constexpr (kConfig.has_phases()) {
+    return walk_of(p).template pixel_of<kConfig.window_rank>(row, static_cast<i32>(batch[1]));
+  } else {
+    return p.scatter[row];
+  }
 }
 
 }  // namespace treadle::matmul

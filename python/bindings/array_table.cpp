@@ -35,6 +35,11 @@ Slot ArrayTable::result(nb::handle given, const char* name, DataType type, const
   return add(&held_[count_].emplace(call_.result(given, spec)));
 }
 
+Slot ArrayTable::hold(Array result) {
+  given_.at(count_) = nb::none();
+  return add(&held_[count_].emplace(std::move(result)));
+}
+
 nb::list ArrayTable::results() const {
   nb::list results;
   for (std::size_t i = 0; i < count_; ++i) {

@@ -31,6 +31,8 @@ class ArrayTable {
   Slot allocate(const char* name, DataType type, const Shape& dims, bool is_wanted = true);
   /// A result in the caller's array, or a new one if that is None.
   Slot result(nb::handle given, const char* name, DataType type, const Shape& dims);
+  /// A new result that the caller has allocated.
+  Slot hold(Array result);
 
   [[nodiscard]] Arrays arrays() const { return {pointers_.data(), count_}; }
   /// The results, in order, after the call has run.

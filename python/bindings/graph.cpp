@@ -54,6 +54,18 @@ Tensor slice(Graph& graph, Tensor tensor, const nb::list& slices) {
 
 using OptionalTensor = std::optional<Tensor>;
 
+/// The operands are in the order of the pass's method.
+Tensor conv(Graph& graph, Name pass, Tensor a, Tensor b, const Dims& dims,
+            const std::tuple<Dims, Dims, Dims, Dims>& window, bool flip_filter, OptionalName type,
+            bool allow_tf32) {
+  const auto& [stride, dilation, before, after] = window;
+  const ConvOptions options = {
+      {stride, dilation, before, after}, flip_filter, optional_type(type), allow_tf32};
+  if (pass == "forward") return graph.conv(a, b, options);
+  return pass == "data" ? graph.conv_data_gradient(a, b, dims, options)
+                        : graph.conv_weight_gradient(a, b, dims, options);
+}
+
 GroupOffsets offsets_form(bool are_starts) {
   return are_starts ? GroupOffsets::kStarts : GroupOffsets::kBounds;
 }
@@ -199,6 +211,7 @@ void bind_graph(nb::module_& module) {
             return graph.matmul(a, b, {optional_type(type), allow_tf32});
           },
           any, any, any, nb::arg("allow_tf32") = false)
+      .def("conv", &conv, any, any, any, any, any, any, any, any)
       .def("grouped_matmul", &grouped_matmul, any, any, any, any, any, any, any, any, any, any)
       .def("grouped_weight_gradient", &weight_gradient, any, any, any, any, any, any, any)
       .def("quantize", &quantize, any, any, any, any, any, any, any, any, any, any)

@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "call.h"
 #include "causal_conv.h"
+#include "conv.h"
 #include "cudnn.h"
 #include "delta_rule.h"
 #include "graph.h"
@@ -99,6 +100,7 @@ NB_MODULE(_core, module) {
   treadle::python::bind_delta_rule(module);
   treadle::python::bind_causal_conv(module);
   treadle::python::bind_matmul(module);
+  treadle::python::bind_conv(module);
   treadle::python::bind_grouped_matmul(module);
   treadle::python::bind_moe(module);
   treadle::python::bind_quantized(module);

@@ -12,6 +12,7 @@ from treadle._causal_conv import (
     causal_conv1d_update,
     fft_causal_conv1d,
 )
+from treadle._conv import avg_pool, conv, max_pool
 from treadle._delta_rule import Transition, delta_rule, delta_rule_transition
 from treadle._errors import Error, InvalidArgumentError, UnsupportedError
 from treadle._hstu import hstu_attention, hstu_attention_backward
@@ -48,9 +49,11 @@ __all__ = [
     "attention",
     "attention_backward",
     "attention_weights",
+    "avg_pool",
     "b2b_causal_conv1d",
     "causal_conv1d",
     "causal_conv1d_update",
+    "conv",
     "delta_rule",
     "delta_rule_transition",
     "dequantize",
@@ -70,6 +73,7 @@ __all__ = [
     "layer_norm",
     "lmsd",
     "matmul",
+    "max_pool",
     "merge_attention",
     "moe",
     "native_sparse_attention",

@@ -12,7 +12,7 @@ from treadle._frameworks import Array, use_stream
 from treadle._quantized import Quantized, arrays_of, type_name
 from treadle._torch_state import is_differentiated, is_intercepted
 
-_UNGATED = ("relu", "gelu", "gelu_tanh", "silu", "squared_relu")
+UNGATED = ("relu", "gelu", "gelu_tanh", "silu", "squared_relu")
 GATED = ("swiglu", "clamped_swiglu", "geglu", "geglu_tanh", "situ_glu")
 # The defaults, in the order that python/bindings/activation.cpp reads them.
 _CONSTANTS: dict[str | None, dict[str, float]] = {
@@ -24,9 +24,10 @@ _CONSTANTS: dict[str | None, dict[str, float]] = {
 NO_CONSTANTS = [0.0]
 
 
-def _constants(
+def activation_constants(
     activation: Any, choices: tuple[str | None, ...], given: Mapping[str, float]
 ) -> list[float]:
+    """Check an activation's name, and return its constants with those given."""
     if activation not in choices:
         raise InvalidArgumentError(f"activation is {activation!r}, but must be one of {choices}")
     defaults = _CONSTANTS.get(activation, {})
@@ -49,7 +50,7 @@ def mlp_constants(activation: Any, constants: Any, interleaved: Any) -> list[flo
     """Check the arguments that describe an MLP's activation, and return its constants."""
     if not isinstance(constants, (Mapping, type(None))):
         raise InvalidArgumentError(f"constants is {constants!r}, but must be a mapping or None")
-    values = _constants(activation, GATED + _UNGATED, constants or {})
+    values = activation_constants(activation, GATED + UNGATED, constants or {})
     if interleaved is not False and (interleaved is not True or activation not in GATED):
         raise InvalidArgumentError(
             f"interleaved is {interleaved!r}, but must be False, or True with a gated activation"
@@ -125,7 +126,7 @@ def matmul(
         InvalidArgumentError: An argument is wrong.
         UnsupportedError: No engine serves the request.
     """
-    constants = _constants(activation, (None, *_UNGATED), {})
+    constants = activation_constants(activation, (None, *UNGATED), {})
     if not isinstance(allow_tf32, bool):
         raise InvalidArgumentError(f"allow_tf32 is {allow_tf32!r}, but must be a bool")
     options = (activation, constants, False, allow_tf32, type_name(dtype))

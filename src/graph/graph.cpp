@@ -177,6 +177,38 @@ Tensor Graph::matmul(Tensor a, Tensor b, const MatmulOptions& options) {
   return state().add(graph::add_matmul(state().tensors, a, b, options));
 }
 
+Tensor Graph::conv(Tensor x, Tensor weight, const ConvOptions& options) {
+  return state().add(graph::add_conv(state().tensors,
+                                     {graph::ConvPass::kForward, x, weight, {}, {}, options, {}}));
+}
+
+Tensor Graph::conv_data_gradient(Tensor output_gradient, Tensor weight,
+                                 std::vector<std::int64_t> dims, const ConvOptions& options) {
+  return state().add(graph::add_conv(
+      state().tensors,
+      {graph::ConvPass::kDataGradient, {}, weight, output_gradient, std::move(dims), options, {}}));
+}
+
+Tensor Graph::conv_weight_gradient(Tensor output_gradient, Tensor x, std::vector<std::int64_t> dims,
+                                   const ConvOptions& options) {
+  return state().add(graph::add_conv(
+      state().tensors,
+      {graph::ConvPass::kWeightGradient, x, {}, output_gradient, std::move(dims), options, {}}));
+}
+
+Tensor Graph::pool(Tensor x, const PoolOptions& options) {
+  return state().add(graph::add_pool(state().tensors, graph::PoolPass::kForward, x, {}, options));
+}
+
+Tensor Graph::pool_indices(Tensor x, const PoolOptions& options) {
+  return state().add(graph::add_pool(state().tensors, graph::PoolPass::kIndices, x, {}, options));
+}
+
+Tensor Graph::pool_backward(Tensor x, Tensor output_gradient, const PoolOptions& options) {
+  return state().add(
+      graph::add_pool(state().tensors, graph::PoolPass::kBackward, x, output_gradient, options));
+}
+
 Tensor Graph::grouped_matmul(Tensor a, Tensor b, Tensor offsets,
                              const GroupedMatmulOptions& options) {
   return state().add(graph::add_grouped_matmul(state().tensors, a, b, offsets, options));

@@ -10,6 +10,7 @@
 #include "graph/attention_backward_node.h"
 #include "graph/attention_node.h"
 #include "graph/causal_conv_node.h"
+#include "graph/conv_node.h"
 #include "graph/delta_rule_node.h"
 #include "graph/dropout_mask_node.h"
 #include "graph/fusible_node.h"
@@ -18,6 +19,7 @@
 #include "graph/matmul_node.h"
 #include "graph/merge_node.h"
 #include "graph/norm_node.h"
+#include "graph/pool_node.h"
 #include "graph/quantization_node.h"
 #include "graph/routing_nodes.h"
 #include "graph/selection_node.h"
@@ -45,7 +47,7 @@ using Operations =
     OperationList<AttentionNode, AttentionBackwardNode, DropoutMaskNode, MaskNode, AppendNode,
                   MergeNode, DeltaRuleNode, DeltaRuleBackwardNode, CausalConvNode, MatmulNode,
                   GroupedReduceNode, TopKNode, SortNode, CombineNode, QuantizeNode, DequantizeNode,
-                  AllGatherNode, SparseAttentionNode, SelectionNode>;
+                  AllGatherNode, SparseAttentionNode, SelectionNode, ConvNode, PoolNode>;
 
 /// A kind of node whose work regions do. It has `describe` and `name_of` in place of `validate`.
 template <class Node>

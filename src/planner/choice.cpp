@@ -6,6 +6,7 @@
 
 #include "engines/all_gather/engines.h"
 #include "engines/causal_conv/engines.h"
+#include "engines/conv/engines.h"
 #include "engines/delta_rule/engines.h"
 #include "engines/mask_plan/engines.h"
 #include "engines/quantization/engines.h"

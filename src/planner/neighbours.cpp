@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "planner/conv_epilogue.h"
 #include "planner/matmul_epilogue.h"
 
 namespace treadle::planner {

@@ -99,6 +99,12 @@ enum class MapFill : int { kZero = 0 };
      const std::uint64_t* extents, const std::uint64_t* strides, const std::uint32_t* box,         \
      const std::uint32_t* element_strides, cu::MapInterleave interleave, cu::MapSwizzle swizzle,   \
      cu::MapL2Promotion promotion, cu::MapFill fill))                                              \
+  X(encode_im2col_map, cuTensorMapEncodeIm2col, \
+    (void* map, cu::MapType type, std::uint32_t rank, const void* base, \
+     const std::uint64_t* extents, const std::uint64_t* strides, const int* lower_corner, \
+     const int* upper_corner, std::uint32_t channels, std::uint32_t pixels, \
+     const std::uint32_t* element_strides, cu::MapInterleave interleave, cu::MapSwizzle swizzle, \
+     cu::MapL2Promotion promotion, cu::MapFill fill)) \
   X(replace_map_address, cuTensorMapReplaceAddress, (void* map, const void* base))                 \
   X(allocate, cuMemAlloc_v2, (cu::Address* address, std::size_t bytes))                            \
   X(release, cuMemFree_v2, (cu::Address address))                                                  \

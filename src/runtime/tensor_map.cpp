@@ -1,6 +1,7 @@
 #include "runtime/tensor_map.h"
 
 #include "runtime/driver.h"
+#include "runtime/pixel_map.h"
 #include "support/text.h"
 
 namespace treadle::runtime {
@@ -78,6 +79,19 @@ void encode_tensor_map(const TensorMapSpec& spec, const void* base, tile::Tensor
       cu::MapFill::kZero);
   if (result != cu::kSuccess) throw_refused(spec, base, result);
   repair(api, spec.footprint, map);
+}
+
+void encode_pixel_map(const PixelMapSpec& spec, const void* base, tile::TensorMap& map) {
+  const Driver& api = driver();
+  const TensorMapSpec& image = spec.image;
+  const cu::Result result = api.encode_im2col_map(
+      &map, image.rounds_to_tf32 ? cu::MapType::kTf32 : map_type(image.type), image.rank, base,
+      image.extents.data(), image.strides.data(), spec.lower_corner.data(),
+      spec.upper_corner.data(), image.box[0], spec.pixels, spec.steps.data(),
+      cu::MapInterleave::kNone, map_swizzle(image.swizzle_bytes), cu::MapL2Promotion::k128Bytes,
+      cu::MapFill::kZero);
+  if (result != cu::kSuccess) throw_refused(image, base, result);
+  repair(api, image.footprint, map);
 }
 
 PreparedTensorMap::PreparedTensorMap(const TensorMapSpec& spec) : footprint_(spec.footprint) {

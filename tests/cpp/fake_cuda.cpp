@@ -119,6 +119,8 @@ int cuTensorMapEncodeTiled(void* map) {
   return 0;
 }
 
+int cuTensorMapEncodeIm2col(void* map) { return cuTensorMapEncodeTiled(map); }
+
 int cuTensorMapReplaceAddress(void* map) { return cuTensorMapEncodeTiled(map); }
 
 int nvrtcVersion(int* major, int* minor) {

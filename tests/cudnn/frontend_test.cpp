@@ -181,10 +181,64 @@ TEST(CudnnFrontend, ReturnsErrorsAsCodes) {
   x->set_stride({4, 1});
   EXPECT_EQ(graph.validate().get_code(), fe::error_code_t::INVALID_VALUE);
   x->set_stride({16, 4, 1});
-  graph.conv_fprop(y, y, {})->set_output(true);
+  auto pooling = fe::graph::Resample_attributes().set_window({2}).set_stride({2});
+  pooling.set_pre_padding({0}).set_post_padding({0}).set_padding_mode(fe::PaddingMode_t::ZERO_PAD);
+  graph.resample(y, pooling.set_resampling_mode(fe::ResampleMode_t::BILINEAR))[0]->set_output(true);
   const fe::error_t declined = graph.build({fe::HeurMode_t::A});
   EXPECT_EQ(declined.get_code(), fe::error_code_t::GRAPH_NOT_SUPPORTED);
-  EXPECT_EQ(declined.get_message(), "Treadle has no kernel for the operation conv_fprop");
+  EXPECT_NE(declined.get_message().find("must be MAXPOOL"), std::string::npos);
+}
+
+TEST(CudnnFrontend, GivesTheTermsOfABatchNormsGradient) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  // DY, X, and the mean, inverse deviation and scale of their one channel.
+  std::vector<Floats> values = {{3, 1}, {1, 5}, {3}, {0.5}, {4}};
+  std::vector<Tensor> tensors;
+  for (const Floats& one : values) {
+    const auto size = static_cast<std::int64_t>(one.size());
+    tensors.push_back(
+        graph.tensor(Tensor_attributes().set_dim({size, 1, 1}).set_stride({1, 1, 1})));
+  }
+  Floats terms(5);
+  std::unordered_map<Tensor, void*> pack;
+  const auto results =
+      graph.dbn_weight(tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], {});
+  for (std::size_t i = 0; i < terms.size(); ++i) {
+    results[i]->set_output(true);
+    pack.insert({{tensors[i], values[i].data()}, {results[i], &terms[i]}});
+  }
+  ASSERT_EQ(graph.build({fe::HeurMode_t::A}).get_message(), "");
+  Floats workspace(graph.get_workspace_size() / sizeof(float) + 1);
+  ASSERT_EQ(graph.execute(nullptr, pack, workspace.data()).get_message(), "");
+  // Two values always normalise to -1 and 1, so 2 * DY + X - 7 is 0 for both.
+  EXPECT_EQ(terms, Floats({-2, 4, 2, 1, -7}));
+}
+
+TEST(CudnnFrontend, PoolsAConvolution) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  const Tensor x = graph.tensor(Tensor_attributes().set_dim({1, 1, 5}).set_stride({5, 5, 1}));
+  const Tensor w = graph.tensor(Tensor_attributes().set_dim({1, 1, 2}).set_stride({2, 2, 1}));
+  auto convolution = fe::graph::Conv_fprop_attributes().set_padding({0}).set_stride({1});
+  convolution.set_dilation({1}).set_convolution_mode(fe::ConvolutionMode_t::CONVOLUTION);
+  auto pooling = fe::graph::Resample_attributes().set_window({2}).set_stride({2});
+  pooling.set_pre_padding({0}).set_post_padding({0}).set_generate_index(true);
+  pooling.set_resampling_mode(fe::ResampleMode_t::MAXPOOL);
+  pooling.set_padding_mode(fe::PaddingMode_t::NEG_INF_PAD);
+  const auto [y, index] = graph.resample(graph.conv_fprop(x, w, convolution), pooling);
+  y->set_output(true);
+  index->set_output(true).set_data_type(fe::DataType_t::INT8);
+  ASSERT_EQ(graph.build({fe::HeurMode_t::A}).get_message(), "");
+
+  Floats image = {1, 2, 5, 4, 0};
+  Floats filter = {10, 1};
+  Floats maxima(2);
+  std::vector<std::int8_t> places(2, -1);
+  std::unordered_map<Tensor, void*> pack = {
+      {x, image.data()}, {w, filter.data()}, {y, maxima.data()}, {index, places.data()}};
+  Floats workspace(graph.get_workspace_size() / sizeof(float) + 1);
+  ASSERT_EQ(graph.execute(nullptr, pack, workspace.data()).get_message(), "");
+  EXPECT_EQ(maxima, Floats({52, 45}));
+  EXPECT_EQ(places, std::vector<std::int8_t>({1, 0}));
 }
 
 Tensor matrices(Graph& graph, const std::vector<std::int64_t>& dims,

@@ -86,6 +86,17 @@ Result cuTensorMapEncodeTiled(void* map, int type, u32 rank, const void* base, c
   });
 }
 
+Result cuTensorMapEncodeIm2col(void* map, int type, u32 rank, const void* base, const u64* extents,
+                               const u64* strides, const int* lower_corner, const int* upper_corner,
+                               u32 channels, u32 pixels, const u32* element_strides, int interleave,
+                               int swizzle, int l2_promotion, int fill) {
+  return guarded(Result::kInvalidValue, [&] {
+    encode_im2col_map({type, rank, base, extents, strides, nullptr, element_strides, interleave,
+                       swizzle, l2_promotion, fill},
+                      {lower_corner, upper_corner, channels, pixels}, map);
+  });
+}
+
 Result cuTensorMapReplaceAddress(void* map, const void* base) {
   return guarded(Result::kInvalidValue, [&] { replace_tensor_map_address(map, base); });
 }

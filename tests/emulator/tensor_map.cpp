@@ -67,7 +67,7 @@ void encode_tensor_map(const TensorMapRequest& request, void* map) {
 
   TensorMap result;
   result.base = checked_base(request.base);
-  result.rank = static_cast<u16>(request.rank);
+  result.rank = static_cast<u8>(request.rank);
   result.format = format_of(request.type);
   result.swizzle = request.swizzle == 0 ? 0 : kChunkBytes << request.swizzle;
   u64 box_bytes = bytes_of(result.format);
@@ -88,6 +88,35 @@ void encode_tensor_map(const TensorMapRequest& request, void* map) {
   std::memcpy(map, &result, sizeof result);
 }
 
+void encode_im2col_map(TensorMapRequest request, const PixelBox& box, void* map) {
+  require(request.rank >= 3 && request.rank <= kMaxRank, "the rank is ", request.rank);
+  require(box.pixels >= 1 && box.pixels <= 1024, "a box has ", box.pixels, " pixels");
+  const u32* const steps = request.element_strides;
+  require_modelled(steps[0] == 1 && steps[request.rank - 1] == 1, "steps in channels or images");
+  const std::array<u32, kMaxRank> row = {box.channels, 1, 1, 1, 1};
+  const std::array<u32, kMaxRank> ones = {1, 1, 1, 1, 1};
+  request.box = row.data();
+  request.element_strides = ones.data();
+  encode_tensor_map(request, map);
+
+  TensorMap result = decode_tensor_map(map);
+  result.mark = TensorMap::kIm2colMark;
+  result.box.back() = static_cast<u16>(box.pixels);
+  const int limit = 1 << (im2col_bits(request.rank) - 1);
+  for (u32 i = 0; i + 2 < request.rank; ++i) {
+    const int lower = box.lower_corner[i];
+    const int upper = box.upper_corner[i];
+    require(std::min(lower, upper) >= -limit && std::max(lower, upper) < limit &&
+                static_cast<long long>(result.extents[i + 1]) + upper > lower,
+            "spatial dim ", i, " has the corners ", lower, " and ", upper);
+    require(steps[i + 1] >= 1 && steps[i + 1] <= 8, "a step is ", steps[i + 1], ", not 1 to 8");
+    result.lower_corner[i] = static_cast<std::int16_t>(lower);
+    result.upper_corner[i] = static_cast<std::int16_t>(upper);
+    result.box[i + 1] = static_cast<u16>(steps[i + 1]);
+  }
+  std::memcpy(map, &result, sizeof result);
+}
+
 void replace_tensor_map_address(void* map, const void* base) {
   TensorMap result = decode_tensor_map(map);
   result.base = checked_base(base);
@@ -98,7 +127,8 @@ TensorMap decode_tensor_map(const void* map) {
   if (address_of(map) % kMapAlignment != 0) fail("the tensor map at ", map, " is misaligned");
   TensorMap result;
   std::memcpy(&result, map, sizeof result);
-  if (result.mark != TensorMap::kMark) fail("the tensor map was never encoded");
+  if (result.mark != TensorMap::kMark && result.mark != TensorMap::kIm2colMark)
+    fail("the tensor map was never encoded");
   return result;
 }
 

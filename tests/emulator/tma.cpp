@@ -32,6 +32,7 @@ using Bytes = std::vector<u8>;
 
 Box locate(const void* encoded, const int* at) {
   const TensorMap map = decode_tensor_map(encoded);
+  if (map.mark != TensorMap::kMark) fail("a tiled TMA copy uses an im2col map");
   if (map.rank != kMaxRank) fail("a TMA copy of rank 5 uses a tensor map of rank ", map.rank);
   const long long element_bytes = bytes_of(map.format);
   if (at[0] * element_bytes % kChunkBytes != 0) {
@@ -56,6 +57,46 @@ Box locate(const void* encoded, const int* at) {
                           row * row_bytes + static_cast<u32>((begin - at[0]) * element_bytes),
                           static_cast<u32>((end - begin) * element_bytes)});
     }
+  }
+  return box;
+}
+
+/// Walks the windows from the one at `at`: along the rows of the corners' box, and on into the next
+/// image. Each gives the pixel that lies `offsets` further.
+Box locate_pixels(const TensorMap& map, int rank, const int* at, const int* offsets) {
+  if (map.mark != TensorMap::kIm2colMark || map.rank != rank + 2) {
+    fail("an im2col load of rank ", rank + 2, " uses another kind of map");
+  }
+  const long long element_bytes = bytes_of(map.format);
+  if (at[0] < 0 || at[0] * element_bytes % kChunkBytes != 0) {
+    fail("an im2col load starts at channel ", at[0], ", not at a multiple of 16 bytes");
+  }
+  const auto extent = [&map](int i) { return static_cast<long long>(map.extents[i]); };
+  const auto is_past = [&](int i, long long x) { return x >= extent(i + 1) + map.upper_corner[i]; };
+  for (int i = 0; i < rank; ++i) {
+    if (at[i + 1] < map.lower_corner[i] || is_past(i, at[i + 1]) || offsets[i] < 0 ||
+        offsets[i] >> im2col_bits(map.rank) != 0) {
+      fail("an im2col load is at ", at[i + 1], " with offset ", offsets[i], ", out of range");
+    }
+  }
+  const u32 row_bytes = map.box[0] * bytes_of(map.format);
+  const long long channels = std::min<long long>(map.box[0], extent(0) - at[0]);
+  Box box = {map.format, map.swizzle, map.box.back() * row_bytes, {}, map.base};
+  std::vector<long long> place(at + 1, at + rank + 2);
+  for (u32 row = 0; row < map.box.back() && channels > 0; ++row) {
+    u64 address = map.base + at[0] * element_bytes;
+    bool is_inside = true;
+    for (int i = 0; i <= rank; ++i) {
+      const long long coordinate = place[i] + (i < rank ? offsets[i] : 0);
+      is_inside = is_inside && coordinate >= 0 && coordinate < extent(i + 1);
+      address += coordinate * map.strides[i + 1];
+    }
+    if (is_inside) {
+      box.rows.push_back({address, row * row_bytes, static_cast<u32>(channels * element_bytes)});
+    }
+    int i = 0;
+    for (; i < rank && is_past(i, place[i] += map.box[i + 1]); ++i) place[i] = map.lower_corner[i];
+    if (i == rank) ++place[rank];
   }
   return box;
 }
@@ -115,6 +156,14 @@ void start_load(const Box& box, Block& block, u32 destination, u32 barrier_addre
   grid().defer([box, &block, offset, barrier] { land_load(box, block, offset, barrier); });
 }
 
+void start_multicast(const Box& box, u32 destination, u32 barrier, u16 blocks) {
+  for (int rank = 0; blocks >> rank != 0; ++rank) {
+    if ((blocks >> rank & 1) != 0) {
+      start_load(box, this_block().peer(rank, "a TMA multicast"), destination, barrier);
+    }
+  }
+}
+
 template <class T, class Add>
 void add_elements(u8* target, const u8* source, u32 bytes, Add add) {
   for (u32 i = 0; i < bytes; i += sizeof(T)) {
@@ -154,12 +203,18 @@ void tma_load(u32 destination, const void* map, const int* at, u32 barrier) {
 }
 
 void tma_multicast(u32 destination, const void* map, const int* at, u32 barrier, u16 blocks) {
-  const Box box = locate_in_tensors(map, at, "a TMA load");
-  for (int rank = 0; blocks >> rank != 0; ++rank) {
-    if ((blocks >> rank & 1) != 0) {
-      start_load(box, this_block().peer(rank, "a TMA multicast"), destination, barrier);
-    }
+  start_multicast(locate_in_tensors(map, at, "a TMA load"), destination, barrier, blocks);
+}
+
+void tma_load_pixels(u32 destination, const void* map, int rank, const int* at, const int* offsets,
+                     u32 barrier, u16 blocks) {
+  const Box box = locate_pixels(decode_tensor_map(map), rank, at, offsets);
+  for (const Row& row : box.rows) {
+    grid().global_memory().check(row.address, row.bytes, "an im2col load");
   }
+  counters.tma_bytes += box.bytes;
+  if (blocks == 0) start_load(box, this_block(), destination, barrier);
+  start_multicast(box, destination, barrier, blocks);
 }
 
 void tma_store(const void* map, const int* at, u32 source, bool add) {

@@ -17,6 +17,7 @@ from harness.reference import expected
 from treadle import bench
 from treadle.bench import (
     command,
+    conv,
     delta_accuracy,
     delta_rule,
     matmul,
@@ -324,6 +325,18 @@ def test_norm_work_agrees_with_pytorch(kind: str, backward: bool) -> None:
     assert (result.error, list(result.refused)) == (None, ["cudnn"])
     assert len(work.with_treadle(inputs)()) == 1 + work.residual + backward * (len(inputs) - 1)
     assert norm.random_work(3) == norm.random_work(3) != norm.random_work(4)
+
+
+@on_cpu
+@pytest.mark.parametrize("groups", [1, 8])
+def test_conv_work_agrees_with_pytorch(groups: int) -> None:
+    work = conv.Work(2, 8, 8, 9, 3, 2, groups, backward=groups == 1, is_fused=groups > 1)
+    result, inputs = Result("row"), work.inputs("cpu", 0)
+    ours = {"treadle": lambda: work.with_treadle(inputs)}
+    time_contenders(result, ours, BRIEF, "cpu", reference=work.with_pytorch(inputs))
+    assert (result.error, list(result.differences)) == (None, ["the reference"])
+    assert len(conv.resnet50()) == 23
+    assert conv.random_work(3) == conv.random_work(3) != conv.random_work(4)
 
 
 @on_cpu

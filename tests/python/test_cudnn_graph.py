@@ -111,7 +111,7 @@ def test_filters_rule_plans_out(method: str, argument: Any) -> None:
 
 
 @on_cpu
-@pytest.mark.parametrize("operation", ["rope", "conv_fprop"])
+@pytest.mark.parametrize("operation", ["rope", "rope_backward"])
 def test_an_operation_without_a_kernel_is_declined_when_plans_are_sought(operation: str) -> None:
     graph = new_graph()
     x = graph.tensor([1, 8, 8], [64, 8, 1])

@@ -62,6 +62,14 @@ def test_a_hybrid_model_agrees_with_transformers(monkeypatch: pytest.MonkeyPatch
     assert treadle.engine_calls()[key] == before + 6
 
 
+def test_a_resnet_agrees_with_transformers() -> None:
+    """Its weights are random, which spares a download."""
+    example = runpy.run_path(str(ROOT / "examples" / "python" / "resnet.py"))
+    before = treadle.engine_calls().get(("conv", device.ENGINE), 0)
+    assert example["main"](["--tiny"]) == 0
+    assert treadle.engine_calls()["conv", device.ENGINE] == before + 12
+
+
 def test_the_code_in_the_manual_of_linear_attention_runs() -> None:
     manual = (ROOT / "docs" / "linear-attention.md").read_text()
     names: dict[str, Any] = {}
@@ -75,6 +83,7 @@ def test_the_code_in_the_manual_of_linear_attention_runs() -> None:
     ("page", "engine"),
     [
         ("attention.md", device.ENGINE),
+        ("conv.md", device.ENGINE),
         ("kv-cache.md", rowwise.ENGINE),
         pytest.param("attention-fp8.md", "converted", marks=pytest.mark.devices("cpu")),
     ],

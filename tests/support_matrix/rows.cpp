@@ -170,6 +170,16 @@ Tensor dequantized(Probe& p, DataType scales, std::int64_t block) {
                             {.block = {1, block}, .type = kBFloat16});
 }
 
+Tensor image(Probe& p) { return p.input({2, 64, 16, 16}); }
+
+Tensor convolved(Probe& p, std::int64_t groups, const ConvOptions& options = {}) {
+  const Dims dims = {64, 64 / groups, 3, 3};
+  const Tensor gradient = p.input({2, 64, 14, 14});
+  p.graph.output(p.graph.conv(image(p), p.input(dims), options));
+  p.graph.output(p.graph.conv_data_gradient(gradient, p.input(dims), {2, 64, 16, 16}, options));
+  return p.graph.conv_weight_gradient(gradient, image(p), dims, options);
+}
+
 KeyScoreInputs indexer(Probe& p) {
   return {p.input({1, 256, 64, 128}), p.input({1, 256, 1, 128}), p.input({1, 256, 64}, kFloat32)};
 }
@@ -251,6 +261,11 @@ std::vector<Row> rows() {
     {"Matmul of bfloat16 by 8-bit weights", {kFloat8E4M3, kFloat8E5M2, kInt8}, [](Probe& p) { return product(p, p.input({256, 256}, kBFloat16), matrix(p)); }},
     {"Matmul in TF32", {kFloat32}, [](Probe& p) { return product(p, matrix(p), matrix(p), {.allow_tf32 = true}); }},
     {"Matmul with an epilogue", kHalves, [](Probe& p) { return p.graph.pointwise(kGelu, {product(p, matrix(p), matrix(p))}); }},
+
+    {"[Convolution](conv.md) and both its gradients", kFloats, [](Probe& p) { return convolved(p, 1); }},
+    {"Depthwise convolution", kFloats, [](Probe& p) { return convolved(p, 64); }},
+    {"Convolution of 8-bit operands, forward", {kFloat8E4M3, kFloat8E5M2, kInt8}, [](Probe& p) { return p.graph.conv(image(p), p.input({64, 64, 3, 3})); }},
+    {"[Pooling](conv.md#pooling), forward and backward", kFloats, [](Probe& p) { return p.graph.pool_backward(image(p), p.graph.pool(image(p), {.size = {2, 2}}), {.size = {2, 2}}); }},
 
     {"[Quantisation](quantization.md) to FP8 and FP4", {kBFloat16, kFloat16, kFloat32}, [](Probe& p) { return quantized(p, {kFloat4E2M1, kFloat8E8M0, {1, 32}}); }},
     {"Dequantisation", {kFloat8E4M3, kFloat8E5M2, kFloat4E2M1, kInt8, kInt4}, [](Probe& p) { return dequantized(p, kFloat32, 32); }},

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 import treadle
 from treadle.bench import (
+    conv,
     conv1d,
     delta_accuracy,
     delta_rule,
@@ -97,6 +98,10 @@ SUITES = {
     "block-sparse": Suite(masked.block_rows),
     "hstu": Suite(masked.hstu_rows, remarks=floor.remarks),
     "masks-random": Suite(masked.random_rows, remarks=floor.remarks),
+    "conv": Suite(conv.listed_rows),
+    "conv-resnet": Suite(conv.resnet_rows),
+    "conv-fused": Suite(conv.fused_rows),
+    "conv-random": Suite(conv.random_rows),
     "conv1d": Suite(conv1d.listed_rows, remarks=floor.remarks),
     "conv1d-kinds": Suite(conv1d.kind_rows, remarks=floor.remarks),
     "conv1d-random": Suite(conv1d.random_rows, remarks=floor.remarks),

@@ -19,8 +19,5 @@ def _declined(operation: str, role: str) -> Callable[..., Any]:
 
 
 class Declined(Recorder):
-    conv_fprop = _declined("conv_fprop", "Y")
-    conv_dgrad = _declined("conv_dgrad", "DX")
-    conv_wgrad = _declined("conv_wgrad", "DW")
     rope = _declined("rope", "OUTPUT")
     rope_backward = _declined("rope_backward", "DX")

@@ -79,8 +79,8 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   std::ranges::for_each(peel_prologues(problem, *stages), add_region);
   std::ranges::for_each(sm90::make_readable(problem, *stages), add_region);
   Knobs unused = knobs;
-  const sm90::Tiling tiling =
-      sm90::choose_tiling(problem, runtime::device_facts(device.index).sm_count, unused);
+  const sm90::Tiling tiling = sm90::choose_tiling(
+      sm90::rank_tilings(problem, runtime::device_facts(device.index).sm_count), unused);
   refuse_unknown_knobs(unused, "sm90");
   std::optional<codegen::Region> rest;
   if (tiling.parts > 1) rest = stages->defer_epilogue(problem, tiling.parts);

@@ -81,8 +81,18 @@ double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& 
     return real * tile::kPanelRowBytes / (side.is_shared ? 2 : 1) *
            (view.has_whole_lines() ? 1 : 2.7);
   };
-  const double from_l2 = fetched(c.left(), sides.left, c.swapped ? n : m) +
-                         fetched(c.right(), sides.right, c.swapped ? m : n);
+  const double of_left = fetched(c.left(), sides.left, c.swapped ? n : m);
+  const double of_right = fetched(c.right(), sides.right, c.swapped ? m : n);
+  const double from_l2 = of_left + of_right;
+  // No two blocks ask for the same windows at once, so those come at the rate of L2 itself. In
+  // memory, though, the taps share their pixels.
+  const bool has_rows = c.windows == matmul::Windows::kRows;
+  const bool has_depth = c.windows == matmul::Windows::kDepth;
+  const double of_image = c.left_is_image() ? of_left : of_right;
+  const double streamed = has_rows ? of_image : has_depth ? (from_l2 + of_image) / 2 : 0;
+  const auto pixel = static_cast<double>((has_rows ? problem.a : problem.b).strides.end()[-2]);
+  const double in_memory =
+      m * (has_rows ? std::min(k, pixel) : k) + (has_depth ? std::min(n, pixel) : n) * k;
   // The tensor cores wait while FP8's sums are added, unless other consumers have work for them.
   const double waiting = c.consumers == 1 ? 1 : 16.0 / c.float8_columns() / (c.consumers - 1);
   const double busy = c.is_float8() ? 1 / (1 + waiting + (c.cluster() == 1 ? 0.05 : 0)) : 1;
@@ -104,8 +114,9 @@ double estimate(const MatmulProblem& problem, const Sides& sides, const Tiling& 
       slowest({1.25 * row_blocks * c.columns * used / busy + (c.stages < 4 ? 0.5 : 0.3) * gathered +
                    scaling + (waves > 2 ? 0.0008 * from_l2 : 0),
                copying, 0.38 * (row_blocks * (64 + c.columns) + c.stage_bytes() / 128.0),
-               4.6e-05 * from_l2 * blocks / waves, 0.0089 * c.stage_bytes(), 120.0});
-  const double memory = 0.00022 * 2 * batch * (m * k + n * k + m * n);
+               std::max(4.6e-05 * from_l2, 1.4e-04 * streamed) * blocks / waves,
+               0.0089 * c.stage_bytes(), 120.0});
+  const double memory = 0.00022 * 2 * batch * (in_memory + m * n);
   const double epilogue = row_blocks * c.columns * epilogue_time(problem, c);
   const double start = 0.0084 * c.stage_bytes() + (c.cluster() > 1 ? 460 : 0);
   const double join = c.is_split ? 1200 + 0.00018 * 4 * batch * m * n * tiling.parts : 0;

@@ -40,6 +40,8 @@ std::string text_of(const Config& config) {
       .add("cuts_chunks", config.cuts_chunks)
       .add("left_scale_run", config.left_scale_run)
       .add("right_scale_run", config.right_scale_run)
+      .add("windows", text_of("Windows", config.windows))
+      .add("window_rank", config.window_rank)
       .add("consumers", config.consumers)
       .add("row_blocks", config.row_blocks)
       .add("columns", config.columns)
@@ -107,10 +109,12 @@ MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Config& ti
   // The next run's are in flight too.
   if (config.wide_inputs != 0) config.load_run = 32;
 
-  request = {sm90_source({.entry = "matmul_sm90",
+  const bool is_conv = config.windows != matmul::Windows::kNone;
+  request = {sm90_source({.entry = is_conv ? "conv_sm90" : "matmul_sm90",
                           .header = "matmul/sm90.cuh",
                           .name_space = "treadle::matmul",
-                          .parameter_type = concat("Launch<", program.accesses.size(), ">"),
+                          .parameter_type = concat("Launch<", program.accesses.size(),
+                                                   is_conv ? ", ConvParameters>" : ">"),
                           .declarations = concat(
                               program.text(epilogue, "Program"),
                               "namespace treadle::quantization { constexpr Recipe kRecipe = ",

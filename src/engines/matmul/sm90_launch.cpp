@@ -43,11 +43,12 @@ matmul::TileOrder order_of(const MatmulProblem& problem, const Tiling& tiling) {
 /// One operand's addresses.
 class SourceBinding {
  public:
-  SourceBinding(const MatrixView& view, const matmul::Side& side, matmul::Source& source)
+  SourceBinding(const MatrixView& view, const matmul::Side& side, matmul::Source& source,
+                bool is_image)
       : id_(view.operand.id), rows_(view.gather) {
     source.matrix = view.matrix();
     source.row_bytes = static_cast<tile::u32>(2 * source.matrix.row_stride);
-    if (!view.gather) map_ = view.map(side.box_rows());
+    if (!view.gather && !is_image) map_ = view.map(side.box_rows());
     if (view.scales) {
       source.scales = scales_of(*view.scales);
       scales_id_ = view.scales->scales.id;
@@ -70,8 +71,12 @@ class SourceBinding {
 
 class Sm90Matmul final : public Executable {
  public:
-  Sm90Matmul(const MatmulProblem& problem, const Tiling& tiling, int device)
-      : aligned_ids_({problem.a.id, problem.b.id}), quantized_(problem.quantized) {
+  Sm90Matmul(const MatmulProblem& problem, const Tiling& tiling, int device,
+             const std::optional<ImageWindows>& windows)
+      : aligned_ids_({problem.a.id, problem.b.id}),
+        quantized_(problem.quantized),
+        windows_(windows),
+        left_is_image_(tiling.config.left_is_image()) {
     if (quantized_) aligned_ids_.push_back(quantized_->to.values.id);
     const MatmulKernel kernel(problem, tiling.config);
     const Config& config = kernel.config;
@@ -79,8 +84,12 @@ class Sm90Matmul final : public Executable {
     kernel_ = &runtime::load_kernel(kernel.request.source, kernel.request.shared_bytes, device);
 
     Launch& p = parameters_;
-    const Sides sides = sides_of(problem, config.swapped);
-    sources_ = {{sides.left, config.left(), p.left}, {sides.right, config.right(), p.right}};
+    MatmulProblem of_one_tap = problem;
+    if (config.windows == matmul::Windows::kRows) of_one_tap.b.dims.end()[-2] = windows->channels;
+    const Sides sides = sides_of(of_one_tap, config.swapped);
+    sources_ = {{sides.left, config.left(), p.left, windows && left_is_image_},
+                {sides.right, config.right(), p.right, windows && !left_is_image_}};
+    if (windows_) windows_->map.pixels = config.box_pixels();
     for (int i = 0; i < config.staged; ++i) {
       const codegen::Access& output = problem.epilogue.outputs[config.staged_slots[i]];
       const MatrixView view = {output, {output.offset}, true, false, false};
@@ -143,16 +152,25 @@ class Sm90Matmul final : public Executable {
     p.scatter = bind_indices(scatter_, execution);
     if (quantized_) p.quantized = bind_result(*quantized_, execution);
     if (table_) p.groups = table_->run(execution);
-    kernel_->launch(shape_, &p, execution.stream);
+    if (!windows_) return kernel_->launch(shape_, &p, execution.stream);
+
+    matmul::Launch<kOperands, matmul::ConvParameters> conv = {{p, windows_->walk}, {}};
+    std::ranges::copy(p.operands, conv.operands);
+    matmul::Source& image = left_is_image_ ? conv.left : conv.right;
+    runtime::encode_pixel_map(windows_->map, image.data, image.map);
+    kernel_->launch(shape_, &conv, execution.stream);
   }
 
  private:
-  using Launch = matmul::Launch<codegen::kMostInputs + codegen::kMostOutputs>;
+  static constexpr int kOperands = codegen::kMostInputs + codegen::kMostOutputs;
+  using Launch = matmul::Launch<kOperands>;
 
   Launch parameters_ = {};
   DeviceProgram program_;
   std::vector<int> aligned_ids_;
   std::optional<graph::QuantizedOutput> quantized_;
+  std::optional<ImageWindows> windows_;
+  bool left_is_image_;
   std::vector<SourceBinding> sources_;
   /// The staged ones, by id.
   std::vector<std::pair<int, std::optional<RowWindowMap>>> outputs_;
@@ -165,8 +183,8 @@ class Sm90Matmul final : public Executable {
 }  // namespace
 
 std::unique_ptr<Executable> launch_matmul(const MatmulProblem& problem, const Tiling& tiling,
-                                          int device) {
-  return std::make_unique<Sm90Matmul>(problem, tiling, device);
+                                          int device, const std::optional<ImageWindows>& windows) {
+  return std::make_unique<Sm90Matmul>(problem, tiling, device, windows);
 }
 
 }  // namespace treadle::engines::sm90

@@ -107,7 +107,6 @@ void complete(Tiling& tiling, const MatmulProblem& problem, const Sides& sides,
   config.right_format = sides.right.format;
   config.left_along_depth = sides.left.along_depth;
   config.right_along_depth = sides.right.along_depth;
-  config.products = problem.products();
   config.is_split = tiling.parts > 1;
   if (problem.groups) {
     config.grouping = problem.groups->along_depth ? Grouping::kDepth : Grouping::kRows;
@@ -156,13 +155,20 @@ TileCounts count_tiles(const MatmulProblem& problem, const Config& config) {
 }
 
 std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count) {
+  std::vector<int> parts(problem.groups ? 1 : std::min(kMostParts, most_parts(problem)));
+  std::iota(parts.begin(), parts.end(), 1);
+  return rank_tilings(problem, sm_count, [&parts](const Config& /*config*/) { return parts; });
+}
+
+std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count,
+                                 const std::function<std::vector<int>(Config&)>& parts_for) {
   const int64_t steps = ceil_div<int64_t>(depth_in_halves(problem), kDepth);
   const Sides both[] = {sides_of(problem, false), sides_of(problem, true)};
   const std::vector<int> stageable = stageable_outputs(problem);
-  const int most = problem.groups ? 1 : std::min(kMostParts, most_parts(problem));
   std::vector<std::pair<double, Tiling>> found;
-  for (const Config& config : every_tile()) {
-    for (int parts = 1; parts <= most; ++parts) {
+  for (Config config : every_tile()) {
+    config.products = problem.products();
+    for (const int parts : parts_for(config)) {
       const Sides& sides = both[config.swapped ? 1 : 0];
       Tiling tiling = {.config = config, .parts = parts, .band_rows = 1};
       complete(tiling, problem, sides, stageable);
@@ -182,8 +188,8 @@ std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count) {
   return ranked;
 }
 
-Tiling choose_tiling(const MatmulProblem& problem, int sm_count, Knobs& knobs) {
-  Tiling tiling = take_tiling(rank_tilings(problem, sm_count), knobs);
+Tiling choose_tiling(const std::vector<Tiling>& ranked, Knobs& knobs) {
+  Tiling tiling = take_tiling(ranked, knobs);
   take_knob(knobs, "buffers", tiling.config.buffers, 2, tiling.config.staged == 1 ? 4 : 2);
   fit_stages(tiling.config);
   take_knob(knobs, "stages", tiling.config.stages, 2, tiling.config.stages);

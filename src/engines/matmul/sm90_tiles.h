@@ -1,6 +1,7 @@
 // Chooses the Hopper matmul's tiles, by a model of how long each choice takes.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "engines/matmul/folds.h"
@@ -33,7 +34,12 @@ inline Strip strip_of(const matmul::Config& config) {
 /// The best guess first. Both operands must be readable by TMA, and nothing may be empty.
 std::vector<Tiling> rank_tilings(const graph::MatmulProblem& problem, int sm_count);
 
+/// The same. `parts_for` says into how many parts a tile's depth may be split, and may give the
+/// tile windows.
+std::vector<Tiling> rank_tilings(const graph::MatmulProblem& problem, int sm_count,
+                                 const std::function<std::vector<int>(matmul::Config&)>& parts_for);
+
 /// The best tiling that agrees with the knobs. Takes those that it knows.
-Tiling choose_tiling(const graph::MatmulProblem& problem, int sm_count, Knobs& knobs);
+Tiling choose_tiling(const std::vector<Tiling>& ranked, Knobs& knobs);
 
 }  // namespace treadle::engines::sm90

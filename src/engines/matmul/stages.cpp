@@ -12,8 +12,8 @@ using codegen::Access;
 using codegen::Region;
 using codegen::Value;
 
-MatmulStages::MatmulStages(const graph::MatmulProblem& problem) {
-  for (const graph::OperandUse& use : operands_of(problem)) {
+MatmulStages::MatmulStages(const std::vector<graph::OperandUse>& uses) {
+  for (const graph::OperandUse& use : uses) {
     first_id_ = std::max(first_id_, use.operand->id + 1);
   }
 }

@@ -12,7 +12,9 @@ namespace treadle::engines {
 
 class MatmulStages final : public Executable {
  public:
-  explicit MatmulStages(const graph::MatmulProblem& problem);
+  explicit MatmulStages(const graph::MatmulProblem& problem) : MatmulStages(operands_of(problem)) {}
+  /// For any operation that has these operands.
+  explicit MatmulStages(const std::vector<graph::OperandUse>& uses);
 
   /// An operand in the workspace, with these dims and strides.
   graph::Operand temporary(DataType type, std::vector<std::int64_t> dims,

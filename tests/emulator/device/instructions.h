@@ -77,6 +77,9 @@ void check_tensor_map(const void* map);
 void tma_prefetch(const void* map, const int* at);
 void tma_load(u32 destination, const void* map, const int* at, u32 barrier);
 void tma_multicast(u32 destination, const void* map, const int* at, u32 barrier, u16 blocks);
+/// `at` has two more coordinates than the `rank` offsets. Without `blocks` it is no multicast.
+void tma_load_pixels(u32 destination, const void* map, int rank, const int* at, const int* offsets,
+                     u32 barrier, u16 blocks);
 void tma_store(const void* map, const int* at, u32 source, bool add);
 void fence_async_shared();
 void tma_store_commit();

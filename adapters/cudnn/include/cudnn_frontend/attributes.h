@@ -185,6 +185,7 @@ class Batchnorm_attributes : public detail::RunningAttributes<Batchnorm_attribut
 };
 class BN_finalize_attributes : public detail::RunningAttributes<BN_finalize_attributes> {};
 class Batchnorm_inference_attributes : public detail::Attributes<Batchnorm_inference_attributes> {};
+class DBN_weight_attributes : public detail::Attributes<DBN_weight_attributes> {};
 class Genstats_attributes : public detail::Attributes<Genstats_attributes> {};
 
 class Layernorm_backward_attributes
@@ -250,6 +251,26 @@ class Moe_grouped_matmul_bwd_attributes
     : public detail::Attributes<Moe_grouped_matmul_bwd_attributes> {};
 
 // The operations from here on are recorded, and declined.
+
+class Resample_attributes : public detail::Attributes<Resample_attributes> {
+ public:
+  using List = std::vector<std::int64_t>;
+  Resample_attributes& set_resampling_mode(ResampleMode_t mode) { return flag("mode", mode); }
+  Resample_attributes& set_padding_mode(PaddingMode_t mode) { return flag("padding_mode", mode); }
+  Resample_attributes& set_window(const List& window) { return with("window", window); }
+  Resample_attributes& set_stride(const List& stride) { return with("stride", stride); }
+  Resample_attributes& set_pre_padding(const List& padding) { return with("pre_padding", padding); }
+  Resample_attributes& set_post_padding(const List& padding) {
+    return with("post_padding", padding);
+  }
+  Resample_attributes& set_generate_index(bool value) {
+    generates_index = value;
+    return *this;
+  }
+  Resample_attributes& set_is_inference(bool value) { return set_generate_index(!value); }
+
+  bool generates_index = false;
+};
 
 class Conv_fprop_attributes : public detail::ConvolutionAttributes<Conv_fprop_attributes> {};
 class Conv_dgrad_attributes : public detail::ConvolutionAttributes<Conv_dgrad_attributes> {};

@@ -37,6 +37,8 @@ enum class AttentionImplementation_t { AUTO, COMPOSITE, UNIFIED };
 enum class NormFwdPhase_t { NOT_SET, INFERENCE, TRAINING };
 enum class ReductionMode_t { NOT_SET, ADD, MUL, MIN, MAX, AMAX, AVG, NORM1, NORM2, MUL_NO_ZEROS };
 enum class ReshapeMode_t { NOT_SET, VIEW_ONLY, LOGICAL };
+enum class ResampleMode_t { NOT_SET, AVGPOOL_EXCLUDE_PADDING, AVGPOOL_INCLUDE_PADDING, BILINEAR, NEAREST, MAXPOOL };
+enum class PaddingMode_t { NOT_SET, EDGE_VAL_PAD, NEG_INF_PAD, ZERO_PAD };
 enum class ConvolutionMode_t { NOT_SET, CONVOLUTION, CROSS_CORRELATION };
 enum class MoeGroupedMatmulMode_t { NOT_SET, NONE, GATHER, SCATTER };
 

@@ -195,6 +195,16 @@ class Operations {
   Results<2> genstats(T x, const graph::Genstats_attributes& options) {
     return add<2>("genstats", options.node, {{"input", x}}, {"SUM", "SQ_SUM"});
   }
+  Results<5> dbn_weight(T grad, T x, T mean, T inv_variance, T scale,
+                        const graph::DBN_weight_attributes& options) {
+    return add<5>("dbn_weight", options.node,
+                  {{"grad", grad},
+                   {"input", x},
+                   {"mean", mean},
+                   {"inv_variance", inv_variance},
+                   {"scale", scale}},
+                  {"DSCALE", "DBIAS", "EQ_SCALE_DY", "EQ_SCALE_X", "EQ_BIAS"});
+  }
   Results<6> bn_finalize(T sum, T sq_sum, T scale, T bias, T epsilon, T count,
                          const graph::BN_finalize_attributes& options) {
     const bool running = has_running_stats(options.node);
@@ -255,8 +265,6 @@ class Operations {
     return add_one("block_scale_dequantize", numbered(options.node, {x, scale}), {}, "Y");
   }
 
-  // These have no kernel yet, so a graph that holds one is declined.
-
   Tensor conv_fprop(T image, T weight, const graph::Conv_fprop_attributes& options) {
     return add_one("conv_fprop", numbered(options.node, {image, weight}), {}, "Y");
   }
@@ -265,6 +273,15 @@ class Operations {
   }
   Tensor conv_wgrad(T loss, T image, const graph::Conv_wgrad_attributes& options) {
     return add_one("conv_wgrad", numbered(options.node, {loss, image}), {}, "DW");
+  }
+  /// Only maxima have an Index.
+  Results<2> resample(T x, const graph::Resample_attributes& options) {
+    const auto mode = options.node.attributes.find("mode");
+    const bool is_max = mode != options.node.attributes.end() &&
+                        mode->second == treadle::cudnn::Attribute(
+                                            static_cast<std::int64_t>(ResampleMode_t::MAXPOOL));
+    return add<2>("resample", numbered(options.node, {x}), {},
+                  {"Y", when(is_max && options.generates_index, "Index")});
   }
 
  protected:
