@@ -25,7 +25,8 @@ enum class Walk : int {
   kTable,
   /// Equal shares of the keys; see decode_pieces.cuh.
   kPieces,
-  /// One token's units after another's, for sparse attention with many tokens.
+  /// One token's units after another's, for sparse attention. They are claimed if there is a
+  /// counter.
   kInTurn
 };
 

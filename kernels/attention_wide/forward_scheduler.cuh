@@ -120,8 +120,8 @@ class WideScheduler {
 
   __forceinline__ void walk_in_turn() {
     const tile::Divisor& units = parameters_.pieces.shares.lanes;
-    for (i32 index = tile::block_index(); units.divide(index) < parameters_.pieces.layout.batch;
-         index += tile::block_count()) {
+    i32 index = tile::block_index();
+    for (u32 parity = 0; units.divide(index) < parameters_.pieces.layout.batch; parity ^= 1) {
       publish([&](WideWork& work) {
         const Sequence token =
             decode_sequence<kConfig.pieces>(parameters_.pieces, units.divide(index));
@@ -129,6 +129,8 @@ class WideScheduler {
                  {0, token.kv_length});
       });
       move_on();
+      if (parameters_.order.table.claimed_tiles != nullptr) index = static_cast<i32>(claim(parity));
+      index += tile::block_count();
     }
   }
 

@@ -13,6 +13,7 @@ from harness.device import sample
 from harness.memory import placed
 from harness.reference import Arguments
 from harness.sparse import Reference, SparseCase, assert_within, check_sparse, on_device, table_of
+from treadle import _tuning
 
 pytestmark = pytest.mark.devices("emulator", "cuda")
 
@@ -53,6 +54,15 @@ def test_bad_repeated_and_absent_indices(sinks: bool, indexer_topk: int) -> None
 def test_lengths_at_block_edges(indexer_topk: int) -> None:
     lengths = (0, 1, 63, 64, 65, 129, 300, -5, 1000)
     check(replace(BASE, slots=300, keys=2000, lengths=lengths, sinks=True), indexer_topk)
+
+
+def test_claimed_tiles_give_the_bits_of_dealt_ones() -> None:
+    lengths = [index * 37 % 270 for index in range(sample([700], emulator=[20])[0])]
+    case, outputs = replace(BASE, slots=270, lengths=lengths), []
+    for claims in (0, 1):
+        with _tuning.knobs(claims=claims):
+            outputs.append(check(case, indexer_topk=3)["out"])
+    assert torch.equal(*outputs)
 
 
 @pytest.mark.parametrize("empty", ["tokens", "keys", "slots"])

@@ -204,11 +204,11 @@ def test_a_plan_made_for_v_in_k_serves_v_elsewhere() -> None:
 
 
 def test_one_long_sequence_among_many_short_ones() -> None:
-    longest, others = sample([9000, 300], emulator=[500, 4], cpu=[2000, 9])
+    longest, others = sample([2500, 40], emulator=[500, 4], cpu=[2000, 9])
     lengths = [index * 37 % 150 for index in range(others)]
     lengths.insert(others // 2, longest)
-    heads = sample([16], emulator=[16], cpu=[4])[0]
-    check(replace(MLA, heads=heads, skv=longest, kv_lengths=lengths, sinks=True))
+    # The reference pads every sequence, and copies K and V for every head.
+    check(replace(MLA, heads=2, skv=longest, kv_lengths=lengths, sinks=True))
 
 
 @pytest.mark.devices("cpu", "cuda")

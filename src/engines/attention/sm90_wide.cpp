@@ -140,11 +140,11 @@ class Sm90Wide final : public Executable {
       lay_out_pieces(layout, features, facts.sm_count, knobs);
       requests.push_back(sm90::decode_kernels(layout)[1]);
     } else if (features.walk == Walk::kInTurn) {
-      lay_out_turns(facts.sm_count);
+      lay_out_turns(facts.sm_count, knobs);
     } else {
       lay_out_tiles(features, facts, knobs);
-      if (features.walk == Walk::kTable) requests.push_back(sm90::forward_table_kernel());
     }
+    if (has_table()) requests.push_back(sm90::forward_table_kernel());
     shape_.threads = attention::kWideThreads;
     shape_.cluster = p.cluster;
     shape_.overlaps_previous = features.walk != Walk::kFixed;
@@ -206,7 +206,7 @@ class Sm90Wide final : public Executable {
   }
 
  private:
-  [[nodiscard]] bool has_table() const { return walk_ == Walk::kTable; }
+  [[nodiscard]] bool has_table() const { return walk_ == Walk::kTable || claims_turns_; }
 
   void set_group(int group) {
     parameters_.group = tile::Divisor::of(group);
@@ -235,12 +235,15 @@ class Sm90Wide final : public Executable {
     shape_.blocks = split_->shape().blocks;
   }
 
-  void lay_out_turns(int sm_count) {
+  void lay_out_turns(int sm_count, Knobs& knobs) {
     set_group(sm90::wide_decode_layout(problem_).group);
     parameters_.cluster = 1;
     const std::int64_t units = problem_.heads() / parameters_.group.value;
     parameters_.pieces.shares.lanes = tile::Divisor::of(static_cast<int>(units));
     shape_.blocks = std::min<std::int64_t>(problem_.batch() * units, sm_count);
+    // With claims a slow SM takes fewer tiles. An empty table's kernel clears their counter.
+    claims_turns_ = problem_.batch() * units > std::int64_t{8} * sm_count;
+    take_knob(knobs, "claims", claims_turns_, 0, 1);
   }
 
   void lay_out_tiles(const WideConfig& features, const runtime::DeviceFacts& facts, Knobs& knobs) {
@@ -276,6 +279,7 @@ class Sm90Wide final : public Executable {
   std::optional<SparseAttentionProblem> sparse_;
   sm90::ScoreFunction function_;
   Walk walk_;
+  bool claims_turns_ = false;
   WideParameters parameters_ = {};
   std::optional<sm90::KeySplit> split_;
   std::vector<Form> forms_;
