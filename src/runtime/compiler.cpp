@@ -1,5 +1,6 @@
 #include "runtime/compiler.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 #include <vector>
@@ -29,14 +30,35 @@ constexpr std::array kOptions = {
     Option{"--no-cache", 12090},
 };
 
+void add_included(std::string_view text, std::vector<const EmbeddedFile*>& found) {
+  constexpr std::string_view kDirective = "#include \"";
+  const auto files = embedded_files();
+  for (auto at = text.find(kDirective); at != std::string_view::npos; at = text.find(kDirective)) {
+    text.remove_prefix(at + kDirective.size());
+    const std::string_view name = text.substr(0, text.find('"'));
+    const auto file = std::find_if(files.begin(), files.end(),
+                                   [name](const EmbeddedFile& x) { return x.name == name; });
+    if (file == files.end() || std::count(found.begin(), found.end(), &*file) != 0) continue;
+    found.push_back(&*file);
+    add_included(file->includes, found);
+  }
+}
+
+/// NVRTC is given these alone, so a key that covers them covers all that it sees.
+std::vector<const EmbeddedFile*> headers_of(const KernelSource& source) {
+  std::vector<const EmbeddedFile*> found;
+  add_included(source.text, found);
+  return found;
+}
+
 class Program {
  public:
   Program(const Nvrtc& api, const KernelSource& source) : api_(api) {
     std::vector<const char*> names;
     std::vector<const char*> texts;
-    for (const EmbeddedFile& file : embedded_files()) {
-      names.push_back(file.name);
-      texts.push_back(file.text);
+    for (const EmbeddedFile* file : headers_of(source)) {
+      names.push_back(file->name);
+      texts.push_back(file->text);
     }
     require(api_.create(&handle_, source.text.c_str(), (source.entry + ".cu").c_str(),
                         static_cast<int>(names.size()), texts.data(), names.data()));
@@ -108,7 +130,7 @@ std::string compilation_key(const KernelSource& source, std::string_view nvrtc_i
   const auto add = [&inputs](std::string_view part) { inputs.append(part).push_back('\0'); };
   add(nvrtc_identity);
   for (const Option& option : kOptions) add(option.text + std::to_string(option.since));
-  add(embedded_digest());
+  for (const EmbeddedFile* file : headers_of(source)) add(file->digest);
   add(source.architecture);
   add(source.entry);
   add(source.text);

@@ -9,10 +9,12 @@ struct EmbeddedFile {
   /// The path below kernels/.
   const char* name;
   const char* text;
+  /// SHA-256 of the text.
+  const char* digest;
+  /// Its `#include` directives alone, so that making a key reads no text.
+  const char* includes;
 };
 
 std::span<const EmbeddedFile> embedded_files();
-/// SHA-256 over every name and text.
-const char* embedded_digest();
 
 }  // namespace treadle::runtime

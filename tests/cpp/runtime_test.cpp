@@ -25,13 +25,21 @@ TEST(Sha256, MatchesTheStandardsExamples) {
             "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0");
 }
 
-TEST(EmbeddedFiles, AreAllCoveredByTheDigest) {
-  std::string digests;
+TEST(EmbeddedFiles, HaveTheDigestsOfTheirTexts) {
+  ASSERT_FALSE(runtime::embedded_files().empty());
   for (const auto& file : runtime::embedded_files()) {
-    digests.append(file.name).append(" ").append(runtime::sha256(file.text)).append("\n");
+    EXPECT_EQ(file.digest, runtime::sha256(file.text)) << file.name;
   }
-  EXPECT_THAT(digests, HasSubstr("tile/scalars.h "));
-  EXPECT_EQ(runtime::embedded_digest(), runtime::sha256(digests));
+}
+
+TEST_F(Compiler, SeesNoHeaderThatTheKeyLeavesOut) {
+  if (real_nvrtc().empty()) GTEST_SKIP() << "no NVRTC";
+  const runtime::KernelSource source = {"hidden", R"(
+      #define HEADER "tile/scalars.h"
+      #include HEADER)",
+                                        "sm_90a"};
+  EXPECT_THAT([&] { runtime::compile(source); },
+              testing::ThrowsMessage<Error>(HasSubstr("tile/scalars.h")));
 }
 
 TEST_F(Compiler, IncludesEmbeddedHeadersAndReportsRegisters) {
