@@ -1,5 +1,6 @@
 """What the two versions of FlashAttention's interface share."""
 
+import numbers
 import sys
 from typing import Any
 
@@ -179,7 +180,8 @@ def _library_of(array: Any) -> Any:
 def _for_each_sequence(length: Any, batch: int, q: Any) -> Any:
     """Return one length, a number or an array with no dims, as an array of `batch` beside q."""
     library = _library_of(q)
-    if hasattr(length, "__dlpack__"):
+    # NumPy's integers speak DLPack too.
+    if hasattr(length, "__dlpack__") and not isinstance(length, numbers.Number):
         return library.broadcast_to(length, (batch,))
     if not hasattr(length, "__index__") or not 0 <= length < 2**31:
         raise InvalidArgumentError(
