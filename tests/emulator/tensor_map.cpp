@@ -82,7 +82,7 @@ void encode_tensor_map(const TensorMapRequest& request, void* map) {
   require(box_bytes <= 228 * 1024ULL, "the box of ", box_bytes, " bytes exceeds shared memory");
   if (result.swizzle != 0) {
     require(row_bytes <= result.swizzle, "a row of the box has ", row_bytes,
-            " bytes, more than the swizzle's ", result.swizzle);
+            " bytes, more than the swizzle's ", int{result.swizzle});
     require_modelled(row_bytes == result.swizzle, "box rows narrower than the swizzle");
   }
   std::memcpy(map, &result, sizeof result);

@@ -33,7 +33,7 @@ using Bytes = std::vector<u8>;
 Box locate(const void* encoded, const int* at) {
   const TensorMap map = decode_tensor_map(encoded);
   if (map.mark != TensorMap::kMark) fail("a tiled TMA copy uses an im2col map");
-  if (map.rank != kMaxRank) fail("a TMA copy of rank 5 uses a tensor map of rank ", map.rank);
+  if (map.rank != kMaxRank) fail("a TMA copy of rank 5 uses a tensor map of rank ", int{map.rank});
   const long long element_bytes = bytes_of(map.format);
   if (at[0] * element_bytes % kChunkBytes != 0) {
     fail("a TMA box is misaligned: its inner coordinate ", at[0], " is not a multiple of 16 bytes");
