@@ -41,6 +41,13 @@ def draw(heads, groups, sizes, block, layout, *, dtype=bfloat16, slots=4, seed=0
     return Request(q, k, v, indices=blocks, form="selected_attention", block=block, **fields)
 
 
+def wanted_gradients(wanted, leaves, out, grad_out):
+    """The backward pass is given the rounded output. The change that this makes to each row's
+    delta is that of a gradient at the LSE."""
+    shifts = ((wanted[0].detach() - out) * grad_out).sum(-1)
+    return torch.autograd.grad(wanted, leaves, (grad_out.double(), shifts))
+
+
 def check(request, backward=True, **knobs):
     dtype = request.q.dtype
     wide = widened(request)
@@ -53,10 +60,7 @@ def check(request, backward=True, **knobs):
         if not backward:
             return
         noise = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(dtype)
-        # The backward pass is given the rounded output. The change that this makes to each row's
-        # delta is that of a gradient at the LSE.
-        shifts = ((wanted[0].detach() - out) * noise).sum(-1)
-        gradients = torch.autograd.grad(wanted, leaves, (noise.double(), shifts))
+        gradients = wanted_gradients(wanted, leaves, out, noise)
         request = request._replace(
             form="selected_attention_backward", out=out, lse=lse, gradient=noise
         )
@@ -127,18 +131,20 @@ def test_autograd_repeats_bit_for_bit_under_torch_compile():
     leaves = [x.to(device.MEMORY).requires_grad_() for x in request[:3]]
     compiled = torch.compile(treadle.selected_attention, fullgraph=True, backend="aot_eager")
 
-    def gradients(function):
+    def results(function):
         out = function(*leaves, request.indices.to(device.MEMORY), deterministic=True)
-        return torch.autograd.grad(out.sum(), leaves)
+        return [x.detach().cpu() for x in (out, *torch.autograd.grad(out.sum(), leaves))]
 
-    found = gradients(compiled)
+    out, *found = results(compiled)
     torch.compiler.reset()
-    assert all(map(torch.equal, found, gradients(treadle.selected_attention)))
+    assert all(map(torch.equal, (out, *found), results(treadle.selected_attention)))
     wide = widened(request)
     wide_leaves = [x.requires_grad_() for x in wide[:3]]
-    wanted = torch.autograd.grad(selection.attention(wide)[0].sum(), wide_leaves)
-    for ours, theirs in zip(found, wanted, strict=True):
-        assert_near(ours, theirs, bfloat16)
+    wanted = selection.attention(wide)
+    assert_near(out, wanted[0], bfloat16, "out")
+    gradients = wanted_gradients(wanted, wide_leaves, out, torch.ones_like(out))
+    for name, ours, theirs in zip("qkv", found, gradients, strict=True):
+        assert_near(ours, theirs, bfloat16, name)
 
 
 @pytest.mark.devices("cpu")
