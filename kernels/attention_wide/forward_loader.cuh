@@ -38,10 +38,9 @@ class WideLoader {
     load_held_queries(work);
 #pragma unroll 1
     for (int left = work.blocks; left > 0; --left, key += kWideRows) {
-      if constexpr (kConfig.walk == Walk::kTable || kConfig.walk == Walk::kInTurn) {
-        if (left == tile::lesser(work.blocks, kClaimLead) && Copier::gather_lanes() && warp_ == 0) {
-          tile::mbarrier_arrive_at(Shared::claim_wanted(), 0);
-        }
+      if (Shared::claims(parameters_) && left == tile::lesser(work.blocks, kClaimLead) &&
+          Copier::gather_lanes() && warp_ == 0) {
+        tile::mbarrier_arrive_at(Shared::claim_wanted(), 0);
       }
       if constexpr (kConfig.latent) {
         load_chunk<true, 0>(work, key, Reader::kScores);

@@ -129,7 +129,7 @@ class WideScheduler {
                  {0, token.kv_length});
       });
       move_on();
-      if (parameters_.order.table.claimed_tiles != nullptr) index = static_cast<i32>(claim(parity));
+      if (Shared::claims(parameters_)) index = static_cast<i32>(claim(parity));
       index += tile::block_count();
     }
   }

@@ -88,6 +88,10 @@ struct WideShared {
   static __forceinline__ u32 claim_wanted() { return address(kAt.claim_barriers); }
   static __forceinline__ u32 claim_arrived() { return address(kAt.claim_barriers) + 8; }
 
+  static __forceinline__ bool claims(const WideParameters& parameters) {
+    return kConfig.walk == Walk::kTable ||
+           (kConfig.walk == Walk::kInTurn && parameters.order.table.claimed_tiles != nullptr);
+  }
   static __forceinline__ int cluster(const WideParameters& parameters) {
     return kConfig.loader == Loader::kRows ? 1 : parameters.cluster;
   }
