@@ -5,7 +5,6 @@
 #pragma once
 
 #include "attention/mask.cuh"
-#include "attention/rounding.cuh"
 #include "attention/score.cuh"
 #include "attention/softmax.cuh"
 #include "attention_wide/forward_selection.cuh"
@@ -51,10 +50,6 @@ class WideScores {
   __forceinline__ void run_tile(int blocks) {
     policy_.move_to(parameters_.score, work().visibility, work().batch, work().first_head,
                     thread_rows());
-    if constexpr (kConfig.score.rounding.any()) {
-      rounding_.move_to(parameters_.lse_data + work().lse_start, parameters_.lse, thread_rows(),
-                        tile::lesser(work().visibility.rows, work().lse_end));
-    }
     hold_queries();
     RunningSoftmax softmax;
     const int first_key = tile::shuffle(work().keys.begin, 0);
@@ -77,7 +72,6 @@ class WideScores {
       softmax.template raise_peak<kWideRows>(scores, parameters_.score.to_log2, rescale);
       softmax.template exponentiate<kWideRows, 0, kWideRows / 2>(scores, parameters_.score.to_log2);
       if constexpr (kConfig.score.dropout) drop(scores, key);
-      if constexpr (kConfig.score.rounding.any()) rounding_.apply<kWideRows>(scores, softmax);
       hand_over(scores, rescale);
     }
     give_turn(true);
@@ -295,7 +289,6 @@ class WideScores {
   tile::RingPosition<1> query_at_;
   SlotCursor<kConfig> slots_;
   ScorePolicy<kConfig.score, kWideRows> policy_;
-  ForwardRounding rounding_;
   SelectedKeys selected_;
   tile::RegisterTile<Element, tile::kPanelColumns> held_[kConfig.held_panels];
 };

@@ -84,6 +84,7 @@ Form form_of(const AttentionProblem& problem, const WideConfig& config, int grou
   return form;
 }
 
+// Only where `values_may_lie_in_keys`.
 bool values_lie_in_keys(const AttentionProblem& problem, const Execution& execution) {
   const auto coincide = [&](const graph::Operand& a, const graph::Operand& b) {
     return execution.addresses[a.id] == execution.addresses[b.id];
@@ -174,7 +175,7 @@ class Sm90Wide final : public Executable {
 
   void run(const Execution& execution) const override {
     if (shape_.blocks == 0) return;
-    const Form& form = values_lie_in_keys(problem_, execution) ? forms_.back() : forms_.front();
+    const Form& form = forms_[forms_.size() > 1 && values_lie_in_keys(problem_, execution) ? 1 : 0];
     attention::WithFunction<WideParameters> p = {parameters_, {}};
     p.output_data = execution.addresses[problem_.output.id];
     if (problem_.lse) p.lse_data = static_cast<float*>(execution.addresses[problem_.lse->id]);
@@ -257,7 +258,7 @@ class Sm90Wide final : public Executable {
     const int step =
         features.loader == Loader::kPages ? sm90::rows_within_pages(problem_, kWideRows) : 1;
     p.key_step = tile::Divisor::of(
-        sm90::has_fixed_blocks(problem_) ? kWideRows : std::max(step, problem_.bias ? 2 : 1));
+        problem_.batch_invariant ? kWideRows : std::max(step, problem_.bias ? 2 : 1));
     p.order.shape = {.tokens = p.tokens * p.cluster,
                      .units = static_cast<int>(problem_.heads() / p.group.value),
                      .sharing_units = sharing / p.group.value,

@@ -32,7 +32,7 @@ int producer_registers(const WideConfig& config) {
 // What the scores' warpgroup needs besides its queries.
 int softmax_registers(const attention::ScoreConfig& score) {
   const bool reads_terms = score.bias != attention::Scalar::kNone || score.function.present;
-  return reads_terms || score.alibi || score.dropout || score.rounding.any() ? 88 : 64;
+  return reads_terms || score.alibi || score.dropout ? 88 : 64;
 }
 
 bool fits(const WideConfig& config) {
@@ -41,12 +41,8 @@ bool fits(const WideConfig& config) {
 
 }  // namespace
 
-bool has_fixed_blocks(const AttentionProblem& problem) {
-  return problem.batch_invariant || score_config(problem, {}).rounding.any();
-}
-
 bool splits_keys(const AttentionProblem& problem) {
-  return !has_fixed_blocks(problem) && problem.q_extent() <= most_decode_tokens(problem) &&
+  return !problem.batch_invariant && problem.q_extent() <= most_decode_tokens(problem) &&
          (problem.kv_extent() > problem.q_extent() || has_cache_options(problem));
 }
 

@@ -17,9 +17,6 @@ namespace treadle::engines::sm90 {
 inline constexpr int kWidestKeys = 576;
 inline constexpr int kWidestValues = 512;
 
-/// Whether a key's place in its block shows in the results.
-bool has_fixed_blocks(const graph::AttentionProblem& problem);
-
 /// Whether the keys are shared out among the blocks, and the parts of a tile merged.
 bool splits_keys(const graph::AttentionProblem& problem);
 
