@@ -228,6 +228,33 @@ TEST_P(CpuVectorWidth, RoundsSixteenBitResultsToNearestEven) {
 INSTANTIATE_TEST_SUITE_P(Bytes, CpuVectorWidth, testing::Values(16, 32, 64),
                          testing::PrintToStringParamName());
 
+TEST(CpuEngine, RoundsWeightsToNvfp4WhenTheRowMaximumStandsInForLse) {
+  constexpr int64_t kKeys = 48;
+  Graph graph;
+  const Tensor q = graph.input({.type = DataType::kBFloat16, .dims = {1, 1, 1, 1}});
+  const Tensor k = graph.input({.type = DataType::kBFloat16, .dims = {1, 1, kKeys, 1}});
+  const Tensor v = graph.input({.type = DataType::kBFloat16, .dims = {1, 1, kKeys, 1}});
+  const AttentionResult result = graph.attention(q, k, v, {.simulate_nvfp4 = true});
+  const Tensor max = graph.softmax_terms(result).max;
+  graph.output(result.output);
+  graph.output(max);
+  const std::vector<std::uint16_t> zeros(kKeys);
+  const std::vector<std::uint16_t> sixes(kKeys, 0x40C0);
+  std::uint16_t output = 0;
+  float largest = NAN;
+  const Plan plan = graph.build({});
+  std::vector<std::byte> workspace(plan.workspace_bytes(), std::byte{0xFF});
+  const std::vector<Binding> bindings = {{q, zeros.data()},
+                                         {k, zeros.data()},
+                                         {v, sixes.data()},
+                                         {result.output, &output},
+                                         {max, &largest}};
+  plan.execute(bindings, {workspace.data(), workspace.size()});
+  // Each weight of 1 / 48 becomes 6 / 256, so the output is 6.75.
+  EXPECT_EQ(output, 0x40D8);
+  EXPECT_EQ(largest, 0);
+}
+
 TEST(CpuEngine, RejectsBadKnobs) {
   const Example<float> example({1, 1, 1, 1, 1, 1});
   for (const Knobs& knobs : {Knobs{{"stages", 2}}, Knobs{{"threads", 0}}, Knobs{{"threads", 5000}},

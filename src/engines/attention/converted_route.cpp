@@ -44,7 +44,9 @@ class Router {
     if (inner.simulates_nvfp4) {
       round_arguments(inner);
       if (!inner.lse) inner.lse = row_values();
-      route_.forwards.push_back(inner);
+      // The second pass reads LSE, in whose place one of its terms may end up.
+      AttentionProblem& first = route_.forwards.emplace_back(inner);
+      first.row_max = first.row_sum = std::nullopt;
       inner.weight_rounding = DataType::kFloat4E2M1;
     } else {
       convert_float8_forward(inner, widens_cache);
