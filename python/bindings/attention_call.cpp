@@ -113,6 +113,11 @@ void check_all_is_used(const Request& request) {
     throw InvalidArgument(std::string(request.arrays[role]->name) +
                           " is given without the rest of its plan");
   }
+  if (const DataType type = request.arrays[kQ]->type;
+      size_of(type) > 1 && request.options.output_type.value_or(type) != type) {
+    throw InvalidArgument(std::string("out_dtype is given but q has type ") + name_of(type) +
+                          "; it is for float8_e4m3fn and float8_e5m2");
+  }
   if (request.max_q_length && request.arrays[kQOffsets] == nullptr) {
     throw InvalidArgument("max_q_length is " + std::to_string(*request.max_q_length) +
                           ", but must be None without q_offsets, since q's shape then gives it");
@@ -222,7 +227,8 @@ void Description::add_descale(Role role, Role of, std::optional<Tensor>& descale
   TensorSpec scales = array->spec();
   if (scales.dims.size() != 4) {
     throw InvalidArgument(std::string(array->name) + " has rank " + std::to_string(array->rank()) +
-                          ", but block scales must have 4 dims, in the order of their values'");
+                          ", but block scales must have 4 dims, in the order of their values', "
+                          "which cannot be packed");
   }
   if (!request_.heads_first) {
     std::swap(scales.dims[1], scales.dims[2]);

@@ -104,7 +104,7 @@ def attend_to_cache(
                 shape = (first.shape[0], q.shape[-3])
                 rotary["q_positions"] = _library_of(first).broadcast_to(first, shape)
         descales = {"k_descale": options.k_descale, "v_descale": options.v_descale}
-        if not rotary and _is_float8(k) and _is_float8(v):
+        if not rotary and _is_float8_like(k, k_cache) and _is_float8_like(v, v_cache):
             # These are in the cache's units already, and float16 holds every FP8 value.
             k, v, descales = _as_float16(k), _as_float16(v), {}
         appended = append_kv(
@@ -161,8 +161,9 @@ def _rows_of(table: Any, rows: Any) -> Any:
     return _library_of(table).where((inside == rows)[:, None], table[inside], -1)
 
 
-def _is_float8(array: Any) -> bool:
-    return str(type_name(getattr(array, "dtype", None))).startswith("float8")
+def _is_float8_like(rows: Any, cache: Any) -> bool:
+    own, cached = (type_name(getattr(array, "dtype", None)) for array in (rows, cache))
+    return own == cached and str(own).startswith("float8")
 
 
 def _as_float16(array: Any) -> Any:

@@ -56,6 +56,7 @@ FORWARD = {
     "many queries": Float8Case(sq=300, skv=330, kv_starts=[5], out_dtype=torch.float16),
     "heads of 512": Float8Case(d=512, causal=True, heads=4, k_heads=1, out_dtype=E4M3),
     "pages of 320": Float8Case(d=320, page_size=16, kv_lengths=[150, 31]),
+    "latent": Float8Case(sq=2, heads=16, k_heads=1, d=576, dv=512, v_in_k=True, page_size=64),
     "no keys": Float8Case(skv=0),
     "no queries": Float8Case(sq=0),
     "heads of 72": Float8Case(d=72, dv=40, page_size=16, kv_lengths=[150, 31], kv_starts=[9, 0]),
@@ -203,6 +204,8 @@ def test_flash_attention_takes_fp8_and_gives_bfloat16() -> None:
     new = {"k": k[:, 147:], "v": v[:, 147:], "cache_seqlens": 147}
     flash_attn.flash_attn_with_kvcache(q, *caches, **new, **descales)
     assert all(torch.equal(x.float(), y.float()) for x, y in zip(caches, (k, v), strict=True))
+    with pytest.raises(treadle.InvalidArgumentError, match="k has type float8_e4m3fn"):
+        flash_attn.flash_attn_with_kvcache(q.half(), *(x.half() for x in caches), **new)
 
     offsets = [placed(torch.tensor([0, rows, 2 * rows], dtype=torch.int32)) for rows in (70, 150)]
     tokens = (x.flatten(0, 1) for x in (q, k, v))
@@ -252,7 +255,7 @@ WIDE = {name: _ones(1, 8, 4, 64, dtype=torch.bfloat16) for name in "qkv"}
         ({"k_descale": _ones(2, dtype=torch.float8_e8m0fnu)}, "block scales must have 4 dims"),
         ({"simulate_nvfp4": True}, "both must be float16 or bfloat16"),
         (WIDE | {"q_descale": _ones(1)}, "q_descale.* is given but q has type bfloat16"),
-        (WIDE | {"out_dtype": E4M3}, "output_type is given but q has type bfloat16"),
+        (WIDE | {"out_dtype": E4M3}, "out_dtype is given but q has type bfloat16"),
         (WIDE | {"out_amax": _ones(1)}, "is given but q has type bfloat16"),
     ],
 )

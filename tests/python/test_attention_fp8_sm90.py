@@ -88,6 +88,11 @@ def test_cases(name):
     check(CASES[name])
 
 
+def test_rows_outside_every_sequence_get_zeros():
+    unused = {"sq": 190, "q_offsets": [2, 145, 145, 152, 186], "q_lengths": [140, 0, 5, 33]}
+    check(replace(CASES["packed"], **unused))
+
+
 @pytest.mark.devices("cuda")
 @pytest.mark.parametrize(
     ("d", "dv"), [(16, 16), (48, 80), (64, 64), (192, 128), (160, 144), (240, 208)]

@@ -246,7 +246,7 @@ def test_mxfp8_backward_needs_only_one_copy_of_each_tensor() -> None:
         **{f"descale_{x}": swizzled(session, arguments[f"{x}_descale"]) for x in "qkv"},
         **{name: session.input(poisoned([1, 1, 1, 1], E4M3)) for name in unread},
         o_f16=session.input(wide["out"]), dO_f16=session.input(wide["grad_out"]),
-        stats=session.input(wide["lse"][..., None]), **MASK,
+        stats=session.input(wide["lse"][..., None]), **MASK, use_deterministic_algorithm=True,
     )  # fmt: skip
     for gradient in results[:3]:
         gradient.set_data_type(torch.bfloat16)
@@ -260,6 +260,7 @@ def test_mxfp8_backward_needs_only_one_copy_of_each_tensor() -> None:
         )
         report += amax_mismatch(f"the amax of {name}", actual[3 + place], wanted)
     assert not report, report
+    session.assert_survives_serialisation(*results)
 
 
 @pytest.mark.devices("cpu")

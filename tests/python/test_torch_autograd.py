@@ -116,6 +116,14 @@ def test_autocast_lowers_q_k_and_v_only(dtype: torch.dtype) -> None:
     assert all(x.grad.dtype == torch.float32 for x in inputs.values())
 
 
+def test_autocast_lowers_qv_with_q() -> None:
+    arguments = Case(dtype=torch.float32, dv=256, qv=True).arguments()
+    lowered = {name: arguments[name].bfloat16() for name in ("q", "k", "v", "qv")}
+    with torch.autocast(device.MEMORY.type, torch.bfloat16):
+        result = with_lse(arguments)
+    assert all_equal(result, with_lse(arguments | lowered))
+
+
 def test_dropout_follows_the_seed() -> None:
     inputs = qkv()
     torch.manual_seed(3)

@@ -79,7 +79,7 @@ def attention(
         return (out, lse) if return_lse or given_lse is not None else out
 
     if torch._C._is_any_autocast_enabled():
-        q, k, v = _operators.autocast_all(q, k, v, options)
+        q, k, v, options = _operators.autocast_all(q, k, v, options)
     if not differentiated:
         return _core.attention(q, k, v, options, return_lse, given_out, given_lse, None)
     results = TreadleAttention.apply(q, k, v, *options)

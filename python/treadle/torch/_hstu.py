@@ -97,7 +97,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor | None
     differentiated = _calls._is_differentiated(arrays)
     if differentiated:
         _operators.refuse_given_results(("out",), (out,))
-    q, k, v = _operators.autocast_all(q, k, v, options)
+    q, k, v, options = _operators.autocast_all(q, k, v, options)
     if is_intercepted(torch, arrays):
         return _operators.deliver("out", _forward(q, k, v, *options), out)
     if differentiated:

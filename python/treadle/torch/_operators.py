@@ -233,14 +233,16 @@ def autocast(tensor: Any) -> Any:
     return tensor
 
 
-def autocast_all(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Any, Any, Any]:
-    """Return q, k and v in autocast's type, except that a pool of pages is never copied."""
+def autocast_all(q: Any, k: Any, v: Any, options: Options) -> tuple[Any, Any, Any, Options]:
+    """Cast q, k, v and qv to autocast's type, except that a pool of pages is never copied."""
     k_is_pool, v_is_pool = _are_pools(options)
-    return autocast(q), k if k_is_pool else autocast(k), v if v_is_pool else autocast(v)
+    if options.qv is not None:
+        options = options._replace(qv=autocast(options.qv))
+    return autocast(q), k if k_is_pool else autocast(k), v if v_is_pool else autocast(v), options
 
 
 def _run_under_autocast(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
-    q, k, v = autocast_all(q, k, v, Options(*options))
+    q, k, v, options = autocast_all(q, k, v, Options(*options))
     with torch.autocast(q.device.type, enabled=False):
         return attention(q, k, v, *options)
 
