@@ -134,8 +134,8 @@ class MaskPlan:
     ) -> "MaskPlan":
         """Plan a function of (b, h, q_idx, kv_idx) that is true where the query sees the key.
 
-        It is called on PyTorch tensors that broadcast against each other, for some rows at a time,
-        and the plan keeps a bit for each pair. `device` is PyTorch's default device by default.
+        As in FlexAttention, it is written for scalar PyTorch tensors and runs under `torch.vmap`.
+        The plan keeps a bit for each pair. `device` is PyTorch's default device by default.
         """
         names = ("batch", "heads", "q_length", "kv_length")
         sizes = (batch, heads, q_length, kv_length)
@@ -273,7 +273,13 @@ def with_mask(options: Options, mask: Any, q: Any, k: Any, stream: int | None = 
             f"mask is a {type(mask).__name__}, but must be a treadle.MaskPlan; make one with "
             "MaskPlan.from_dense or another of its from_ methods"
         )
-    if mask._q_offsets is not None and options.q_offsets is None:
+    if mask._q_offsets is not None and options.q_offsets is not None:
+        given, planned = getattr(options.q_offsets, "shape", None), mask._q_offsets.shape
+        if given is not None and math.prod(given) != planned[0]:
+            raise InvalidArgumentError(
+                f"q_offsets has shape {tuple(given)}, but mask is a plan for {planned[0]} offsets"
+            )
+    elif mask._q_offsets is not None:
         options = options._replace(q_offsets=mask._q_offsets)
         if options.max_q_length is None:
             options = options._replace(max_q_length=mask._max_q_length)

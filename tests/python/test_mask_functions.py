@@ -130,6 +130,20 @@ def test_a_block_mask_of_flex_attention() -> None:
 
 
 @with_pytorch
+def test_a_mask_function_is_given_scalars() -> None:
+    """It may chain its indices and sum over its own tensors, as in FlexAttention."""
+    points = torch.randint(9, (2, 333, 2), generator=torch.Generator().manual_seed(0))
+    on_device = points.to(device.MEMORY)
+
+    def is_near(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return (on_device[b][i] - on_device[b][j]).abs().sum() < 4
+
+    mask = flex.create_block_mask(is_near, 2, None, 200, 333, device=device.MEMORY)
+    visible = (points[:, None, :200, None] - points[:, None, None]).abs().sum(-1) < 4
+    check_masked(BASE, Mask(MaskPlan.from_block_mask(mask), visible))
+
+
+@with_pytorch
 def test_a_broadcast_boolean_tensor_stays_small() -> None:
     keys = torch.rand(2, 1, 1, 333, generator=torch.Generator().manual_seed(0)) < 0.5
     plan = MaskPlan.from_dense(keys.to(device.MEMORY).expand(2, 2, 200, 333))
@@ -314,6 +328,7 @@ def attend(mask: Any, **others: Any) -> None:
         (lambda: attend(interval_mask(BASE, batch=3).plan), "needs 1 or 2 entries"),
         (lambda: attend(interval_mask(BASE, heads=3).plan), "heads that divide 2"),
         (lambda: attend(interval_mask(PACKED).plan), "3 dims"),
+        (lambda: attend(interval_mask(PACKED).plan, q_offsets=integers(3)), "plan for 5 offsets"),
         (lambda: treadle.hstu_attention(**hstu.hstu_arguments(BASE, 0)), "must be positive"),
     ],
 )

@@ -12,7 +12,7 @@ from treadle._mask import map_shapes, plan, with_mask
 from treadle._options import Options
 
 # Scores for which a mask function is called at once.
-_CHUNK = 1 << 25
+_CHUNK = 1 << 24
 # Times eight bytes of 0 or 1, it gathers them in the top byte, the first as the lowest bit.
 _GATHERER = 0x0102040810204080
 
@@ -66,10 +66,14 @@ def share_with_stream(arrays: Sequence[Any], own: int, stream: int | None) -> No
 
 
 def _given(name: str, tensor: Any, ranks: Sequence[int], is_boolean: bool = False) -> Tensor:
+    return read_on_current_stream(_checked(name, tensor, ranks, is_boolean))
+
+
+def _checked(name: str, tensor: Any, ranks: Sequence[int], is_boolean: bool) -> Tensor:
     if isinstance(tensor, Tensor):
         is_integer = tensor.dtype in (torch.int32, torch.int64)
         if tensor.dim() in ranks and (tensor.dtype == torch.bool if is_boolean else is_integer):
-            return read_on_current_stream(tensor)
+            return tensor
         found = f"{tensor.dtype} with shape {tuple(tensor.shape)}"
     else:
         found = f"a {type(tensor).__name__}"
@@ -100,23 +104,29 @@ def bits_of_dense(visible: Any) -> Tensor:
 
 def bits_of_function(mask_mod: Callable[..., Any], shape: Sequence[int], device: Any) -> Tensor:
     """Serve `MaskPlan.from_function`, for scores of this shape."""
+    # Importing it takes seconds, which the other plans need not pay.
+    from torch.nn.attention.flex_attention import create_mask
+
     if not callable(mask_mod):
         raise InvalidArgumentError(
             f"mask_mod is {mask_mod!r}, but must be a function of (b, h, q_idx, kv_idx)"
         )
     batch, heads, queries, keys = shape
-    b, h, q_idx, kv_idx = (
-        torch.arange(size, dtype=torch.int32, device=device).view(
-            [size if d == dim else 1 for d in range(4)]
-        )
-        for dim, size in enumerate(shape)
-    )
     bits = torch.empty(batch, heads, queries, (keys + 31) // 32, dtype=torch.int32, device=device)
-    step = max(_CHUNK // max(batch * heads * keys, 1), 1)
+    if bits.numel() == 0:
+        return bits
+
+    def from_row(first: int) -> Callable[..., Tensor]:
+        return lambda b, h, q_idx, kv_idx: _checked(
+            "the result of mask_mod", mask_mod(b, h, q_idx + first, kv_idx), (0,), is_boolean=True
+        )
+
+    step = max(_CHUNK // (batch * heads * keys), 1)
     for first in range(0, queries, step):
-        visible = mask_mod(b, h, q_idx[:, :, first : first + step], kv_idx)
-        visible = _given("the result of mask_mod", visible, range(5), is_boolean=True)
-        bits[:, :, first : first + step] = _packed(visible.expand(*visible.shape[:-1], keys))
+        rows = min(step, queries - first)
+        # It maps the function over scalars. On broadcast indices, one that sums would be wrong.
+        visible = create_mask(from_row(first), batch, heads, rows, keys, bits.device)
+        bits[:, :, first : first + rows] = bits_of_dense(visible)
     return bits
 
 
@@ -142,7 +152,7 @@ def bits_of_block_mask(block_mask: Any) -> Tensor:
             kinds.scatter_(3, lists.long().where(used, columns).clamp(0, columns), kind)
 
     def visible(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
-        kind = kinds[:, :, q_idx.flatten() // q_block][..., kv_idx.flatten() // kv_block]
+        kind = kinds[b, h, q_idx // q_block, kv_idx // kv_block]
         return (kind == 2) | (kind == 1) & block_mask.mask_mod(b, h, q_idx, kv_idx)
 
     return bits_of_function(visible, (*indices.shape[:2], queries, keys), indices.device)
@@ -178,6 +188,8 @@ def intervals_of_targets(
     )
     if type(group) is not int or group < 1:
         raise InvalidArgumentError(f"target_group is {group!r}, but must be a positive integer")
+    if len(q_offsets) == 0:
+        raise InvalidArgumentError("q_offsets is empty, but N sequences have N + 1 bounds")
     keys = kv_offsets.diff()
     for name, counts in (("kv_offsets[1:]", keys), ("contexts", contexts), ("targets", targets)):
         if counts is not None and len(_given(name, counts, (1,))) != len(q_offsets) - 1:
