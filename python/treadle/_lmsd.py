@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle import _core
 from treadle._frameworks import Array
-from treadle._selection import is_seen_by_torch
+from treadle._matmul import needs_operator
 
 
 def lmsd(
@@ -45,7 +45,7 @@ def lmsd(
     if dropout and rng_state is None and torch is not None and isinstance(x, torch.Tensor):
         rng_state = torch.randint(2**62, (2,), device=x.device)
     arrays, options = (x, u, weight, bias, rng_state), (eps, dropout, silu, concat_u, concat_x)
-    if is_seen_by_torch(arrays):
+    if needs_operator(arrays):
         import treadle.torch._lmsd as operators
 
         return operators.lmsd(arrays, options)

@@ -59,7 +59,7 @@ def mlp_constants(activation: Any, constants: Any, interleaved: Any) -> list[flo
 
 
 def needs_operator(arrays: tuple[Any, ...]) -> bool:
-    """Tell whether PyTorch has to see a matmul of these arrays."""
+    """Tell whether PyTorch has to see a call on these arrays, or autocast is on."""
     torch = sys.modules.get("torch")
     return (
         torch is not None

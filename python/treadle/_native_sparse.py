@@ -52,6 +52,31 @@ def block_choice(q: Any, k: Any, lse: Any, stride: int, block_size: int, count: 
     )  # fmt: skip
 
 
+def _check_shapes(tensors: dict[str, Any], stride: int, is_packed: bool) -> None:
+    """Refuse what each branch would accept on its own, and misread."""
+    import torch
+
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor) or tensor.ndim != 4 - is_packed:
+            raise InvalidArgumentError(
+                f"{name} must be a PyTorch tensor of 4 dims, or of 3 with offsets"
+            )
+    *batch, tokens, heads, _ = tensors["q"].shape
+    wanted = {"gates": (tokens, heads, 3), "k": (tokens,), "k_window": (tokens,)}
+    for name, dims in wanted.items():
+        if tuple(tensors[name].shape[: len(batch) + len(dims)]) != (*batch, *dims):
+            raise InvalidArgumentError(
+                f"{name} has shape {tuple(tensors[name].shape)}, but to go with q it must start "
+                f"with {(*batch, *dims)}"
+            )
+    summaries = tensors["k_compressed"].shape[-3]
+    if not is_packed and not tokens // stride <= summaries <= -(-tokens // stride):
+        raise InvalidArgumentError(
+            f"k_compressed has {summaries} rows, but {tokens} tokens at a stride of {stride} have "
+            f"{tokens // stride}"
+        )
+
+
 def native_sparse_attention(
     q: Any,
     k: Any,
@@ -75,8 +100,8 @@ def native_sparse_attention(
 ) -> Any:
     """Compute causal attention as the gated sum of a compressed, a selected and a sliding branch.
 
-    It is differentiable in every float tensor, though not through the choice of blocks, and can be
-    compiled.
+    It is differentiable in every float tensor, though not through the choice of blocks, follows
+    autocast and can be compiled.
 
     Args:
         q: (B, S, H, D), or (T, H, D) with offsets.
@@ -113,12 +138,13 @@ def native_sparse_attention(
         )
     if (offsets is None) != (compressed_offsets is None):
         raise InvalidArgumentError("offsets and compressed_offsets must be given together")
-    if gates.shape != (*q.shape[:-1], 3) or k.shape[:-2] != q.shape[:-2]:
-        raise InvalidArgumentError(
-            f"q has shape {tuple(q.shape)}, k {tuple(k.shape)} and gates {tuple(gates.shape)}; "
-            "they must be (B, S, H, D), (B, S, G, D) and (B, S, H, 3)"
-        )
-    choice = block_choice(q.detach(), k_compressed.detach(), None, stride, block_size, chosen)
+    choice = block_choice(None, None, None, stride, block_size, chosen)
+    k_window, v_window = k if k_window is None else k_window, v if v_window is None else v_window
+    _check_shapes(
+        {"q": q, "k": k, "k_compressed": k_compressed, "gates": gates, "k_window": k_window},
+        stride,
+        offsets is not None,
+    )
     options: dict[str, Any] = {"scale": scale, "deterministic": deterministic}
     positions, _ = places_of(q, offsets)
     most_keys = None if max_length is None else max_length // stride
@@ -127,15 +153,18 @@ def native_sparse_attention(
         q, k_compressed, v_compressed, (positions + 1) // stride, packing, **options
     )
 
-    choice = choice._replace(lse=lse.detach().mT, scale=scale, max_kv_length=most_keys)
-    choice = choice._replace(q_offsets=offsets, kv_offsets=compressed_offsets)
+    # From one token back, or a block's last token could choose one of its near blocks again.
+    behind = positions.new_full((len(q) if offsets is None else len(offsets) - 1,), -1)
+    choice = choice._replace(
+        q=q.detach(), k=k_compressed.detach(), lse=lse.detach().mT, scale=scale, q_positions=behind,
+        q_offsets=offsets, kv_offsets=compressed_offsets, max_kv_length=most_keys,
+    )  # fmt: skip
     best = run(choice)[1]
     own = (positions // block_size)[:, None, None].expand(*best.shape[:-1], 1)
     blocks = torch.cat([own * 0, best, *(own - back for back in range(_NEAR_BLOCKS))], -1)
 
     options |= {"q_offsets": offsets, "kv_offsets": offsets}
     selected = selected_attention(q, k, v, blocks, block_size=block_size, **options)
-    k, v = k if k_window is None else k_window, v if v_window is None else v_window
-    sliding = attention(q, k, v, causal=True, window=(window - 1, None), **options)
+    sliding = attention(q, k_window, v_window, causal=True, window=(window - 1, None), **options)
     (out,) = operators.gated_sum(gates, [compressed, selected, sliding], None)
     return (out, blocks) if return_blocks else out

@@ -1,11 +1,11 @@
 """Scores of keys, their top-k, and attention to the chosen blocks."""
 
-import sys
 from typing import Any, NamedTuple
 
 from treadle import _core
+from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array
-from treadle._torch_state import is_differentiated, is_intercepted
+from treadle._matmul import needs_operator
 
 ARRAY_COUNT = 14
 
@@ -40,18 +40,8 @@ class Request(NamedTuple):
     deterministic: bool = False
 
 
-def is_seen_by_torch(arrays: tuple[Any, ...]) -> bool:
-    """Tell whether a call has to go through a PyTorch operator."""
-    torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and isinstance(arrays[0], torch.Tensor)
-        and (is_intercepted(torch, arrays) or is_differentiated(torch, arrays))
-    )
-
-
 def run(request: Request) -> list[Any]:
-    if is_seen_by_torch(request[:ARRAY_COUNT]):
+    if needs_operator(request[:ARRAY_COUNT]):
         import treadle.torch._selection as operators
 
         return operators.run(request)
@@ -72,7 +62,7 @@ def top_k(scores: Array, k: int, *, lengths: Array | None = None) -> tuple[Any, 
     Returns:
         The values and their int32 indices, each (..., k). Spare slots come last, with -inf and -1.
     """
-    if is_seen_by_torch((scores, lengths)):
+    if needs_operator((scores, lengths)):
         import treadle.torch._selection as operators
 
         return operators.top_k(scores, k, lengths)
@@ -100,8 +90,8 @@ def indexer_scores(
 ) -> Any:
     """Score key j for query i as scale * the sum over h of weights[i, h] * ReLU(q[i, h] . k[j]).
 
-    With PyTorch tensors it is differentiable in q, k and weights, and can be compiled. FP8 inputs
-    and descales have no gradients.
+    With PyTorch tensors it is differentiable in q, k and weights, follows autocast and can be
+    compiled. FP8 inputs and descales have no gradients.
 
     Args:
         q: (B, Sq, H, D), or (T, H, D) with offsets. It may be float8_e4m3fn.
@@ -207,13 +197,16 @@ def indexer_loss(scores: Any, target: Any) -> Any:
     `target` is normalised here, over the scores that are not -inf, and gets no gradient. A row
     with none adds 0.
     """
+    if not all(hasattr(x, "isneginf") for x in (scores, target)) or scores.shape != target.shape:
+        raise InvalidArgumentError("scores and target must be PyTorch tensors of one shape")
     is_hidden = scores.isneginf()
     target = target.detach().masked_fill(is_hidden, 0)
     total = target.sum(-1, keepdim=True)
     target = target / total.masked_fill(total == 0, 1)
     # An empty row's softmax would be NaN.
     logs = scores.masked_fill(is_hidden.all(-1, keepdim=True), 0).log_softmax(-1)
-    return (target.xlogy(target) - target * logs.masked_fill(is_hidden, 0)).sum(-1).mean()
+    rows = (target.xlogy(target) - target * logs.masked_fill(is_hidden, 0)).sum(-1)
+    return rows.mean() if rows.numel() else rows.sum()
 
 
 def selected_attention(
@@ -234,8 +227,8 @@ def selected_attention(
 ) -> Any:
     """Compute attention in which each query lists its own blocks of keys.
 
-    With PyTorch tensors the output is differentiable in q, k and v, and the call can be compiled.
-    The arguments not described here are as in `indexer_scores`.
+    With PyTorch tensors the output is differentiable in q, k and v, and the call follows autocast
+    and can be compiled. The arguments not described here are as in `indexer_scores`.
 
     Args:
         q: (B, Sq, H, D), or (T, H, D) with offsets.

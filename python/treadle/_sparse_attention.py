@@ -1,12 +1,11 @@
 """DeepSeek's sparse attention."""
 
 import contextlib
-import sys
 from typing import Any, NamedTuple
 
 from treadle import _core
 from treadle._frameworks import Array, use_stream
-from treadle._torch_state import is_differentiated, is_intercepted
+from treadle._matmul import needs_operator
 
 
 class Arrays(NamedTuple):
@@ -58,7 +57,8 @@ def sparse_attention(
 ) -> Any:
     """Attend from each query, with all its heads, to the rows of kv that its indices name.
 
-    With PyTorch tensors it is differentiable in q, kv and sinks, and can be compiled.
+    With PyTorch tensors it is differentiable in q, kv and sinks, follows autocast and can be
+    compiled.
 
     Args:
         q: (T, H, D).
@@ -80,13 +80,8 @@ def sparse_attention(
     """
     inputs = (q, kv, indices, lengths, sinks, kv_scales, kv_tail)
     statistics = (3 if indexer_topk else 2) if return_statistics else 0
-    torch = sys.modules.get("torch")
     with contextlib.nullcontext() if stream is None else use_stream(q, stream):
-        if (
-            torch is not None
-            and isinstance(q, torch.Tensor)
-            and (is_intercepted(torch, inputs) or is_differentiated(torch, inputs))
-        ):
+        if needs_operator(inputs):
             import treadle.torch._sparse_attention as operators
 
             results = operators.forward(inputs, scale, v_size, indexer_topk, statistics)
@@ -137,12 +132,31 @@ def sparse_attention_backward(
     Returns:
         The gradients of q, kv and the sinks; the last is None without sinks.
     """
+    inputs = (q, kv, indices, lengths, sinks, out, lse, grad_out)
+    buffers = (grad_q, grad_kv, grad_sinks)
+    with contextlib.nullcontext() if stream is None else use_stream(q, stream):
+        if needs_operator(inputs):
+            import treadle.torch._sparse_attention as operators
+
+            results = operators.backward(inputs, scale, buffers)
+        else:
+            results = run_backward(inputs, scale, buffers, stream)
+    return results[0], results[1], None if sinks is None else results[2]
+
+
+def run_backward(
+    inputs: tuple[Any, ...],
+    scale: float | None,
+    buffers: tuple[Any, ...] = (None, None, None),
+    stream: int | None = None,
+) -> list[Any]:
+    """Return the gradients of q, kv and any sinks."""
+    q, kv, indices, lengths, sinks, out, lse, grad_out = inputs
+    grad_q, grad_kv, grad_sinks = buffers
     arrays = Arrays(
         q, kv, indices, lengths, sinks, grad_out=grad_out, out=out, lse=lse,
         grad_q=True if grad_q is None else grad_q,
         grad_kv=True if grad_kv is None else grad_kv,
         grad_sinks=True if grad_sinks is None and sinks is not None else grad_sinks,
     )  # fmt: skip
-    with contextlib.nullcontext() if stream is None else use_stream(q, stream):
-        results = _core.sparse_attention(arrays, True, scale, None, 0, stream)
-    return results[0], results[1], None if sinks is None else results[2]
+    return _core.sparse_attention(arrays, True, scale, None, 0, stream)

@@ -113,7 +113,7 @@ def test_the_recomputed_scores_give_the_gradients_of_the_loss(is_sparse):
             main_q, main_k, lse, indices, 0.1, **options
         )
         found = DSA.indexer_backward_wrapper(
-            q, w, k, target, predict, indices, two, loss_coeff=3, topk_indices_global=True
+            q, w, k, target, predict, indices, 2.0, loss_coeff=3, topk_indices_global=True
         )
     else:
         predict = DSA.dense_indexer_score_recompute_wrapper(q, k[:, :, None], w, ratio=2)
@@ -127,6 +127,54 @@ def test_the_recomputed_scores_give_the_gradients_of_the_loss(is_sparse):
         operation.execute(*arguments, two, loss_coeff=3)
     for ours, theirs in zip(found, wanted, strict=True):
         assert_near(ours, theirs, bfloat16)
+
+
+def test_the_classes_fill_buffers_with_the_wrappers_results():
+    q, k, w, lse = moved(*draw((2, 40, 16, 64), (2, 30, 64), (2, 40, 16), (2, 40, 16)))
+    lse, indices = lse.float(), moved(torch.arange(560).view(2, 40, 7).int() % 31)[0]
+    for kind, wrapper, inputs, options in [
+        (DSA.IndexerForward, DSA.indexer_forward_wrapper, (q, k, w), {"ratio": 2}),
+        (DSA.DenseIndexerScoreRecompute, DSA.dense_indexer_score_recompute_wrapper, (q, k, w), {}),
+        (DSA.DenseAttnScoreRecompute, DSA.dense_attn_score_recompute_wrapper, (q, k, lse),
+         {"softmax_scale": 0.1}),
+        (DSA.SparseIndexerScoreRecompute, DSA.sparse_indexer_score_recompute_wrapper,
+         (q, k, w, indices), {}),
+        (DSA.SparseAttnScoreRecompute, DSA.sparse_attn_score_recompute_wrapper,
+         (q, k, lse, indices), {"softmax_scale": 0.1}),
+        (cudnn.HSTULMSDFwd, cudnn.hstu_lmsd_forward, (*k, *k[0, :2]), {"dropout_ratio": 0.5}),
+    ]:  # fmt: skip
+        wanted = wrapper(*inputs, **options)
+        buffers = [torch.full_like(x, 99) for x in wanted]
+        operation = kind(*inputs, *buffers, **options)
+        operation.compile()
+        operation(*inputs, *buffers)
+        assert all(map(torch.equal, buffers, wanted)), kind
+
+    scores = (indices / 100, indices / 200, indices)
+    wanted = DSA.indexer_backward_wrapper(q, w, k, *scores, 2.0)
+    arguments = (q, w, k, *(torch.full_like(x, 99) for x in wanted), *scores)
+    DSA.IndexerBackward(*arguments)(*arguments, 2.0)
+    for ours, theirs in zip(arguments[3:6], wanted, strict=True):
+        assert_near(ours, theirs.cpu().double(), bfloat16)
+
+
+@pytest.mark.devices("cpu")
+def test_arguments_that_do_not_go_together():
+    q, k, w, scores = draw((2, 4, 2, 8), (2, 3, 8), (2, 4, 2), (2, 4, 3), dtype=float32)
+    indices, lmsd = scores.int(), (k[0], k[0], k[0], k[0, 0], k[0, 0], k[0, :, 0], k[0, :, 0])
+    for call, message in [
+        (lambda: DSA.local_to_global_wrapper(indices[0], 0, integers(0, 1, 4), integers(0, 3)),
+         "cu_seqlens_k has"),
+        (lambda: DSA.local_to_global_wrapper(indices, 2**30 + 1), "too many for int32"),
+        (lambda: DSA.indexer_backward_wrapper(q, w, k, scores[..., :1], scores, indices, 1.0),
+         "attn_score has shape"),
+        (lambda: treadle.indexer_loss(scores, scores[..., :1]), "of one shape"),
+        (lambda: cudnn.hstu_lmsd_backward(*lmsd, k[0].char(), 0), "dropout_ratio is 0"),
+        (lambda: cudnn.hstu_lmsd_backward(*lmsd, dweight_tensor=k[1, 0], compute_dweight=False),
+         "compute_dweight is False"),
+    ]:  # fmt: skip
+        with pytest.raises(treadle.InvalidArgumentError, match=message):
+            call()
 
 
 def test_lmsd_concatenates_by_default_and_its_backward_fills_buffers():

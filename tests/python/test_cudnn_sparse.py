@@ -138,6 +138,8 @@ def test_bad_input() -> None:
     ends = placed(torch.zeros(1, 2, 400, dtype=torch.int32))
     with pytest.raises(InvalidArgumentError, match="an odd number, 400"):
         cudnn.create_mask_plan(ends, q, k, v)
+    with pytest.raises(InvalidArgumentError, match="mask_func is a function"):
+        cudnn.create_mask_plan(lambda b, h, i, j: j <= i, q, k, v)
     with pytest.raises(InvalidArgumentError, match="give all of"):
         cudnn.create_mask_plan(ends, q, k, v, max_seqlen_q=200)
     with pytest.raises(InvalidArgumentError, match="must come from create_mask_plan"):

@@ -35,13 +35,13 @@ def compressed(q, k, v):
     return masked_attention(q, k, v, torch.arange(len(k)) < (i + 1) // STRIDE, None)
 
 
-def block_scores(q, k):
-    """Of one sequence, with -inf for the blocks that do not compete."""
+def block_scores(q, k, lead=0):
+    """Of one sequence, with -inf for the blocks that do not compete. cuDNN has a `lead` of 1."""
     lse = compressed(q, k, k)[1]
     request = Request(q[None], k[None], lse=lse[None], ratio=STRIDE, block=BLOCK // STRIDE)
     scores = selection.scores(request)[0][0].detach()
     n, i = torch.arange(scores.shape[-1]), torch.arange(len(q))[:, None, None]
-    return scores.masked_fill((n == 0) | (n >= (i + 1) // BLOCK - 2), -inf)
+    return scores.masked_fill((n == 0) | (n >= (i + lead) // BLOCK - 2), -inf)
 
 
 def assert_are_best(blocks, scores):
@@ -95,12 +95,23 @@ def test_both_passes(is_packed):
         assert_near(found[n], gradient, bfloat16, f"input {n}")
 
 
+def test_every_branch_follows_autocast():
+    inputs = [x[None] for x in moved(*draw(70))]
+    wanted = treadle.native_sparse_attention(*inputs, **SIZES)
+    with torch.autocast(device.MEMORY.type, bfloat16):
+        found = treadle.native_sparse_attention(inputs[0].float(), *inputs[1:], **SIZES)
+    assert found.dtype == bfloat16 and found.equal(wanted)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"block_count": 4}, "block_count is 4"),
         ({"block_size": 6}, "must be a multiple"),
         ({"offsets": integers(0, 9)}, "given together"),
+        ({"stride": 2}, "k_compressed has 2 rows"),
+        ({"k_window": torch.zeros(1, 8, 2, 32)}, "k_window has shape"),
+        ({"k_window": [1]}, "must be a PyTorch tensor"),
     ],
 )
 def test_bad_arguments(change, message):
@@ -112,7 +123,7 @@ def test_bad_arguments(change, message):
 def test_cudnns_compression_and_its_choice_of_blocks(is_packed):
     q, _, _, k, v, _ = draw(96)
     out, lse = compressed(q.double(), k.double(), v.double())
-    scores = block_scores(q.double(), k.double())
+    scores = block_scores(q.double(), k.double(), lead=1)
 
     def theirs(x):
         return x if is_packed else x[None].transpose(1, 2)
@@ -131,6 +142,14 @@ def test_cudnns_compression_and_its_choice_of_blocks(is_packed):
     )  # fmt: skip
     assert_are_best(ours(blocks), scores)
     assert ours(values).isneginf().equal(ours(blocks) < 0)
+
+    buffers = [torch.empty_like(x) for x in (*found, values, blocks)]
+    arguments = (q, k, v, *buffers[:2], *bounds)
+    cudnn.NSA.CompressionAttention(*arguments, scale_v=2)(*arguments)
+    arguments = (q, k, buffers[1] / -math.log(2), *buffers[2:], *bounds)
+    sizes = {"k_value": 3, "selection_block_size": BLOCK, "compress_stride": STRIDE}
+    cudnn.NSA.TopKReduction(*arguments, **sizes)(*arguments)
+    assert all(map(torch.equal, buffers, (*found, values, blocks)))
 
 
 def test_cudnns_selection_is_not_causal_and_its_window_counts_the_query():
@@ -154,3 +173,6 @@ def test_cudnns_selection_is_not_causal_and_its_window_counts_the_query():
     found, stats = cudnn.NSA.sliding_window_attention_wrapper(*inputs, *lengths, left_bound=5)
     assert_near(found, out, bfloat16)
     assert_near(stats[..., 0], lse, float32)
+    arguments = (*inputs, *results[:2])
+    cudnn.NSA.SlidingWindowAttention(*arguments, 5, 0, *lengths)(*arguments, *lengths)
+    assert all(map(torch.equal, results, (found, stats)))

@@ -77,6 +77,20 @@ def test_cudnns_wrappers_and_their_classes() -> None:
     assert all(map(torch.equal, operation.execute(*saved, **options), backward))
 
 
+def test_autocast_reaches_only_our_own_forward_function() -> None:
+    arguments = SparseCase(dtype=torch.float16).arguments()
+    inputs = [arguments[name] for name in ("q", "kv", "indices")]
+    wanted = treadle.sparse_attention(inputs[0].bfloat16(), inputs[1].bfloat16(), inputs[2])
+    out, _, lse, _ = DSA.sparse_attention_forward_wrapper(*inputs)
+    gradients = treadle.sparse_attention_backward(*inputs, out, lse, out)
+    with torch.autocast(out.device.type, torch.bfloat16):
+        assert treadle.sparse_attention(*inputs).equal(wanted)
+        assert DSA.sparse_attention_forward_wrapper(*inputs)["out"].equal(out)
+        buffer = torch.empty_like(inputs[1])
+        found = treadle.sparse_attention_backward(*inputs, out, lse, out, grad_kv=buffer)
+    assert found[0].equal(gradients[0]) and buffer.equal(gradients[1])
+
+
 def test_what_has_no_derivative_is_refused() -> None:
     arguments = SparseCase().arguments()
     q = arguments["q"].detach().requires_grad_()

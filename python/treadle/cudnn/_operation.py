@@ -14,9 +14,16 @@ from treadle.cudnn.api_base import TupleDict
 
 @contextlib.contextmanager
 def on_stream(like: Any, stream: Any) -> Iterator[None]:
-    """Make a PyTorch stream, a CUDA handle or None the current stream, with autograd off."""
+    """Make a PyTorch stream, a CUDA handle or None the current stream.
+
+    Autograd and autocast are off, so that the results have the inputs' types.
+    """
     handle = None if stream is None else int(getattr(stream, "cuda_stream", stream))
-    with torch.no_grad(), contextlib.nullcontext() if handle is None else use_stream(like, handle):
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        if handle is not None:
+            stack.enter_context(use_stream(like, handle))
+        if torch._C._is_any_autocast_enabled() and isinstance(like, torch.Tensor):
+            stack.enter_context(torch.autocast(like.device.type, enabled=False))
         yield
 
 
@@ -77,12 +84,15 @@ class Operation:
         """Return the function's one result, or a tuple of its results."""
         bound = self._bind(self._execute, arguments, keywords)
         given = {self._key(name): value for name, value in bound.items()}
-        with on_stream(given[self._key(self._execute.split()[0])], given.pop("stream", None)):
+        with on_stream(given.get(self._key(self._execute.split()[0])), given.pop("stream", None)):
             results = self._call(given)
             for name, key in self._results.items():
                 if name in given and results[key] is not None:
                     results[key] = delivered(results[key], given[name])
         return results[0] if len(results) == 1 else tuple(results)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.execute(*arguments, **keywords)
 
     def _stand_ins(self) -> dict[str, Any]:
         """Return values for the arguments that have no sample."""

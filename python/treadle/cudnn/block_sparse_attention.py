@@ -3,12 +3,12 @@
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from treadle import _attention
 from treadle._errors import InvalidArgumentError
 from treadle._mask import MaskPlan
+from treadle.cudnn._operation import on_stream
 from treadle.cudnn.api_base import TupleDict
 
 __all__ = ["BSA", "block_sparse_attention_backward", "block_sparse_attention_forward"]
@@ -40,7 +40,7 @@ def block_sparse_attention_forward(
         raise InvalidArgumentError("pack_gqa is True, but must be False or None, as on Hopper")
     lists = (q2k_block_index, block_sparse_num, block_sizes, q2k_block_nums)
     options = _options(q_tensor, k_tensor, lists, sparse_block_size, softmax_scale, layout)
-    with torch.no_grad():
+    with on_stream(q_tensor, None):
         out, lse = _attention.attention(q_tensor, k_tensor, v_tensor, return_lse=True, **options)
     return TupleDict(o_tensor=out, lse_tensor=lse)
 
@@ -68,7 +68,7 @@ def block_sparse_attention_backward(
     """Return `dq_tensor`, `dk_tensor` and `dv_tensor`. `bucket_size_blocks` changes nothing."""
     lists = (q2k_block_index, block_sparse_num, block_sizes, q2k_block_nums)
     options = _options(q_tensor, k_tensor, lists, sparse_block_size, softmax_scale, layout)
-    with torch.no_grad():
+    with on_stream(q_tensor, None):
         gradients = _attention.attention_backward(
             q_tensor, k_tensor, v_tensor, o_tensor, lse_tensor, do_tensor,
             grad_q=dq_tensor, grad_k=dk_tensor, grad_v=dv_tensor, **options,

@@ -42,6 +42,11 @@ def create_mask_plan(
                 f"{name} has shape {tuple(tensor.shape)}, but must be "
                 + ("(tokens, heads, size)" if packed else "(batch, rows, heads, size)")
             )
+    if not isinstance(mask_func, Tensor):
+        raise InvalidArgumentError(
+            f"mask_func is a {type(mask_func).__name__}, but must be a tensor of interval ends; "
+            "treadle.MaskPlan.from_function plans a function"
+        )
     queries, shape = q.shape[:-2], tuple(mask_func.shape)
     if len(shape) != 3 or shape[1] % 2 == 0 or shape[2] != queries.numel():
         raise InvalidArgumentError(

@@ -190,6 +190,8 @@ def sliding_window_attention_wrapper(
             ("kv", k_tensor, seq_len_kv_tensor, k_ragged_offset_tensor),
         ):
             if lengths is None:
+                if offsets is not None:
+                    raise InvalidArgumentError(f"ragged offsets need seq_len_{name}_tensor too")
                 continue
             options[f"{name}_lengths"] = lengths = lengths.flatten()
             if offsets is not None:

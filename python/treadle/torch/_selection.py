@@ -9,6 +9,7 @@ from torch import Tensor
 from treadle import _core
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._selection import ARRAY_COUNT, Request
+from treadle.torch._operators import autocast
 
 # The results are contiguous whatever the inputs' strides.
 _TAGS = (torch.Tag.pt2_compliant_tag,)
@@ -67,7 +68,7 @@ def _differentiate_top_k(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
 
 def run(request: Request) -> list[Tensor]:
     require_tensors(_FIELDS, request[:ARRAY_COUNT])
-    return list(_selection(*request))
+    return list(_selection(*map(autocast, request[:3]), *request[3:]))
 
 
 def _empty_results(*arguments: Any) -> list[Tensor]:

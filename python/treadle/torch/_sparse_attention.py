@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from treadle._errors import InvalidArgumentError, UnsupportedError
-from treadle._sparse_attention import Arrays, run_forward, sparse_attention_backward
+from treadle._sparse_attention import Arrays, run_backward, run_forward
 from treadle._torch_state import is_differentiated
+from treadle.torch._operators import autocast, deliver, refuse_given_results
+from treadle.torch._selection import require_tensors
 
 # The results are contiguous whatever the inputs' strides.
 _TAGS = (torch.Tag.pt2_compliant_tag,)
@@ -39,15 +41,23 @@ def forward(
     statistics: int,
 ) -> list[Tensor]:
     """Serve `treadle.sparse_attention` where PyTorch has to see the call."""
-    for place, array in enumerate(inputs):
-        if not isinstance(array, Tensor) and (array is not None or place < 3):
-            raise InvalidArgumentError(
-                f"{Arrays._fields[place]} is a {type(array).__name__}, but must be a tensor, "
-                "as PyTorch follows q"
-            )
-    if inputs[1].element_size() == 1 and is_differentiated(torch, inputs):
+    require_tensors(Arrays._fields, inputs)
+    q, kv, indices, lengths, sinks, scales, tail = inputs
+    if kv is not None and kv.element_size() == 1 and is_differentiated(torch, inputs):
         raise UnsupportedError("FP8 rows have no backward pass; call it under torch.no_grad()")
+    inputs = (autocast(q), autocast(kv), indices, lengths, sinks, scales, autocast(tail))
     return list(_forward(*inputs, scale, v_size, indexer_topk, max(statistics, 1)))
+
+
+def backward(inputs: tuple[Any, ...], scale: float | None, buffers: tuple[Any, ...]) -> list[Any]:
+    """Serve `treadle.sparse_attention_backward` likewise."""
+    require_tensors((*Arrays._fields[:5], "out", "lse", "grad_out"), inputs)
+    names = Arrays._fields[-3:]
+    if is_differentiated(torch, inputs):
+        refuse_given_results(names, buffers)
+    if inputs[4] is None and buffers[2] is not None:
+        raise InvalidArgumentError("grad_sinks is given without sinks")
+    return [deliver(*each) for each in zip(names, _backward(*inputs, scale), buffers, strict=False)]
 
 
 def _run_forward(*arguments: Any) -> list[Tensor]:
@@ -67,11 +77,7 @@ def _empty_results(q: Tensor, *rest: Any) -> list[Tensor]:
 
 
 def _run_backward(*arguments: Any) -> list[Tensor]:
-    q, kv, indices, lengths, sinks, out, lse, grad_out, scale = arguments
-    gradients = sparse_attention_backward(
-        q, kv, indices, out, lse, grad_out, lengths=lengths, sinks=sinks, scale=scale
-    )
-    return [gradient for gradient in gradients if gradient is not None]
+    return run_backward(arguments[:8], arguments[8])
 
 
 def _empty_gradients(q: Tensor, kv: Tensor, *rest: Any) -> list[Tensor]:

@@ -34,7 +34,7 @@ def dense_request(
     if cu_seqlens_k is None:
         max_seqlen_k = None
     elif max_seqlen_k is None:
-        max_seqlen_k = int(cu_seqlens_k.diff().max())
+        max_seqlen_k = max(cu_seqlens_k.diff().tolist(), default=0)
     return Request(
         q, k, ratio=ratio, max_kv_length=max_seqlen_k,
         q_positions=q_causal_offsets, q_offsets=cu_seqlens_q, kv_offsets=cu_seqlens_k,
@@ -51,7 +51,8 @@ def with_weights(
         raise UnsupportedError(
             f"precision is {precision!r}; it must be 'bf16', or 'fp8' with q_scale and k_scale"
         )
-    request = request._replace(weights=w, k_descale=k_scale.squeeze(-1))
+    k_scale = k_scale.squeeze(-1) if k_scale.ndim == request.k.ndim else k_scale
+    request = request._replace(weights=w, k_descale=k_scale)
     return (
         request if w.dtype == torch.float32 else request._replace(q_descale=q_scale, scale=sm_scale)
     )
@@ -207,6 +208,16 @@ def local_to_global_wrapper(
         raise InvalidArgumentError(
             "local_indices must be (B, Sq, k), or (T, k) with both cu_seqlens_q and cu_seqlens_k"
         )
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        if len(local_indices) * seqlen_k > 2**31:
+            raise InvalidArgumentError(
+                f"{len(local_indices)} sequences of {seqlen_k} keys are too many for int32 indices"
+            )
+    elif cu_seqlens_q.shape != cu_seqlens_k.shape:
+        raise InvalidArgumentError(
+            f"cu_seqlens_q has shape {tuple(cu_seqlens_q.shape)}, but cu_seqlens_k has "
+            f"{tuple(cu_seqlens_k.shape)}"
+        )
     with on_stream(local_indices, stream):
         places = torch.arange(len(local_indices), dtype=torch.int32, device=local_indices.device)
         if cu_seqlens_q is None or cu_seqlens_k is None:
@@ -218,6 +229,10 @@ def local_to_global_wrapper(
 
 def compactify_wrapper(indices: Tensor, stream: Any = None) -> TupleDict:
     """Return (rows, k) `indices` with the negative ones last, and the rest's `topk_length`."""
+    if indices.ndim < 2 or indices.shape[-1] == 0:
+        raise InvalidArgumentError(
+            f"indices has shape {tuple(indices.shape)}, but must be (..., rows, k) with k above 0"
+        )
     with on_stream(indices, stream):
         indices = indices.flatten(0, -2)
         is_valid = indices >= 0

@@ -35,9 +35,15 @@ def _normalised(weights: Tensor, totals: Tensor) -> Tensor:
 
 
 def _gradients(
-    request: Request, predict: Tensor, target: Tensor, factor: Tensor, buffers: tuple[Any, ...]
+    request: Request, predict: Tensor, target: Tensor, factor: Any, buffers: tuple[Any, ...]
 ) -> TupleDict:
     """Return those of `factor` times the mean of the rows' KL(target || predict)."""
+    if predict.shape != target.shape:
+        raise InvalidArgumentError(
+            f"attn_score has shape {tuple(target.shape)}, but index_score has "
+            f"{tuple(predict.shape)}"
+        )
+    factor = torch.as_tensor(factor)
     if factor.numel() != 1:
         raise InvalidArgumentError(
             f"grad_loss has shape {tuple(factor.shape)}, but must be a scalar"
@@ -170,7 +176,7 @@ def indexer_backward_wrapper(
     attn_score: Tensor,
     index_score: Tensor,
     topk_indices: Tensor,
-    grad_loss: Tensor,
+    grad_loss: Tensor | float,
     sm_scale: float = 1.0,
     loss_coeff: float = 1.0,
     block_I: int = 128,
@@ -200,7 +206,7 @@ def dense_indexer_backward_wrapper(
     attn_l1norm: Tensor,
     index_score: Tensor,
     index_lse: Tensor,
-    grad_loss: Tensor,
+    grad_loss: Tensor | float,
     sm_scale: float = 1.0,
     loss_coeff: float = 1.0,
     block_I: int = 128,

@@ -215,7 +215,7 @@ def _options(
     most_queries, most_keys, window_size, alpha, divisor = numbers
     band = _flash.options(window_size, 0)
     options = {
-        "divisor": most_queries if divisor is None else divisor,
+        "divisor": max(most_queries, 1) if divisor is None else divisor,
         "scale": alpha,
         "window": (band.window_left, band.window_right),
         "q_offsets": q_offsets,

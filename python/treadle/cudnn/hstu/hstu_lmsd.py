@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle import _core
+from treadle._errors import InvalidArgumentError
 from treadle.cudnn._operation import Operation, on_stream, samples, tensors
 from treadle.cudnn.api_base import TupleDict
 
@@ -61,6 +62,10 @@ def hstu_lmsd_backward(
     compute_dweight: bool = True,
 ) -> TupleDict:
     """Return the four gradients. The dropout and the three flags must be the forward pass's."""
+    if mask_tensor is not None and dropout_ratio == 0:
+        raise InvalidArgumentError("mask_tensor is given, but dropout_ratio is 0")
+    if dweight_tensor is not None and not compute_dweight:
+        raise InvalidArgumentError("dweight_tensor is given, but compute_dweight is False")
     inputs = (x_tensor, u_tensor, weight_tensor, bias_tensor)
     options = (0.0, dropout_ratio, apply_u_silu, concat_u, concat_x)
     buffers = (dx_tensor, du_tensor, dbias_tensor, dweight_tensor)[: 3 + bool(compute_dweight)]
