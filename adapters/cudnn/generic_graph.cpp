@@ -29,6 +29,7 @@ struct GenericGraph::State {
   std::optional<std::int64_t> chosen;
 
   [[nodiscard]] const Description& validated() const {
+    if (!description && nodes.empty()) missing("the graph has no output, and no operation");
     if (!description) refuse("the graph is not validated; call validate or build first");
     return *description;
   }
@@ -68,7 +69,7 @@ struct GenericGraph::State {
 
   /// Other engines may serve the graph afterwards.
   void follow(const PlanFilter& filter) {
-    if (description && allow_tf32_if_asked(filter, *description) && !plans.empty()) list_plans();
+    if (description && set_tf32_as_asked(filter, *description) && !plans.empty()) list_plans();
   }
 
   /// Returns why the filter rules the plan out, if it does.
@@ -107,7 +108,8 @@ void GenericGraph::add_node(RecordedNode node) {
 
 void GenericGraph::validate() {
   State& state = *state_;
-  if (state.nodes.empty() && state.description) return;
+  // cuDNN validates an empty graph too.
+  if (state.nodes.empty()) return;
   auto [description, sources] = take_snapshot(settings, state.nodes);
   log_if_asked(description);
   const Device device = resolve_device(settings.device);

@@ -31,9 +31,9 @@ void lower_convolution(Lowering& lowering) {
   if (mode < 0 || mode > static_cast<int>(Mode::CROSS_CORRELATION)) {
     support::refuse("mode is ", mode, ", which is not a member of ConvolutionMode_t");
   }
-  const ConvOptions options = {window_of(lowering, true),
-                               static_cast<Mode>(mode) == Mode::CONVOLUTION,
-                               lowering.declared_type(result), lowering.flag(kAllowTf32)};
+  const ConvOptions options = {
+      window_of(lowering, true), static_cast<Mode>(mode) == Mode::CONVOLUTION,
+      lowering.declared_type(result), lowering.integer(kAllowTf32).value_or(1) != 0};
   const Dims dims = lowering.entry(result).dims;
   if (!is_forward && dims.empty()) {
     missing(label_of(lowering.entry(result)), " has no dims, which a gradient cannot infer");

@@ -48,7 +48,8 @@ std::optional<std::string> lacking_operation(const Description& description);
 
 Lowered lower(Description description, const LoweringOptions& options);
 
-/// An attribute of the matmuls that no caller sets: see `allow_tf32_if_asked`.
+/// An attribute that no caller sets: see `set_tf32_as_asked`. Without it convolutions use TF32, as
+/// cuDNN's do, and matmuls do not.
 inline constexpr const char* kAllowTf32 = "allow_tf32";
 
 /// Declines a tensor that is reordered or vectorised.

@@ -10,7 +10,7 @@ namespace {
 /// choose.
 constexpr auto kEngineNames =
     std::to_array<std::string_view>({"", "cpu", "sm90", "sm90_decode", "cuda", "sm80", "narrow",
-                                     "converted", "sm90_fp8", "sm90_wide"});
+                                     "converted", "sm90_fp8", "sm90_wide", "depthwise"});
 
 template <class Note>
 bool has_note(const std::vector<Note>& notes, Note note) {
@@ -44,6 +44,19 @@ bool multiplies_floats(const Description& description, const Node& node) {
   return std::ranges::any_of(node.inputs, is_float);
 }
 
+bool uses_tf32(const Description& description, const Node& node) {
+  if (!multiplies_floats(description, node)) return false;
+  const auto setting = node.attributes.find(kAllowTf32);
+  if (setting == node.attributes.end()) return conv_rule(node.operation) != nullptr;
+  const auto* const flag = std::get_if<std::int64_t>(&setting->second);
+  return flag != nullptr && *flag != 0;
+}
+
+bool names_tf32(const std::vector<fe::NumericalNote_t>& notes) {
+  return has_note(notes, fe::NumericalNote_t::TENSOR_CORE) ||
+         has_note(notes, fe::NumericalNote_t::DOWN_CONVERT_INPUTS);
+}
+
 /// NONDETERMINISTIC is never among them, since ruling it out makes every plan deterministic.
 std::vector<fe::NumericalNote_t> numerical_notes(const Description& description, Device device) {
   using enum fe::NumericalNote_t;
@@ -51,7 +64,7 @@ std::vector<fe::NumericalNote_t> numerical_notes(const Description& description,
   std::vector<fe::NumericalNote_t> notes;
   if (has_attention(description)) notes.push_back(TENSOR_CORE);
   for (const Node& node : description.nodes) {
-    if (node.attributes.contains(kAllowTf32)) {
+    if (uses_tf32(description, node)) {
       notes.insert(notes.end(), {TENSOR_CORE, DOWN_CONVERT_INPUTS});
     } else if (is_product(node) && !multiplies_floats(description, node)) {
       notes.push_back(TENSOR_CORE);
@@ -110,16 +123,14 @@ bool asks_for_determinism(const PlanFilter& filter) {
   return has_note(filter.without_numerical_notes, fe::NumericalNote_t::NONDETERMINISTIC);
 }
 
-bool allow_tf32_if_asked(const PlanFilter& filter, Description& description) {
-  const auto& selected = filter.with_numerical_notes;
-  if (!has_note(selected, fe::NumericalNote_t::TENSOR_CORE) &&
-      !has_note(selected, fe::NumericalNote_t::DOWN_CONVERT_INPUTS)) {
-    return false;
-  }
+bool set_tf32_as_asked(const PlanFilter& filter, Description& description) {
+  const bool is_asked = names_tf32(filter.with_numerical_notes);
+  if (!is_asked && !names_tf32(filter.without_numerical_notes)) return false;
   bool is_changed = false;
   for (Node& node : description.nodes) {
-    if (multiplies_floats(description, node))
-      is_changed |= node.attributes.emplace(kAllowTf32, std::int64_t{1}).second;
+    if (!multiplies_floats(description, node) || uses_tf32(description, node) == is_asked) continue;
+    node.attributes[kAllowTf32] = std::int64_t{is_asked ? 1 : 0};
+    is_changed = true;
   }
   return is_changed;
 }

@@ -32,9 +32,10 @@ std::vector<fe::BehaviorNote_t> behavior_notes_on(Device device);
 
 bool asks_for_determinism(const PlanFilter& filter);
 
-/// Selecting a note that a float32 matmul has only with TF32 asks for that. It is kept in the
-/// description, and so in a serialised graph. Returns whether anything changed.
-bool allow_tf32_if_asked(const PlanFilter& filter, Description& description);
+/// The notes that a float32 product has only with TF32 turn that on if selected, and off if
+/// deselected. It is kept in the description, and so in a serialised graph. Returns whether
+/// anything changed.
+bool set_tf32_as_asked(const PlanFilter& filter, Description& description);
 
 /// Why the filter rules the plan out, its workspace aside.
 std::optional<std::string> objection(const PlanFilter& filter, const Candidate& candidate,

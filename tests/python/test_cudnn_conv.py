@@ -5,16 +5,17 @@ import torch
 
 from harness import device
 from harness.conv import Layer
-from harness.cudnn import Session, engines, random
+from harness.cudnn import FLOAT, Session, engines, random
 from treadle import cudnn
 
 # Lowering is the same for every device, and the emulator compiles slowly.
-pytestmark = pytest.mark.devices("cpu", "cuda")
+not_emulated = pytest.mark.devices("cpu", "cuda")
 LAYER = Layer(2, 16, 24, (7, 6), (3, 2), (2, 1), (1, 2), (1, 0), (2, 1), groups=2, flip=True)
 WINDOW = (LAYER.before, LAYER.after, LAYER.stride, LAYER.dilation)
 FLIPPED = cudnn.convolution_mode.CONVOLUTION
 
 
+@not_emulated
 def test_all_three_passes_survive_serialisation() -> None:
     x, weight = (random(*shape).round() for shape in LAYER.shapes)
     wide = [t.double().requires_grad_() for t in (x, weight)]
@@ -34,6 +35,7 @@ def test_all_three_passes_survive_serialisation() -> None:
     session.assert_survives_serialisation(*results)
 
 
+@not_emulated
 def test_bias_and_relu_join_the_kernel() -> None:
     shapes = ((2, 16, 5, 5), (8, 16, 3, 3), (1, 8, 1, 1))
     x, weight, bias = (random(*shape).round() for shape in shapes)
@@ -46,6 +48,38 @@ def test_bias_and_relu_join_the_kernel() -> None:
     assert engines(graph) == [device.ENGINE]
 
 
+@pytest.mark.devices("cuda", "emulator")
+def test_every_engine_has_an_id() -> None:
+    session = Session()
+    graph = session.graph
+    operands = (session.input(random(*shape)) for shape in ((2, 8, 5, 5), (8, 1, 3, 3)))
+    graph.conv_fprop(*operands, [1, 1], [1, 1], [1, 1]).set_output(True)
+    graph.validate()
+    graph.create_execution_plans([cudnn.heur_mode.A])
+    plans = map(graph.get_engine_and_knobs_at_index, range(graph.get_execution_plan_count()))
+    assert list(dict.fromkeys(engine for engine, _ in plans)) == [10, 2, 4]
+
+
+@pytest.mark.devices("cuda", "emulator")
+@pytest.mark.parametrize("is_deselected", [False, True])
+def test_float32_is_tf32_unless_its_note_is_deselected(is_deselected: bool) -> None:
+    x = torch.full((1, 32, 8), 1 + 2**-12, device=device.MEMORY)
+    weight = torch.eye(32, device=device.MEMORY)[..., None]
+    session = Session(FLOAT)
+    graph = session.graph
+    y = graph.conv_fprop(session.input(x), session.input(weight), [0], [1], [1]).set_output(True)
+    graph.validate()
+    graph.create_execution_plans([cudnn.heur_mode.A])
+    if is_deselected:
+        graph.deselect_numeric_notes([cudnn.numerical_note.TENSOR_CORE])
+    graph.check_support()
+    assert graph.get_plan_name_at_index(0) == ("cuda_cfg0" if is_deselected else "sm90_cfg0")
+    if device.NAME == "cuda":
+        assert torch.equal(session.run(y)[0], x if is_deselected else torch.ones_like(x))
+        session.assert_survives_serialisation(y)
+
+
+@not_emulated
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [({"stride": [1]}, "dilation is not set"), ({"stride": [1], "dilation": [1]}, "has no dims")],

@@ -241,6 +241,14 @@ def test_a_wrong_graph_is_refused(change: Any, message: str) -> None:
 
 
 @on_cpu
+def test_an_empty_graph_is_valid_but_has_no_plan() -> None:
+    graph = new_graph()
+    graph.validate()
+    with pytest.raises(ValueError, match="no operation"):
+        graph.build([cudnn.heur_mode.A])
+
+
+@on_cpu
 def test_a_graph_may_have_4096_operations_and_no_more() -> None:
     session, values = Session(FLOAT), random(8, dtype=torch.float32)
     x = session.input(values)

@@ -27,9 +27,12 @@ std::optional<std::array<DataType, 2>> kernel_types(const ConvProblem& problem) 
   const std::array own = {problem.source().type, problem.factor().type};
   const bool are_bytes = (graph::is_float8(own[0]) && graph::is_float8(own[1])) ||
                          problem.sum_type() == DataType::kInt32;
-  const bool are_tf32 = problem.allows_tf32 && own[0] == DataType::kFloat32 && own[1] == own[0];
+  const bool are_tf32 = problem.allows_tf32 && problem.sum_type() == DataType::kFloat32 &&
+                        std::ranges::count(own, DataType::kFloat32) > 0;
   // wgmma transposes only 16 bits, and a weight gradient's depth is not contiguous.
-  if ((are_bytes || are_tf32) && problem.pass != ConvPass::kWeightGradient) return own;
+  if ((are_bytes || are_tf32) && problem.pass != ConvPass::kWeightGradient) {
+    return are_tf32 ? std::array{DataType::kFloat32, DataType::kFloat32} : own;
+  }
   const auto half =
       half_type({.a = problem.source(), .b = problem.factor(), .epilogue = problem.epilogue});
   if (!half) return std::nullopt;
