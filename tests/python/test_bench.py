@@ -340,6 +340,15 @@ def test_conv_work_agrees_with_pytorch(groups: int) -> None:
 
 
 @on_cpu
+def test_conv_totals_weigh_rows_by_time_and_means_leave_out_depthwise() -> None:
+    dense = Result("dense", flops=1, measured={"treadle": 30, "cudnn": 15})
+    depthwise = Result("depthwise", bytes=1, measured={"treadle": 10, "cudnn": 20})
+    assert conv.total_time([dense, depthwise]) == ["all 2 rows: 40 us against 35, ratio 0.875"]
+    assert conv.dense_mean([dense, depthwise]) == ["dense rows: geometric mean 0.500; worst 0.500"]
+    assert conv.total_time([Result("failed")]) == conv.dense_mean([depthwise]) == []
+
+
+@on_cpu
 @pytest.mark.parametrize("kind", [delta_rule.GDN, delta_rule.GDN2, delta_rule.GDP])
 def test_a_delta_rules_decode_step_agrees_with_pytorch(kind: str, monkeypatch: Any) -> None:
     monkeypatch.setattr(delta_rule, "Schedule", lambda _: BRIEF)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
@@ -14,7 +15,7 @@ from torch.nn import functional
 import treadle
 from treadle.bench import floor
 from treadle.bench.contest import differentiated, not_a_peer, time_contenders
-from treadle.bench.results import TREADLE, Result, Row
+from treadle.bench.results import TREADLE, Result, Row, summarise
 from treadle.bench.timing import Call, Schedule
 
 Inputs = dict[str, Tensor]
@@ -145,7 +146,28 @@ def _row(work: Work, args: argparse.Namespace) -> Row:
         reference = work.with_pytorch(inputs)
         time_contenders(result, entries, Schedule(args.rounds), "cuda", reference=reference)
 
-    return Row(work.name, fill, lambda: work.with_treadle(work.inputs("cuda", args.seed))())
+    def warm_up() -> None:
+        # Autograd's one thread would compile all the rows' gradients in turn.
+        with torch.autograd.set_multithreading_enabled(False):
+            work.with_treadle(work.inputs("cuda", args.seed))()
+
+    return Row(work.name, fill, warm_up)
+
+
+def dense_mean(results: Sequence[Result]) -> list[str]:
+    dense = summarise([x for x in results if x.flops])
+    if dense is None:
+        return []
+    return [f"dense rows: geometric mean {dense.geometric_mean:.3f}; worst {dense.worst_ratio:.3f}"]
+
+
+def total_time(results: Sequence[Result]) -> list[str]:
+    rows = [x for x in results if x.ratio and x.error is None]
+    if not rows:
+        return []
+    ours = sum(x.measured[TREADLE] for x in rows)
+    theirs = sum(min(x.peers.values()) for x in rows)
+    return [f"all {len(rows)} rows: {ours:.0f} us against {theirs:.0f}, ratio {theirs / ours:.3f}"]
 
 
 def listed_rows(args: argparse.Namespace) -> list[Row]:
