@@ -29,6 +29,38 @@ struct Reach {
   }
 };
 
+/// Some channels of the pixels near one, which need not lie in the image.
+template <class Stored, int kWidth>
+class Neighbourhood {
+ public:
+  __forceinline__ Neighbourhood(const Planes& planes, i32 image, i32 row, i32 column, i32 channel)
+      : planes_(planes),
+        row_(row),
+        column_(column),
+        origin_(static_cast<const char*>(planes.data) + image * planes.image_bytes +
+                row * planes.row_bytes + column * planes.column_bytes + channel * sizeof(Stored)) {}
+
+  /// Zeros outside the image.
+  __forceinline__ void read(i32 down, i32 across, float (&values)[kWidth]) const {
+    const char* const address = origin_ + down * planes_.row_bytes + across * planes_.column_bytes;
+    Pack pack = {};
+    if (is_below(row_ + down, planes_.rows) && is_below(column_ + across, planes_.columns)) {
+      pack = *reinterpret_cast<const Pack*>(address);
+    }
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) values[k] = pack.value(k);
+  }
+
+ private:
+  using Pack = pointwise::Pack<Stored, kWidth>;
+
+  static __forceinline__ bool is_below(tile::u32 place, tile::u32 size) { return place < size; }
+
+  const Planes& planes_;
+  i32 row_, column_;
+  const char* origin_;
+};
+
 template <DepthwiseConfig kConfig>
 struct Patch {
   static constexpr PatchAxis kDown = kConfig.down, kAcross = kConfig.across;
@@ -39,43 +71,38 @@ struct Patch {
   /// Of the first window.
   i32 image, row, column, channel;
 
-  __forceinline__ Patch(const DepthwiseParameters& p, i32 number, i32 unit)
-      : image(p.patches_down.divide(p.patches_across.divide(number))),
-        row(p.patches_down.remainder(p.patches_across.divide(number)) * kDown.size),
-        column(p.patches_across.remainder(number) * kAcross.size),
-        channel(unit * kWidth) {}
-
-  [[nodiscard]] __forceinline__ bool has(const DepthwiseParameters& p, int i, int j) const {
-    return row + i < p.rows && column + j < p.columns;
+  static __forceinline__ Patch at(const DepthwiseParameters& p, i32 number, i32 unit) {
+    const i32 line = p.patches_across.divide(number);
+    return {p.patches_down.divide(line), p.patches_down.remainder(line) * kDown.size,
+            p.patches_across.remainder(number) * kAcross.size, unit * kWidth};
   }
 
-  /// Zeros outside the image.
-  template <class Stored>
-  __forceinline__ void read(const Planes& from, i32 y, i32 x, float (&values)[kWidth]) const {
-    using Pack = pointwise::Pack<Stored, kWidth>;
-    Pack pack = {};
-    if (static_cast<tile::u32>(y) < static_cast<tile::u32>(from.rows) &&
-        static_cast<tile::u32>(x) < static_cast<tile::u32>(from.columns)) {
-      pack = Pack::at(static_cast<Stored*>(from.data) + image * from.image_stride + channel,
-                      y * from.row_stride + x * from.column_stride);
-    }
-#pragma unroll
-    for (int k = 0; k < kWidth; ++k) values[k] = pack.value(k);
+  /// As a patch of its own. The steps must have no divisor.
+  [[nodiscard]] __forceinline__ auto window(int i, int j) const {
+    constexpr DepthwiseConfig kOne = {
+        {1, kDown.taps, kDown.steps}, {1, kAcross.taps, kAcross.steps}, kWidth};
+    return Patch<kOne>{image, row + i, column + j, channel};
+  }
+
+  [[nodiscard]] __forceinline__ bool has(const DepthwiseParameters& p, int i, int j) const {
+    return (i == 0 || row + i < p.rows) && (j == 0 || column + j < p.columns);
   }
 
   /// Calls `use(i, j, tap, values)` for each tap of each window (i, j).
   template <class Stored, class Use>
   __forceinline__ void for_each_tap(const Planes& source, const Use& use) const {
+    // NVRTC 13.0 leaves these empty if they are static.
     constexpr Reach<kDown> kRows;
     constexpr Reach<kAcross> kColumns;
     const i32 top = row * kDown.steps.window / kDown.steps.divisor;
     const i32 left = column * kAcross.steps.window / kAcross.steps.divisor;
+    const Neighbourhood<Stored, kWidth> pixels(source, image, top, left, channel);
 #pragma unroll
     for (int y = 0; y < kRows.count; ++y) {
       float values[kColumns.count][kWidth];
 #pragma unroll
       for (int x = 0; x < kColumns.count; ++x) {
-        read<Stored>(source, top + kRows.pixels[y], left + kColumns.pixels[x], values[x]);
+        pixels.read(kRows.pixels[y], kColumns.pixels[x], values[x]);
       }
 #pragma unroll
       for (int down = 0; down < kDown.size * kDown.taps; ++down) {
@@ -102,7 +129,7 @@ __forceinline__ void convolve(const DepthwiseParameters& p) {
   tile::wait_for_previous_grid();
   tile::allow_next_grid();
   if (p.units.divide(thread) >= p.patches) return;
-  const Own patch(p, p.units.divide(thread), p.units.remainder(thread));
+  const Own patch = Own::at(p, p.units.divide(thread), p.units.remainder(thread));
   typename Own::Filter filter[kTaps];
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
@@ -129,6 +156,26 @@ __forceinline__ void convolve(const DepthwiseParameters& p) {
   }
 }
 
+/// Adds a patch's terms of the weight gradient. A window that does not exist has a gradient of 0.
+template <class Stored, class Gradient, DepthwiseConfig kConfig>
+__forceinline__ void add_terms(const DepthwiseParameters& p, const Patch<kConfig>& patch,
+                               float (*sums)[kConfig.width]) {
+  const Neighbourhood<Gradient, kConfig.width> windows(p.gradient, patch.image, patch.row,
+                                                       patch.column, patch.channel);
+  typename Patch<kConfig>::Windows gradient;
+#pragma unroll
+  for (int i = 0; i < kConfig.down.size; ++i) {
+#pragma unroll
+    for (int j = 0; j < kConfig.across.size; ++j) windows.read(i, j, gradient[i][j]);
+  }
+  patch.template for_each_tap<Stored>(p.source, [&](int i, int j, int tap, const float* values) {
+#pragma unroll
+    for (int k = 0; k < kConfig.width; ++k) {
+      sums[tap][k] = tile::multiply_add(values[k], gradient[i][j][k], sums[tap][k]);
+    }
+  });
+}
+
 /// Each slot leaves its own sums, which a later kernel adds in a fixed order.
 template <DepthwiseConfig kConfig, class Stored, class Gradient>
 __forceinline__ void sum_filter_gradient(const DepthwiseParameters& p) {
@@ -144,23 +191,28 @@ __forceinline__ void sum_filter_gradient(const DepthwiseParameters& p) {
   float sums[kTaps][kWidth] = {};
 #pragma unroll 1
   for (i32 number = slot; number < p.patches; number += p.slots) {
-    const Own patch(p, number, unit);
-    typename Own::Windows gradient;
+    add_terms<Stored, Gradient>(p, Own::at(p, number, unit), sums);
+  }
+
+  // A window that does not exist spoils a sum if its pixel is not finite. Leaving those windows
+  // out above would take half again as many instructions, so a thread with a NaN starts over.
+  bool has_nan = false;
 #pragma unroll
-    for (int i = 0; i < kConfig.down.size; ++i) {
+  for (int i = 0; i < kTaps * kWidth; ++i) {
+    has_nan |= sums[i / kWidth][i % kWidth] != sums[i / kWidth][i % kWidth];
+  }
+  if (has_nan) {
 #pragma unroll
-      for (int j = 0; j < kConfig.across.size; ++j) {
-        patch.template read<Gradient>(p.gradient, patch.row + i, patch.column + j, gradient[i][j]);
+    for (int i = 0; i < kTaps * kWidth; ++i) sums[i / kWidth][i % kWidth] = 0;
+#pragma unroll 1
+    for (i32 number = slot; number < p.patches; number += p.slots) {
+      const Own patch = Own::at(p, number, unit);
+#pragma unroll 1
+      for (int window = 0; window < kConfig.down.size * kConfig.across.size; ++window) {
+        const int i = window / kConfig.across.size, j = window % kConfig.across.size;
+        if (patch.has(p, i, j)) add_terms<Stored, Gradient>(p, patch.window(i, j), sums);
       }
     }
-    patch.template for_each_tap<Stored>(p.source, [&](int i, int j, int tap, const float* values) {
-#pragma unroll
-      for (int k = 0; k < kWidth; ++k) {
-        // The pixel of a window that does not exist may be NaN.
-        const float value = patch.has(p, i, j) ? values[k] : 0;
-        sums[tap][k] = tile::multiply_add(value, gradient[i][j][k], sums[tap][k]);
-      }
-    });
   }
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {

@@ -40,8 +40,9 @@ struct DepthwiseConfig {
 /// Channels-last images.
 struct Planes {
   void* data;
-  i64 image_stride;
-  i32 row_stride, column_stride, rows, columns;
+  /// Strides in bytes spare each address its shifts.
+  i64 image_bytes, row_bytes, column_bytes;
+  i32 rows, columns;
 };
 
 inline constexpr int kMostOperands = 24;

@@ -11,8 +11,9 @@ namespace treadle::conv {
 enum class PoolWork : int { kMax, kIndices, kAverage, kMaxGradient, kAverageGradient };
 
 struct PoolParameters {
-  /// The second is transposed.
+  /// The second is transposed, and divides by the strides.
   Taps windows, readers;
+  tile::Divisor dilations[3];
   /// The source is X, or the gradient at the windows. Indices that are read are channels-last.
   Image source, indices, result;
   /// Of the result.
@@ -33,6 +34,28 @@ struct PoolParameters {
     }
     return tile::greater(count, 1);
   }
+
+  /// Calls `use(window, tap)` for each window that reads `pixel`. Trying every tap instead would
+  /// cost each pixel as much as a whole window.
+  template <int kAxis = 0, class Use>
+  void for_each_reader(Pixel pixel, const Use& use, i32 outer_tap = 0) const {
+    if constexpr (kAxis == 3) {
+      use(pixel, outer_tap);
+    } else {
+      const TapAxis& axis = windows.axes[kAxis];
+      const tile::Divisor& stride = readers.axes[kAxis].divisor;
+      const i32 place = pixel.at[kAxis] - axis.steps.start;
+      const i32 beyond = place - (axis.taps.value - 1) * axis.steps.tap;
+      const i32 last = tile::lesser(stride.divide(place), axis.windows.value - 1);
+      for (i32 window = beyond > 0 ? stride.divide(beyond - 1) + 1 : 0; window <= last; ++window) {
+        const i32 inside = place - window * stride.value;
+        if (dilations[kAxis].remainder(inside) != 0) continue;
+        pixel.at[kAxis] = window;
+        for_each_reader<kAxis + 1>(pixel, use,
+                                   outer_tap * axis.taps.value + dilations[kAxis].divide(inside));
+      }
+    }
+  }
 };
 
 template <class Lanes>
@@ -40,8 +63,8 @@ inline void pool_pixel(const PoolParameters& p, PoolWork work, i32 number, i32 c
                        const Lanes& lanes) {
   using Value = typename Lanes::Value;
   const bool finds_max = work == PoolWork::kMax || work == PoolWork::kIndices;
-  const Taps& taps = finds_max || work == PoolWork::kAverage ? p.windows : p.readers;
-  const Pixel own = taps.window(number);
+  const bool is_forward = finds_max || work == PoolWork::kAverage;
+  const Pixel own = (is_forward ? p.windows : p.readers).window(number);
   Value totals[Lanes::kWidth] = {};
   i32 places[Lanes::kWidth];
 #pragma unroll
@@ -49,9 +72,7 @@ inline void pool_pixel(const PoolParameters& p, PoolWork work, i32 number, i32 c
     if (finds_max) totals[k] = Lanes::lowest();
     places[k] = -1;
   }
-  for (i32 tap = 0; tap < taps.count; ++tap) {
-    const Pixel from = taps.source(own, tap);
-    if (!from.exists()) continue;
+  const auto take = [&](const Pixel& from, i32 tap) {
     Value values[Lanes::kWidth] = {};
     lanes.load(p.source, p.source.offset(from, channel), values);
     if (work == PoolWork::kMaxGradient)
@@ -68,6 +89,14 @@ inline void pool_pixel(const PoolParameters& p, PoolWork work, i32 number, i32 c
         places[k] = tap;
       }
     }
+  };
+  if (is_forward) {
+    for (i32 tap = 0; tap < p.windows.count; ++tap) {
+      const Pixel from = p.windows.source(own, tap);
+      if (from.exists()) take(from, tap);
+    }
+  } else {
+    p.for_each_reader(own, take);
   }
   const i64 offset = p.result.offset(own, channel);
   if (work == PoolWork::kIndices) return lanes.store(p.result, offset, places);

@@ -1,6 +1,7 @@
 """Convolution in the graph: each engine, each pass, and fusion."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import treadle
 from harness import device
 from harness.conv import PASSES, Layer, check, convolution, integers, laid_out, random_layer
 from harness.device import sample
-from harness.fusion import GPU
+from harness.fusion import GPU, Fusion, Value
 from treadle import _core
 
 BF16 = torch.bfloat16
@@ -102,6 +103,13 @@ def test_tf32(which: str) -> None:
     assert f.check(exact=True).engines() == ["cpu" if device.NAME == "cpu" else on_gpu]
 
 
+@pytest.mark.devices("cuda")
+def test_tf32_takes_a_narrower_filter() -> None:
+    f, y = convolution(STEM, "forward", torch.float32, allow_tf32=True, other_dtype=torch.float16)
+    f.output(y, **laid_out(4, "last"))
+    assert f.check(exact=True).engines() == ["sm90"]
+
+
 @pytest.mark.parametrize("which", sample(PASSES, emulator=["weight"]))
 @pytest.mark.parametrize("dtype", sample([torch.float32, torch.float64], emulator=[torch.float32]))
 def test_wide_floats_in_several_chunks(which: str, dtype: torch.dtype) -> None:
@@ -110,10 +118,17 @@ def test_wide_floats_in_several_chunks(which: str, dtype: torch.dtype) -> None:
 
 @pytest.mark.devices("cuda", "cpu")
 @pytest.mark.parametrize("which", PASSES)
-def test_windows_beyond_tma_and_empty_batches(which: str) -> None:
-    check(Layer(2, 8, 16, (32, 32), (16, 16), (16, 16)), which, "cuda")
-    check(Layer(1, 72, 8, (3, 300), (1, 3), dilation=(1, 140)), which, "cuda")
-    check(Layer(0, 8, 16, (5, 5), (3, 3)), which, "cuda")
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(2, 8, 16, (32, 32), (16, 16), (16, 16)),
+        Layer(1, 72, 8, (3, 300), (1, 3), dilation=(1, 140)),
+        Layer(0, 8, 16, (5, 5), (3, 3)),
+    ],
+    ids=str,
+)
+def test_windows_beyond_tma_and_empty_batches(layer: Layer, which: str) -> None:
+    check(layer, which, "cuda")
 
 
 @pytest.mark.parametrize(
@@ -149,6 +164,19 @@ def test_statistics_fuse(layer: Layer, axes: list[int]) -> None:
     assert len(f.check(exact=True).engines()) == 1
 
 
+def test_depthwise_weight_gradient_keeps_a_nan_to_the_taps_that_read_it() -> None:
+    x, dy = torch.ones(2, 4, 7, 8), torch.ones(2, 4, 5, 6)
+    x[1, 2, -1, -1] = math.nan
+    wanted = torch.full((4, 1, 3, 3), 60.0)
+    wanted[2, 0, 2, 2] = math.nan
+    f = Fusion()
+    f.allow_engine("depthwise")
+    operands = (f.input(one, **laid_out(4, "last")).handle for one in (dy, x))
+    handle = f.graph.conv("weight", *operands, wanted.shape, ([],) * 4, False, None, False)
+    f.output(Value(handle, wanted))
+    assert f.check(exact=True).engines() == ["cpu" if device.NAME == "cpu" else "depthwise"]
+
+
 @pytest.mark.devices("cuda", "cpu")
 def test_depthwise_sizes_in_turn() -> None:
     """H50."""
@@ -162,9 +190,22 @@ def test_volume_of_more_than_2_to_the_30_elements() -> None:
     x = torch.randn(1, 124, 1282, 722, 16, dtype=BF16, device="cuda").movedim(-1, 1)
     weight = torch.randn(16, 16, 1, 3, 3, dtype=BF16, device="cuda")
     y = treadle.conv(x, weight)
-    for depth in (0, 73, 123):
+    for depth in range(x.shape[2]):
         alone = treadle.conv(x[:, :, depth : depth + 1], weight)
         torch.testing.assert_close(y[:, :, depth : depth + 1], alone)
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_filter_of_more_than_2_to_the_31_elements(layout: torch.memory_format) -> None:
+    """H51."""
+    x, weight = (
+        torch.empty(count, 16384, 3, 3, dtype=BF16, device="cuda", memory_format=layout)
+        for count in (1, 16384)
+    )
+    y = treadle.conv(x.random_(-2, 3), weight.random_(-2, 3), dtype=torch.float32)
+    wanted = [part.double().flatten(1) @ x.double().flatten() for part in weight.split(512)]
+    assert torch.equal(y.double().flatten(), torch.cat(wanted))
 
 
 @pytest.mark.devices("cpu")

@@ -30,10 +30,6 @@ void to_planes(graph::Operand& image) {
   }
 }
 
-int64_t image_span(const Dims& dims, const Dims& strides) {
-  return (dims[kHigh] + 1) * strides[kHigh] + (dims[kWide] + 1) * strides[kWide];
-}
-
 /// With its taps reversed, a data gradient of stride 1 is the same kernel as the forward pass.
 void reverse_taps(conv::Taps& taps, Access& filter) {
   for (int i = 0; i < graph::kSpatialAxes; ++i) {
@@ -79,7 +75,9 @@ class Depthwise final : public Executable {
     const Order taps_outside = {kFilterGroup, kFilterOut, kFilterIn, kWide, kHigh, kDeep};
     if (problem.pass == ConvPass::kWeightGradient) {
       gradient_id_ = describe(problem.y, staging, p.gradient);
-      p.slots = std::clamp(kSummingThreads * sm_count / p.units.value, 1, p.patches);
+      int threads = kSummingThreads;
+      take_knob(knobs, "threads", threads, conv::kThreads, 2048, conv::kThreads);
+      p.slots = std::clamp(threads * sm_count / p.units.value, 1, p.patches);
       const int64_t part = problem.taps() * problem.groups();
       Access parts =
           staging.allocate(DataType::kFloat32, problem.weight.dims, taps_outside, p.slots * part);
@@ -157,15 +155,16 @@ class Depthwise final : public Executable {
   /// Returns the id of what the kernel reads: the image, or a channels-last copy.
   int describe(Access image, Staging& staging, conv::Planes& planes) const {
     const auto is_aligned = [&](int axis) { return image.strides[axis] % width_ == 0; };
-    if (image.strides[kGroup] != 1 || image_span(image.dims, image.strides) >= graph::kDimLimit ||
-        !is_aligned(kImage) || !is_aligned(kHigh) || !is_aligned(kWide)) {
+    if (image.strides[kGroup] != 1 || !is_aligned(kImage) || !is_aligned(kHigh) ||
+        !is_aligned(kWide)) {
       image = staging.copied(image, image.type, kChannelsLast);
     }
     const auto narrow = [](int64_t value) { return static_cast<int>(value); };
+    const auto bytes = [&](int axis) { return image.strides[axis] * size_of(image.type); };
     planes = {nullptr,
-              image.strides[kImage],
-              narrow(image.strides[kHigh]),
-              narrow(image.strides[kWide]),
+              bytes(kImage),
+              bytes(kHigh),
+              bytes(kWide),
               narrow(image.dims[kHigh]),
               narrow(image.dims[kWide])};
     return image.id;

@@ -67,8 +67,12 @@ class PoolStage final : public Executable {
         ids_({source.id, indices.id, result.id}),
         threads_(threads) {
     const Dims& dims = result.dims;
+    const auto dilation = [&](int axis) {
+      return tile::Divisor::of(static_cast<int>(problem.axes[axis].dilation));
+    };
     parameters_ = {.windows = taps_of(problem.axes, false),
                    .readers = taps_of(problem.axes, true),
+                   .dilations = {dilation(0), dilation(1), dilation(2)},
                    .source = image_of(source),
                    .indices = image_of(indices),
                    .result = image_of(result),
