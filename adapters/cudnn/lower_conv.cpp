@@ -1,4 +1,6 @@
 // Convolution, its gradients, and the pooling that cuDNN calls resampling.
+#include "graph/arithmetic_types.h"
+#include "graph/tensors.h"
 #include "lowering.h"
 
 namespace treadle::cudnn {
@@ -38,6 +40,10 @@ void lower_convolution(Lowering& lowering) {
   if (!is_forward && dims.empty()) {
     missing(label_of(lowering.entry(result)), " has no dims, which a gradient cannot infer");
   }
+  for (const Index operand : operands) {
+    if (is_forward || graph::is_real(lowering.held_type(operand))) continue;
+    decline(label_of(lowering.entry(operand)), " holds integers; a gradient needs floats");
+  }
   // A compute type narrower than the sums' changes nothing, as in a matmul.
   const bool widens = lowering.compute_type() == fe::DataType_t::DOUBLE &&
                       lowering.held_type(operands[1]) != DataType::kFloat64;
@@ -68,6 +74,9 @@ PoolMode pool_mode_of(Lowering& lowering) {
 
 void lower_resample(Lowering& lowering) {
   const Index x = lowering.input("0");
+  if (!graph::is_float(lowering.held_type(x))) {
+    decline(label_of(lowering.entry(x)), " must be HALF, BFLOAT16, FLOAT or DOUBLE to be pooled");
+  }
   const PoolOptions options = {pool_mode_of(lowering), required_list(lowering, "window"),
                                window_of(lowering, false)};
   for (const auto& [role, pass] :

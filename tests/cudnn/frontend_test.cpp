@@ -239,6 +239,11 @@ TEST(CudnnFrontend, PoolsAConvolution) {
   ASSERT_EQ(graph.execute(nullptr, pack, workspace.data()).get_message(), "");
   EXPECT_EQ(maxima, Floats({52, 45}));
   EXPECT_EQ(places, std::vector<std::int8_t>({1, 0}));
+
+  const Tensor bytes = graph.tensor_like(x, "bytes");
+  bytes->set_data_type(fe::DataType_t::INT8);
+  graph.resample(bytes, pooling)[0]->set_output(true);
+  EXPECT_EQ(graph.build({fe::HeurMode_t::A}).get_code(), fe::error_code_t::GRAPH_NOT_SUPPORTED);
 }
 
 Tensor matrices(Graph& graph, const std::vector<std::int64_t>& dims,

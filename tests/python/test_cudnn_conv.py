@@ -90,3 +90,11 @@ def test_what_is_unset_is_named(keywords: dict[str, list[int]], message: str) ->
     session.graph.conv_dgrad(x, x, padding=[0], **keywords).set_output(True)
     with pytest.raises(Exception, match=message):
         session.graph.validate()
+
+
+@not_emulated
+def test_a_gradient_of_integers_is_declined() -> None:
+    session = Session()
+    x = session.input(random(2, 2, 1, dtype=torch.int8))
+    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="needs floats"):
+        session.run(session.graph.conv_dgrad(x, x, [0], [1], [1]).set_dim([2, 2, 1]))
