@@ -22,9 +22,9 @@ PYTEST := $(BIN)/pytest -q --maxprocesses 12 --dist worksteal --durations 5
 CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_PYTHON=ON \
 	-DTREADLE_QUICK_BUILD=ON
 CXX_FILES = $(shell find $(wildcard adapters) benchmarks examples include kernels python src tests \
-	-name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.cu')
+	tools -name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test configure setup build lint check check-cpp $(PYTHON_CHECKS) format clean
+.PHONY: run test configure setup build lint lint-cpp lint-python check check-cpp $(PYTHON_CHECKS) format clean
 
 run:
 	tools/setup.sh run
@@ -44,13 +44,18 @@ setup: configure
 build: configure
 	$(BIN)/cmake --build build --parallel $(JOBS)
 
-lint: setup
+lint: lint-cpp lint-python
+
+# This one can run while PyTorch is being installed.
+lint-cpp: configure
 	@echo clang-format
 	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
+	$(BIN)/python tools/tidy.py --jobs $(JOBS) --clang-tidy $(CLANG_TIDY) build
+
+lint-python: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/python tools/tidy.py --jobs $(JOBS) --clang-tidy $(CLANG_TIDY) build
 
 check: $(PYTHON_CHECKS) check-cpp
 

@@ -29,6 +29,11 @@ missing_packages() {
   command -v git >/dev/null || echo git
   command -v clang-format-14 >/dev/null || command -v clang-format >/dev/null || echo clang-format
   command -v clang-tidy-14 >/dev/null || command -v clang-tidy >/dev/null || echo clang-tidy
+  # With these headers, tidy.py builds a plugin that makes it much quicker.
+  if ((EUID == 0)) && [[ -x /usr/lib/llvm-14/bin/clang-tidy ]]; then
+    [[ -d /usr/lib/llvm-14/include/clang/AST ]] || echo libclang-14-dev
+    [[ -d /usr/lib/llvm-14/include/llvm/ADT ]] || echo llvm-14-dev
+  fi
   has_header gtest/gtest.h || echo libgtest-dev
   has_header gmock/gmock.h || echo libgmock-dev
   has_header boost/context/fiber.hpp || echo libboost-context-dev

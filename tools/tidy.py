@@ -1,16 +1,18 @@
 """Runs clang-tidy on every C++ source of a configured build, and on the kernels.
 
-clang-tidy spends most of its time in system headers, so a folder's sources are joined and checked
-as one, with the private names that they share made distinct. A source that draws a message there is
-checked again without those that passed, and fails only if it fails alone. Findings in headers count
-at once.
+clang-tidy spends most of its time in system headers. So a plugin keeps the checks out of them, and
+a folder's sources are joined and parsed as one, with the private names that they share made
+distinct. A source that draws a message there is checked again without those that passed, and fails
+only if it fails alone. Findings in headers count at once.
 """
 
 import argparse
 import bisect
 import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -107,9 +109,23 @@ def with_distinct_names(texts: list[str]) -> list[str]:
     return renamed
 
 
-def run_tidy(program: str, source: Source) -> str:
+def with_plugin(program: str, build: Path) -> list[str]:
+    """Return the command for clang-tidy, with tidy_scope.cpp if clang's headers are installed."""
+    binary = Path(shutil.which(program) or program).resolve()
+    headers, source = binary.parent.parent / "include", ROOT / "tools" / "tidy_scope.cpp"
+    if not all((headers / folder).is_dir() for folder in ("clang/AST", "llvm/ADT")):
+        print(f"clang-tidy: much slower without clang's and LLVM's headers in {headers}")
+        return [program]
+    plugin = build.resolve() / f"tidy_scope-{int(binary.stat().st_mtime)}.so"
+    if not plugin.exists() or plugin.stat().st_mtime < source.stat().st_mtime:
+        flags = ["-std=c++17", "-shared", "-fPIC", "-fno-rtti", f"-isystem{headers}"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", plugin], check=True)
+    return [program, f"--load={plugin}"]
+
+
+def run_tidy(program: list[str], source: Source) -> str:
     """Return what clang-tidy has to say if it fails, and otherwise nothing."""
-    command = [program, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", *source.options]
+    command = [*program, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", *source.options]
     command += [str(source.path), "--", "-ferror-limit=0", *source.flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode == 0:
@@ -137,7 +153,7 @@ def sort_out(output: str, joined: Path, texts: list[str]) -> tuple[str, set[int]
     return in_headers, suspects
 
 
-def check(program: str, batch: list[Source]) -> tuple[str, list[list[Source]]]:
+def check(program: list[str], batch: list[Source]) -> tuple[str, list[list[Source]]]:
     """Return the findings, and the batches that remain to be checked."""
     if len(batch) == 1:
         return run_tidy(program, batch[0]), []
@@ -166,15 +182,16 @@ def main() -> int:
     sources = [kernel_source(args.build), *host_sources(args.build)]
     sources = [x for x in sources if not args.only or any(y in str(x.path) for y in args.only)]
     print(f"clang-tidy: checking {len(sources)} sources", flush=True)
+    program = with_plugin(args.clang_tidy, args.build)
     failures = runs = 0
     with ThreadPoolExecutor(args.jobs) as pool:
-        running = {pool.submit(check, args.clang_tidy, batch) for batch in batches(sources)}
+        running = {pool.submit(check, program, batch) for batch in batches(sources)}
         while running:
             done, running = wait(running, return_when=FIRST_COMPLETED)
             for findings, remaining in (future.result() for future in done):
                 print(findings, end="", flush=True)
                 failures, runs = failures + bool(findings), runs + 1
-                running |= {pool.submit(check, args.clang_tidy, batch) for batch in remaining}
+                running |= {pool.submit(check, program, batch) for batch in remaining}
     print(f"clang-tidy: {failures} of {runs} runs have findings")
     return 1 if failures or not sources else 0
 
