@@ -25,16 +25,32 @@ const std::vector<std::string> kCommand = {
     "-nostdinc", "-nostdlib", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing",
     "-fno-math-errno", "-fno-stack-protector", "-fvisibility=hidden", "-fmax-errors=5",
     "-Wl,-z,defs",
-    // This pass costs more than a test's few launches gain from it.
-    "-fno-tree-fre",
+    // These passes cost more than a test's few launches gain from them.
+    "-fno-tree-fre", "-fdisable-rtl-combine", "-fdisable-rtl-cse1", "-fno-forward-propagate",
+    "-fno-dce", "-fno-dse", "-fno-cprop-registers", "-fno-compare-elim",
+    "-fno-combine-stack-adjustments", "-fno-reorder-blocks", "-fno-shrink-wrap",
+    "-fno-split-wide-types", "-fno-guess-branch-probability", "-fno-ipa-pure-const",
+    "-fno-ipa-reference", "-fira-region=one",
     // A wgmma uses its registers until the wait, which may be in another scope.
     "-fstack-reuse=none",
     // Reports and abandoned threads unwind through the kernel.
     "-fasynchronous-unwind-tables",
-    // Every plain access calls a hook of prelude.h.
+    // Every plain access calls into hooks.cpp.
     "-fsanitize=kernel-address,alignment,integer-divide-by-zero",
+    "-fno-sanitize-recover=alignment,integer-divide-by-zero",
     "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0",
     "--param=asan-globals=0"};
+
+/// The option that links the sanitizers' calls to hooks.cpp.
+std::string hooks_option() {
+  std::string option =
+      "-Wl,--wrap=__asan_handle_no_return,--wrap=__ubsan_handle_type_mismatch_v1_abort,"
+      "--wrap=__ubsan_handle_divrem_overflow_abort";
+  for (const char* size : {"1", "2", "4", "8", "16", "N"}) {
+    option += text(",--wrap=__asan_load", size, "_noabort,--wrap=__asan_store", size, "_noabort");
+  }
+  return option;
+}
 
 bool is_in_name(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 
@@ -148,7 +164,7 @@ std::string compile(const Program& program) {
 
   std::vector<std::string> command = kCommand;
   command.insert(command.end(), {"-I", directory.path(), "-include", "prelude.h", source, "-o",
-                                 output, this_library(), "-lm", "-lc", "-lgcc"});
+                                 output, hooks_option(), this_library(), "-lm", "-lc", "-lgcc"});
   if (!succeeds(command, log)) fail(read_file(log));
   return read_file(output);
 }

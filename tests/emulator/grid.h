@@ -32,6 +32,7 @@ class Grid {
   /// Throws a `Fault` if the kernel has one. Calls from several host threads take turns.
   static void run(const Launch& launch);
 
+  [[nodiscard]] const EntryPoint& entry() const { return launch_.entry; }
   [[nodiscard]] int block_count() const { return launch_.blocks; }
   [[nodiscard]] GlobalMemory& global_memory() { return global_memory_; }
   [[nodiscard]] Thread& current_thread() const { return *current_; }

@@ -32,7 +32,9 @@ int& register_pool() {
 const WarpOperands& exchange(std::string_view instruction, const LaneOperands& operands) {
   const Thread& thread = this_thread();
   Warp& warp = *thread.warp;
-  if (warp.arrived != 0 && warp.instruction != instruction) {
+  // Names are literals, so equal ones nearly always have one address.
+  if (warp.arrived != 0 && warp.instruction.data() != instruction.data() &&
+      warp.instruction != instruction) {
     fail("the warp has diverged: this lane is at ", instruction, " while lanes ", hex(warp.arrived),
          " are at ", warp.instruction);
   }

@@ -131,22 +131,49 @@ void read_registers(const Wgmma& wgmma, int byte, Operand& a) {
   }
 }
 
-void multiply_row(const Operand& a, const Operand& b, int row, int width,
-                  float* __restrict product) {
-  for (int column = 0; column < width; ++column) {
-    float sum = 0;
-#pragma GCC unroll 16
-    for (int k = 0; k < kDepth; ++k) sum += a[k][row] * b[k][column];
-    product[column] = sum;
-  }
+using Floats = float __attribute__((vector_size(16)));
+using Integers = int __attribute__((vector_size(16)));
+using Words = u32 __attribute__((vector_size(16)));
+
+Floats four_at(const float* first) {
+  Floats four;
+  std::memcpy(&four, first, sizeof four);
+  return four;
 }
 
 /// Sixteen products of bytes are exact in a float.
-void add(Format format, float& sum, float term) {
+void add(Format format, float* d, Floats terms) {
+  Floats sums = four_at(d);
   if (format == Format::kInteger8) {
-    sum = std::bit_cast<float>(std::bit_cast<u32>(sum) + static_cast<u32>(static_cast<int>(term)));
+    const Integers whole = __builtin_convertvector(terms, Integers);
+    sums = std::bit_cast<Floats>(std::bit_cast<Words>(sums) + std::bit_cast<Words>(whole));
   } else {
-    sum += term;
+    sums += terms;
+  }
+  std::memcpy(d, &sums, sizeof sums);
+}
+
+/// The four threads of a quad share two rows, and each has two of every eight columns.
+void multiply_for_quad(const Wgmma& wgmma, const Operand& a, const Operand& b, int quad) {
+  const int row = warpgroup_cell(quad, 0).row;
+  std::array<Floats, kDepth> upper;
+  std::array<Floats, kDepth> lower;
+  for (int k = 0; k < kDepth; ++k) {
+    upper[k] = a[k][row] - Floats{};
+    lower[k] = a[k][row + 8] - Floats{};
+  }
+  const Format format = wgmma.shape.format;
+  for (int column = 0; column < wgmma.shape.width; column += 4) {
+    Floats x = {};
+    Floats y = {};
+#pragma GCC unroll 16
+    for (int k = 0; k < kDepth; ++k) {
+      x += upper[k] * four_at(&b[k][column]);
+      y += lower[k] * four_at(&b[k][column]);
+    }
+    const int thread = quad + column % 8 / 2;
+    add(format, wgmma.d[thread] + column / 8 * 4, Floats{x[0], x[1], y[0], y[1]});
+    add(format, wgmma.d[thread + 1] + column / 8 * 4, Floats{x[2], x[3], y[2], y[3]});
   }
 }
 
@@ -163,20 +190,10 @@ void execute(SharedMemory& shared, const Wgmma& wgmma, int byte) {
   read_operand(shared, wgmma.b_chunks, shape.format, shape.transpose_b, shape.b_is_second_kind,
                byte, b);
 
-  // The four threads of a quad share two rows.
-  std::array<std::array<float, kMaxWidth>, 2> products;
-  for (int quad = 0; quad < kWarpgroupThreads; quad += 4) {
-    const int row = warpgroup_cell(quad, 0).row;
-    multiply_row(a, b, row, shape.width, products[0].data());
-    multiply_row(a, b, row + 8, shape.width, products[1].data());
-    for (int lane = 0; lane < 4; ++lane) {
-      float* d = wgmma.d[quad + lane];
-      if (!shape.accumulate && byte == 0) std::fill_n(d, shape.width / 2, 0.0F);
-      for (int column = 2 * lane; column < shape.width; column += 8, d += 4) {
-        for (int i = 0; i < 4; ++i) add(shape.format, d[i], products[i / 2][column + i % 2]);
-      }
-    }
+  if (!shape.accumulate && byte == 0) {
+    for (float* d : wgmma.d) std::fill_n(d, shape.width / 2, 0.0F);
   }
+  for (int quad = 0; quad < kWarpgroupThreads; quad += 4) multiply_for_quad(wgmma, a, b, quad);
 }
 
 Warpgroup& this_warpgroup() {

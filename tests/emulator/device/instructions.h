@@ -18,6 +18,9 @@ struct EntryPoint {
   void (*run)(const void* parameter);
   /// From its launch bounds.
   int blocks_per_sm;
+  /// The module's memory, which holds the kernel's constants.
+  const char* module_start;
+  const char* module_end;
 };
 
 enum class Access { kRead, kWrite };
@@ -62,7 +65,7 @@ void send_to(int rank, u32 address, const int* words, u32 barrier);
 void mbarrier_wait(u32 barrier, u32 parity);
 
 // loads_and_stores.cpp
-u8* shared_memory();
+[[gnu::const]] u8* shared_memory();
 u32 shared_address(const void* pointer);
 void check_access(const void* address, u64 bytes, Access access);
 [[noreturn]] void report_misaligned(const void* address, u64 alignment);
