@@ -13,23 +13,21 @@ from harness.case import Case, unused_rows
 from harness.check import check, describe_mismatch, tanh_error
 from harness.gradients import differentiable, expected_gradients
 from harness.memory import guards_are_intact, placed, poisoned
-from harness.reference import Arguments, expected
+from harness.reference import Arguments, exact, expected
 
 # By the name of the input.
 Gradients = dict[str, Tensor]
 
 REPEATS = {"cuda": 50, "cpu": 3, "emulator": 3}[device.NAME]
 
+MODES = [pytest.param(False, id="default"), pytest.param(True, id="deterministic")]
+# The CPU engine has one algorithm, which serves both modes. Random combinations ask it for each.
 both_modes = pytest.mark.parametrize(
-    "deterministic", [False, True], ids=["default", "deterministic"]
+    "deterministic", device.sample(MODES, emulator=MODES, cpu=MODES[1:])
 )
 # For a feature that is compiled in. The emulator meets it in the other mode in combinations.
 sampled_modes = pytest.mark.parametrize(
-    "deterministic",
-    device.sample(
-        [pytest.param(False, id="default"), pytest.param(True, id="deterministic")],
-        emulator=[pytest.param(False, id="default")],
-    ),
+    "deterministic", device.sample(MODES, emulator=MODES[:1], cpu=MODES[:1])
 )
 
 
@@ -52,8 +50,8 @@ def backward_arguments(
     if own_forward:
         out, lse = check(arguments)
     else:
-        exact, dtype = expected(arguments), arguments["q"].dtype
-        out, lse = exact.out.to(dtype), exact.lse.to(torch.promote_types(dtype, torch.float32))
+        wanted, dtype = expected(arguments, bound=exact), arguments["q"].dtype
+        out, lse = wanted.out.to(dtype), wanted.lse.to(torch.promote_types(dtype, torch.float32))
     random = torch.Generator().manual_seed(case.seed + 1)
     added = {"out": out, "lse": lse}
     for name in ("out", "lse") if case.lse_gradient else ("out",):

@@ -20,6 +20,7 @@ from harness.reference import (
     Dense,
     accumulator_roundoff,
     densify,
+    grouped_product,
     scale_of,
     smallest_step,
     softmax_lse,
@@ -77,14 +78,21 @@ def transposed(matrix: Bounded) -> Bounded:
 
 
 def dense_bounds(
-    arguments: Arguments, dense: Dense, grad_out: Tensor, grad_lse: Tensor
+    arguments: Arguments,
+    dense: Dense,
+    forward: tuple[Tensor, Tensor, Tensor],
+    grad_out: Tensor,
+    grad_lse: Tensor,
 ) -> list[tuple[Tensor, Tensor]]:
-    """Pairs the dense tensors with the bounds of their gradients, before those are stored."""
+    """Pairs the dense tensors with the bounds of their gradients, before those are stored.
+
+    `forward` is P, O and LSE.
+    """
     dtype = arguments["q"].dtype
     roundoff, smallest = accumulator_roundoff(dtype), smallest_step(dtype)
-    q, k, v, factors = dense.q, dense.k, dense.v, dense.dropout_factors
-    p, lse = softmax_lse(dense.scores, dense.sink)
-    out, live = (p * factors) @ v, lse.isfinite()
+    q, k, v = dense.q, dense.k, dense.v
+    p, out, lse = forward
+    live = lse.isfinite()
     dot_roundoff = (v.shape[-1] + 8) * roundoff
 
     # O and LSE are inputs, so their errors are known exactly.
@@ -96,10 +104,10 @@ def dense_bounds(
         (grad_out * out).abs().sum(-1, keepdim=True) + grad_lse.abs()
     )
 
-    score_errors = dense.errors.masked_fill(p == 0, 0)
+    score_errors = dense.errors.where(p != 0, 0)
     p_bound = p * (score_errors + per_row).expm1() + p.clamp(max=smallest)
-    difference = factors * (grad_out @ v.mT) - delta
-    difference_bound = factors * dot_roundoff * (grad_out.abs() @ v.abs().mT) + delta_bound
+    difference = dense.dropped(grad_out @ v.mT) - delta
+    difference_bound = dense.dropped(dot_roundoff * grad_out.abs() @ v.abs().mT) + delta_bound
     ds = Bounded(p * difference, p_bound * difference.abs() + (p + p_bound) * difference_bound)
     ds = Bounded(ds.value, ds.bound + ds.value.abs().clamp(max=smallest))
 
@@ -113,9 +121,10 @@ def dense_bounds(
         bound = ds.bound * (slope.abs() + slope_bound) + ds.value.abs() * slope_bound
         c = Bounded(ds.value * slope, bound + ds.value.abs().clamp(max=smallest))
     # The scale may be applied before the rounding.
-    c = Bounded(c.value * scale, c.bound * abs(scale) + (c.value * scale).abs().clamp(max=smallest))
+    scaled = c.value * scale
+    c = Bounded(scaled, c.bound * abs(scale) + scaled.abs().clamp_(max=smallest))
 
-    weights = Bounded(p * factors, p_bound * factors)
+    weights = Bounded(dense.dropped(p), dense.dropped(p_bound))
     bounds = [
         (q, product_bound(c, k, 2, dtype)),
         (k, product_bound(transposed(c), q, 2, dtype)),
@@ -146,7 +155,7 @@ def expected_gradients(arguments: Arguments, *, tanh_error: float = 0) -> dict[s
     leaves = {x: arguments[x].detach().double().requires_grad_() for x in differentiable(arguments)}
     dense = densify(arguments | leaves, arguments["q"].dtype, tanh_error)
     p, lse = softmax_lse(dense.scores, dense.sink)
-    out = (p * dense.dropout_factors) @ dense.v
+    out = grouped_product(dense.dropped(p), dense.grouped_v)
     grad_out, grad_lse = unpack(arguments, "grad_out", dense.queries), torch.zeros_like(lse)
     if arguments.get("grad_lse") is not None:
         grad_lse = unpack_lse(arguments["grad_lse"], dense.queries)
@@ -155,7 +164,7 @@ def expected_gradients(arguments: Arguments, *, tanh_error: float = 0) -> dict[s
 
     with torch.no_grad():
         sinks = {"sinks": leaves.get("sinks")}
-        pairs = dense_bounds(arguments | sinks, dense, grad_out, grad_lse)
+        pairs = dense_bounds(arguments | sinks, dense, (p, out, lse), grad_out, grad_lse)
     # The dense tensors are copies of the inputs' elements, so autograd sums the bounds into place.
     bounds = pull_back(pairs, inputs)
 

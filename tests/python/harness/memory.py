@@ -54,4 +54,5 @@ def guards_are_intact(tensor: Tensor) -> bool:
     strides = [stride * width for stride in tensor.stride()]
     inside = copy.as_strided((*tensor.shape, width), (*strides, 1), tensor.storage_offset() * width)
     inside.fill_(POISON)
-    return bool((copy == POISON).all())
+    # No byte is greater than the poison.
+    return copy.min().item() == POISON

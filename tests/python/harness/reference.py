@@ -14,6 +14,7 @@ A KV cache is first turned into the plain K and V that it stands for.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 from typing import Any
 
@@ -50,14 +51,39 @@ class Dense:
 
     queries: Sequences
     q: Tensor
-    k: Tensor
-    v: Tensor
+    # These two keep their own heads. `k` and `v` repeat them for each query head, which is slow.
+    grouped_k: Tensor
+    grouped_v: Tensor
     bias: Tensor | None
     sink: Tensor
     scores: Tensor
     # The most that each score may be off.
     errors: Tensor
     dropout_factors: Tensor
+
+    @cached_property
+    def k(self) -> Tensor:
+        return with_heads(self.grouped_k, self.q.shape[1])
+
+    @cached_property
+    def v(self) -> Tensor:
+        return with_heads(self.grouped_v, self.q.shape[1])
+
+    def dropped(self, weights: Tensor) -> Tensor:
+        """Returns M * `weights`."""
+        return weights * self.dropout_factors if self.dropout_factors.dim() else weights
+
+
+@torch.enable_grad()
+def with_heads(tensor: Tensor, heads: int) -> Tensor:
+    return tensor.repeat_interleave(heads // tensor.shape[1], 1)
+
+
+def grouped_product(left: Tensor, right: Tensor) -> Tensor:
+    """Returns `left @ right`, where neighbouring heads of `left` may share one of `right`."""
+    (batch, heads, rows, depth), groups = left.shape, right.shape[1]
+    product = left.reshape(batch, groups, heads // groups * rows, depth) @ right
+    return product.view(batch, heads, rows, right.shape[-1])
 
 
 def page_table(arguments: Arguments, name: str) -> Tensor | None:
@@ -120,7 +146,8 @@ def unpack(arguments: Arguments, name: str, where: Sequences) -> Tensor:
     elif arguments.get("layout", "bshd") == "bshd":
         tensor = tensor.transpose(1, 2)
     used = used_positions(where.lengths, tensor.shape[2])
-    return tensor.double().masked_fill(~used[:, None, :, None], 0)
+    tensor = tensor.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+    return tensor if used.all() else tensor.masked_fill_(~used[:, None, :, None], 0)
 
 
 def cache_rows(arguments: Arguments, name: str) -> Tensor:
@@ -149,7 +176,8 @@ def without_cache(arguments: Arguments) -> Arguments:
     ends, starts = ends.long().clamp(0, rows), arguments.get("kv_starts")
     starts = torch.zeros_like(ends) if starts is None else starts.long().clamp(min=0).minimum(ends)
     kept = (starts[:, None] + torch.arange(rows, device=k.device)).clamp(max=rows - 1)
-    k, v = (x.take_along_dim(kept[:, None, :, None], 2) for x in (k, v))
+    sequence = torch.arange(len(k), device=k.device)[:, None]
+    k, v = (x.transpose(1, 2)[sequence, kept].transpose(1, 2) for x in (k, v))
     if arguments.get("layout", "bshd") == "bshd":
         k, v = k.transpose(1, 2), v.transpose(1, 2)
     plain = {name: x for name, x in arguments.items() if name not in CACHE_OPTIONS}
@@ -164,11 +192,13 @@ def unpack_lse(lse: Tensor, where: Sequences) -> Tensor:
 
 def softmax_lse(scores: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
     logits = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
-    peak = logits.detach().amax(-1, keepdim=True)
+    peak, place = logits.max(-1, keepdim=True)
     void = peak.isinf()
-    logits = logits.masked_fill(void, 0)
-    lse = torch.where(void, peak, logits.logsumexp(-1, keepdim=True))
-    return logits.softmax(-1).masked_fill(void, 0)[..., :-1], lse
+    has_void = bool(void.any())
+    p = (logits.masked_fill(void, 0) if has_void else logits).softmax(-1)
+    # The largest weight is exp(peak - LSE).
+    lse = torch.where(void, peak.detach(), peak - p.gather(-1, place).log())
+    return (p.masked_fill(void, 0) if has_void else p)[..., :-1].contiguous(), lse
 
 
 def accumulator_roundoff(dtype: torch.dtype) -> float:
@@ -203,8 +233,9 @@ def scores_and_errors(
     visible = (i < nq) & (j < nkv)
 
     scale = scale_of(arguments)
-    scores = q @ k.mT * scale
-    errors = q.abs() @ k.abs().mT * (abs(scale) * (size + 8) * roundoff)
+    scores = grouped_product(q, k.mT) * scale
+    errors = grouped_product(q.detach().abs(), k.detach().abs().mT)
+    errors *= abs(scale) * (size + 8) * roundoff
     if (softcap := arguments.get("softcap")) is not None:
         scores = softcap * torch.tanh(scores / softcap)
         errors += 8 * roundoff * softcap + tanh_error * scores.abs()
@@ -228,7 +259,7 @@ def scores_and_errors(
         visible = visible & (ahead <= right)
     if arguments.get("causal"):
         visible = visible & (ahead <= 0)
-    return scores.masked_fill(~visible, -inf), errors
+    return scores.where(visible, -inf), errors
 
 
 def densify(arguments: Arguments, dtype: torch.dtype, tanh_error: float) -> Dense:
@@ -236,8 +267,9 @@ def densify(arguments: Arguments, dtype: torch.dtype, tanh_error: float) -> Dens
     queries, keys = sequences(arguments, "q"), sequences(arguments, "kv")
     q, k, v = unpack(arguments, "q", queries), *(unpack(arguments, x, keys) for x in "kv")
     _, heads, sq, _ = q.shape
-    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     if arguments.get("qv") is not None:
+        if k.shape[1] != v.shape[1]:
+            k, v = with_heads(k, heads), with_heads(v, heads)
         q, k = torch.cat([q, unpack(arguments, "qv", queries)], -1), torch.cat([k, v], -1)
     if (bias := arguments.get("bias")) is not None:
         bias = bias[(None,) * (4 - bias.dim())][..., :sq, : k.shape[2]]
@@ -262,28 +294,35 @@ def bounded(dense: Dense, dtype: torch.dtype) -> Expected:
     """Carries the scores' errors through the softmax, and adds those of rounding P and O."""
     roundoff, element = accumulator_roundoff(dtype), torch.finfo(dtype)
     p, lse = softmax_lse(dense.scores, dense.sink)
-    v, weights = dense.v, p * dense.dropout_factors
-    out = weights @ v
+    v, weights = dense.grouped_v, dense.dropped(p)
+    out, v_size = grouped_product(weights, v), v.abs()
 
     # Subtracting the row's maximum, the exponential, and a sum over the keys in blocks.
     per_row = roundoff * (8 * lse.abs().nan_to_num(posinf=0) + 32 + v.shape[2] / 8)
-    errors = dense.errors.masked_fill(p == 0, 0).expm1()
+    errors = dense.errors.where(p != 0, 0).expm1_()
     lse_bound = (p * errors).sum(-1, keepdim=True) + per_row
-    from_scores = (weights * (errors + lse_bound + per_row)) @ v.abs()
+    from_scores = grouped_product(weights * (errors + (lse_bound + per_row)), v_size)
 
     # The roundings of P are independent, so by Hoeffding's inequality their sum stays within six
     # times their norm. In a long row that is far below the worst case.
-    spread = 6 * (weights.square() @ v.square()).sqrt()
-    from_rounding = element.eps / 2 * (weights @ v.abs()).minimum(spread)
+    spread = 6 * grouped_product(weights.square(), v.square()).sqrt()
+    from_rounding = element.eps / 2 * grouped_product(weights, v_size).minimum(spread)
     # Weights far below the row's largest are subnormal in float16.
     smallest = smallest_step(dtype)
-    from_underflow = (p.clamp(max=smallest / 2) * dense.dropout_factors) @ v.abs()
+    from_underflow = grouped_product(dense.dropped(p.clamp(max=smallest / 2)), v_size)
 
     before_store = from_scores + from_rounding + from_underflow
     out_bound = before_store + element.eps / 2 * (out.abs() + before_store) + smallest
     # A row with no weight is exactly 0.
     out_bound = out_bound.masked_fill(weights.sum(-1, keepdim=True) == 0, 0)
     return Expected(out, out_bound, lse[..., 0], lse_bound[..., 0])
+
+
+def exact(dense: Dense, dtype: torch.dtype) -> Expected:
+    """Spares a caller who needs only the values the work of their bounds."""
+    p, lse = softmax_lse(dense.scores, dense.sink)
+    out, lse = grouped_product(dense.dropped(p), dense.grouped_v), lse[..., 0]
+    return Expected(out, torch.zeros_like(out), lse, torch.zeros_like(lse))
 
 
 def expected(
