@@ -5,6 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/partition.h"
+
 namespace treadle::cudnn {
 namespace {
 
@@ -55,14 +57,16 @@ void write_key(const Overrides& overrides, const std::vector<double>& numbers, D
 
 }  // namespace
 
-BuiltPlan::BuiltPlan(Description description, Candidate candidate, bool deterministic)
+BuiltPlan::BuiltPlan(Description description, Candidate candidate, bool deterministic, int sms)
     : description_(std::move(description)),
       candidate_(std::move(candidate)),
       deterministic_(deterministic),
+      sms_(sms),
       base_(build({}, {})),
       most_told_bytes_(base_.plan.workspace_bytes()) {}
 
 BuiltPlan::Variant BuiltPlan::build(const Overrides& overrides, std::vector<double> numbers) const {
+  const runtime::SmLimit limit(sms_);
   PlanOptions options = candidate_.options;
   Lowered lowered = lower(with_overrides(description_, overrides),
                           {options.device, deterministic_, std::move(numbers)});

@@ -14,7 +14,7 @@ namespace treadle::cudnn {
 /// Treadle's plan, so it keeps a variant for each that it has met. Safe between threads.
 class BuiltPlan {
  public:
-  BuiltPlan(Description description, Candidate candidate, bool deterministic);
+  BuiltPlan(Description description, Candidate candidate, bool deterministic, int sms);
 
   [[nodiscard]] const Plan& plan() const { return base_.plan; }
   [[nodiscard]] bool is_deterministic() const { return deterministic_; }
@@ -36,6 +36,7 @@ class BuiltPlan {
   Description description_;
   Candidate candidate_;
   bool deterministic_;
+  int sms_;
   Variant base_;
   /// The largest workspace that the caller was told of.
   mutable std::atomic<std::size_t> most_told_bytes_;

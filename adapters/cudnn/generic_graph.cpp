@@ -7,6 +7,7 @@
 #include "built_plan.h"
 #include "gpu.h"
 #include "runtime/memory.h"
+#include "runtime/partition.h"
 #include "serialisation.h"
 
 namespace treadle::cudnn {
@@ -25,6 +26,7 @@ struct GenericGraph::State {
   /// As validated, or deserialised.
   std::optional<Description> description;
   Device device;
+  int sms = runtime::kWholeGpu;
   std::vector<Listed> plans;
   std::optional<std::int64_t> chosen;
 
@@ -39,6 +41,7 @@ struct GenericGraph::State {
   }
 
   [[nodiscard]] std::vector<Candidate> candidates() const {
+    const runtime::SmLimit limit(sms);
     Lowered lowered = lower(validated(), {device});
     return list_candidates(lowered.graph, device);
   }
@@ -79,7 +82,7 @@ struct GenericGraph::State {
     auto& plan = plans[index].built;
     const bool deterministic = asks_for_determinism(filter);
     if (!plan || plan->is_deterministic() != deterministic) {
-      plan = std::make_unique<const BuiltPlan>(validated(), candidate, deterministic);
+      plan = std::make_unique<const BuiltPlan>(validated(), candidate, deterministic, sms);
     }
     const auto bytes = static_cast<std::int64_t>(plan->workspace_bytes({}));
     if (bytes <= filter.most_workspace_bytes.value_or(bytes)) return std::nullopt;
@@ -122,6 +125,7 @@ void GenericGraph::validate() {
   write_back(description, sources, state.tensors);
   state.description = std::move(description);
   state.device = device;
+  state.sms = resolve_sms(device, settings.sm_count);
   state.plans.clear();
   state.chosen.reset();
 }
@@ -287,6 +291,7 @@ void GenericGraph::deserialize(const Bytes& bytes) {
   SavedGraph saved = decode(bytes);
   auto state = std::make_unique<State>();
   state->device = resolve_device(settings.device);
+  state->sms = resolve_sms(state->device, settings.sm_count);
   state->description = lower(std::move(saved.description), {state->device}).description;
   PlanFilter saved_filter;
   if (saved.deterministic)

@@ -1,10 +1,12 @@
 #include "gpu.h"
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
 #include "runtime/context.h"
 #include "runtime/library.h"
+#include "runtime/partition.h"
 #include "support/text.h"
 #include "treadle/system.h"
 
@@ -106,6 +108,13 @@ Device resolve_device(DeviceChoice choice) {
   // A thread that has not used CUDA has no context, and the runtime would give it GPU 0.
   if (runtime::driver().current_device(&index) != cu::kSuccess) index = 0;
   return Device::cuda(index);
+}
+
+int resolve_sms(Device device, int wanted) {
+  if (device.kind == Device::Kind::kCpu) return runtime::kWholeGpu;
+  const int present = runtime::sms_of_stream(device.index, nullptr);
+  if (wanted <= 0) return present;
+  return present == runtime::kWholeGpu ? wanted : std::min(wanted, present);
 }
 
 void capture_into(void* cuda_graph, bool replace, int device,

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "runtime/stand_in.h"
 #include "treadle/error.h"
 
 namespace treadle::python {
@@ -73,9 +74,13 @@ Device device_of(nb::dlpack::device device, const char* name) {
   switch (device.device_type) {
     case nb::device::cpu::value:
     case nb::device::cuda_host::value:
-      return Device::cpu();
+      return runtime::has_stand_in() ? Device::cuda() : Device::cpu();
     case nb::device::cuda::value:
     case nb::device::cuda_managed::value:
+      if (runtime::has_stand_in()) {
+        throw Unsupported(std::string(name) +
+                          " is on a GPU, but `treadle cache warm` takes arrays on the CPU");
+      }
       return Device::cuda(device.device_id);
     default:
       throw Unsupported(std::string(name) + " is on a device of DLPack type " +

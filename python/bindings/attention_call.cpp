@@ -125,7 +125,7 @@ void check_all_is_used(const Request& request) {
 }
 
 nb::handle field(const nb::tuple& options, int position) {
-  return PyTuple_GET_ITEM(options.ptr(), position);
+  return NB_TUPLE_GET_ITEM(options.ptr(), position);
 }
 
 std::optional<Dropout> dropout_of(nb::handle value) {

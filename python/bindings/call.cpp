@@ -1,6 +1,7 @@
 #include "call.h"
 
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -8,6 +9,8 @@
 #include "arguments.h"
 #include "owned_array.h"
 #include "runtime/memory.h"
+#include "runtime/partition.h"
+#include "runtime/stand_in.h"
 #include "torch.h"
 #include "treadle/error.h"
 
@@ -166,7 +169,14 @@ Array Call::allocate(const ResultSpec& spec) {
 }
 
 Array Call::result(nb::handle given, const ResultSpec& spec) {
-  if (given.is_none()) return allocate(spec);
+  if (given.is_none()) {
+    Array made = allocate(spec);
+    // No kernel will write it, and the program may go on to index with it.
+    if (runtime::has_stand_in() && made.data != nullptr) {
+      std::memset(made.data, 0, made.dims.product() * bits_in(made.type) / 8);
+    }
+    return made;
+  }
   Array array = read(given, spec.name);
   check_given_result(array, spec);
   if (const auto obstacle = layout_obstacle(array, spec.access)) {
@@ -184,13 +194,16 @@ void Call::run(std::string_view operation, PlanKey key, Arrays arrays, nb::handl
   const PlanOptions options = {.device = first_.device,
                                .engine = std::string(to_optional_text(engine, "engine")),
                                .knobs = thread.knobs};
-  const auto cached = find_plan(std::move(key), options, describe);
-  std::vector<Binding> bindings;
-  bindings.reserve(arrays.size());
+  const int sms =
+      on_gpu() ? runtime::sms_of_stream(first_.device.index, stream_) : runtime::kWholeGpu;
+  const auto cached = find_plan(std::move(key), options, sms, describe);
+  std::vector<Binding> bindings = std::move(thread.bindings);
+  bindings.clear();
   for (std::size_t i = 0; i < arrays.size(); ++i) {
     if (arrays[i] != nullptr) bindings.push_back({cached->tensors[i], arrays[i]->data});
   }
   execute(cached->plan, bindings);
+  thread.bindings = std::move(bindings);
   const std::string& chosen = cached->plan.engines().front();
   thread.last_engine = chosen;
   ++engine_calls()[{operation, chosen}];

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "array.h"
 #include "framework.h"
@@ -40,6 +41,8 @@ std::optional<std::string> layout_obstacle(const Array& array, Access access);
 struct ThreadState {
   Knobs knobs;
   std::optional<std::string> last_engine;
+  /// Lent to each call, which then allocates none.
+  std::vector<Binding> bindings;
 };
 
 ThreadState& this_thread();

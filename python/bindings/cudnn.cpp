@@ -87,6 +87,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("intermediate_type", &Settings::intermediate_type)
       .def_rw("compute_type", &Settings::compute_type)
       .def_rw("device", &Settings::device)
+      .def_rw("sm_count", &Settings::sm_count)
       .def_rw("kernel_record", &Settings::kernel_record);
   nb::class_<PlanFilter>(module, "PlanFilter")
       .def_rw("with_numerical_notes", &PlanFilter::with_numerical_notes)

@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "runtime/stand_in.h"
 #include "treadle/error.h"
 
 namespace treadle::python {
@@ -71,7 +72,7 @@ void* current_stream(const Framework& framework, nb::handle array) {
 
 void* current_stream(const dlpack::ExchangeApi& api, Device device) {
   void* stream = nullptr;
-  if (device.kind == Device::Kind::kCuda &&
+  if (device.kind == Device::Kind::kCuda && !runtime::has_stand_in() &&
       api.current_stream(nb::device::cuda::value, device.index, &stream) != 0) {
     throw nb::python_error();
   }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/memory.h"
+#include "runtime/stand_in.h"
 
 namespace treadle::python {
 namespace {
@@ -24,6 +25,7 @@ std::shared_ptr<void> allocate(Device device, std::size_t bytes) {
 }  // namespace
 
 nb::object new_owned_array(Device device, DataType type, const Shape& dims, const Shape& strides) {
+  if (runtime::has_stand_in()) device = Device::cpu();
   using Memory = std::shared_ptr<void>;
   const Memory memory = allocate(device, std::max<std::size_t>(dims.product(), 1) * size_of(type));
   const nb::capsule owner(new Memory(memory),

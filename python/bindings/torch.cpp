@@ -24,12 +24,15 @@ bool is_true(PyObject* result) {
 class Flag {
  public:
   Flag(nb::handle type, const char* name)
-      : type_(type), name_(interned(name)), property_(type.attr(name)) {}
+      : type_(type),
+        name_(interned(name)),
+        property_(type.attr(name)),
+        get_(reinterpret_cast<descrgetfunc>(
+            PyType_GetSlot(Py_TYPE(property_.ptr()), Py_tp_descr_get))) {}
 
   [[nodiscard]] bool of(nb::handle tensor) const {
-    const descrgetfunc get = Py_TYPE(property_.ptr())->tp_descr_get;
-    return is_true(get != nullptr && tensor.type().is(type_)
-                       ? get(property_.ptr(), tensor.ptr(), type_.ptr())
+    return is_true(get_ != nullptr && tensor.type().is(type_)
+                       ? get_(property_.ptr(), tensor.ptr(), type_.ptr())
                        : PyObject_GetAttr(tensor.ptr(), name_.ptr()));
   }
 
@@ -37,6 +40,7 @@ class Flag {
   nb::handle type_;
   nb::object name_;
   nb::object property_;
+  descrgetfunc get_;
 };
 
 struct Api {
@@ -94,7 +98,9 @@ void check_tensor(nb::handle tensor, const char* name) {
                       "PyTorch tensors; call it under torch.no_grad(), or pass " +
                       name + ".detach()");
   }
-  if (is_true(PyObject_CallMethodNoArgs(tensor.ptr(), api().is_neg.ptr()))) {
+  PyObject* self = tensor.ptr();
+  if (is_true(PyObject_VectorcallMethod(api().is_neg.ptr(), &self,
+                                        1 | PY_VECTORCALL_ARGUMENTS_OFFSET, nullptr))) {
     throw InvalidArgument(std::string(name) + " is a lazily negated view; pass " + name +
                           ".resolve_neg()");
   }

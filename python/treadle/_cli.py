@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import treadle
-from treadle import _core
+from treadle import _core, _warm
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,11 +29,14 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="check the GPU, the driver, NVRTC and the cache")
     doctor.set_defaults(run=_doctor)
 
-    cache = commands.add_parser("cache", help="list or clear the compiled kernels")
+    cache = commands.add_parser("cache", help="list, clear or add to the compiled kernels")
     cache.set_defaults(run=_list_cache)
     actions = cache.add_subparsers(metavar="ACTION")
     actions.add_parser("list", help="show each kernel (the default)")
     actions.add_parser("clear", help="remove every kernel").set_defaults(run=_clear_cache)
+    warm = actions.add_parser("warm", help="compile a program's kernels for a GPU that is absent")
+    _warm.add_arguments(warm)
+    warm.set_defaults(run=_warm_cache)
 
     bench_parser = commands.add_parser("bench", help="time attention against installed peers")
     if with_bench:  # Imported late: the other commands should not wait for it.
@@ -78,6 +81,12 @@ def _clear_cache(_: argparse.Namespace) -> int:
     if remaining := len(_core.list_cache()):
         print(f"treadle: {_count(remaining)} remain; check the permissions", file=sys.stderr)
         return 1
+    return 0
+
+
+def _warm_cache(args: argparse.Namespace) -> int:
+    added = _warm.warm(args.gpu, args.sms, args.command)
+    print(f"Added {_count(added)} for {args.gpu} to {_folder()}")
     return 0
 
 

@@ -149,8 +149,7 @@ void Plan::execute(const std::vector<Binding>& bindings, Workspace workspace, vo
     run_steps(plan, {.addresses = addresses, .workspace = workspace.data});
     return;
   }
-  const runtime::ContextScope scope(plan.context);
-  runtime::check_stream(stream, plan.device.index, plan.context);
+  const runtime::ContextScope scope(plan.context, plan.device.index, stream);
   run_steps(plan, {.addresses = addresses, .workspace = workspace.data, .stream = stream});
 }
 

@@ -11,6 +11,9 @@
 #include "planner/norms.h"
 #include "planner/state.h"
 #include "runtime/context.h"
+#include "runtime/device.h"
+#include "runtime/generations.h"
+#include "runtime/partition.h"
 #include "support/text.h"
 #include "tile/scalars.h"
 
@@ -22,6 +25,19 @@ using support::refuse;
 
 // Keeps intermediates as well aligned as a workspace from cudaMalloc.
 constexpr std::size_t kIntermediateAlignment = 256;
+
+/// The part of the device that is current. Refuses a GPU that no engine serves.
+runtime::SmLimit enter(Device device) {
+  if (device.kind == Device::Kind::kCpu) return runtime::SmLimit(runtime::kWholeGpu);
+  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
+  if (facts.capability < runtime::kOldestCapability) {
+    throw Unsupported(
+        support::concat("cuda:", device.index, " (", facts.name, ") has compute capability ",
+                        facts.capability / 10, '.', facts.capability % 10,
+                        "; Treadle needs 8.0 (Ampere) or later, or tensors on the CPU"));
+  }
+  return runtime::SmLimit(runtime::sms_of_stream(device.index, nullptr));
+}
 
 Schedule schedule_of(const Graph::State& graph, Device device) {
   if (graph.nodes.empty()) refuse("the graph has no operation; add one before building it");
@@ -165,16 +181,19 @@ namespace treadle {
 
 void Graph::check_support(const PlanOptions& options) {
   validate();
+  const runtime::SmLimit limit = planner::enter(options.device);
   planner::choose_engines(planner::schedule_of(state(), options.device).steps, options);
 }
 
 std::vector<PlanOptions> Graph::candidates(Device device) {
   validate();
+  const runtime::SmLimit limit = planner::enter(device);
   return planner::list_candidates(planner::schedule_of(state(), device).steps, device);
 }
 
 Plan Graph::build(const PlanOptions& options) {
   validate();
+  const runtime::SmLimit limit = planner::enter(options.device);
   return Plan(planner::make_plan(state(), options));
 }
 

@@ -9,6 +9,7 @@
 #include "runtime/embedded.h"
 #include "runtime/nvrtc.h"
 #include "runtime/sha256.h"
+#include "runtime/target.h"
 #include "support/text.h"
 
 namespace treadle::runtime {
@@ -83,6 +84,7 @@ class Program {
   }
 
   [[nodiscard]] std::string cubin() const { return read(api_.cubin_size, api_.cubin); }
+  [[nodiscard]] std::string ptx() const { return read(api_.ptx_size, api_.ptx); }
 
  private:
   void require(rtc::Result result) const {
@@ -108,7 +110,8 @@ class Program {
 Compilation compile(const KernelSource& source) {
   const Nvrtc& api = nvrtc();
   Program program(api, source);
-  if (const rtc::Result result = program.compile(source.architecture); result != rtc::kSuccess) {
+  const Target target = target_for(api, source.architecture);
+  if (const rtc::Result result = program.compile(target.architecture); result != rtc::kSuccess) {
     throw Error(support::concat("NVRTC ", cuda_version_text(api.version), " (", api.path,
                                 ") could not compile ", source.entry, " for ", source.architecture,
                                 ": ", api.error_string(result), '\n', program.log()));
@@ -122,7 +125,7 @@ Compilation compile(const KernelSource& source) {
                                 "results; please report this, and try other knobs meanwhile\n",
                                 log));
   }
-  return {.cubin = program.cubin(), .log = std::move(log)};
+  return {.cubin = target.is_ptx ? program.ptx() : program.cubin(), .log = std::move(log)};
 }
 
 std::string compilation_key(const KernelSource& source, std::string_view nvrtc_identity) {

@@ -1,6 +1,6 @@
 #include "runtime/context.h"
 
-#include <mutex>
+#include <atomic>
 #include <vector>
 
 #include "runtime/device.h"
@@ -15,15 +15,38 @@ int device_handle(int ordinal) {
   return device;
 }
 
+bool is_default(cu::Stream stream) {
+  return reinterpret_cast<std::uintptr_t>(stream) <= cu::kLastImplicitStream;
+}
+
+// Through the context, because cuStreamGetDevice needs CUDA 12.8.
+int device_handle_of(cu::Context context) {
+  const ContextScope scope(context);
+  int device = 0;
+  check(driver().current_device(&device), "finding a context's GPU");
+  return device;
+}
+
+bool is_green(cu::Stream stream) {
+  void* green = nullptr;
+  return driver().green_context_of != nullptr &&
+         driver().green_context_of(stream, &green) == cu::kSuccess && green != nullptr;
+}
+
+void check_stream(cu::Stream stream, int device, cu::Context primary) {
+  cu::Context owner = context_of(stream);
+  if (owner == primary || is_on_device(owner, device)) return;
+  support::refuse("stream belongs to cuda:", device_handle_of(owner),
+                  ", but the plan was built for cuda:", device, "; pass a stream of cuda:", device);
+}
+
 }  // namespace
 
 cu::Context primary_context(int device) {
-  device_facts(device);  // Refuses an index that names no GPU.
-  static std::mutex mutex;
-  static auto* const contexts = new std::vector<cu::Context>(device_count());
-
-  const std::lock_guard lock(mutex);
-  cu::Context& context = (*contexts)[device];
+  static auto* const contexts = new std::vector<std::atomic<cu::Context>>(device_count());
+  if (device < 0 || device >= std::ssize(*contexts)) device_facts(device);  // Refuses it.
+  std::atomic<cu::Context>& context = (*contexts)[device];
+  // Threads that come together all retain it, and get the same one.
   if (context == nullptr) {
     const RelaxedCaptureScope relaxed;
     cu::Context retained = nullptr;
@@ -34,10 +57,31 @@ cu::Context primary_context(int device) {
   return context;
 }
 
+cu::Context context_of(cu::Stream stream) {
+  cu::Context context = nullptr;
+  check(is_default(stream) ? driver().current_context(&context)
+                           : driver().stream_context(stream, &context),
+        "finding the stream's context");
+  return context;
+}
+
+bool is_on_device(cu::Context context, int device) {
+  return device_handle_of(context) == device_handle(device);
+}
+
 ContextScope::ContextScope(cu::Context context) {
-  cu::Context current = nullptr;
-  check(driver().current_context(&current), "reading the current context");
-  if (current == context) return;
+  if (context_of(nullptr) != context) push(context);
+}
+
+ContextScope::ContextScope(cu::Context primary, int device, cu::Stream stream) {
+  if (!is_default(stream)) check_stream(stream, device, primary);
+  cu::Context current = context_of(nullptr);
+  if (current == primary) return;
+  const bool is_stream_of_current = current != nullptr && context_of(stream) == current;
+  if (!is_stream_of_current || !is_green(stream) || !is_on_device(current, device)) push(primary);
+}
+
+void ContextScope::push(cu::Context context) {
   check(driver().push_context(context), "making the GPU current");
   pushed_ = true;
 }
@@ -52,23 +96,5 @@ RelaxedCaptureScope::RelaxedCaptureScope() {
 }
 
 RelaxedCaptureScope::~RelaxedCaptureScope() { driver().exchange_capture_mode(&other_mode_); }
-
-void check_stream(cu::Stream stream, int device, cu::Context context) {
-  if (reinterpret_cast<std::uintptr_t>(stream) <= cu::kLastImplicitStream) return;
-  // Through the context, because cuStreamGetDevice needs CUDA 12.8.
-  cu::Context owner = nullptr;
-  check(driver().stream_context(stream, &owner), "finding the stream's context");
-  if (owner == context) return;
-
-  // A green context is another context of the same GPU, and can run the primary one's kernels.
-  const ContextScope scope(owner);
-  int owner_device = 0;
-  check(driver().current_device(&owner_device), "finding the stream's GPU");
-  if (owner_device != device_handle(device)) {
-    support::refuse("stream belongs to cuda:", owner_device,
-                    ", but the plan was built for cuda:", device,
-                    "; pass a stream of cuda:", device);
-  }
-}
 
 }  // namespace treadle::runtime

@@ -1,4 +1,5 @@
-// Treadle works in each GPU's primary context, the one that the CUDA runtime uses.
+// Treadle works in each GPU's primary context, the one that the CUDA runtime uses. A green context
+// is a part of that, and shares its kernels and memory.
 #pragma once
 
 #include "runtime/driver.h"
@@ -8,15 +9,25 @@ namespace treadle::runtime {
 /// Retained on first use and never released. Throws if there is no such GPU.
 cu::Context primary_context(int device);
 
+/// For a default stream, the current context, which may be null.
+cu::Context context_of(cu::Stream stream);
+
+bool is_on_device(cu::Context context, int device);
+
 /// Makes a context current for its lifetime, unless it already is.
 class ContextScope {
  public:
   explicit ContextScope(cu::Context context);
+  /// For work on a stream of `device`: makes `primary` current, unless a green context of that GPU
+  /// is, whose own stream a default stream then means. Throws InvalidArgument for another GPU's.
+  ContextScope(cu::Context primary, int device, cu::Stream stream);
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
   ~ContextScope();
 
  private:
+  void push(cu::Context context);
+
   bool pushed_ = false;
 };
 
@@ -31,8 +42,5 @@ class RelaxedCaptureScope {
  private:
   cu::CaptureMode other_mode_ = cu::CaptureMode::kRelaxed;
 };
-
-/// Throws InvalidArgument if `stream` is not of `device`, whose primary context is `context`.
-void check_stream(cu::Stream stream, int device, cu::Context context);
 
 }  // namespace treadle::runtime

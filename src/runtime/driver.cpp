@@ -1,6 +1,7 @@
 #include "runtime/driver.h"
 
 #include "runtime/library.h"
+#include "runtime/stand_in.h"
 #include "support/text.h"
 
 namespace treadle::runtime {
@@ -12,6 +13,7 @@ using support::concat;
 constexpr int kOldestVersion = 12000;
 
 Driver open_driver() {
+  if (has_stand_in()) return stand_in_driver();
   const auto chosen = environment("TREADLE_CUDA_DRIVER");
   try {
     const Library library(chosen.value_or("libcuda.so.1"));
@@ -29,6 +31,8 @@ Driver open_driver() {
 #define TREADLE_BIND(member, symbol, parameters) library.bind(api.member, #symbol);
     TREADLE_DRIVER_FUNCTIONS(TREADLE_BIND)
 #undef TREADLE_BIND
+    library.bind_if_present(api.context_resource, "cuCtxGetDevResource");
+    library.bind_if_present(api.green_context_of, "cuStreamGetGreenCtx");
     return api;
   } catch (const Error& error) {
     throw Error(

@@ -35,6 +35,14 @@ enum class FunctionAttribute : int { kMaxDynamicSharedBytes = 8 };
 enum class PointerAttribute : int { kDeviceOrdinal = 9 };
 enum class CaptureMode : int { kGlobal = 0, kThreadLocal = 1, kRelaxed = 2 };
 
+enum class ResourceType : int { kSms = 1 };
+
+struct alignas(8) Resource {
+  std::array<unsigned char, 96> header;
+  unsigned sm_count;
+  std::array<unsigned char, 44> rest;
+};
+
 enum class LaunchAttributeId : int { kClusterDimension = 4, kProgrammaticStreamSerialization = 6 };
 
 struct LaunchAttribute {
@@ -127,6 +135,10 @@ struct Driver {
 #define TREADLE_MEMBER(member, symbol, parameters) cu::Result(*member) parameters = nullptr;
   TREADLE_DRIVER_FUNCTIONS(TREADLE_MEMBER)
 #undef TREADLE_MEMBER
+
+  // Null in drivers from before green contexts, which came with CUDA 12.4.
+  cu::Result (*context_resource)(cu::Context, cu::Resource*, cu::ResourceType) = nullptr;
+  cu::Result (*green_context_of)(cu::Stream stream, void** green) = nullptr;
 
   /// The newest CUDA it supports: 13010 for 13.1.
   int version = 0;

@@ -49,6 +49,11 @@ Variant& variant_of(const KernelSource& source, int shared_bytes, int device) {
 
 Kernel load_on_device(const KernelSource& source, int shared_bytes, int device) {
   cu::Context context = primary_context(device);
+  if (const DeviceFacts& facts = device_facts(device);
+      shared_bytes > facts.shared_bytes_per_block) {
+    throw Unsupported(concat(source.entry, " needs ", shared_bytes, " bytes of shared memory, and ",
+                             facts.name, " gives a block ", facts.shared_bytes_per_block));
+  }
   const std::string& cubin = cached_cubin(source);
   const auto require = [&](cu::Result result, const std::string& step) {
     if (result == cu::kSuccess) return;

@@ -39,8 +39,10 @@ std::string Library::path() const {
   return map->l_name;
 }
 
+void* Library::find(const char* symbol) const { return dlsym(handle_, symbol); }
+
 void* Library::address_of(const char* symbol) const {
-  void* address = dlsym(handle_, symbol);
+  void* address = find(symbol);
   if (address == nullptr) throw Error(path() + " has no function " + symbol);
   return address;
 }

@@ -28,7 +28,14 @@ class Library {
     function = reinterpret_cast<Function*>(address_of(symbol));
   }
 
+  /// Gives null if the library lacks the symbol.
+  template <class Function>
+  void bind_if_present(Function*& function, const char* symbol) const {
+    function = reinterpret_cast<Function*>(find(symbol));
+  }
+
  private:
+  [[nodiscard]] void* find(const char* symbol) const;
   [[nodiscard]] void* address_of(const char* symbol) const;
 
   void* handle_;

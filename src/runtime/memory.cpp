@@ -30,17 +30,15 @@ std::shared_ptr<void> allocate(int device, std::size_t bytes) {
 }
 
 std::shared_ptr<void> allocate_on_stream(int device, std::size_t bytes, void* stream) {
-  cu::Context context = primary_context(device);
-  const ContextScope scope(context);
-  check_stream(stream, device, context);
+  const ContextScope scope(primary_context(device), device, stream);
   cu::Address address = 0;
   check(driver().allocate_on_stream(&address, bytes, stream), "allocating GPU memory");
-  return own(address, context,
+  return own(address, context_of(nullptr),
              [stream](cu::Address held) { driver().release_on_stream(held, stream); });
 }
 
 void wait_for_stream(int device, void* stream) {
-  const ContextScope scope(primary_context(device));
+  const ContextScope scope(primary_context(device), device, stream);
   check(driver().synchronize_stream(stream), "waiting for the stream");
 }
 

@@ -121,6 +121,12 @@ Nvrtc open_nvrtc(const std::string& name) {
 #define TREADLE_BIND(member, symbol, result, parameters) library.bind(api.member, #symbol);
   TREADLE_NVRTC_FUNCTIONS(TREADLE_BIND)
 #undef TREADLE_BIND
+  library.bind_if_present(api.count_architectures, "nvrtcGetNumSupportedArchs");
+  if (api.count_architectures != nullptr) {
+    library.bind(api.list_architectures, "nvrtcGetSupportedArchs");
+    library.bind(api.ptx_size, "nvrtcGetPTXSize");
+    library.bind(api.ptx, "nvrtcGetPTX");
+  }
   preload_builtins(api);
   api.identity = fingerprint(api.path).value_or(concat(api.path, ' ', api.version));
   return api;

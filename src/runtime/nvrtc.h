@@ -39,6 +39,12 @@ struct Nvrtc {
   TREADLE_NVRTC_FUNCTIONS(TREADLE_MEMBER)
 #undef TREADLE_MEMBER
 
+  // Only for a GPU that is newer than the library. The tests' stand-ins lack them.
+  rtc::Result (*count_architectures)(int* count) = nullptr;
+  rtc::Result (*list_architectures)(int* capabilities) = nullptr;
+  decltype(cubin_size) ptx_size = nullptr;
+  decltype(cubin) ptx = nullptr;
+
   /// 12040 for 12.4, as the driver counts.
   int version = 0;
   std::string path;

@@ -4,6 +4,7 @@
 #include "runtime/device.h"
 #include "runtime/disk_cache.h"
 #include "runtime/driver.h"
+#include "runtime/generations.h"
 #include "runtime/nvrtc.h"
 #include "support/text.h"
 
@@ -12,10 +13,6 @@ namespace {
 
 using runtime::cuda_version_text;
 using support::concat;
-
-// The one kind of GPU for which there are kernels.
-constexpr int kServedCapability = 90;
-constexpr const char* kServedArchitecture = "sm_90a";
 
 Finding diagnose_driver() {
   try {
@@ -33,11 +30,11 @@ Finding diagnose_driver() {
 
 Finding diagnose_gpu(int device) {
   const runtime::DeviceFacts& facts = runtime::device_facts(device);
-  const bool served = facts.capability == kServedCapability;
+  const bool served = facts.capability >= runtime::kOldestCapability;
   return {"gpu", served,
           concat("cuda:", device, ": ", facts.name, ", compute capability ", facts.capability / 10,
                  '.', facts.capability % 10, ", ", facts.sm_count, " SMs"),
-          served ? "" : "Use a GPU of compute capability 9.0 (H100, H200), or the CPU."};
+          served ? "" : "Use a GPU of compute capability 8.0 (Ampere) or later, or the CPU."};
 }
 
 Finding diagnose_nvrtc() {
@@ -59,7 +56,7 @@ Finding diagnose_nvrtc() {
     // Only a compilation shows that NVRTC finds its library of built-ins.
     runtime::compile({.entry = "probe",
                       .text = "extern \"C\" __global__ void probe(int) {}\n",
-                      .architecture = kServedArchitecture});
+                      .architecture = "sm_90a"});
     return {"nvrtc", true, detail, ""};
   } catch (const Error& error) {
     return {"nvrtc", false, error.what(), remedy};

@@ -53,6 +53,16 @@ TEST_F(Compiler, IncludesEmbeddedHeadersAndReportsRegisters) {
   EXPECT_THAT(log, ContainsRegex("Used [0-9]+ registers"));
 }
 
+TEST_F(Compiler, ServesAGpuThatIsNewerThanItself) {
+  if (real_nvrtc().empty()) GTEST_SKIP() << "no NVRTC";
+  const auto image_for = [](const char* architecture) {
+    return runtime::compile({"idle", "extern \"C\" __global__ void idle(int) {}", architecture})
+        .cubin;
+  };
+  EXPECT_EQ(image_for("sm_99"), image_for("sm_90"));
+  EXPECT_THAT(image_for("sm_400"), ContainsRegex("\\.target sm_[0-9]+0\n.*\\.entry idle"));
+}
+
 TEST_F(Compiler, FailsWithItsLogAndCachesNothing) {
   if (real_nvrtc().empty()) GTEST_SKIP() << "no NVRTC";
   environment["TREADLE_NVRTC"] = real_nvrtc();
@@ -146,11 +156,10 @@ TEST_F(Driver, AgeOrFailureIsExplained) {
   EXPECT_THAT(probe("diagnose"), HasSubstr("supports CUDA 11.8, and Treadle needs 12.0"));
 }
 
-TEST_F(Driver, AnUnsupportedGpuGetsEveryEnginesReason) {
-  environment["FAKE_CAPABILITY"] = "61";
-  EXPECT_THAT(probe("diagnose"), ContainsRegex("gpu bad: .*compute capability 6.1.*Use a GPU"));
-  EXPECT_THAT(probe("attention=cuda"), AllOf(HasSubstr("no engine serves this attention on cuda:0"),
-                                             HasSubstr("\n  sm90: "), HasSubstr("\n  cpu: ")));
+TEST_F(Driver, AGpuOlderThanAmpereIsRefusedByName) {
+  environment["FAKE_CAPABILITY"] = "75";
+  EXPECT_THAT(probe("diagnose"), ContainsRegex("gpu bad: .*compute capability 7.5.*Use a GPU"));
+  EXPECT_THAT(probe("attention=cuda"), HasSubstr("capability 7.5; Treadle needs 8.0"));
 }
 
 // The fake driver refuses to load unless the capture mode is relaxed.

@@ -17,6 +17,8 @@ struct Counters {
   Counter synchronizations;
   Counter wgmmas;
   Counter tma_bytes;
+  Counter last_blocks;
+  Counter last_sms;
   Counter last_device;
   Counter last_stream;
 };

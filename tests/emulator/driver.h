@@ -42,7 +42,11 @@ int current_device();
 /// Reports unless `stream` is a default stream, or a live one of the current device.
 void check_stream(const void* stream);
 
-int sm_count();
+/// Those of the stream's context.
+int sm_count(const void* stream);
+
+/// 90 for compute capability 9.0.
+int capability();
 
 std::atomic<u64>& seed();
 

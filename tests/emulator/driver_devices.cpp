@@ -10,13 +10,25 @@
 #include "counters.h"
 #include "driver.h"
 #include "global_memory.h"
-#include "shared_memory.h"
+#include "runtime/generations.h"
 
 namespace treadle::emulator {
 namespace {
 
 struct Context {
   int device;
+  /// 0 in a primary context. A green one is its own handle, and that of its descriptor.
+  int green_sms = 0;
+};
+
+/// CUdevResource.
+struct Resource {
+  int type;
+  /// The driver keeps its own data here.
+  int device;
+  std::array<u8, 88> padding;
+  unsigned sm_count;
+  std::array<u8, 44> rest;
 };
 
 std::array<Context, 2> primary_contexts = {{{0}, {1}}};
@@ -30,41 +42,26 @@ constexpr u64 kLastDefaultStream = 2;
 
 std::mutex streams_mutex;
 u64 next_stream = 0x1000;
-std::map<u64, int> device_of_stream;
+std::map<u64, Context*> context_of_stream;
 
 void check_device(int device) {
   if (device < 0 || device >= std::ssize(primary_contexts)) fail("there is no device ", device);
 }
 
-int stream_device(const void* stream) {
-  if (address_of(stream) <= kLastDefaultStream) return current_device();
+Context* current_context() {
+  if (context_stack.empty()) fail("no context is current on this thread");
+  return context_stack.back();
+}
+
+Context* stream_context(const void* stream) {
+  if (address_of(stream) <= kLastDefaultStream) return current_context();
   const std::lock_guard lock(streams_mutex);
-  const auto found = device_of_stream.find(address_of(stream));
-  if (found == device_of_stream.end()) fail(stream, " is not a stream");
+  const auto found = context_of_stream.find(address_of(stream));
+  if (found == context_of_stream.end()) fail(stream, " is not a stream");
   return found->second;
 }
 
-int attribute_value(int attribute) {
-  constexpr int kMultiprocessorCount = 16;
-  constexpr int kL2CacheSize = 38;
-  constexpr int kCapabilityMajor = 75;
-  constexpr int kCapabilityMinor = 76;
-  constexpr int kMaxSharedMemoryPerBlockOptin = 97;
-  switch (attribute) {
-    case kMultiprocessorCount:
-      return sm_count();
-    case kL2CacheSize:
-      return 50 << 20;
-    case kCapabilityMajor:
-      return 9;
-    case kCapabilityMinor:
-      return 0;
-    case kMaxSharedMemoryPerBlockOptin:
-      return kMaxSharedBytes;
-    default:
-      fail("the emulator does not model device attribute ", attribute);
-  }
-}
+int stream_device(const void* stream) { return stream_context(stream)->device; }
 
 u64 number_from_environment(const char* name, u64 fallback) {
   const char* value = std::getenv(name);
@@ -75,6 +72,40 @@ u64 number_from_environment(const char* name, u64 fallback) {
   return number;
 }
 
+int device_sms() {
+  static const u64 count = number_from_environment("TREADLE_EMULATOR_SMS", 4);
+  if (count < 1 || count > 256) fail("TREADLE_EMULATOR_SMS is ", count, ", not from 1 to 256");
+  return static_cast<int>(count);
+}
+
+int sms_of(const Context& context) {
+  return context.green_sms > 0 ? context.green_sms : device_sms();
+}
+
+Resource sm_resource(int device, unsigned sms) { return {1, device, {}, sms, {}}; }
+
+int attribute_value(int attribute) {
+  constexpr int kMultiprocessorCount = 16;
+  constexpr int kL2CacheSize = 38;
+  constexpr int kCapabilityMajor = 75;
+  constexpr int kCapabilityMinor = 76;
+  constexpr int kMaxSharedMemoryPerBlockOptin = 97;
+  switch (attribute) {
+    case kMultiprocessorCount:
+      return device_sms();
+    case kL2CacheSize:
+      return 50 << 20;
+    case kCapabilityMajor:
+      return capability() / 10;
+    case kCapabilityMinor:
+      return capability() % 10;
+    case kMaxSharedMemoryPerBlockOptin:
+      return runtime::shared_bytes_of(capability());
+    default:
+      fail("the emulator does not model device attribute ", attribute);
+  }
+}
+
 }  // namespace
 
 Result remember(Result result, const std::string& message) {
@@ -83,10 +114,7 @@ Result remember(Result result, const std::string& message) {
   return result;
 }
 
-int current_device() {
-  if (context_stack.empty()) fail("no context is current on this thread");
-  return context_stack.back()->device;
-}
+int current_device() { return current_context()->device; }
 
 void check_stream(const void* stream) {
   if (stream_device(stream) != current_device()) {
@@ -95,10 +123,12 @@ void check_stream(const void* stream) {
   }
 }
 
-int sm_count() {
-  static const u64 count = number_from_environment("TREADLE_EMULATOR_SMS", 4);
-  if (count < 1 || count > 256) fail("TREADLE_EMULATOR_SMS is ", count, ", not from 1 to 256");
-  return static_cast<int>(count);
+int sm_count(const void* stream) { return sms_of(*stream_context(stream)); }
+
+int capability() {
+  static const u64 number = number_from_environment("TREADLE_EMULATOR_CAPABILITY", 90);
+  if (number < 10 || number > 999) fail("TREADLE_EMULATOR_CAPABILITY is ", number, ", not like 89");
+  return static_cast<int>(number);
 }
 
 std::atomic<u64>& seed() {
@@ -132,7 +162,8 @@ Result cuGetErrorString(Result result, const char** message) {
 
 Result cuInit(unsigned /*flags*/) {
   return guarded(Result::kInvalidValue, [] {
-    sm_count();
+    device_sms();
+    capability();
     seed();
   });
 }
@@ -157,7 +188,7 @@ Result cuDeviceGet(int* device, int ordinal) {
 Result cuDeviceGetName(char* name, int size, int device) {
   return guarded(Result::kInvalidDevice, [&] {
     check_device(device);
-    std::snprintf(name, size, "Emulated H100");
+    std::snprintf(name, size, capability() == 90 ? "Emulated H100" : "Emulated GPU");
   });
 }
 
@@ -211,7 +242,7 @@ Result cuCtxSynchronize() {
 Result cuStreamCreate(void** stream, unsigned /*flags*/) {
   return guarded(Result::kInvalidContext, [&] {
     const std::lock_guard lock(streams_mutex);
-    device_of_stream[next_stream] = current_device();
+    context_of_stream[next_stream] = current_context();
     *stream = pointer_to(next_stream++);
   });
 }
@@ -219,13 +250,49 @@ Result cuStreamCreate(void** stream, unsigned /*flags*/) {
 Result cuStreamDestroy_v2(void* stream) {
   return guarded(Result::kInvalidHandle, [&] {
     const std::lock_guard lock(streams_mutex);
-    if (device_of_stream.erase(address_of(stream)) == 0) fail(stream, " is not a stream");
+    if (context_of_stream.erase(address_of(stream)) == 0) fail(stream, " is not a stream");
   });
 }
 
 Result cuStreamGetCtx(void* stream, Context** context) {
-  return guarded(Result::kInvalidHandle,
-                 [&] { *context = &primary_contexts[stream_device(stream)]; });
+  return guarded(Result::kInvalidHandle, [&] { *context = stream_context(stream); });
+}
+
+Result cuStreamGetGreenCtx(void* stream, Context** green) {
+  return guarded(Result::kInvalidHandle, [&] {
+    Context* context = stream_context(stream);
+    *green = context->green_sms > 0 ? context : nullptr;
+  });
+}
+
+Result cuCtxGetDevResource(const Context* context, Resource* resource, int /*type*/) {
+  *resource = sm_resource(context->device, sms_of(*context));
+  return Result::kSuccess;
+}
+
+Result cuDevSmResourceSplitByCount(Resource* parts, unsigned* count, const Resource* whole,
+                                   const Resource* remainder, unsigned /*flags*/, unsigned sms) {
+  return guarded(Result::kInvalidValue, [&] {
+    if (*count != 1 || remainder != nullptr) fail("the emulator splits off one part only");
+    if (sms < 1 || sms > whole->sm_count)
+      fail("cannot take ", sms, " of ", whole->sm_count, " SMs");
+    *parts = sm_resource(whole->device, sms);
+  });
+}
+
+Result cuDevResourceGenerateDesc(Context** descriptor, const Resource* part, unsigned /*count*/) {
+  *descriptor = new Context{part->device, static_cast<int>(part->sm_count)};
+  return Result::kSuccess;
+}
+
+Result cuGreenCtxCreate(Context** green, Context* descriptor, int /*device*/, unsigned /*flags*/) {
+  *green = descriptor;
+  return Result::kSuccess;
+}
+
+Result cuCtxFromGreenCtx(Context** context, Context* green) {
+  *context = green;
+  return Result::kSuccess;
 }
 
 Result cuThreadExchangeStreamCaptureMode(int* mode) {

@@ -12,6 +12,7 @@
 #include "counters.h"
 #include "driver.h"
 #include "grid.h"
+#include "runtime/generations.h"
 #include "scratch_directory.h"
 
 namespace treadle::emulator {
@@ -69,6 +70,7 @@ int cluster_size(const LaunchConfig& config) {
   constexpr int kProgrammaticStreamSerialization = 6;
   int size = 1;
   for (const LaunchAttribute& attribute : std::span(config.attributes, config.attribute_count)) {
+    if (capability() < 90) fail("launch attribute ", attribute.id, " needs compute capability 9.0");
     if (attribute.id == kClusterDimension) {
       size = extent(attribute.value.data(), 8, "cluster");
     } else if (attribute.id != kProgrammaticStreamSerialization) {
@@ -86,7 +88,7 @@ Launch describe_launch(const LaunchConfig& config, const Function& function) {
   launch.cluster = cluster_size(config);
   launch.shared_bytes = static_cast<int>(config.shared_bytes);
   launch.device = current_device();
-  launch.sm_count = sm_count();
+  launch.sm_count = sm_count(config.stream);
   launch.seed = seed();
 
   check_stream(config.stream);
@@ -149,8 +151,8 @@ Result cuFuncSetAttribute(Function* function, int attribute, int value) {
     if (attribute != kMaxDynamicSharedBytes) {
       fail("the emulator does not model function attribute ", attribute);
     }
-    if (value < 0 || value > kMaxSharedBytes) {
-      fail("a block cannot have ", value, " bytes of shared memory, only ", kMaxSharedBytes);
+    if (const int most = runtime::shared_bytes_of(capability()); value < 0 || value > most) {
+      fail("a block cannot have ", value, " bytes of shared memory, only ", most);
     }
     const std::lock_guard lock(functions_mutex);
     function->max_shared_bytes = value;
@@ -164,6 +166,8 @@ Result cuLaunchKernelEx(const LaunchConfig* config, const Function* function, vo
       guarded(Result::kInvalidValue, [&] { launch = describe_launch(*config, *function); });
   if (result != Result::kSuccess) return result;
   ++counters.launches;
+  counters.last_blocks = launch.blocks;
+  counters.last_sms = launch.sm_count;
   counters.last_device = launch.device;
   counters.last_stream = static_cast<std::int64_t>(address_of(config->stream));
   return guarded(Result::kLaunchFailed, [&] { run(launch, *function, parameters[0]); });

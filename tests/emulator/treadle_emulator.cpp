@@ -27,6 +27,8 @@ std::int64_t treadle_emulator_counter(const char* name) {
       {"synchronizations", &counters.synchronizations},
       {"wgmmas", &counters.wgmmas},
       {"tma_bytes", &counters.tma_bytes},
+      {"last_blocks", &counters.last_blocks},
+      {"last_sms", &counters.last_sms},
       {"last_device", &counters.last_device},
       {"last_stream", &counters.last_stream}};
   const auto found = kCounters.find(name);

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import sys
+from collections.abc import Iterator
 
 import pytest
 
@@ -17,7 +18,7 @@ pytest.register_assert_rewrite("harness")
 # An editable install of another checkout would hide this checkout's package.
 sys.meta_path[:] = [x for x in sys.meta_path if type(x).__module__ != "_editable_skbc_treadle"]
 
-from harness import device  # noqa: E402
+from harness import device, green  # noqa: E402
 from treadle import _frameworks  # noqa: E402
 
 device.set_environment()
@@ -77,6 +78,15 @@ def pytest_runtest_teardown() -> None:
             torch.cuda.synchronize()
         except RuntimeError:
             os._exit(1)
+
+
+if device.GREEN_SMS:
+
+    @pytest.fixture(autouse=True)
+    def _green_context() -> Iterator[None]:
+        # A context is current to one thread, so backward passes must stay on this one.
+        with green.current(device.GREEN_SMS), torch.autograd.set_multithreading_enabled(False):
+            yield
 
 
 @pytest.fixture(autouse=True)

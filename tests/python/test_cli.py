@@ -1,12 +1,18 @@
 """`treadle doctor` and `treadle cache`."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import treadle
-from harness import process
+from harness import device, process
+from harness.case import Case
+from harness.check import check
+from treadle import _cli
 
 on_cpu = pytest.mark.devices("cpu")
 on_gpu = pytest.mark.devices("emulator", "cuda")
@@ -86,3 +92,48 @@ def test_cache_lists_and_clears_only_kernels(tmp_path: Path) -> None:
 
     assert process.output(*COMMAND, "cache", "clear", **cache).startswith("Removed 1 kernel ")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@on_gpu
+def test_a_warmed_cache_spares_a_gpu_the_compiler(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    # No other test has this kernel in memory. The program needs no PyTorch, and no driver.
+    program = """
+import numpy, treadle
+q, k = numpy.ones((1, 70, 2, 24), "float16"), numpy.ones((1, 150, 2, 24), "float16")
+out, lse = treadle.attention(q, k, k, softcap=9, return_lse=True)
+assert treadle.last_engine() != "cpu" and not out.any()
+"""
+    gpu = ("--gpu", "sm_" + os.environ.get("TREADLE_EMULATOR_CAPABILITY", "90"), "--sms", "4")
+    if device.NAME == "cuda":
+        found = torch.cuda.get_device_properties()
+        gpu = ("--gpu", f"sm_{found.major}{found.minor}", "--sms", str(found.multi_processor_count))
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
+    command = (*COMMAND, "cache", "warm", *gpu, sys.executable, "-c", program)
+    printed = process.output(*command, TREADLE_CUDA_DRIVER=str(tmp_path / "absent.so"))
+    assert printed.startswith("Added 1 kernel for sm_")
+
+    before = treadle.kernel_counts()
+    check(Case(d=24, dtype=torch.float16, softcap=9))
+    assert treadle.kernel_counts() == (before.compiled, before.loaded_from_disk + 1)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--gpu v100 true", "must be one of a100, "),
+        ("--gpu sm_75 --sms 40 true", "needs sm_80 or later"),
+        ("--gpu sm_89 true", "needs --sms"),
+        ("--gpu L4 --sms 59 true", "must be from 2 to 58"),
+        ("--gpu l4", "name the program"),
+        ("--gpu l4 ./absent", "cannot run ./absent"),
+        ("--gpu l4 -- false", "false ended with status 1"),
+    ],
+)
+def test_warming_fails_with_a_reason(
+    arguments: str, words: str, capsys: pytest.CaptureFixture[str]
+) -> None:
+    assert _cli.main(["cache", "warm", *arguments.split()]) == 1
+    assert words in capsys.readouterr().err

@@ -78,7 +78,8 @@ class pygraph(Float8Attention, Pointwise, Norm, Matmul, Conv, Declined):
     CPU if there is none.
 
     Kernels are always shared between sizes and shapes can always be overridden, so the two flags
-    change nothing. Nor do the hints `sm_count` and `sm_version`.
+    change nothing. Nor does the hint `sm_version`. A positive `sm_count` is the most SMs that
+    plans are made for.
     """
 
     __module__ = "treadle.cudnn"
@@ -103,6 +104,7 @@ class pygraph(Float8Attention, Pointwise, Norm, Matmul, Conv, Declined):
         settings.io_type = _library_type(io_data_type).value
         settings.intermediate_type = _library_type(intermediate_data_type).value
         settings.compute_type = _library_type(compute_data_type).value
+        settings.sm_count = sm_count or 0
         if kernel_cache is not None:
             settings.kernel_record = kernel_cache
         if device_property is not None:

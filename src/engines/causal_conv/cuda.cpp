@@ -124,9 +124,6 @@ class CudaConv : public Executable {
 
 std::optional<std::string> decline(const Problem& problem, Device device) {
   if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
-  if (runtime::device_facts(device.index).capability < 80) {
-    return "it needs compute capability 8.0 or later";
-  }
   for (const auto& [role, operand] : graph::operands_of(problem)) {
     if (operand->type == DataType::kFloat64) {
       return concat(role, " has type float64; it must be float16, bfloat16 or float32");

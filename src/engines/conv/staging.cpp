@@ -54,8 +54,7 @@ Region store_of_sums(const Access& to) {
 
 std::optional<std::string> decline_gpu(Device device) {
   if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
-  if (runtime::device_facts(device.index).capability >= 80) return std::nullopt;
-  return "it needs a GPU of compute capability 8.0 or later";
+  return std::nullopt;
 }
 
 Access Staging::allocate(DataType type, const Dims& dims, const Order& order, int64_t least) {

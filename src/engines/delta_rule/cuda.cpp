@@ -31,10 +31,6 @@ using support::concat;
 template <class Problem>
 std::optional<std::string> decline(const Problem& problem, Device device) {
   if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
-  if (const int capability = runtime::device_facts(device.index).capability; capability < 80) {
-    return concat("the GPU has compute capability ", capability / 10, '.', capability % 10,
-                  "; it needs 8.0 or later");
-  }
   if (std::max(problem.key_size(), problem.value_size()) > recurrent::kLargestHead) {
     return concat("the head sizes are ", problem.key_size(), " and ", problem.value_size(),
                   "; neither may exceed ", recurrent::kLargestHead);

@@ -166,10 +166,7 @@ class CudaRegion final : public Executable {
 
 std::optional<std::string> decline(const Region& /*region*/, Device device) {
   if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
-  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
-  if (facts.capability >= 80) return std::nullopt;
-  return support::concat(facts.name, " has compute capability ", facts.capability / 10, '.',
-                         facts.capability % 10, "; it needs 8.0 or later");
+  return std::nullopt;
 }
 
 std::unique_ptr<Executable> build(const Region& region, Device device, const Knobs& knobs) {

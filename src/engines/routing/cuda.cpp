@@ -321,10 +321,6 @@ class CudaGroupedReduce final : public Launcher<GroupedReduceProblem> {
 template <class Problem>
 std::optional<std::string> decline(const Problem& problem, Device device) {
   if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
-  if (const int capability = runtime::device_facts(device.index).capability; capability < 80) {
-    return concat("the GPU has compute capability ", capability / 10, '.', capability % 10,
-                  "; it needs 8.0 or later");
-  }
   for (const auto& [role, operand] : graph::operands_of(problem)) {
     if (operand->type == DataType::kFloat64) {
       return concat(role, " has type float64; it must be float16, bfloat16 or float32");

@@ -13,8 +13,19 @@ NAME = os.environ.get("TREADLE_TEST_DEVICE") or ("cuda" if torch.cuda.is_availab
 if NAME not in ("cpu", "emulator", "cuda"):
     raise ValueError(f"TREADLE_TEST_DEVICE is {NAME!r}; use cpu, emulator or cuda")
 
-ENGINE = "cpu" if NAME == "cpu" else "sm90"
-DECODE_ENGINE = "cpu" if NAME == "cpu" else "sm90_decode"
+
+def _is_hopper() -> bool:
+    """Tells whether the `sm90` engines accept the device, as it is presented to Treadle."""
+    if int(os.environ.get("TREADLE_TEST_SHARED_KIB") or 227) < 227:
+        return False
+    if NAME == "cuda":
+        return torch.cuda.get_device_capability() == (9, 0)
+    return int(os.environ.get("TREADLE_EMULATOR_CAPABILITY") or 90) == 90
+
+
+GREEN_SMS = 0 if NAME == "cpu" else int(os.environ.get("TREADLE_TEST_GREEN_SMS") or 0)
+ENGINE = "cpu" if NAME == "cpu" else "sm90" if _is_hopper() else "sm80"
+DECODE_ENGINE = "sm90_decode" if ENGINE == "sm90" else ENGINE
 # The emulator's device memory is host memory.
 MEMORY = torch.device("cuda" if NAME == "cuda" else "cpu")
 DTYPES = [torch.bfloat16, torch.float16] + ([torch.float32, torch.float64] if NAME == "cpu" else [])

@@ -130,6 +130,8 @@ struct Settings {
   fe::DataType_t intermediate_type = fe::DataType_t::NOT_SET;
   fe::DataType_t compute_type = fe::DataType_t::NOT_SET;
   DeviceChoice device;
+  /// The most SMs to plan for, if it is positive.
+  int sm_count = 0;
   std::shared_ptr<KernelRecord> kernel_record;
 };
 

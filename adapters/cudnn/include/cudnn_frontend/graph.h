@@ -87,8 +87,9 @@ class Graph : public detail::Operations<Graph> {
   /// Kernels are always shared between sizes, and shapes can always be overridden.
   Graph& set_dynamic_shape_enabled(bool /*on*/) { return *this; }
   Graph& set_override_shape_enabled(bool /*on*/) { return *this; }
-  /// Hints that change no result. Plans are for the whole of the current GPU.
-  Graph& set_sm_count(std::int32_t /*count*/) { return *this; }
+  /// Plans for that many SMs, if it is positive and the current context has more.
+  Graph& set_sm_count(std::int32_t count) { return set(graph_->settings.sm_count, count); }
+  /// A hint that changes nothing. Plans are for the current GPU.
   Graph& set_sm_version(std::int32_t /*version*/) { return *this; }
 
   error_t validate() {
