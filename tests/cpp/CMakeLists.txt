@@ -39,7 +39,9 @@ add_executable(treadle_shipped_kernel_tests shipped.cpp ${shipped_tests})
 target_link_libraries(treadle_shipped_kernel_tests PRIVATE
   treadle_internals GTest::gmock GTest::gtest_main)
 target_compile_definitions(treadle_shipped_kernel_tests PRIVATE
-  TREADLE_VENV="${PROJECT_SOURCE_DIR}/.venv")
+  TREADLE_VENV="${PROJECT_SOURCE_DIR}/.venv"
+  TREADLE_SUPPORT_MATRIX="$<TARGET_FILE:treadle_support_matrix>")
+add_dependencies(treadle_shipped_kernel_tests treadle_support_matrix)
 gtest_discover_tests(treadle_shipped_kernel_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 1800)
 
 # A program of its own, since a process opens one driver.

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "runtime/driver.h"
+#include "runtime/generations.h"
 
 namespace {
 
@@ -76,7 +77,7 @@ int cuDeviceGetAttribute(int* value, cu::DeviceAttribute which, int device) {
   if (which == kCapabilityMinor) *value = capability % 10;
   if (which == kSmCount) *value = 132;
   if (which == kL2Bytes) *value = 50 << 20;
-  if (which == kSharedBytesPerBlockOptIn) *value = (capability == 80 ? 163 : 227) << 10;
+  if (which == kSharedBytesPerBlockOptIn) *value = treadle::runtime::shared_bytes_of(capability);
   return 0;
 }
 
@@ -145,7 +146,12 @@ int nvrtcDestroyProgram(std::string** program) {
   return 0;
 }
 
-int nvrtcCompileProgram() { return meet(setting("FAKE_COMPILATIONS_MEET", 1)) ? 0 : kFailure; }
+int nvrtcCompileProgram(const std::string* program, int /*count*/, const char* const* options) {
+  if (setting("FAKE_PRINT_KERNELS", 0) != 0) {
+    std::printf("%s\n%s%c", std::strchr(options[0], '=') + 1, program->c_str(), '\0');
+  }
+  return meet(setting("FAKE_COMPILATIONS_MEET", 1)) ? 0 : kFailure;
+}
 
 int nvrtcGetProgramLogSize(const std::string* /*program*/, std::size_t* bytes) {
   *bytes = 0;

@@ -1,10 +1,12 @@
 // Writes the table of docs/support.md, or checks that it is current. Every plan is built by the
-// real engines, over a driver and an NVRTC that do nothing.
+// real engines, over a driver and an NVRTC that do nothing. It also lists the kernels of those
+// plans, for tests/cpp/shipped_targets_test.cpp.
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <fstream>
 #include <iostream>
+#include <span>
 #include <sstream>
 #include <string_view>
 #include <utility>
@@ -84,6 +86,22 @@ std::string table() {
   return text;
 }
 
+/// Has the fake NVRTC print the kernels for a GPU, which must be served wherever an A100 is.
+int plan(const char* capability, bool all_types) {
+  use_fake_gpus();
+  setenv("FAKE_CAPABILITY", capability, 1);
+  for (const Row& row : rows()) {
+    for (const DataType type : std::span(row.types).first(all_types ? row.types.size() : 1)) {
+      setenv("FAKE_PRINT_KERNELS", "1", 1);
+      if (!engines_of(row, type, kColumns[0]).empty()) continue;
+      unsetenv("FAKE_PRINT_KERNELS");
+      if (engines_of(row, type, kColumns[1]).empty()) continue;
+      throw Error(row.title + " in " + name_of(type) + " is served on 80, not on " + capability);
+    }
+  }
+  return 0;
+}
+
 int run(bool writes, const char* path) {
   std::ostringstream contents;
   contents << std::ifstream(path).rdbuf();
@@ -107,11 +125,14 @@ int run(bool writes, const char* path) {
 
 int main(int count, char** arguments) {
   const std::string_view mode = count == 3 ? arguments[1] : "";
-  if (mode != "check" && mode != "write") {
-    std::cerr << "usage: treadle_support_matrix check|write docs/support.md\n";
+  const bool plans = mode == "plan" || mode == "plan-all";
+  if (mode != "check" && mode != "write" && !plans) {
+    std::cerr << "usage: treadle_support_matrix check|write docs/support.md\n"
+                 "       treadle_support_matrix plan|plan-all CAPABILITY\n";
     return 2;
   }
   try {
+    if (plans) return treadle::support_matrix::plan(arguments[2], mode == "plan-all");
     return treadle::support_matrix::run(mode == "write", arguments[2]);
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

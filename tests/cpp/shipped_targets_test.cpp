@@ -1,0 +1,75 @@
+// The kernels of the support matrix, as planned for each kind of GPU. They are tuned for Hopper, so
+// a spill passes here.
+#include <gmock/gmock.h>
+
+#include <array>
+#include <cstdio>
+#include <set>
+#include <sstream>
+
+#include "shipped.h"
+
+namespace treadle::shipped {
+namespace {
+
+/// Fails unless such a GPU is served wherever an A100 is, within its shared memory.
+std::vector<runtime::KernelSource> kernels_planned_for(int capability) {
+  const std::string mode = wants_all_kernels() ? "plan-all " : "plan ";
+  FILE* const planner =
+      popen(("'" TREADLE_SUPPORT_MATRIX "' " + mode + std::to_string(capability)).c_str(), "r");
+  std::stringstream printed;
+  std::array<char, 4096> part = {};
+  while (const std::size_t count = std::fread(part.data(), 1, part.size(), planner)) {
+    printed << std::string_view(part.data(), count);
+  }
+  EXPECT_EQ(pclose(planner), 0);
+
+  std::vector<runtime::KernelSource> kernels;
+  for (runtime::KernelSource kernel = {"kernel", "", ""};
+       std::getline(printed, kernel.architecture) && std::getline(printed, kernel.text, '\0');) {
+    kernels.push_back(kernel);
+  }
+  return kernels;
+}
+
+/// Its header, such as "norm/chain.cuh".
+std::string header_of(const runtime::KernelSource& kernel) {
+  const std::size_t start = kernel.text.find('"') + 1;
+  return kernel.text.substr(start, kernel.text.find('"', start) - start);
+}
+
+/// Each takes ten times as long to compile as others of its folder.
+bool is_slow(const std::string& header) {
+  return header == "rowwise/append.cuh" || header == "routing/long_top_k.cuh";
+}
+
+class ShippedTargets : public testing::TestWithParam<int> {};
+
+TEST_P(ShippedTargets, CompileAKernelOfEachFamily) {
+  std::set<std::string> compiled_groups;
+  for (const runtime::KernelSource& kernel : kernels_planned_for(GetParam())) {
+    const std::string header = header_of(kernel);
+    if (is_slow(header) && !wants_more_kernels()) continue;
+    const std::string group = wants_more_kernels() ? header : header.substr(0, header.find('/'));
+    if (!compiled_groups.insert(group).second && !wants_all_kernels()) continue;
+    try {
+      EXPECT_EQ(compiled(kernel).cubin.substr(1, 3), "ELF") << kernel.text;
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << kernel.text << error.what();
+    }
+  }
+  EXPECT_GE(compiled_groups.size(), 10);
+}
+
+/// The other tests of shipped kernels cover Hopper.
+std::vector<int> capabilities() {
+  std::vector<int> all = {80, 89, 100, 103, 120, 121};
+  if (wants_more_kernels()) all.insert(all.end(), {86, 90});
+  return all;
+}
+
+INSTANTIATE_TEST_SUITE_P(, ShippedTargets, testing::ValuesIn(capabilities()),
+                         [](const auto& test) { return "sm_" + std::to_string(test.param); });
+
+}  // namespace
+}  // namespace treadle::shipped
