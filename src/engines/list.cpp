@@ -2,6 +2,7 @@
 
 #include "engines/attention/converted.h"
 #include "engines/attention/cpu.h"
+#include "engines/attention/sm80.h"
 #include "engines/attention/sm90.h"
 #include "engines/attention/sm90_backward.h"
 #include "engines/attention/sm90_decode.h"
@@ -13,9 +14,9 @@
 namespace treadle::engines {
 
 std::span<const AttentionEngine* const> attention_engines() {
-  static constexpr std::array kEngines = {&kSm90Decode,          &kSm90Attention,
-                                          &kSm90Float8Attention, &kSm90WideAttention,
-                                          &kCpuAttention,        &kConvertedAttention};
+  static constexpr std::array kEngines = {
+      &kSm90Decode,    &kSm90Attention, &kSm90Float8Attention, &kSm90WideAttention,
+      &kSm80Attention, &kCpuAttention,  &kConvertedAttention};
   return kEngines;
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engines/attention/conversion.h"
+#include "engines/attention/sm80_config.h"
 #include "engines/attention/sm90_backward_config.h"
 #include "engines/attention/sm90_config.h"
 #include "runtime/library.h"
@@ -30,7 +31,7 @@ struct Kernel {
 
 /// Everything but the head sizes that enters the choice of a kernel.
 struct Variant {
-  std::string_view name;
+  std::string_view name = {};
   DataType type = DataType::kBFloat16;
   std::optional<std::int64_t> window = {};
   std::optional<DataType> bias = {};
@@ -217,6 +218,52 @@ TEST_P(ShippedKernels, CompileWithoutFaults) {
 
 INSTANTIATE_TEST_SUITE_P(Sm90, ShippedKernels, testing::ValuesIn(variants()),
                          testing::PrintToStringParamName());
+
+const runtime::DeviceFacts kPortableGpus[] = {
+    {"A100", 80, 108, 163 << 10}, {"L40S", 89, 142, 99 << 10}, {"H100", 90, 132, 227 << 10}};
+
+/// With `queries` of 1 it is the kernel that decodes. A `cache` type comes in pages.
+void check_sm80_forward(const runtime::DeviceFacts& gpu, const Variant& variant, int qk_size,
+                        int v_size, std::optional<DataType> cache = {}, int queries = 4096) {
+  graph::AttentionProblem problem = problem_of(variant, qk_size, v_size).forward;
+  problem.q.dims[2] = queries;
+  if (cache) {
+    problem.k.type = *cache;
+    problem.k.page_table = problem.kv_lengths.emplace();
+  }
+  Knobs none;
+  const runtime::KernelRequest kernel =
+      queries == 1 && sm80::suits_decode_kernel(problem)
+          ? decode_kernels(choose_decode_layout(problem, gpu.sm_count, none, &gpu))[0]
+          : sm80::forward_kernel(problem, sm80::choose_forward(problem, gpu).value(), gpu);
+  EXPECT_LE(kernel.shared_bytes, gpu.shared_bytes_per_block);
+  expect_no_faults(gpu.name + kernel.source.text, kernel.source);
+}
+
+TEST(ShippedSm80Forward, CompilesWithoutFaults) {
+  check_sm80_forward(kPortableGpus[0], {}, 128, 128);
+  if (!shipped::wants_more_kernels()) return;
+  for (const runtime::DeviceFacts& gpu : kPortableGpus) {
+    for (const Variant& variant : variants()) {
+      // Only a backward pass has these.
+      if (variant.rounding == DataType::kFloat8E4M3 || variant.name == "BiasGradient") continue;
+      for (const int size : {64, 128, 256}) {
+        if (wants_all_kernels() || size == variant.size)
+          check_sm80_forward(gpu, variant, size, size);
+      }
+    }
+    for (const int size : {64, 96, 256, 512}) check_sm80_forward(gpu, {}, size, size);
+    check_sm80_forward(gpu, {}, 192, 128);
+    for (const int size : {64, 128, 256})
+      check_sm80_forward(gpu, {.type = DataType::kFloat32}, size, size);
+    for (const int queries : {1, 4096}) {
+      for (const DataType cache : {DataType::kBFloat16, DataType::kFloat8E4M3}) {
+        check_sm80_forward(gpu, {}, 128, 128, cache, queries);
+        check_sm80_forward(gpu, {}, 576, 512, cache, queries);
+      }
+    }
+  }
+}
 
 TEST(ShippedHelperKernels, CompileWithoutFaults) {
   std::vector<runtime::KernelRequest> requests = {forward_table_kernel()};

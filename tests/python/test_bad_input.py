@@ -155,7 +155,7 @@ def test_an_engine_of_another_device_is_refused() -> None:
 @pytest.mark.devices("cuda", "emulator")
 @pytest.mark.parametrize(
     ("case", "shown"),
-    [(Case(dtype=torch.float32), "float32"), (Case(d=584), "584"), (Case(dv=20), "20")],
+    [(Case(dtype=torch.float64), "float64"), (Case(d=584), "584"), (Case(dv=20), "20")],
     ids=["type", "wide head", "odd head"],
 )
 def test_what_the_gpu_does_not_serve_does_not_fall_back(case: Case, shown: str) -> None:

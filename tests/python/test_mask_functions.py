@@ -341,11 +341,14 @@ def test_bad_input(call: Callable[[], object], message: str) -> None:
 def test_kernels_without_plans_decline_them() -> None:
     for case, engine in (
         (replace(BASE, sq=2), "sm90_decode"),
-        (replace(BASE, d=512), None),
+        (replace(BASE, d=512), "sm90_wide"),
         (as_float8(BASE), "sm90_fp8"),
     ):
         arguments = case.arguments() | {"engine": engine}
         with pytest.raises(UnsupportedError, match="there is a mask plan"):
             hstu.call(treadle.attention, arguments | {"mask": interval_mask(case).plan})
     with pytest.raises(UnsupportedError, match="only a softmax"):
-        hstu.call(treadle.hstu_attention, hstu.hstu_arguments(replace(BASE, d=512)))
+        hstu.call(
+            treadle.hstu_attention,
+            hstu.hstu_arguments(replace(BASE, d=512)) | {"engine": "sm90_wide"},
+        )

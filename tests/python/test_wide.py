@@ -277,7 +277,7 @@ def test_new_lengths_compile_nothing() -> None:
 )
 def test_what_is_too_wide_is_refused(case: Case, reason: str) -> None:
     with pytest.raises(treadle.UnsupportedError, match=reason):
-        run(case.arguments())
+        run(case.arguments() | {"engine": "sm90_wide"})
 
 
 @pytest.mark.devices("cpu", "cuda")

@@ -26,7 +26,8 @@ bool rounds(const AttentionBackwardProblem& problem) {
 template <class Problem>
 const Engine<Problem>* inner_engine(const Problem& problem, Device device, std::string& reasons) {
   for (const Engine<Problem>* engine : engines_for(problem)) {
-    const bool can_round = engine->name == "sm90" || engine->name == "cpu";
+    const bool can_round =
+        engine->name == "sm90" || engine->name == "sm80" || engine->name == "cpu";
     if (engine->name == kConvertedAttention.name || (rounds(problem) && !can_round)) continue;
     const auto reason = engine->decline(problem, device);
     if (!reason) return engine;

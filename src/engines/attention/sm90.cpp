@@ -172,40 +172,6 @@ class Sm90Forward final : public Executable {
   runtime::LaunchShape shape_;
 };
 
-// A batch whose long sequences go to one kernel, and whose short ones to the other.
-class PrefillAndDecode final : public Executable {
- public:
-  PrefillAndDecode(std::unique_ptr<Executable> prefill, std::unique_ptr<Executable> decode)
-      : prefill_(std::move(prefill)), decode_(std::move(decode)) {}
-
-  [[nodiscard]] std::size_t workspace_bytes() const override {
-    return prefill_->workspace_bytes() + decode_->workspace_bytes();
-  }
-  [[nodiscard]] int alignment(const graph::Operand& operand) const override {
-    return prefill_->alignment(operand);
-  }
-  void run(const Execution& execution) const override {
-    prefill_->run(execution);
-    Execution rest = execution;
-    rest.workspace = static_cast<char*>(execution.workspace) + prefill_->workspace_bytes();
-    decode_->run(rest);
-  }
-
- private:
-  std::unique_ptr<Executable> prefill_, decode_;
-};
-
-// Whether the batch may be a serving engine's. Training is spared the two launches.
-bool may_hold_decodes(const AttentionProblem& problem) {
-  if (problem.mask) return false;
-  if (problem.batch_invariant) return true;
-  if (problem.weight_rounding) return false;
-  const bool cached = sm90::has_cache_options(problem) || (problem.q.ragged && !problem.k.ragged);
-  return cached && (problem.q_lengths || problem.q.ragged) && problem.batch() > 1 &&
-         problem.q_extent() > sm90::most_decode_tokens(problem) &&
-         !sm90::decline_decode_count(problem);
-}
-
 std::optional<std::string> decline(const AttentionProblem& problem, Device device) {
   if (auto reason = sm90::decline(problem, device)) return reason;
   return problem.batch_invariant ? sm90::decline_decode_count(problem) : std::nullopt;
@@ -218,13 +184,12 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
   const Schedule schedule =
       choose_schedule(problem, config, runtime::device_facts(device.index).sm_count, unused);
   std::unique_ptr<Executable> decode;
-  if (may_hold_decodes(problem)) decode = sm90::build_decode(problem, device.index, unused);
+  if (sm90::may_hold_decodes(problem)) decode = sm90::build_decode(problem, device.index, unused);
   refuse_unknown_knobs(unused, "sm90");
   const int least_tokens = decode ? sm90::most_decode_tokens(problem) + 1 : 0;
-  auto prefill =
-      std::make_unique<Sm90Forward>(problem, config, schedule, least_tokens, device.index);
-  if (!decode) return prefill;
-  return std::make_unique<PrefillAndDecode>(std::move(prefill), std::move(decode));
+  return sm90::beside_decode(
+      std::make_unique<Sm90Forward>(problem, config, schedule, least_tokens, device.index),
+      std::move(decode));
 }
 
 }  // namespace

@@ -225,7 +225,8 @@ attention::ScoreParameters score_parameters(const AttentionProblem& problem,
 
 attention::BatchLayout aligned_layout(const AttentionProblem& problem, const Execution& execution) {
   attention::BatchLayout layout = batch_layout(problem, execution);
-  for (auto* rows : {&layout.q, &layout.k, &layout.v, &layout.output}) rows->low_bits = 7;
+  for (auto* rows : {&layout.q, &layout.k, &layout.v, &layout.output})
+    rows->low_bits = size_of(problem.q.type) == 4 ? 3 : 7;
   if (size_of(problem.q.type) == 1) layout.q.low_bits = 15;
   if (size_of(problem.k.type) == 1) layout.k.low_bits = layout.v.low_bits = 15;
   return layout;

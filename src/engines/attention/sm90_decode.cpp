@@ -64,18 +64,32 @@ class Sm90Decode final : public Executable {
   std::optional<RowWindowMap> k_map_, v_map_;
 };
 
+// A batch whose long sequences go to one kernel, and whose short ones to the other.
+class PrefillAndDecode final : public Executable {
+ public:
+  PrefillAndDecode(std::unique_ptr<Executable> prefill, std::unique_ptr<Executable> decode)
+      : prefill_(std::move(prefill)), decode_(std::move(decode)) {}
+
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    return prefill_->workspace_bytes() + decode_->workspace_bytes();
+  }
+  [[nodiscard]] int alignment(const graph::Operand& operand) const override {
+    return prefill_->alignment(operand);
+  }
+  void run(const Execution& execution) const override {
+    prefill_->run(execution);
+    Execution rest = execution;
+    rest.workspace = static_cast<char*>(execution.workspace) + prefill_->workspace_bytes();
+    decode_->run(rest);
+  }
+
+ private:
+  std::unique_ptr<Executable> prefill_, decode_;
+};
+
 std::optional<std::string> decline(const AttentionProblem& problem, Device device) {
   if (auto reason = sm90::decline(problem, device)) return reason;
-  if (problem.mask) return sm90::decline_policies(problem);
-  if (const int most = sm90::most_decode_tokens(problem); problem.q_extent() > most) {
-    return support::concat("q has ", problem.q_extent(), " rows a sequence; it takes up to ", most);
-  }
-  // Training on short sequences then compiles no second kernel.
-  if (problem.kv_extent() <= problem.q_extent() && !sm90::has_cache_options(problem) &&
-      !problem.batch_invariant) {
-    return "there are no more keys than queries; it is for a KV cache";
-  }
-  return sm90::decline_decode_count(problem);
+  return sm90::decline_as_decode(problem);
 }
 
 std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device,
@@ -89,13 +103,11 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
 }  // namespace
 
 sm90::KeySplit::KeySplit(const AttentionProblem& problem, const DecodeLayout& layout,
-                         const attention::DecodeShares& shares) {
+                         const attention::DecodeShares& shares)
+    : parameters_(head_parameters(problem)) {
   DecodeParameters& p = parameters_;
   p.shares = shares;
-  p.band = band_of(problem);
   p.teams = layout.teams;
-  p.heads_per_k = tile::Divisor::of(static_cast<int>(problem.heads() / problem.k.dims[1]));
-  p.heads_per_v = tile::Divisor::of(static_cast<int>(problem.heads() / problem.v.dims[1]));
   const std::int64_t tokens = std::min<std::int64_t>(shares.most_tokens, problem.q_extent());
   p.slot_rows = static_cast<int>(
       std::min<std::int64_t>(tokens * shares.group.value, layout.config.tile_rows()));
@@ -105,7 +117,7 @@ sm90::KeySplit::KeySplit(const AttentionProblem& problem, const DecodeLayout& la
   const unsigned workers = tile::ceil_div(shares.cuts.value, shares.run);
   shape_ = {.blocks = idle ? 0 : workers * shares.lanes.value,
             .threads = 32U * layout.config.team_warps * layout.teams,
-            .overlaps_previous = true};
+            .overlaps_previous = layout.portable == nullptr || layout.portable->capability >= 90};
   std::int64_t slots = 0;
   if (!layout.config.fixed_parts) {
     if (problem.kv_extent() > 1 << shares.granule_shift) slots = std::int64_t{2} * shape_.blocks;
@@ -121,7 +133,20 @@ sm90::KeySplit::KeySplit(const AttentionProblem& problem, const DecodeLayout& la
 
 DecodeParameters sm90::KeySplit::parameters(const AttentionProblem& problem,
                                             const Execution& execution) const {
-  DecodeParameters p = parameters_;
+  return with_tensors(parameters_, problem, execution);
+}
+
+DecodeParameters sm90::head_parameters(const AttentionProblem& problem) {
+  DecodeParameters p = {};
+  p.band = band_of(problem);
+  p.heads_per_k = tile::Divisor::of(static_cast<int>(problem.heads() / problem.k.dims[1]));
+  p.heads_per_v = tile::Divisor::of(static_cast<int>(problem.heads() / problem.v.dims[1]));
+  return p;
+}
+
+DecodeParameters sm90::with_tensors(const DecodeParameters& fixed, const AttentionProblem& problem,
+                                    const Execution& execution) {
+  DecodeParameters p = fixed;
   p.layout = aligned_layout(problem, execution);
   p.q_data = execution.addresses[problem.q.id];
   if (problem.kv_extent() > 0) {
@@ -146,10 +171,38 @@ std::optional<std::string> sm90::decline_decode_count(const AttentionProblem& pr
                          " heads in all are too many; split the batch so there are under 2^26");
 }
 
+std::optional<std::string> sm90::decline_as_decode(const AttentionProblem& problem) {
+  if (problem.mask) return decline_policies(problem);
+  if (const int most = most_decode_tokens(problem); problem.q_extent() > most) {
+    return support::concat("q has ", problem.q_extent(), " rows a sequence; it takes up to ", most);
+  }
+  // Training on short sequences then compiles no second kernel.
+  if (problem.kv_extent() <= problem.q_extent() && !has_cache_options(problem) &&
+      !problem.batch_invariant) {
+    return "there are no more keys than queries; it is for a KV cache";
+  }
+  return decline_decode_count(problem);
+}
+
+bool sm90::may_hold_decodes(const AttentionProblem& problem) {
+  if (problem.mask) return false;
+  if (problem.batch_invariant) return true;
+  if (problem.weight_rounding) return false;
+  const bool cached = has_cache_options(problem) || (problem.q.ragged && !problem.k.ragged);
+  return cached && (problem.q_lengths || problem.q.ragged) && problem.batch() > 1 &&
+         problem.q_extent() > most_decode_tokens(problem) && !decline_decode_count(problem);
+}
+
+std::unique_ptr<Executable> sm90::beside_decode(std::unique_ptr<Executable> prefill,
+                                                std::unique_ptr<Executable> decode) {
+  if (!decode) return prefill;
+  return std::make_unique<PrefillAndDecode>(std::move(prefill), std::move(decode));
+}
+
 std::unique_ptr<Executable> sm90::build_decode(const AttentionProblem& problem, int device,
-                                               Knobs& knobs) {
+                                               Knobs& knobs, const runtime::DeviceFacts* portable) {
   const int sm_count = runtime::device_facts(device).sm_count;
-  const DecodeLayout layout = choose_decode_layout(problem, sm_count, knobs);
+  const DecodeLayout layout = choose_decode_layout(problem, sm_count, knobs, portable);
   return std::make_unique<Sm90Decode>(
       problem, layout, choose_decode_shares(problem, layout, sm_count, knobs), device);
 }

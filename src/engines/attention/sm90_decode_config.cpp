@@ -27,10 +27,15 @@ int team_warps(const AttentionProblem& problem) {
       std::clamp<std::int64_t>(tile::ceil_div<std::int64_t>(rows, 16), 1, kMostTeamWarps))));
 }
 
+int most_shared_bytes(const DecodeLayout& layout) {
+  return layout.portable != nullptr ? layout.portable->shared_bytes_per_block : kSharedBytes;
+}
+
 // Of an SM, with room for the merge kernel's blocks.
 bool fits(const DecodeLayout& layout) {
   const int block = layout.config.shared_bytes(layout.teams) + attention::kMergeSharedBytes;
-  return layout.blocks_per_sm * (block + 2 * kReservedBytes) <= kSharedBytes + kReservedBytes;
+  return layout.blocks_per_sm * (block + 2 * kReservedBytes) <=
+         most_shared_bytes(layout) + kReservedBytes;
 }
 
 // Rows that are not whole lines share one with the next head's.
@@ -75,6 +80,20 @@ void choose_teams(DecodeLayout& layout, const AttentionProblem& problem, int sm_
   if (config.loader == attention::Loader::kPages && config.reads_once && config.team_warps == 1) {
     changer_of(layout, fits)([](DecodeLayout& deeper) { deeper.config.stages = 3; });
   }
+}
+
+// These two are for GPUs with less shared memory than Hopper.
+void narrow_team(DecodeLayout& layout) {
+  layout.teams = layout.blocks_per_sm = 1;
+  layout.config.stages = 2;
+  layout.config.key_block = 32;
+  while (!fits(layout) && layout.config.team_warps > 1) layout.config.team_warps /= 2;
+}
+
+void shed_teams(DecodeLayout& layout) {
+  while (!fits(layout) && layout.teams > 1) --layout.teams;
+  while (!fits(layout) && layout.blocks_per_sm > 1) --layout.blocks_per_sm;
+  if (!fits(layout)) layout.config.key_block = tile::lesser(layout.config.key_block, 32);
 }
 
 // The most blocks that divide the units evenly and leave few of `blocks` unused.
@@ -132,14 +151,19 @@ DecodeConfig decode_features(const AttentionProblem& problem) {
   return config;
 }
 
-DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count, Knobs& knobs) {
+DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count, Knobs& knobs,
+                                  const runtime::DeviceFacts* portable) {
   DecodeLayout layout = {};
+  layout.portable = portable;
   layout.group = sharing_heads(problem);
   DecodeConfig& config = layout.config = decode_features(problem);
+  if (portable != nullptr) config.loader = attention::Loader::kRows;
   config.team_warps = team_warps(problem);
+  narrow_team(layout);
   take_knob(knobs, "team_warps", config.team_warps, 1, kMostTeamWarps);
   config.reads_once = reads_once(problem, config);
   choose_teams(layout, problem, sm_count);
+  shed_teams(layout);
 
   take_knob(knobs, "decode_block", config.key_block, 16, 128, 16);
   take_knob(knobs, "decode_stages", config.stages, 2, 8);
@@ -155,7 +179,7 @@ DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count,
     support::refuse(
         "the knobs do not fit: team_warps and decode_block must be powers of two that give a warp "
         "4 to 32 keys, and an SM holds 32 warps and ",
-        kSharedBytes, " bytes of stages");
+        most_shared_bytes(layout), " bytes of stages");
   }
   return layout;
 }
@@ -241,11 +265,15 @@ std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
                       .launch_bounds = bounds,
                       .body = name + "<kConfig>(parameters);"};
   };
+  const auto source = [&](const KernelText& kernel) {
+    return layout.portable != nullptr ? portable_source(kernel, layout.portable->capability)
+                                      : sm90_source(kernel);
+  };
   // The merge kernel has few registers, so that it fits beside the other.
-  return {{{sm90_source(function.added_to(
+  return {{{source(function.added_to(
                 text("decode", "attention/decode.cuh", "32 * kConfig.warps_per_sm, 1"))),
             config.shared_bytes(layout.teams)},
-           {sm90_source(text("merge_decoded", "attention/decode_merge.cuh", "1024, 1")),
+           {source(text("merge_decoded", "attention/decode_merge.cuh", "1024, 1")),
             attention::kMergeSharedBytes}}};
 }
 

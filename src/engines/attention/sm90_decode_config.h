@@ -6,6 +6,7 @@
 #include "attention/decode_parameters.h"
 #include "engines/attention/sm90_score_function.h"
 #include "graph/attention.h"
+#include "runtime/device.h"
 #include "runtime/kernel.h"
 #include "treadle/plan.h"
 
@@ -18,6 +19,8 @@ struct DecodeLayout {
   int blocks_per_sm;
   /// Query heads in a unit. They read the same K and the same V.
   int group;
+  /// For the sm80 engine: the GPU to build for. Rows are then copied by cp.async.
+  const runtime::DeviceFacts* portable = nullptr;
 };
 
 /// The most queries that a sequence may have for the decode kernel to take it.
@@ -31,7 +34,7 @@ attention::DecodeConfig decode_features(const graph::AttentionProblem& problem);
 
 /// Takes the knobs that it knows.
 DecodeLayout choose_decode_layout(const graph::AttentionProblem& problem, int sm_count,
-                                  Knobs& knobs);
+                                  Knobs& knobs, const runtime::DeviceFacts* portable = nullptr);
 
 attention::DecodeShares choose_decode_shares(const graph::AttentionProblem& problem,
                                              const DecodeLayout& layout, int sm_count,

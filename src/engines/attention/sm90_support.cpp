@@ -71,6 +71,10 @@ std::optional<std::string> decline_but_for_type(const graph::AttentionProblem& p
   if (widest > 256 || size_of(problem.q.type) == 1) {
     if (auto reason = decline_policies(problem)) return reason;
   }
+  return decline_operands(problem, widest);
+}
+
+std::optional<std::string> decline_operands(const graph::AttentionProblem& problem, int widest) {
   if (auto reason = decline_layout("q", problem.q, widest)) return reason;
   if (problem.qv) {
     if (widest <= 256) return "qv is given; it is for the engine sm90_wide";

@@ -19,6 +19,8 @@ std::optional<std::string> decline(const graph::AttentionProblem& problem, Devic
 
 /// The same without the checks of the device and of Q's type.
 std::optional<std::string> decline_but_for_type(const graph::AttentionProblem& problem, int widest);
+/// The part of that which the sm80 engines share: layouts, counts and scales.
+std::optional<std::string> decline_operands(const graph::AttentionProblem& problem, int widest);
 
 std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
                                             Device device, int widest);

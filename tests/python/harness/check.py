@@ -23,10 +23,14 @@ def attention(**arguments: Any) -> Any:
 
 def forward_engine(arguments: Arguments) -> str:
     """Returns the engine that the planner owes a forward call."""
-    if device.NAME == "cpu" or arguments.get("engine") is not None:
+    if device.ENGINE != "sm90" or arguments.get("engine") is not None:
         return arguments.get("engine") or device.ENGINE
+    if arguments["q"].dtype == torch.float32:
+        return "sm80"
     if max(arguments[x].shape[-1] for x in "qv") > 256 or arguments.get("qv") is not None:
-        return "sm90_wide"
+        return (
+            "sm90_wide" if arguments.get("mask") is None and "divisor" not in arguments else "sm80"
+        )
     if arguments.get("mask") is not None:
         return device.ENGINE
     sq, skv = extent(arguments, "q"), min(extent(arguments, name) for name in "kv")
@@ -92,7 +96,7 @@ def describe_mismatch(name: str, actual: Tensor, wanted: Tensor, bound: Tensor) 
 
 def tanh_error(dtype: torch.dtype) -> float:
     """The GPU caps bfloat16 scores with the tanh.approx instruction."""
-    return 2.0**-11 if device.ENGINE == "sm90" and dtype == torch.bfloat16 else 0
+    return 2.0**-11 if device.NAME != "cpu" and dtype == torch.bfloat16 else 0
 
 
 def assert_matches(

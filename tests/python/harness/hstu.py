@@ -25,7 +25,7 @@ from harness.reference import (
 )
 
 # The relative error of tanh.approx.
-TANH_ERROR = 2.0**-11 if device.ENGINE == "sm90" else 0
+TANH_ERROR = 2.0**-11 if device.NAME != "cpu" else 0
 
 
 def hstu_arguments(case: Case, divisor: float = 37.0) -> Arguments:
