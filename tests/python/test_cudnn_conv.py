@@ -92,6 +92,16 @@ def test_what_is_unset_is_named(keywords: dict[str, list[int]], message: str) ->
         session.graph.validate()
 
 
+@pytest.mark.devices("cpu")
+def test_the_wrapper_takes_any_dlpack_array() -> None:
+    x, weight = (torch.tensor([[row]]).numpy() for row in ([1.0, 2.0, 4.0], [1.0, 10.0]))
+    on_cpu = cudnn.create_device_properties(-1)
+    with cudnn.Graph(io_data_type=FLOAT, compute_data_type=FLOAT, device_property=on_cpu) as graph:
+        y = graph.conv_fprop(x, weight, [0], [1], [1]).set_output(True)
+    graph.set_io_tuples([x, weight], [y])
+    assert graph(x, weight).tolist() == [[[21, 42]]]
+
+
 @not_emulated
 def test_a_gradient_of_integers_is_declined() -> None:
     session = Session()

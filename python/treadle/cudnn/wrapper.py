@@ -9,7 +9,7 @@ from treadle._errors import Error, InvalidArgumentError
 from treadle.cudnn._enums import heur_mode
 from treadle.cudnn._handle import Handle, create_handle, set_stream
 from treadle.cudnn._pygraph import pygraph
-from treadle.cudnn._tensor import is_torch_tensor, tensor
+from treadle.cudnn._tensor import tensor
 from treadle.cudnn.datatypes import _cudnn_to_torch_data_type
 
 # The rest of what `pygraph` itself defines is its lifecycle, which a Graph runs for the caller.
@@ -107,7 +107,7 @@ class Graph:
     def _argument(self, name: str, value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(self._argument(f"{name}::{i}", x) for i, x in enumerate(value))
-        if is_torch_tensor(value):
+        if hasattr(value, "__dlpack__"):
             if id(value) not in self._stand_ins:
                 self._stand_ins[id(value)] = (value, self._graph.tensor_like(value, name))
             value = self._stand_ins[id(value)][1]
