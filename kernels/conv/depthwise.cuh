@@ -3,8 +3,9 @@
 // meet in L1. The window's geometry is compiled in, so every product has its registers.
 #pragma once
 
-#include "conv/parameters.h"
+#include "conv/depthwise_order.h"
 #include "pointwise/unit.cuh"
+#include "tile/ptx/copy.cuh"
 
 namespace treadle::conv {
 
@@ -33,6 +34,8 @@ struct Reach {
 template <class Stored, int kWidth>
 class Neighbourhood {
  public:
+  using Pack = pointwise::Pack<Stored, kWidth>;
+
   __forceinline__ Neighbourhood(const Planes& planes, i32 image, i32 row, i32 column, i32 channel)
       : planes_(planes),
         row_(row),
@@ -41,18 +44,30 @@ class Neighbourhood {
                 row * planes.row_bytes + column * planes.column_bytes + channel * sizeof(Stored)) {}
 
   /// Zeros outside the image.
-  __forceinline__ void read(i32 down, i32 across, float (&values)[kWidth]) const {
-    const char* const address = origin_ + down * planes_.row_bytes + across * planes_.column_bytes;
+  [[nodiscard]] __forceinline__ Pack read(i32 down, i32 across) const {
+    const char* const from = address(down, across);
     Pack pack = {};
     if (is_below(row_ + down, planes_.rows) && is_below(column_ + across, planes_.columns)) {
-      pack = *reinterpret_cast<const Pack*>(address);
+      pack = *reinterpret_cast<const Pack*>(from);
     }
+    return pack;
+  }
+
+  /// Brings a rectangle into L2. The threads that have 64 bytes of a pixel share the work.
+  template <int kRows, int kColumns>
+  __forceinline__ void prefetch(tile::u32 channel) const {
+    constexpr int kSharers = 64 / sizeof(Pack);
 #pragma unroll
-    for (int k = 0; k < kWidth; ++k) values[k] = pack.value(k);
+    for (int first = 0; first < kRows * kColumns; first += kSharers) {
+      const tile::u32 own = first + channel / kWidth % kSharers;
+      if (own < kRows * kColumns) tile::prefetch(address(own / kColumns, own % kColumns));
+    }
   }
 
  private:
-  using Pack = pointwise::Pack<Stored, kWidth>;
+  [[nodiscard]] __forceinline__ const char* address(i32 down, i32 across) const {
+    return origin_ + down * planes_.row_bytes + across * planes_.column_bytes;
+  }
 
   static __forceinline__ bool is_below(tile::u32 place, tile::u32 size) { return place < size; }
 
@@ -71,10 +86,13 @@ struct Patch {
   /// Of the first window.
   i32 image, row, column, channel;
 
-  static __forceinline__ Patch at(const DepthwiseParameters& p, i32 number, i32 unit) {
-    const i32 line = p.patches_across.divide(number);
+  /// A line is a row of patches.
+  static __forceinline__ Patch at(const DepthwiseParameters& p, i32 line, i32 across, i32 unit) {
     return {p.patches_down.divide(line), p.patches_down.remainder(line) * kDown.size,
-            p.patches_across.remainder(number) * kAcross.size, unit * kWidth};
+            across * kAcross.size, unit * kWidth};
+  }
+  static __forceinline__ Patch at(const DepthwiseParameters& p, i32 number, i32 unit) {
+    return at(p, p.patches_across.divide(number), p.patches_across.remainder(number), unit);
   }
 
   /// As a patch of its own. The steps must have no divisor.
@@ -88,21 +106,42 @@ struct Patch {
     return (i == 0 || row + i < p.rows) && (j == 0 || column + j < p.columns);
   }
 
+  /// Around the first window's origin.
+  template <class Stored>
+  [[nodiscard]] __forceinline__ auto pixels_of(const Planes& source) const {
+    return Neighbourhood<Stored, kWidth>(
+        source, image, row * kDown.steps.window / kDown.steps.divisor,
+        column * kAcross.steps.window / kAcross.steps.divisor, channel);
+  }
+
+  template <class Gradient>
+  [[nodiscard]] __forceinline__ auto windows_of(const Planes& gradient) const {
+    return Neighbourhood<Gradient, kWidth>(gradient, image, row, column, channel);
+  }
+
+  /// Of the pixels, those that this patch adds to the ones before it.
+  template <class Stored>
+  __forceinline__ void prefetch(const Planes& source) const {
+    pixels_of<Stored>(source)
+        .template prefetch<kDown.size * kDown.steps.window / kDown.steps.divisor,
+                           kAcross.size * kAcross.steps.window / kAcross.steps.divisor>(channel);
+  }
+
   /// Calls `use(i, j, tap, values)` for each tap of each window (i, j).
   template <class Stored, class Use>
   __forceinline__ void for_each_tap(const Planes& source, const Use& use) const {
     // NVRTC 13.0 leaves these empty if they are static.
     constexpr Reach<kDown> kRows;
     constexpr Reach<kAcross> kColumns;
-    const i32 top = row * kDown.steps.window / kDown.steps.divisor;
-    const i32 left = column * kAcross.steps.window / kAcross.steps.divisor;
-    const Neighbourhood<Stored, kWidth> pixels(source, image, top, left, channel);
+    const auto pixels = pixels_of<Stored>(source);
 #pragma unroll
     for (int y = 0; y < kRows.count; ++y) {
       float values[kColumns.count][kWidth];
 #pragma unroll
       for (int x = 0; x < kColumns.count; ++x) {
-        pixels.read(kRows.pixels[y], kColumns.pixels[x], values[x]);
+        const auto pack = pixels.read(kRows.pixels[y], kColumns.pixels[x]);
+#pragma unroll
+        for (int k = 0; k < kWidth; ++k) values[x][k] = pack.value(k);
       }
 #pragma unroll
       for (int down = 0; down < kDown.size * kDown.taps; ++down) {
@@ -121,15 +160,23 @@ struct Patch {
 
 /// The forward pass and the data gradient.
 template <DepthwiseConfig kConfig, class Stored, class Program>
-__forceinline__ void convolve(const DepthwiseParameters& p) {
+__forceinline__ void convolve(const OrderedParameters& p) {
   using Own = Patch<kConfig>;
   constexpr int kWidth = kConfig.width;
   constexpr int kTaps = kConfig.down.taps * kConfig.across.taps;
   const i32 thread = tile::block_index() * kThreads + tile::thread_index();
+  const i32 run = p.run.divide(thread);
+  const i32 strip = p.patches_across.divide(run);
+  const i32 line = p.runs.divide(strip);
+  const i32 across = p.patches_across.remainder(run);
+  const i32 own_unit = p.runs.remainder(strip) * p.run.value + p.run.remainder(thread);
+  if (line < p.prefetching_lines) {
+    Own::at(p, line + p.lead, across, own_unit).template prefetch<Stored>(p.source);
+  }
   tile::wait_for_previous_grid();
   tile::allow_next_grid();
   if (p.units.divide(thread) >= p.patches) return;
-  const Own patch = Own::at(p, p.units.divide(thread), p.units.remainder(thread));
+  const Own patch = Own::at(p, line, across, own_unit);
   typename Own::Filter filter[kTaps];
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
@@ -160,25 +207,24 @@ __forceinline__ void convolve(const DepthwiseParameters& p) {
 template <class Stored, class Gradient, DepthwiseConfig kConfig>
 __forceinline__ void add_terms(const DepthwiseParameters& p, const Patch<kConfig>& patch,
                                float (*sums)[kConfig.width]) {
-  const Neighbourhood<Gradient, kConfig.width> windows(p.gradient, patch.image, patch.row,
-                                                       patch.column, patch.channel);
-  typename Patch<kConfig>::Windows gradient;
+  const auto windows = patch.template windows_of<Gradient>(p.gradient);
+  pointwise::Pack<Gradient, kConfig.width> gradient[kConfig.down.size][kConfig.across.size];
 #pragma unroll
   for (int i = 0; i < kConfig.down.size; ++i) {
 #pragma unroll
-    for (int j = 0; j < kConfig.across.size; ++j) windows.read(i, j, gradient[i][j]);
+    for (int j = 0; j < kConfig.across.size; ++j) gradient[i][j] = windows.read(i, j);
   }
   patch.template for_each_tap<Stored>(p.source, [&](int i, int j, int tap, const float* values) {
 #pragma unroll
     for (int k = 0; k < kConfig.width; ++k) {
-      sums[tap][k] = tile::multiply_add(values[k], gradient[i][j][k], sums[tap][k]);
+      sums[tap][k] = tile::multiply_add(values[k], gradient[i][j].value(k), sums[tap][k]);
     }
   });
 }
 
 /// Each slot leaves its own sums, which a later kernel adds in a fixed order.
 template <DepthwiseConfig kConfig, class Stored, class Gradient>
-__forceinline__ void sum_filter_gradient(const DepthwiseParameters& p) {
+__forceinline__ void sum_filter_gradient(const OrderedParameters& p) {
   using Own = Patch<kConfig>;
   constexpr int kWidth = kConfig.width;
   constexpr int kTaps = kConfig.down.taps * kConfig.across.taps;
@@ -191,6 +237,12 @@ __forceinline__ void sum_filter_gradient(const DepthwiseParameters& p) {
   float sums[kTaps][kWidth] = {};
 #pragma unroll 1
   for (i32 number = slot; number < p.patches; number += p.slots) {
+    if (p.lead > 0 && number < p.patches - p.slots) {
+      const Own next = Own::at(p, number + p.slots, unit);
+      next.template prefetch<Stored>(p.source);
+      next.template windows_of<Gradient>(p.gradient)
+          .template prefetch<kConfig.down.size, kConfig.across.size>(next.channel);
+    }
     add_terms<Stored, Gradient>(p, Own::at(p, number, unit), sums);
   }
 

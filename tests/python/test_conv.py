@@ -164,6 +164,11 @@ def test_statistics_fuse(layer: Layer, axes: list[int]) -> None:
     assert len(f.check(exact=True).engines()) == 1
 
 
+@pytest.mark.parametrize("which", sample(PASSES, emulator=["forward"], cpu=["forward"]))
+def test_depthwise_pixels_of_several_cache_lines(which: str) -> None:
+    check(Layer(3, 192, 192, (9, 6), (3, 3), groups=192, **SAME), which, "depthwise")
+
+
 def test_depthwise_weight_gradient_keeps_a_nan_to_the_taps_that_read_it() -> None:
     x, dy = torch.ones(2, 4, 7, 8), torch.ones(2, 4, 5, 6)
     x[1, 2, -1, -1] = math.nan

@@ -1,7 +1,7 @@
 // The host side of conv/depthwise.cuh.
 #include <algorithm>
 
-#include "conv/parameters.h"
+#include "conv/depthwise_order.h"
 #include "engines/conv/kernels.h"
 #include "engines/conv/staging.h"
 #include "engines/kernel_text.h"
@@ -22,6 +22,8 @@ constexpr int kMostTaps = 49;
 constexpr int kMostPhases = 4;
 /// Threads on an SM that each leave a part of the weight gradient.
 constexpr int kSummingThreads = 256;
+/// How many threads on each SM start between a prefetch and its use.
+constexpr int kLeadingThreads = 256;
 
 /// (N, H, W, C).
 void to_planes(graph::Operand& image) {
@@ -59,7 +61,7 @@ class Depthwise final : public Executable {
     const conv::DepthwiseConfig config = choose_config(problem, taps, knobs);
     width_ = config.width;
     const auto divisor = [](int64_t value) { return tile::Divisor::of(static_cast<int>(value)); };
-    conv::DepthwiseParameters& p = parameters_;
+    conv::OrderedParameters& p = parameters_;
     p.units = divisor(problem.groups() / width_);
     p.rows = taps.axes[1].windows.value;
     p.columns = taps.axes[2].windows.value;
@@ -67,6 +69,7 @@ class Depthwise final : public Executable {
     p.patches_across = divisor(ceil_div(p.columns, config.across.size));
     p.slots = p.patches =
         static_cast<int>(problem.images()) * p.patches_down.value * p.patches_across.value;
+    order_threads(size_of(problem.source().type), capability, sm_count, knobs);
     source_id_ = describe(problem.source(), staging, p.source);
 
     std::string declarations = concat("constexpr DepthwiseConfig kConfig = {", text_of(config.down),
@@ -100,12 +103,14 @@ class Depthwise final : public Executable {
       declarations += program_.text(epilogue, "Program");
       body = concat("convolve", body, "Program");
     }
+    // Told of few blocks, ptxas spends registers on asking for a whole patch at once.
+    const char* const bounds = gradient_id_ >= 0 ? "kThreads, 2" : "kThreads";
     const KernelText text = {.entry = "conv_depthwise",
                              .header = "conv/depthwise.cuh",
                              .name_space = "treadle::conv",
-                             .parameter_type = "DepthwiseParameters",
+                             .parameter_type = "OrderedParameters",
                              .declarations = declarations,
-                             .launch_bounds = "kThreads",
+                             .launch_bounds = bounds,
                              .body = body + ">(parameters);"};
     source_ = portable_source(text, capability);
     shape_ = {.blocks = static_cast<unsigned>(ceil_div(p.slots * p.units.value, conv::kThreads)),
@@ -126,7 +131,7 @@ class Depthwise final : public Executable {
   }
 
   void run(const Execution& execution) const override {
-    conv::DepthwiseParameters p = parameters_;
+    conv::OrderedParameters p = parameters_;
     p.source.data = execution.addresses[source_id_];
     if (gradient_id_ >= 0) p.gradient.data = execution.addresses[gradient_id_];
     p.filter = execution.addresses[filter_id_];
@@ -152,6 +157,21 @@ class Depthwise final : public Executable {
     return {patch(taps.axes[1], rows), patch(taps.axes[2], columns), width};
   }
 
+  void order_threads(int element_bytes, int capability, int sm_count, Knobs& knobs) {
+    conv::OrderedParameters& p = parameters_;
+    int run = 128 / element_bytes / width_;
+    // Earlier GPUs may have too little L2 to keep what is prefetched.
+    int leading_threads = capability >= 90 ? kLeadingThreads : 0;
+    take_knob(knobs, "run", run, 1, 1024);
+    take_knob(knobs, "lead", leading_threads, 0, 4096);
+    p.run = p.units.value % run == 0 ? tile::Divisor::of(run) : p.units;
+    p.runs = tile::Divisor::of(p.units.value / p.run.value);
+    const int line_threads = p.units.value * p.patches_across.value;
+    p.lead = ceil_div(leading_threads * sm_count, line_threads);
+    const bool is_near = line_threads <= 2 * leading_threads * sm_count;
+    p.prefetching_lines = is_near ? p.patches / p.patches_across.value - p.lead : 0;
+  }
+
   /// Returns the id of what the kernel reads: the image, or a channels-last copy.
   int describe(Access image, Staging& staging, conv::Planes& planes) const {
     const auto is_aligned = [&](int axis) { return image.strides[axis] % width_ == 0; };
@@ -170,7 +190,7 @@ class Depthwise final : public Executable {
     return image.id;
   }
 
-  conv::DepthwiseParameters parameters_ = {};
+  conv::OrderedParameters parameters_ = {};
   DeviceProgram program_;
   int source_id_ = -1, gradient_id_ = -1, filter_id_ = -1;
   int width_ = 1;
