@@ -41,9 +41,14 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int tile_rows() const { return 16 * team_warps; }
   /// Tiles and tensor maps count in 16 bits, so they hold FP8 in pairs.
   [[nodiscard]] constexpr int per_column() const { return is_float8(score.cache) ? 2 : 1; }
+  /// Of a stage's tiles. The narrowest heads take tile::NarrowTile.
+  [[nodiscard]] constexpr int row_bytes() const {
+    const bool narrow = 2 * tile::greater(qk_size, v_size) <= tile::kPanelColumns * per_column();
+    return tile::kPanelRowBytes / (narrow ? 2 : 1);
+  }
   [[nodiscard]] constexpr int stage_bytes() const {
-    return tile::tile_bytes(key_block, qk_size / per_column()) +
-           tile::tile_bytes(key_block, v_size / per_column());
+    return key_block * row_bytes() *
+           (tile::panel_count(qk_size / per_column()) + tile::panel_count(v_size / per_column()));
   }
   /// A warp's Q, if it is too wide to share the registers with O.
   [[nodiscard]] constexpr int query_bytes() const {

@@ -4,6 +4,8 @@
 #include "attention/cache_copy.cuh"
 #include "attention/decode_pieces.cuh"
 #include "attention/values.cuh"
+#include "tile/either.h"
+#include "tile/narrow_tile.cuh"
 #include "tile/ptx/mbarrier.cuh"
 #include "tile/row_window.cuh"
 
@@ -13,7 +15,9 @@ namespace treadle::attention {
 template <DecodeConfig kConfig>
 struct DecodeStage {
   template <int kSize>
-  using Tile = tile::SharedTile<tile::Float16, kConfig.key_block, kSize / kConfig.per_column()>;
+  using Tile = tile::Either<
+      (kConfig.row_bytes() < tile::kPanelRowBytes), tile::NarrowTile<kConfig.key_block>,
+      tile::SharedTile<tile::Float16, kConfig.key_block, kSize / kConfig.per_column()>>;
 
   Tile<kConfig.qk_size> keys;
   Tile<kConfig.v_size> values;
@@ -135,7 +139,7 @@ class DecodeLoader {
   static __forceinline__ void send_box(Tile to, const tile::TensorMap& map, const tile::RowBox& box,
                                        int row, u32 full) {
     tile::for_each_panel(box, to, [&](const auto& coordinates, u32 panel) {
-      const u32 address = panel + row * tile::kPanelRowBytes;
+      const u32 address = panel + row * kConfig.row_bytes();
       if constexpr (kConfig.reads_once) {
         tile::tma_load_once(address, map, coordinates, full);
       } else {

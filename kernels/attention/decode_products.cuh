@@ -127,7 +127,7 @@ struct DecodeProducts {
  private:
   template <class Tile>
   static __forceinline__ u32 place(u32 own, int key, int column) {
-    return Tile::right_of(own, column / kConfig.per_column()) + key * tile::kPanelRowBytes;
+    return Tile::right_of(own, column / kConfig.per_column()) + key * kConfig.row_bytes();
   }
 
   static __forceinline__ u32 widen_pair(u32 low_bytes) {

@@ -2,19 +2,11 @@
 #pragma once
 
 #include "matmul/config.h"
+#include "tile/either.h"
 
 namespace treadle::matmul {
 
-template <bool kIsFirst, class First, class Second>
-struct Choice {
-  using Type = First;
-};
-template <class First, class Second>
-struct Choice<false, First, Second> {
-  using Type = Second;
-};
-template <bool kIsFirst, class First, class Second>
-using Either = typename Choice<kIsFirst, First, Second>::Type;
+using tile::Either;
 
 /// Each block of rows is laid out as a tile::Accumulator.
 template <Config kConfig>

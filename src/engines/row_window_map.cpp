@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "tile/tile_layout.h"
-
 namespace treadle::engines {
 namespace {
 
@@ -25,11 +23,12 @@ std::uint64_t footprint(const graph::SequenceOperand& tensor) {
 }
 
 runtime::TensorMapSpec spec_of(const graph::SequenceOperand& tensor, tile::RowWindow window,
-                               int packed_heads) {
+                               int packed_heads, int row_bytes) {
   // The strides of an empty tensor are unchecked, and never followed.
   const auto bytes = [](std::int64_t stride) { return stride / 8 * 8 * kElementBytes; };
   const auto heads = static_cast<std::uint32_t>(packed_heads);
   const auto rows = static_cast<std::uint32_t>(window.box_rows);
+  const auto columns = static_cast<std::uint32_t>(row_bytes / kElementBytes);
   const std::uint32_t halves = tensor.type == DataType::kFloat32 ? 2 : 1;
   return {.type = tensor.type,
           .rank = 5,
@@ -37,8 +36,8 @@ runtime::TensorMapSpec spec_of(const graph::SequenceOperand& tensor, tile::RowWi
                       tile::kOffsetSteps, tile::kOffsetSteps},
           .strides = {bytes(tensor.strides[1]), bytes(window.row_stride), tile::kFineStepBytes,
                       tile::kOffsetSteps * tile::kFineStepBytes},
-          .box = {tile::kPanelColumns / halves, heads, rows, 1, 1},
-          .swizzle_bytes = tile::kPanelRowBytes,
+          .box = {columns / halves, heads, rows, 1, 1},
+          .swizzle_bytes = row_bytes,
           .footprint = footprint(tensor),
           .rounds_to_tf32 = halves == 2};
 }
@@ -46,7 +45,7 @@ runtime::TensorMapSpec spec_of(const graph::SequenceOperand& tensor, tile::RowWi
 }  // namespace
 
 RowWindowMap::RowWindowMap(const graph::SequenceOperand& tensor, tile::RowWindow window,
-                           int packed_heads)
-    : map_(spec_of(tensor, window, packed_heads)), box_rows_(window.box_rows) {}
+                           int packed_heads, int row_bytes)
+    : map_(spec_of(tensor, window, packed_heads, row_bytes)), box_rows_(window.box_rows) {}
 
 }  // namespace treadle::engines

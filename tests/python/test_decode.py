@@ -62,7 +62,7 @@ def test_every_feature_at_once(size: int, tokens: int, page_size: int | None) ->
     sample(
         [(size, size) for size in range(8, 257, 8)]
         + [(192, 128), (64, 256), (256, 64), (8, 256), (256, 8), (72, 40)],
-        emulator=[(8, 8), (72, 136), (256, 256)],
+        emulator=[(24, 32), (72, 136), (256, 256)],
     ),
 )
 def test_head_sizes(d: int, dv: int) -> None:

@@ -21,9 +21,9 @@ namespace {
 using attention::DecodeParameters;
 using graph::AttentionProblem;
 
-RowWindowMap map_of(const graph::SequenceOperand& cache, int box_rows) {
+RowWindowMap map_of(const graph::SequenceOperand& cache, int box_rows, int row_bytes) {
   const graph::SequenceOperand columns = sm90::in_16_bit_columns(cache);
-  return {columns, {columns.strides[2], box_rows}, 1};
+  return {columns, {columns.strides[2], box_rows}, 1, row_bytes};
 }
 
 class Sm90Decode final : public Executable {
@@ -36,8 +36,8 @@ class Sm90Decode final : public Executable {
         split_(problem, layout, shares) {
     if (layout.config.loader != attention::Loader::kRows) {
       const int box_rows = sm90::rows_within_pages(problem, layout.config.key_block);
-      k_map_ = map_of(problem.k, box_rows);
-      v_map_ = map_of(problem.v, box_rows);
+      k_map_ = map_of(problem.k, box_rows, layout.config.row_bytes());
+      v_map_ = map_of(problem.v, box_rows, layout.config.row_bytes());
     }
   }
 
