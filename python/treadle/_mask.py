@@ -274,8 +274,8 @@ def with_mask(options: Options, mask: Any, q: Any, k: Any, stream: int | None = 
             "MaskPlan.from_dense or another of its from_ methods"
         )
     if mask._q_offsets is not None and options.q_offsets is not None:
-        given, planned = getattr(options.q_offsets, "shape", None), mask._q_offsets.shape
-        if given is not None and math.prod(given) != planned[0]:
+        given, planned = (getattr(x, "shape", None) for x in (options.q_offsets, mask._q_offsets))
+        if given is not None and planned is not None and math.prod(given) != planned[0]:
             raise InvalidArgumentError(
                 f"q_offsets has shape {tuple(given)}, but mask is a plan for {planned[0]} offsets"
             )
