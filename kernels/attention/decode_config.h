@@ -19,6 +19,8 @@ struct DecodeConfig {
   int v_size;
   /// Which of the batch's arrays exist. Reading them is most of a short launch.
   bool ragged, q_lengths, kv_lengths, kv_starts;
+  /// If all offsets count whole rows, a bit for each of Q, K, V, the output and LSE that has them.
+  int row_offsets;
   bool paged;
   Loader loader;
   /// No other block reads the same lines of the cache, so L2 need not keep them.

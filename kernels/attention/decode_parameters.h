@@ -59,6 +59,8 @@ struct DecodeParameters {
   bool pads;
   ScoreParameters score;
   TermArrays terms;
+  /// With `row_offsets`: the `limit` of Q, K, V, the output and LSE, in rows.
+  i64 row_limits[5];
 };
 
 inline constexpr int kMergeSharedBytes = 8 * kDestinationBytes;

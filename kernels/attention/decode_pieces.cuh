@@ -18,6 +18,31 @@ __forceinline__ void assume_exists(IndexArray& array) {
   if constexpr (kExists) tile::assume(array.data != nullptr);
 }
 
+/// As `describe_sequence`. Counted in rows, that needs none of its 64-bit divisions.
+template <int kRagged>
+__forceinline__ Sequence describe_by_rows(BatchLayout layout, const i64 (&limits)[5], i32 index) {
+  RowLayout* const tensors[] = {&layout.q, &layout.k, &layout.v, &layout.output, &layout.lse};
+  i64 units[5];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) {
+    RowLayout& rows = *tensors[i];
+    if ((kRagged >> i & 1) != 0) {
+      assume_exists<true>(rows.offsets);
+    } else {
+      assume_exists<false>(rows.offsets);
+    }
+    units[i] = rows.ragged() ? rows.row_stride : 1;
+    rows.row_stride = rows.multiplier = 1;
+    rows.limit = limits[i];
+    rows.low_bits = 0;
+  }
+  Sequence s = describe_sequence(layout, index);
+  i64* const starts[] = {&s.q_start, &s.k_start, &s.v_start, &s.output_start, &s.lse_start};
+#pragma unroll
+  for (int i = 0; i < 5; ++i) *starts[i] *= units[i];
+  return s;
+}
+
 template <DecodeConfig kConfig>
 __forceinline__ Sequence decode_sequence(const DecodeParameters& parameters, i32 index) {
   BatchLayout layout = parameters.layout;
@@ -29,6 +54,9 @@ __forceinline__ Sequence decode_sequence(const DecodeParameters& parameters, i32
   assume_exists<kConfig.q_lengths>(layout.q_lengths);
   assume_exists<kConfig.kv_lengths>(layout.kv_lengths);
   assume_exists<kConfig.kv_starts>(layout.kv_starts);
+  if constexpr (kConfig.row_offsets != 0) {
+    return describe_by_rows<kConfig.row_offsets>(layout, parameters.row_limits, index);
+  }
   return describe_sequence(layout, index);
 }
 

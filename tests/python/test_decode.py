@@ -6,6 +6,7 @@ from math import inf
 import pytest
 import torch
 
+import treadle
 from harness import device
 from harness.case import Case, packed, serving
 from harness.check import attention, check, kernels_fetched, poisoned_results, run
@@ -98,6 +99,13 @@ def test_queries_of_several_lengths() -> None:
     check(replace(DECODE, sq=4, q_lengths=(4, 2, 0, 3), sinks=True))
     check(serving([4, 0, 1, 3], [900, 5, 0, 2], heads=8, k_heads=2))
     check(replace(packed([1, 2, 1], [700, 2, 90]), heads=8, k_heads=2, causal=True))
+
+
+def test_more_packed_sequences_than_a_warp_has_lanes() -> None:
+    queries, keys = ([index * 37 % most for index in range(70)] for most in (3, 90))
+    case = replace(packed(queries, keys), heads=2, k_heads=1, d=32, causal=True, max_q_length=2)
+    check(case)
+    assert treadle.last_engine() == device.DECODE_ENGINE
 
 
 def test_unused_packed_rows_are_cleared() -> None:

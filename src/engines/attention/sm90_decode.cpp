@@ -148,6 +148,11 @@ DecodeParameters sm90::with_tensors(const DecodeParameters& fixed, const Attenti
                                     const Execution& execution) {
   DecodeParameters p = fixed;
   p.layout = aligned_layout(problem, execution);
+  attention::i64* limit = p.row_limits;
+  for (const auto* rows :
+       {&p.layout.q, &p.layout.k, &p.layout.v, &p.layout.output, &p.layout.lse}) {
+    *limit++ = rows->ragged() ? rows->limit / rows->multiplier : 0;
+  }
   p.q_data = execution.addresses[problem.q.id];
   if (problem.kv_extent() > 0) {
     p.k_data = execution.addresses[problem.k.id];

@@ -46,6 +46,22 @@ bool reads_once(const AttentionProblem& problem, const DecodeConfig& config) {
          expected_tokens(problem) * sharing_heads(problem) <= config.tile_rows();
 }
 
+int row_offsets(const AttentionProblem& problem) {
+  const std::array<const graph::SequenceOperand*, 5> tensors = {
+      &problem.q, &problem.k, &problem.v, &problem.output, problem.lse ? &*problem.lse : nullptr};
+  int bits = 0;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const graph::SequenceOperand* const tensor = tensors[i];
+    if (tensor == nullptr || !tensor->ragged) continue;
+    // A start that is not aligned is rounded down, except in LSE.
+    const int alignment = i == 4 ? 1 : (size_of(tensor->type) == 1 ? 16 : 8);
+    const std::int64_t stride = tensor->strides[2];
+    if (tensor->ragged->multiplier != stride || stride % alignment != 0) return 0;
+    bits |= 1 << i;
+  }
+  return bits;
+}
+
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
 void choose_teams(DecodeLayout& layout, const AttentionProblem& problem, int sm_count) {
   DecodeConfig& config = layout.config;
@@ -140,6 +156,7 @@ DecodeConfig decode_features(const AttentionProblem& problem) {
   config.qk_size = static_cast<int>(problem.qk_size());
   config.v_size = static_cast<int>(problem.v_size());
   config.ragged = is_ragged(problem);
+  config.row_offsets = row_offsets(problem);
   // The arrays of an empty batch are null.
   config.q_lengths = problem.q_lengths && problem.batch() > 0;
   config.kv_lengths = problem.kv_lengths && problem.batch() > 0;
@@ -240,6 +257,7 @@ std::string text_of(const DecodeConfig& config) {
       .add("q_lengths", config.q_lengths)
       .add("kv_lengths", config.kv_lengths)
       .add("kv_starts", config.kv_starts)
+      .add("row_offsets", config.row_offsets)
       .add("paged", config.paged)
       .add("loader", text_of(config.loader))
       .add("reads_once", config.reads_once)
