@@ -42,7 +42,8 @@ struct PlannedBlock {
 /// By queries, with intervals. In either pass, with no detail.
 template <int kWidth, bool kIntervals, bool kByKeys>
 struct IntervalMask : RunMask<kWidth> {
-  __forceinline__ void find(const PlannedBlock& block, const ThreadRows& rows) {
+  /// Adds to what is visible, from interval `first` on.
+  __forceinline__ void find(const PlannedBlock& block, const ThreadRows& rows, int first = 0) {
     const ColumnRange allowed[2] = {block.allowed<kByKeys>(rows.token[0]),
                                     block.allowed<kByKeys>(rows.token[1])};
     const auto add = [&](int half, ColumnRange keys) {
@@ -53,7 +54,7 @@ struct IntervalMask : RunMask<kWidth> {
       const i32* const ends[2] = {block.last_real_row_of(rows.token[0]),
                                   block.last_real_row_of(rows.token[1])};
 #pragma unroll 1
-      for (int i = 0; i < block.detail.intervals(); ++i) {
+      for (int i = first; i < block.detail.intervals(); ++i) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) add(half, block.detail.interval(ends[half], i));
       }

@@ -160,6 +160,17 @@ class CellCursor {
     return later_ > 0 ? start(ring, consumer) : -1;
   }
 
+  /// Moves from an unmasked block over its unmasked neighbours in this word, and returns the column
+  /// of the last.
+  __forceinline__ int skip_unmasked(int column) {
+    constexpr u32 kBlocks = kBlock > kCell ? 0x55555555 : ~0U;
+    const u32 others = ~(visits_ & unmasked_) & kBlocks & (bit_of(column) - 1);
+    const int cell =
+        tile::round_up(32 - tile::count_leading_zeros(others), tile::ceil_div(kBlock, kCell));
+    visits_ &= (2U << cell) - 1;
+    return (column & -kWordColumns) + cell * kCell;
+  }
+
   [[nodiscard]] __forceinline__ bool is_masked(int column) const {
     return (unmasked_ & bit_of(column)) == 0;
   }

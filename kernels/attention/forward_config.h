@@ -67,7 +67,7 @@ inline constexpr int kWorkBytes = 128;
 /// Offsets in bytes.
 struct ForwardSharedLayout {
   int q, k, v, output, work, q_rings, k_ring, v_ring, work_ring, claim_barrier, ready_ring,
-      cell_ring, bytes;
+      cell_ring, ranges_read, first_ranges, bytes;
 };
 
 constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
@@ -86,6 +86,9 @@ constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
   at.claim_barrier = take(8);
   at.ready_ring = take(config.all_float8() ? config.kv_stages * 16 : 0);
   at.cell_ring = take(cell_ring_bytes(config.mask, config.consumers));
+  const bool intervals = config.mask == MaskForm::kIntervals;
+  at.ranges_read = take(intervals ? kWorkStages * 8 : 0);
+  at.first_ranges = take(intervals ? kWorkStages * 64 * config.consumers * 8 : 0);
   return at;
 }
 

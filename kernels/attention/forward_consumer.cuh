@@ -24,6 +24,7 @@ class Consumer {
   static constexpr int kBlock = kConfig.key_block;
   static constexpr int kWidthStep = kConfig.width_step;
   static constexpr bool kPlanned = kConfig.planned();
+  static constexpr bool kIntervals = kConfig.mask == MaskForm::kIntervals;
   using Shared = ForwardShared<kConfig>;
   using Element = typename Shared::Element;
   using Writer = OutputWriter<kConfig>;
@@ -47,7 +48,7 @@ class Consumer {
       if (key_ >= key_begin_ && !masked()) {
 #pragma unroll 1
         do {
-          run_inner_step();
+          run_inner_steps();
         } while (kPlanned ? key_ >= 0 && !masked() : key_ >= unmasked_.begin);
       }
       rescale_output();
@@ -78,32 +79,49 @@ class Consumer {
     return key_ < unmasked_.begin || key_ + kBlock > unmasked_.end;
   }
 
-  __forceinline__ void next_block() {
+  __forceinline__ void next_key() {
     if constexpr (kPlanned) {
       key_ = cursor_.next(Shared::cell_ring(), key_, consumer_);
     } else {
       key_ -= kBlock;
     }
-    kv_at_.advance();
   }
 
   [[nodiscard]] __forceinline__ u32 seen_cells() const {
     return cursor_.seen_cells(Shared::cell_ring(), key_, consumer_);
   }
 
+  [[nodiscard]] __forceinline__ PlannedBlock planned_block() const {
+    return {parameters_.mask.detail,
+            parameters_.order.band,
+            work().visibility,
+            share().unmasked,
+            cursor_.detail(Shared::cell_ring()),
+            seen_cells(),
+            key_};
+  }
+
   template <int kWidth>
   [[nodiscard]] __forceinline__ auto find_mask(bool masked) const {
-    const Band& band = parameters_.order.band;
     if constexpr (kPlanned) {
       auto mask = blank_cell_mask<kConfig.mask, kWidth, false>();
-      if (masked) {
-        mask.find({parameters_.mask.detail, band, work().visibility, share().unmasked,
-                   cursor_.detail(Shared::cell_ring()), seen_cells(), key_},
-                  thread_rows());
+      if constexpr (kIntervals) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int token = (16 * warp_ + tile::fragment_row(half)) >> parameters_.pack_shift;
+          const ColumnRange keys = Shared::first_range(work_at_.stage, token);
+          mask.set_row(half, keys.begin - key_, keys.end - key_);
+        }
+        if (masked && parameters_.mask.detail.intervals() > 1) {
+          mask.find(planned_block(), thread_rows(), 1);
+        }
+      } else if (masked) {
+        mask.find(planned_block(), thread_rows());
       }
       return mask;
     } else {
-      return RunMask<kWidth>::template of_band<false>(band, work().visibility, thread_rows(), key_);
+      return RunMask<kWidth>::template of_band<false>(parameters_.order.band, work().visibility,
+                                                      thread_rows(), key_);
     }
   }
 
@@ -119,6 +137,9 @@ class Consumer {
     } else {
       key_ = tile::shuffle(work().last_key, 0);
       key_begin_ = finished_ ? -1 : tile::shuffle(work().key_begin, 0);
+    }
+    if constexpr (kIntervals) {
+      tile::mbarrier_wait(Shared::ranges_read(work_at_.stage), work_at_.parity);
     }
     if (finished_) return;
 
@@ -198,6 +219,23 @@ class Consumer {
     } else {
       finish_softmax<kWidth>(scores);
     }
+    next_key();
+  }
+
+  /// Intervals leave long runs of neighbouring blocks, which need not ask the cursor at each step.
+  __forceinline__ void run_inner_steps() {
+    if constexpr (kIntervals) {
+      const int last = cursor_.skip_unmasked(key_);
+#pragma unroll 1
+      do {
+        run_inner_step();
+        key_ -= kBlock;
+      } while (key_ >= last);
+      key_ = cursor_.next(Shared::cell_ring(), last, consumer_);
+    } else {
+      run_inner_step();
+      next_key();
+    }
   }
 
   __forceinline__ void run_inner_step() {
@@ -213,7 +251,7 @@ class Consumer {
 
   /// Keeps up with the rings where the warpgroup has no rows.
   __forceinline__ void skip_tile() {
-    for (; key_ >= key_begin_; next_block()) {
+    for (; key_ >= key_begin_; next_key(), kv_at_.advance()) {
       Shared::k_ring().wait_full(kv_at_);
       Shared::v_ring().wait_full(kv_at_);
       turns_.wait();
@@ -295,7 +333,7 @@ class Consumer {
     // P V always runs at full width.
     if constexpr (kWidth < kBlock) weights_ = {};
     tile::convert<kWidth>(weights_, scores);
-    next_block();
+    kv_at_.advance();
   }
 
   __forceinline__ void rescale_output() {

@@ -74,6 +74,16 @@ struct ForwardShared {
     return {{address(kAt.cell_ring)}};
   }
 
+  /// See forward_ranges.cuh. `token` counts from the tile's first.
+  static __forceinline__ ColumnRange& first_range(int stage, int token) {
+    struct alignas(8) Slot {
+      ColumnRange keys;
+    };
+    auto* const slots = reinterpret_cast<Slot*>(tile::shared_memory() + kAt.first_ranges);
+    return slots[stage * 64 * kConfig.consumers + token].keys;
+  }
+  static __forceinline__ u32 ranges_read(int stage) { return address(kAt.ranges_read + 8 * stage); }
+
   static __forceinline__ int cluster(const ForwardParameters& parameters) {
     return kConfig.multicast ? parameters.cluster : 1;
   }
@@ -95,6 +105,9 @@ struct ForwardShared {
     v_ring().initialise(kConsumerWarps * cluster(parameters));
     work_ring().initialise(kConsumerWarps + 2 + kConfig.transposers());
     if constexpr (kConfig.planned()) cell_ring().initialise(kConsumerWarps + 2);
+    if constexpr (kConfig.mask == MaskForm::kIntervals) {
+      for (int stage = 0; stage < kWorkStages; ++stage) tile::mbarrier_init(ranges_read(stage), 1);
+    }
     tile::mbarrier_init(claim_barrier(), 1);
     tile::fence_mbarrier_init();
     work(kWorkStages) = {};

@@ -2,6 +2,7 @@
 //
 //   warp 0       picks tiles, publishes them in the work ring, loads Q   forward_scheduler.cuh
 //   warps 1, 2   stream K and V                                          forward_loader.cuh
+//   warp 3       reads a plan's first intervals                          forward_ranges.cuh
 //   warpgroups   64 rows of the tile each                                forward_consumer.cuh
 //
 // A consumer's step issues Q K^T of one block of keys and P V of the block before, and takes the
@@ -20,6 +21,7 @@
 
 #include "attention/forward_consumer.cuh"
 #include "attention/forward_loader.cuh"
+#include "attention/forward_ranges.cuh"
 #include "attention/forward_scheduler.cuh"
 #include "attention/forward_shared.cuh"
 
@@ -59,6 +61,8 @@ __forceinline__ void forward_sm90(const ForwardParameters& parameters) {
       Stream<kConfig, false>{parameters}.run(Shared::k());
     } else if (warp == 2) {
       Stream<kConfig, true>{parameters}.run(Shared::v());
+    } else if constexpr (kConfig.mask == MaskForm::kIntervals) {
+      read_first_ranges<kConfig>(parameters);
     }
   } else {
     tile::grow_registers<kConsumerRegisters>();
