@@ -96,8 +96,10 @@ class ForwardWarp {
     if constexpr (kOneStage || kConfig.early_copies) values.send(other);
     tile::copy_commit();
 
+    // Scores that may be left unset hold their registers all round the loop. Large tiles need them
+    // nearly that long anyway, but with smaller ones ptxas then spills.
     Scores scores[kStrips];
-    if (is_seen) multiply_keys(scores, stage);
+    if (is_seen || kStrips * (kBlock + kConfig.part_size()) / 2 < 192) multiply_keys(scores, stage);
 
     if constexpr (kOneStage) {
       tile::copy_wait<0>();

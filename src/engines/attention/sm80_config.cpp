@@ -47,7 +47,7 @@ int registers_of_tiles(const WarpForwardConfig& config) {
 int registers_of_features(const WarpForwardConfig& config, bool may_copy_rows) {
   const attention::ScoreConfig& score = config.score;
   int each_strip = score.function.reads_matrix ? 16 : 0;
-  for (const bool used : {score.bias != Scalar::kNone, score.alibi, score.dropout,
+  for (const bool used : {score.bias != Scalar::kNone, score.alibi, score.dropout, score.silu,
                           score.function.is_placed, score.rounding.any(), config.planned()}) {
     if (used) each_strip += 8;
   }
@@ -121,7 +121,8 @@ std::optional<WarpForwardConfig> choose_forward(const AttentionProblem& problem,
     if (config.key_block > most_keys || config.rows() > most_rows || !fits(config)) continue;
     const auto try_to = sm90::changer_of(config, fits);
     try_to([](WarpForwardConfig& c) { c.stages = 2; });
-    try_to([](WarpForwardConfig& c) { c.q_in_registers = true; });
+    if (config.score.element != Scalar::kFloat32)
+      try_to([](WarpForwardConfig& c) { c.q_in_registers = true; });
     return config;
   }
   return std::nullopt;
