@@ -4,6 +4,7 @@
 #include "attention/nvfp4.h"
 #include "attention/score.cuh"
 #include "attention/values.cuh"
+#include "pointwise/float8_pair.cuh"
 
 namespace treadle::attention {
 
@@ -15,7 +16,7 @@ __forceinline__ void round_to_float8(tile::Accumulator<kColumns>& values, float 
 #pragma unroll
   for (int i = 0; i < values.kCount; i += 2) {
     const tile::u32 pair = tile::to_float16_pair<Float8>(
-        tile::pack_float8<Float8>(values.values[i] * scale, values.values[i + 1] * scale));
+        pointwise::float8_pair<Float8>(values.values[i] * scale, values.values[i + 1] * scale));
     values.values[i] = widen(tile::Float16{static_cast<tile::u16>(pair)});
     values.values[i + 1] = widen(tile::Float16{static_cast<tile::u16>(pair >> 16)});
   }
@@ -25,7 +26,7 @@ __forceinline__ void round_to_float8(tile::Accumulator<kColumns>& values, float 
 __forceinline__ float fast_nvfp4_scale(float amax) {
   const float exact = tile::maximum(amax * (1.0F / 6), kLeastNvfp4Scale);
   const tile::u32 pair =
-      tile::to_float16_pair<tile::Float8E4M3>(tile::pack_float8<tile::Float8E4M3>(exact, 0));
+      tile::to_float16_pair<tile::Float8E4M3>(pointwise::float8_pair<tile::Float8E4M3>(exact, 0));
   return widen(tile::Float16{static_cast<tile::u16>(pair)});
 }
 

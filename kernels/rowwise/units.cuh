@@ -1,6 +1,7 @@
 // Shares rows out among warps, and moves their columns between memory and floats.
 #pragma once
 
+#include "pointwise/float8_pair.cuh"
 #include "rowwise/rows.h"
 #include "tile/ptx/math.cuh"
 #include "tile/ptx/thread.cuh"
@@ -84,8 +85,8 @@ struct alignas(tile::lesser<int>(sizeof(T) * kWidth, 16)) Columns {
       } else if constexpr (sizeof(T) == 2) {
         columns.words[i] = tile::pack<T>(from[0], from[1]);
       } else {
-        columns.words[i] = tile::pack_float8<T>(from[0], from[1]) |
-                           u32{tile::pack_float8<T>(from[2], from[3])} << 16;
+        columns.words[i] = pointwise::float8_pair<T>(from[0], from[1]) |
+                           u32{pointwise::float8_pair<T>(from[2], from[3])} << 16;
       }
     }
     return columns;
@@ -110,7 +111,7 @@ struct Columns<T, 1> {
     } else if constexpr (sizeof(T) == 2) {
       return {{static_cast<u16>(tile::pack<T>(values.at[0], 0))}};
     } else {
-      return {{static_cast<tile::u8>(tile::pack_float8<T>(values.at[0], 0))}};
+      return {{static_cast<tile::u8>(pointwise::float8_pair<T>(values.at[0], 0))}};
     }
   }
 };

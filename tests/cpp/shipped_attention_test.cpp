@@ -242,6 +242,7 @@ void check_sm80_forward(const runtime::DeviceFacts& gpu, const Variant& variant,
 
 TEST(ShippedSm80Forward, CompilesWithoutFaults) {
   check_sm80_forward(kPortableGpus[0], {}, 128, 128);
+  check_sm80_forward(kPortableGpus[0], {}, 128, 128, DataType::kFloat8E4M3, 1);
   if (!shipped::wants_more_kernels()) return;
   for (const runtime::DeviceFacts& gpu : kPortableGpus) {
     for (const Variant& variant : variants()) {

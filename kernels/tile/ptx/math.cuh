@@ -81,12 +81,22 @@ __forceinline__ float to_float(Float16 x) {
 /// Two FP8 values as two float16, exactly. The low byte gives the low half.
 template <class Float8>
 __forceinline__ u32 to_float16_pair(u16 pair) {
+#if __CUDA_ARCH__ < 890
+  u32 wide = __byte_perm(pair, 0, 0x1404);
+  if constexpr (kSameType<Float8, Float8E4M3>) {
+    // Moved down a bit, a value is 2^-8 of itself. Only NaN carries into the exponent's top bit.
+    const u32 size = wide >> 1 & 0x3f803f80;
+    wide = (wide & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(wide) : "r"(0x5c005c00));
+  }
+#else
   u32 wide;
   if constexpr (kSameType<Float8, Float8E4M3>) {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
   } else {
     asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(wide) : "h"(pair));
   }
+#endif
   return wide;
 }
 

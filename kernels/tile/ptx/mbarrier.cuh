@@ -11,7 +11,9 @@ __forceinline__ void mbarrier_init(u32 barrier, int arrivals) {
 
 /// Follows the last `mbarrier_init`, before the block or cluster syncs.
 __forceinline__ void fence_mbarrier_init() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
 }
 
 __forceinline__ void mbarrier_arrive(u32 barrier) {
@@ -49,7 +51,11 @@ __forceinline__ void send_to(int rank, u32 address, const i32 (&words)[4], u32 b
 __forceinline__ void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile(
       "{ .reg .pred done;\n"
+#if __CUDA_ARCH__ >= 900
       "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#else
+      "retry: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#endif
       "  @!done bra retry; }" ::"r"(barrier),
       "r"(parity)
       : "memory");

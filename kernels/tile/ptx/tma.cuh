@@ -84,7 +84,9 @@ __forceinline__ void tma_store_wait_read() {
 
 /// Makes this thread's writes to shared memory visible to TMA and wgmma.
 __forceinline__ void fence_async_shared() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
 }
 
 }  // namespace treadle::tile
