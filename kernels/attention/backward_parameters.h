@@ -125,8 +125,8 @@ struct Gradient {
   float* parts;
 };
 
-/// dQ in fp32, by head and then by query. Rows are whole panels of 32 columns. Within a panel
-/// column 8c + 4h + i lies at 16h + 4c + i, which spares the accumulators' stores a bank conflict.
+/// dQ in fp32, by head and then by query. Rows are whole panels of 32 columns. Within a panel sm90
+/// puts column 8c + 4h + i at 16h + 4c + i, which spares the accumulators' stores a bank conflict.
 struct QuerySums {
   static constexpr int kPanelColumns = 32;
 

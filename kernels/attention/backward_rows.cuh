@@ -10,7 +10,7 @@ namespace treadle::attention {
 
 using Four = tile::Floats<4>;
 
-/// Of 16-bit elements.
+/// Of 16-bit elements, or else the bits of four floats.
 struct alignas(16) Eight {
   u32 pairs[4];
 };
@@ -27,9 +27,23 @@ __forceinline__ float dot(const Eight& a, const Eight& b) {
   return sum;
 }
 
+template <>
+__forceinline__ float dot<float>(const Eight& a, const Eight& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    sum += tile::float_from_bits(a.pairs[i]) * tile::float_from_bits(b.pairs[i]);
+  }
+  return sum;
+}
+
+// `Stored` is float, or u16 for the 16-bit type that the parameters name.
+
 /// Writes each query's LSE, delta and dropout key, and clears its sums of dQ. Four lanes share a
 /// row, with up to four loads of each tensor in flight in each.
+template <class Stored = tile::u16>
 __forceinline__ void write_statistics(const StatisticsParameters& p) {
+  constexpr int kEach = sizeof(Eight) / sizeof(Stored);
   tile::wait_for_previous_grid();
   tile::allow_next_grid();
   for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
@@ -39,26 +53,30 @@ __forceinline__ void write_statistics(const StatisticsParameters& p) {
       const int token = next.rank * p.order.shape.tokens + (row >> p.pack_shift);
       const int head = (next.unit << p.pack_shift) + (row & ((1 << p.pack_shift) - 1));
       const bool real = token < sequence.rows;
-      const auto* const output = static_cast<const tile::u16*>(p.output) + sequence.output_start +
+      const auto* const output = static_cast<const Stored*>(p.output) + sequence.output_start +
                                  p.output_rows.offset(head, token);
-      const auto* const gradient = static_cast<const tile::u16*>(p.output_gradient) +
+      const auto* const gradient = static_cast<const Stored*>(p.output_gradient) +
                                    sequence.held_v_start +
                                    p.output_gradient_rows.offset(head, token);
       const float lse = real ? p.lse[sequence.lse_start + p.lse_rows.offset(head, token)] : 0;
       float delta = 0;
-      for (int first = tile::thread_index() % 4 * 8; first < p.v_size; first += 128) {
+      for (int first = tile::thread_index() % 4 * kEach; first < p.v_size; first += 16 * kEach) {
         Eight outputs[4] = {};
         Eight gradients[4] = {};
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          if (!real || first + 32 * i >= p.v_size) continue;
-          outputs[i] = *reinterpret_cast<const Eight*>(output + first + 32 * i);
-          gradients[i] = *reinterpret_cast<const Eight*>(gradient + first + 32 * i);
+          if (!real || first + 4 * kEach * i >= p.v_size) continue;
+          outputs[i] = *reinterpret_cast<const Eight*>(output + first + 4 * kEach * i);
+          gradients[i] = *reinterpret_cast<const Eight*>(gradient + first + 4 * kEach * i);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          delta += p.element == Scalar::kFloat16 ? dot<tile::Float16>(outputs[i], gradients[i])
-                                                 : dot<tile::BFloat16>(outputs[i], gradients[i]);
+          if constexpr (sizeof(Stored) == 4) {
+            delta += dot<float>(outputs[i], gradients[i]);
+          } else {
+            delta += p.element == Scalar::kFloat16 ? dot<tile::Float16>(outputs[i], gradients[i])
+                                                   : dot<tile::BFloat16>(outputs[i], gradients[i]);
+          }
         }
       }
       delta = tile::quad_sum(delta);
@@ -132,6 +150,7 @@ __forceinline__ void round_query_sums(const QuerySumsParameters& p) {
 
 /// Sums the units' parts of dK and dV in a fixed order. The units of a head share out a tile's
 /// rows.
+template <class Stored = tile::u16>
 __forceinline__ void sum_parts(const PartsParameters& p) {
   for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
     const PassSequence& sequence = next.sequence;
@@ -156,8 +175,12 @@ __forceinline__ void sum_parts(const PartsParameters& p) {
           return pack_as(p.element, sum.values[j], sum.values[j + 1]);
         };
         auto* const row =
-            static_cast<tile::u16*>(gradient.data) + start + gradient.rows.offset(head, token);
-        reinterpret_cast<u64*>(row)[i % fours] = u64{pack(2)} << 32 | pack(0);
+            static_cast<Stored*>(gradient.data) + start + gradient.rows.offset(head, token);
+        if constexpr (sizeof(Stored) == 4) {
+          reinterpret_cast<Four*>(row)[i % fours] = sum;
+        } else {
+          reinterpret_cast<u64*>(row)[i % fours] = u64{pack(2)} << 32 | pack(0);
+        }
       }
     }
   });

@@ -3,6 +3,7 @@
 #include "engines/attention/converted.h"
 #include "engines/attention/cpu.h"
 #include "engines/attention/sm80.h"
+#include "engines/attention/sm80_backward.h"
 #include "engines/attention/sm90.h"
 #include "engines/attention/sm90_backward.h"
 #include "engines/attention/sm90_decode.h"
@@ -22,7 +23,8 @@ std::span<const AttentionEngine* const> attention_engines() {
 
 std::span<const AttentionBackwardEngine* const> attention_backward_engines() {
   static constexpr std::array kEngines = {&kSm90AttentionBackward, &kSm90WideBackward,
-                                          &kCpuAttentionBackward, &kConvertedAttentionBackward};
+                                          &kSm80AttentionBackward, &kCpuAttentionBackward,
+                                          &kConvertedAttentionBackward};
   return kEngines;
 }
 

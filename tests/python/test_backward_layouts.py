@@ -180,7 +180,7 @@ def test_a_gradient_may_not_overlap_another_argument(name: str) -> None:
 
 @pytest.mark.devices("cuda", "emulator")
 @pytest.mark.parametrize(
-    ("case", "shown"), [(Case(dtype=torch.float32), "float32"), (Case(d=584), "584")]
+    ("case", "shown"), [(Case(dtype=torch.float64), "float64"), (Case(d=584), "584")]
 )
 def test_what_the_gpu_does_not_serve_does_not_fall_back(case: Case, shown: str) -> None:
     message = refusal(case, {}, treadle.UnsupportedError)

@@ -12,7 +12,6 @@
 #include "engines/attention/sm90_common.h"
 #include "engines/attention/sm90_support.h"
 #include "engines/knobs.h"
-#include "engines/mask_plan/engines.h"
 #include "engines/row_window_map.h"
 
 namespace treadle::engines {
@@ -20,7 +19,6 @@ namespace {
 
 using attention::BackwardConfig;
 using attention::BackwardParameters;
-using attention::BiasSums;
 using graph::AttentionBackwardProblem;
 using sm90::rows_of;
 
@@ -53,7 +51,7 @@ class Sm90Backward final : public Executable {
     kernels_ = rows_.load_with(std::move(requests), passes_.back().sums_queries, device);
     for (const BackwardConfig& pass : passes_) {
       const int heads = pass.by_keys ? 1 : plan.by_queries.unit_heads;
-      const auto tensors = tensors_of(pass);
+      const auto tensors = rows_.tensors_of(pass.by_keys);
       for (int i = 0; i < 4; ++i) {
         maps_.emplace_back(*tensors[i],
                            rows_of(*tensors[i], i < 2 ? 64 / heads : pass.block).window,
@@ -69,35 +67,16 @@ class Sm90Backward final : public Executable {
   }
 
   void run(const Execution& execution) const override {
-    rows_.prepare(execution);
-    if (plan_.single_pass) {
-      run_pass(execution, 2);
-    } else {
-      run_pass(execution, 1);
-      rows_.clear_or_round_bias_sums(execution, false);
-      if (plan_.bias_sums.mode == BiasSums::Mode::kFixedPoint) run_pass(execution, 0, true);
-      run_pass(execution, 0);
-      rows_.clear_or_round_bias_sums(execution, true);
-    }
-    rows_.finish(execution);
+    rows_.run<BackwardParameters>(execution, function_, [&](BackwardParameters& p, bool by_keys) {
+      launch_pass(p, execution, plan_.single_pass ? 2 : (by_keys ? 1 : 0));
+    });
   }
 
  private:
-  [[nodiscard]] const graph::AttentionProblem& forward() const { return problem_.forward; }
-
-  // Held qk and v, then streamed qk and v.
-  [[nodiscard]] std::array<const graph::SequenceOperand*, 4> tensors_of(
-      const BackwardConfig& pass) const {
-    if (pass.by_keys) return {&forward().k, &forward().v, &forward().q, &problem_.output_gradient};
-    return {&forward().q, &problem_.output_gradient, &forward().k, &forward().v};
-  }
-
-  // A run that only measures dBias's terms claims its tiles from a counter of its own.
-  void run_pass(const Execution& execution, std::size_t index, bool measures = false) const {
+  void launch_pass(BackwardParameters& p, const Execution& execution, std::size_t index) const {
     const BackwardConfig& pass = passes_[index];
     const sm90::PassTiles& tiles = pass.by_keys ? plan_.by_keys : plan_.by_queries;
-    attention::WithFunction<BackwardParameters> p = {};
-    const auto tensors = tensors_of(pass);
+    const auto tensors = rows_.tensors_of(pass.by_keys);
     const std::array maps = {&p.held_qk_map, &p.held_v_map, &p.streamed_qk_map, &p.streamed_v_map};
     const std::array rows = {&p.held_qk, &p.held_v, &p.streamed_qk, &p.streamed_v};
     for (int i = 0; i < 4; ++i) {
@@ -105,31 +84,7 @@ class Sm90Backward final : public Executable {
       map.encode(sm90::map_base(*tensors[i], execution, execution.workspace), *maps[i]);
       *rows[i] = rows_of(*tensors[i], map.box_rows());
     }
-    if (pass.by_keys) {
-      p.first = rows_.key_gradient(execution, 0);
-      p.second = rows_.key_gradient(execution, 1);
-    } else {
-      p.first = rows_.query_gradient(execution);
-      p.bias_sums = rows_.bias_sums(execution);
-      if (measures) p.bias_sums.mode = BiasSums::Mode::kFindLargest;
-    }
     if (pass.sums_queries) encode_query_sums_map(rows_.query_sums(execution), p.query_sums_map);
-    p.key_rows = plan_.key_rows;
-    p.score = sm90::score_parameters(forward(), execution, pass.by_keys);
-    p.scale = rows_.gradient_scale() * function_.bind(p, execution);
-    p.mask = planned_mask(forward(), execution, pass.by_keys);
-    p.rounding = {address_of<float>(forward().weight_scale, execution),
-                  address_of<float>(problem_.score_gradient_scale, execution),
-                  address_of<attention::u32>(problem_.score_gradient_amax, execution), p.scale};
-    // Rounded score gradients have taken the scale in.
-    if (problem_.score_gradient_rounding) p.scale = 1;
-    p.statistics = rows_.statistics(execution);
-    p.order = rows_.order(execution, pass.by_keys);
-    if (pass.device_lengths && measures) ++p.order.table.claimed_tiles;
-    p.unit_heads = tiles.unit_heads;
-    p.pack_shift = sm90::pack_shift(forward());
-    p.heads_per_k = forward().heads() / forward().k.dims[1];
-    p.heads_per_v = forward().heads() / forward().v.dims[1];
     kernels_[index]->launch({.blocks = tiles.blocks,
                              .threads = static_cast<unsigned>(pass.threads()),
                              .overlaps_previous = true},

@@ -1,6 +1,7 @@
 #include "engines/attention/sm90_backward_config.h"
 
 #include "attention/backward_parameters.h"
+#include "engines/attention/sm90_backward_plan.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
@@ -86,33 +87,69 @@ void apply_knobs(BackwardConfig& config, Knobs& knobs) {
   require_cell_blocks(config.mask, config.block);
 }
 
-runtime::KernelRequest row_kernel(const std::string& function, const std::string& parameter_type,
-                                  int shared_bytes = 0) {
-  return {sm90_source({.entry = "attention_" + function,
-                       .header = "attention/backward_rows.cuh",
-                       .name_space = "treadle::attention",
-                       .parameter_type = parameter_type,
-                       .launch_bounds = "kRowThreads",
-                       .body = function + "(parameters);"}),
-          shared_bytes};
+KernelText row_kernel(const std::string& function, const std::string& parameter_type,
+                      const std::string& arguments = "") {
+  return {.entry = "attention_" + function,
+          .header = "attention/backward_rows.cuh",
+          .name_space = "treadle::attention",
+          .parameter_type = parameter_type,
+          .launch_bounds = "kRowThreads",
+          .body = function + arguments + "(parameters);"};
+}
+
+KernelText helper_text(BackwardHelper helper, const HelperTarget& target) {
+  const std::string stored = target.float32 ? "<float>" : "";
+  switch (helper) {
+    case BackwardHelper::kStatistics:
+      return row_kernel("write_statistics", "StatisticsParameters", stored);
+    case BackwardHelper::kClearing:
+      return row_kernel("clear_query_sums", "ClearingParameters");
+    case BackwardHelper::kParts:
+      return row_kernel("sum_parts", "PartsParameters", stored);
+    case BackwardHelper::kQuerySums: {
+      if (target.sums == QuerySumsOrder::kSm90) {
+        return row_kernel("round_query_sums", "QuerySumsParameters");
+      }
+      KernelText text =
+          row_kernel("round_transposed_sums", "QuerySumsParameters",
+                     std::string(target.float32 ? "<float, " : "<unsigned short, ") +
+                         (target.sums == QuerySumsOrder::kSm80Fours ? "true>" : "false>"));
+      text.header = "attention_sm80/backward_query_sums.cuh";
+      return text;
+    }
+    case BackwardHelper::kSinks:
+      return row_kernel("write_sink_gradient", "SinkParameters");
+    case BackwardHelper::kBias:
+      return row_kernel("clear_or_round_bias_sums", "BiasParameters");
+    case BackwardHelper::kTables:
+      break;
+  }
+  return {.entry = "attention_backward_tables",
+          .header = "attention/sequence_table.cuh",
+          .name_space = "treadle::attention",
+          .parameter_type = "BackwardTableParameters",
+          .launch_bounds = "kTableThreads, 1",
+          .body = "write_backward_tables(parameters);"};
 }
 
 }  // namespace
 
+attention::ScoreConfig backward_score_config(const graph::AttentionBackwardProblem& problem) {
+  const ScoreFunction function(problem.forward, ScoreFunction::Pass::kBackward);
+  attention::ScoreConfig score = score_config(problem.forward, function.config());
+  score.rounding.score_gradients = rounding_of(problem.score_gradient_rounding);
+  score.rounding.measures = problem.score_gradient_amax.has_value();
+  return score;
+}
+
 std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem& problem,
                                           Knobs& knobs) {
   BackwardConfig by_queries = {};
-  const ScoreFunction function(problem.forward, ScoreFunction::Pass::kBackward);
-  by_queries.score = score_config(problem.forward, function.config());
-  by_queries.score.rounding.score_gradients = rounding_of(problem.score_gradient_rounding);
-  by_queries.score.rounding.measures = problem.score_gradient_amax.has_value();
+  by_queries.score = backward_score_config(problem);
   by_queries.qk_size = static_cast<int>(problem.forward.qk_size());
   by_queries.v_size = static_cast<int>(problem.forward.v_size());
   if (const auto& plan = problem.forward.mask) by_queries.mask = mask_form(*plan);
-  by_queries.device_lengths = by_queries.planned() || has_device_lengths(problem.forward) ||
-                              problem.output_gradient.ragged || problem.q_gradient.ragged ||
-                              problem.k_gradient.ragged || problem.v_gradient.ragged ||
-                              (problem.lse_gradient && problem.lse_gradient->ragged);
+  by_queries.device_lengths = has_device_lengths(problem);
   BackwardConfig by_keys = by_queries;
   by_queries.bias_gradient = problem.bias_gradient.has_value();
   by_keys.by_keys = true;
@@ -166,30 +203,11 @@ runtime::KernelRequest pass_kernel(const BackwardConfig& config, const ScoreFunc
           attention::shared_layout(config).bytes};
 }
 
-runtime::KernelRequest helper_kernel(BackwardHelper helper) {
-  switch (helper) {
-    case BackwardHelper::kStatistics:
-      return row_kernel("write_statistics", "StatisticsParameters");
-    case BackwardHelper::kClearing:
-      return row_kernel("clear_query_sums", "ClearingParameters");
-    case BackwardHelper::kParts:
-      return row_kernel("sum_parts", "PartsParameters");
-    case BackwardHelper::kQuerySums:
-      return row_kernel("round_query_sums", "QuerySumsParameters");
-    case BackwardHelper::kSinks:
-      return row_kernel("write_sink_gradient", "SinkParameters", attention::kRowThreads / 32 * 4);
-    case BackwardHelper::kBias:
-      return row_kernel("clear_or_round_bias_sums", "BiasParameters");
-    case BackwardHelper::kTables:
-      break;
-  }
-  return {sm90_source({.entry = "attention_backward_tables",
-                       .header = "attention/sequence_table.cuh",
-                       .name_space = "treadle::attention",
-                       .parameter_type = "BackwardTableParameters",
-                       .launch_bounds = "kTableThreads, 1",
-                       .body = "write_backward_tables(parameters);"}),
-          attention::kTableSharedBytes};
+runtime::KernelRequest helper_kernel(BackwardHelper helper, const HelperTarget& target) {
+  const KernelText text = helper_text(helper, target);
+  const int sink_bytes = helper == BackwardHelper::kSinks ? attention::kRowThreads / 32 * 4 : 0;
+  return {target.capability == 90 ? sm90_source(text) : portable_source(text, target.capability),
+          helper == BackwardHelper::kTables ? attention::kTableSharedBytes : sink_bytes};
 }
 
 }  // namespace treadle::engines::sm90

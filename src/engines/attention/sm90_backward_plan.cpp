@@ -26,10 +26,12 @@ std::int64_t workspace_rows(const graph::SequenceOperand& gradient) {
 
 // One pass saves two of seven products, but clears and rounds fp32 sums of dQ, and drains at the
 // end of each tile. That pays when a query sees many keys.
-bool gains_from_single_pass(const AttentionProblem& problem, const BackwardPlan& plan) {
+bool gains_from_single_pass(const AttentionBackwardProblem& whole) {
+  const AttentionProblem& problem = whole.forward;
+  const std::int64_t batch = std::max<std::int64_t>(problem.batch(), 1);
   const std::int64_t enough_keys = problem.qk_size() <= 64 ? 1000 : 3000;
-  const std::int64_t keys = plan.key_rows / std::max<std::int64_t>(problem.batch(), 1);
-  const std::int64_t queries = plan.query_rows / std::max<std::int64_t>(problem.batch(), 1);
+  const std::int64_t keys = workspace_rows(whole.k_gradient) / batch;
+  const std::int64_t queries = workspace_rows(whole.q_gradient) / batch;
   const std::int64_t window =
       problem.window_left.value_or(keys) + problem.window_right.value_or(keys);
   const std::int64_t length = std::min(keys, queries * sharing_heads(problem));
@@ -39,9 +41,9 @@ bool gains_from_single_pass(const AttentionProblem& problem, const BackwardPlan&
 
 // Fewer heads in a unit give more tiles to share out, but their parts then go through memory.
 // Picks the count with the least estimated time.
-int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan, int tile_keys,
-                      int sm_count) {
-  constexpr double kFlopsPerSm = 5e12;
+int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
+                      const BackwardShape& shape) {
+  const int tile_keys = shape.by_keys.rows;
   constexpr double kBytesPerSecond = 2e12;
   constexpr double kLaunchSeconds = 3e-6;
   const auto batch = static_cast<double>(std::max<std::int64_t>(problem.batch(), 1));
@@ -62,9 +64,9 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
   for (int heads = sharing; heads >= 1; --heads) {
     if (sharing % heads != 0) continue;
     const double tiles = tiles_per_unit * static_cast<double>(problem.heads()) / heads;
-    const double dearest = 4 * dearest_queries * heads * tile_keys * columns / kFlopsPerSm;
-    const double rounds =
-        spread == 1 ? std::ceil(tiles / sm_count) : std::max(tiles / sm_count / spread, 1.0) + 0.1;
+    const double dearest = 4 * dearest_queries * heads * tile_keys * columns / shape.flops_per_tile;
+    const double rounds = spread == 1 ? std::ceil(tiles / shape.tiles_at_once)
+                                      : std::max(tiles / shape.tiles_at_once / spread, 1.0) + 0.1;
     const double parts = kLaunchSeconds + 8 * tiles * tile_keys * columns / kBytesPerSecond;
     const double seconds = dearest * rounds + (heads < sharing ? parts : 0);
     if (seconds < least) {
@@ -75,32 +77,31 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
   return best;
 }
 
-PassTiles plan_tiles(const AttentionBackwardProblem& problem, const attention::BackwardConfig& pass,
+PassTiles plan_tiles(const AttentionBackwardProblem& problem, const PassShape& pass, bool by_keys,
                      int unit_heads, const runtime::DeviceFacts& facts) {
   const AttentionProblem& forward = problem.forward;
   PassTiles tiles = {.unit_heads = unit_heads};
   auto& order = tiles.order;
   const bool has_blocks = forward.mask && forward.mask->block_size > 0;
-  order.band = band_of(forward, pass.by_keys);
-  order.shape = {.tokens = 64 * pass.row_groups() / (pass.by_keys ? 1 : unit_heads),
+  order.band = band_of(forward, by_keys);
+  order.shape = {.tokens = pass.rows / (by_keys ? 1 : unit_heads),
                  .units = static_cast<int>(forward.heads()) / unit_heads,
-                 .sharing_units = pass.by_keys ? 1 : sharing_heads(forward) / unit_heads,
+                 .sharing_units = by_keys ? 1 : sharing_heads(forward) / unit_heads,
                  // By keys, tiles are so few and large that their balance matters more than L2. But
                  // tiles with lists of their own do not stream the same rows at the same time.
-                 .section_rows = pass.by_keys && !has_blocks
-                                     ? INT32_MAX / 2
-                                     : section_rows(forward, facts.l2_bytes)};
-  if (pass.device_lengths) {
+                 .section_rows = by_keys && !has_blocks ? INT32_MAX / 2
+                                                        : section_rows(forward, facts.l2_bytes)};
+  if (has_device_lengths(problem)) {
     order.table.count = static_cast<int>(forward.batch()) + (problem.fill_unused_rows ? 2 : 0);
   } else {
     attention::BackwardLayout layout = backward_layout(problem, {});
     layout.forward.batch = 2;
-    order.dense = attention::describe_pass(layout, {}, 1, pass.by_keys);
+    order.dense = attention::describe_pass(layout, {}, 1, by_keys);
   }
-  const std::int64_t rows = pass.by_keys ? forward.kv_extent() : forward.q_extent();
+  const std::int64_t rows = by_keys ? forward.kv_extent() : forward.q_extent();
   tiles.row_blocks = share_out(order, forward.batch(), rows, std::int64_t{32} * facts.sm_count);
   tiles.blocks =
-      share_out(order, forward.batch(), rows, std::int64_t{pass.blocks_per_sm()} * facts.sm_count);
+      share_out(order, forward.batch(), rows, std::int64_t{pass.blocks_per_sm} * facts.sm_count);
   return tiles;
 }
 
@@ -163,8 +164,30 @@ void lay_out_workspace(const AttentionBackwardProblem& problem, BackwardPlan& pl
 
 }  // namespace
 
+bool has_device_lengths(const AttentionBackwardProblem& problem) {
+  return problem.forward.mask || has_device_lengths(problem.forward) ||
+         problem.output_gradient.ragged || problem.q_gradient.ragged || problem.k_gradient.ragged ||
+         problem.v_gradient.ragged || (problem.lse_gradient && problem.lse_gradient->ragged);
+}
+
 BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
                            std::span<const attention::BackwardConfig> passes,
+                           const runtime::DeviceFacts& facts, Knobs& knobs) {
+  bool single_pass = passes.back().sums_queries && gains_from_single_pass(problem);
+  take_knob(knobs, "single_pass", single_pass, 0, passes.back().sums_queries ? 1 : 0);
+  const auto shape_of = [](const attention::BackwardConfig& pass) {
+    return PassShape{64 * pass.row_groups(), pass.blocks_per_sm()};
+  };
+  return plan_backward(problem,
+                       {.by_queries = shape_of(passes[0]),
+                        .by_keys = shape_of(single_pass ? passes.back() : passes[1]),
+                        .single_pass = single_pass,
+                        .tiles_at_once = facts.sm_count,
+                        .flops_per_tile = 5e12},
+                       facts, knobs);
+}
+
+BackwardPlan plan_backward(const AttentionBackwardProblem& problem, const BackwardShape& shape,
                            const runtime::DeviceFacts& facts, Knobs& knobs) {
   const AttentionProblem& forward = problem.forward;
   BackwardPlan plan;
@@ -172,23 +195,22 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
   plan.query_rows = workspace_rows(problem.q_gradient);
   plan.key_rows = workspace_rows(problem.k_gradient);
 
-  plan.single_pass = passes.back().sums_queries && gains_from_single_pass(forward, plan);
-  take_knob(knobs, "single_pass", plan.single_pass, 0, passes.back().sums_queries ? 1 : 0);
-  const attention::BackwardConfig& by_keys = plan.single_pass ? passes.back() : passes[1];
+  plan.single_pass = shape.single_pass;
   if (plan.single_pass) {
-    plan.query_sum_columns = tile::round_up(by_keys.qk_size, attention::QuerySums::kPanelColumns);
+    plan.query_sum_columns =
+        tile::round_up(static_cast<int>(forward.qk_size()), attention::QuerySums::kPanelColumns);
   }
 
   const int sharing = sharing_heads(forward);
-  int unit_heads = choose_unit_heads(forward, plan, 64 * by_keys.row_groups(), facts.sm_count);
+  int unit_heads = choose_unit_heads(forward, plan, shape);
   take_knob(knobs, "unit_heads", unit_heads, 1, sharing);
   if (sharing % unit_heads != 0) {
     throw InvalidArgument(
         support::concat("knob unit_heads is ", unit_heads, "; it must divide ", sharing));
   }
   plan.has_parts = unit_heads * std::min(forward.k.dims[1], forward.v.dims[1]) != forward.heads();
-  plan.by_queries = plan_tiles(problem, passes[0], 1 << pack_shift(forward), facts);
-  plan.by_keys = plan_tiles(problem, by_keys, unit_heads, facts);
+  plan.by_queries = plan_tiles(problem, shape.by_queries, false, 1 << pack_shift(forward), facts);
+  plan.by_keys = plan_tiles(problem, shape.by_keys, true, unit_heads, facts);
   if (problem.bias_gradient) plan.bias_sums = plan_bias_sums(problem, *problem.bias_gradient);
   lay_out_workspace(problem, plan);
   return plan;

@@ -40,7 +40,28 @@ struct BackwardPlan {
   } at = {};
 };
 
-/// Applies and removes the knobs it knows.
+struct PassShape {
+  /// Held rows in a tile.
+  int rows = 0;
+  int blocks_per_sm = 1;
+};
+
+/// What a plan needs to know of the kernels.
+struct BackwardShape {
+  PassShape by_queries, by_keys;
+  bool single_pass = false;
+  /// The tiles of keys that the GPU works on together, and each one's rate.
+  int tiles_at_once = 1;
+  double flops_per_tile = 1;
+};
+
+/// Whether tiles come from a table. They do under a mask plan too, since they differ in cost.
+bool has_device_lengths(const graph::AttentionBackwardProblem& problem);
+
+// These apply and remove the knobs they know.
+BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,
+                           const BackwardShape& shape, const runtime::DeviceFacts& facts,
+                           Knobs& knobs);
 BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,
                            std::span<const attention::BackwardConfig> passes,
                            const runtime::DeviceFacts& facts, Knobs& knobs);

@@ -5,6 +5,7 @@
 
 #include "engines/attention/batch_layout.h"
 #include "engines/attention/sm90_common.h"
+#include "engines/mask_plan/engines.h"
 
 namespace treadle::engines::sm90 {
 
@@ -28,7 +29,7 @@ std::vector<const runtime::Kernel*> BackwardRows::load_with(
   if (problem_.bias_gradient) helpers.push_back(BackwardHelper::kBias);
 
   const std::size_t others = requested.size();
-  for (const BackwardHelper helper : helpers) requested.push_back(helper_kernel(helper));
+  for (const BackwardHelper helper : helpers) requested.push_back(helper_kernel(helper, target_));
   std::vector<const runtime::Kernel*> kernels = runtime::load_kernels(requested, device);
   for (std::size_t i = 0; i < helpers.size(); ++i) {
     helpers_[static_cast<int>(helpers[i])] = kernels[others + i];
@@ -53,8 +54,8 @@ void BackwardRows::prepare(const Execution& execution) const {
   }
 }
 
-void BackwardRows::finish(const Execution& execution) const {
-  if (plan_.single_pass) round_query_sums(execution);
+void BackwardRows::finish(const Execution& execution, float factor) const {
+  if (plan_.single_pass) round_query_sums(execution, factor);
   if (plan_.has_parts) sum_parts(execution);
   write_sink_gradient(execution);
 }
@@ -107,6 +108,43 @@ attention::BiasSums BackwardRows::bias_sums(const Execution& execution) const {
   return sums;
 }
 
+std::array<const graph::SequenceOperand*, 4> BackwardRows::tensors_of(bool by_keys) const {
+  if (by_keys) return {&forward().k, &forward().v, &forward().q, &problem_.output_gradient};
+  return {&forward().q, &problem_.output_gradient, &forward().k, &forward().v};
+}
+
+// A run that only measures dBias's terms claims its tiles from a counter of its own.
+void BackwardRows::describe_pass(attention::BackwardParameters& p, const Execution& execution,
+                                 bool by_keys, bool measures) const {
+  if (by_keys) {
+    p.first = key_gradient(execution, 0);
+    p.second = key_gradient(execution, 1);
+  } else {
+    p.first = query_gradient(execution);
+    p.bias_sums = bias_sums(execution);
+    if (measures) p.bias_sums.mode = attention::BiasSums::Mode::kFindLargest;
+  }
+  p.key_rows = plan_.key_rows;
+  p.score = score_parameters(forward(), execution, by_keys);
+  p.mask = planned_mask(forward(), execution, by_keys);
+  p.rounding = {address_of<float>(forward().weight_scale, execution),
+                address_of<float>(problem_.score_gradient_scale, execution),
+                address_of<attention::u32>(problem_.score_gradient_amax, execution), 0};
+  p.statistics = statistics(execution);
+  p.order = order(execution, by_keys);
+  if (p.order.table.count > 0 && measures) ++p.order.table.claimed_tiles;
+  p.unit_heads = (by_keys ? plan_.by_keys : plan_.by_queries).unit_heads;
+  p.pack_shift = pack_shift(forward());
+  p.heads_per_k = forward().heads() / forward().k.dims[1];
+  p.heads_per_v = forward().heads() / forward().v.dims[1];
+}
+
+void BackwardRows::set_gradient_scale(attention::BackwardParameters& p, float factor) const {
+  p.rounding.score_gradient_factor = gradient_scale() * factor;
+  // Rounded score gradients have taken the scale in.
+  p.scale = problem_.score_gradient_rounding ? 1 : p.rounding.score_gradient_factor;
+}
+
 void BackwardRows::write_statistics(const Execution& execution) const {
   attention::StatisticsParameters p = {};
   p.output = execution.addresses[forward().output.id];
@@ -133,7 +171,7 @@ void BackwardRows::write_statistics(const Execution& execution) const {
   launch(BackwardHelper::kStatistics,
          {.blocks = plan_.by_queries.row_blocks,
           .threads = attention::kRowThreads,
-          .overlaps_previous = true},
+          .overlaps_previous = overlaps()},
          p, execution);
 }
 
@@ -143,11 +181,11 @@ void BackwardRows::clear_query_sums(const Execution& execution) const {
   launch(BackwardHelper::kClearing,
          {.blocks = plan_.by_queries.row_blocks,
           .threads = attention::kRowThreads,
-          .overlaps_previous = true},
+          .overlaps_previous = overlaps()},
          p, execution);
 }
 
-void BackwardRows::round_query_sums(const Execution& execution) const {
+void BackwardRows::round_query_sums(const Execution& execution, float factor) const {
   const attention::QuerySumsParameters p = {
       .sums = query_sums(execution),
       .query_rows = plan_.query_rows,
@@ -155,7 +193,7 @@ void BackwardRows::round_query_sums(const Execution& execution) const {
       .element = score_.element,
       .qk_size = static_cast<int>(forward().qk_size()),
       .pack_shift = pack_shift(forward()),
-      .scale = problem_.score_gradient_rounding ? 1 : gradient_scale(),
+      .scale = problem_.score_gradient_rounding ? 1 : gradient_scale() * factor,
       .order = order(execution, false)};
   launch(BackwardHelper::kQuerySums,
          {.blocks = plan_.by_queries.row_blocks, .threads = attention::kRowThreads}, p, execution);

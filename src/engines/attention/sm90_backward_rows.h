@@ -21,8 +21,8 @@ class BackwardRows {
  public:
   /// The problem and the plan must outlive it.
   BackwardRows(const graph::AttentionBackwardProblem& problem, const BackwardPlan& plan,
-               const attention::ScoreConfig& score)
-      : problem_(problem), plan_(plan), score_(score) {}
+               const attention::ScoreConfig& score, const HelperTarget& target = {})
+      : problem_(problem), plan_(plan), score_(score), target_(target) {}
 
   /// Loads its own kernels beside those `requested`, and returns the latter. What other lengths
   /// would need is loaded too, so that none of them compiles.
@@ -33,7 +33,37 @@ class BackwardRows {
   void prepare(const Execution& execution) const;
   void clear_or_round_bias_sums(const Execution& execution, bool round) const;
   /// Rounds the sums of dQ, sums the parts of dK and dV, and writes dSink, where there are such.
-  void finish(const Execution& execution) const;
+  /// `factor` is what a score function's gradients lack.
+  void finish(const Execution& execution, float factor = 1) const;
+
+  /// All of that, around the plan's passes. `launch_pass(parameters, by_keys)` adds where its held
+  /// and streamed tensors lie.
+  template <class Parameters, class LaunchPass>
+  void run(const Execution& execution, const ScoreFunction& function,
+           const LaunchPass& launch_pass) const {
+    float factor = 1;
+    const auto run_pass = [&](bool by_keys, bool measures) {
+      attention::WithFunction<Parameters> p = {};
+      describe_pass(p, execution, by_keys, measures);
+      factor = function.bind(p, execution);
+      set_gradient_scale(p, factor);
+      launch_pass(p, by_keys);
+    };
+    prepare(execution);
+    run_pass(true, false);
+    if (!plan_.single_pass) {
+      clear_or_round_bias_sums(execution, false);
+      if (plan_.bias_sums.mode == attention::BiasSums::Mode::kFixedPoint) run_pass(false, true);
+      run_pass(false, false);
+      clear_or_round_bias_sums(execution, true);
+    }
+    finish(execution, factor);
+  }
+
+  /// Held qk and v, then streamed qk and v.
+  [[nodiscard]] std::array<const graph::SequenceOperand*, 4> tensors_of(bool by_keys) const;
+  /// Whether a kernel may start before the one ahead of it ends.
+  [[nodiscard]] bool overlaps() const { return target_.capability >= 90; }
 
   [[nodiscard]] attention::TileOrder<attention::PassSequence> order(const Execution& execution,
                                                                     bool by_keys) const;
@@ -56,15 +86,19 @@ class BackwardRows {
     helpers_[static_cast<int>(helper)]->launch(shape, &parameters, execution.stream);
   }
 
+  void describe_pass(attention::BackwardParameters& p, const Execution& execution, bool by_keys,
+                     bool measures) const;
+  void set_gradient_scale(attention::BackwardParameters& p, float factor) const;
   void write_statistics(const Execution& execution) const;
   void clear_query_sums(const Execution& execution) const;
-  void round_query_sums(const Execution& execution) const;
+  void round_query_sums(const Execution& execution, float factor) const;
   void sum_parts(const Execution& execution) const;
   void write_sink_gradient(const Execution& execution) const;
 
   const graph::AttentionBackwardProblem& problem_;
   const BackwardPlan& plan_;
   attention::ScoreConfig score_;
+  HelperTarget target_;
   std::array<const runtime::Kernel*, 7> helpers_ = {};
 };
 

@@ -238,7 +238,7 @@ attention::BackwardLayout aligned_layout(const graph::AttentionBackwardProblem& 
   for (auto* rows :
        {&layout.forward.q, &layout.forward.k, &layout.forward.v, &layout.forward.output,
         &layout.output_gradient, &layout.q_gradient, &layout.k_gradient, &layout.v_gradient}) {
-    rows->low_bits = 7;
+    rows->low_bits = 16 / size_of(problem.forward.q.type) - 1;
   }
   return layout;
 }

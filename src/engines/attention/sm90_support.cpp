@@ -107,6 +107,11 @@ std::optional<std::string> decline_operands(const graph::AttentionProblem& probl
 std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
                                             Device device, int widest) {
   if (auto reason = decline(problem.forward, device, widest)) return reason;
+  return decline_gradients(problem, widest);
+}
+
+std::optional<std::string> decline_gradients(const graph::AttentionBackwardProblem& problem,
+                                             int widest) {
   if (auto reason = decline_layout("output_gradient", problem.output_gradient, widest))
     return reason;
   if (auto reason = decline_layout("q_gradient", problem.q_gradient, widest)) return reason;

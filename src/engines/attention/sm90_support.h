@@ -22,6 +22,10 @@ std::optional<std::string> decline_but_for_type(const graph::AttentionProblem& p
 /// The part of that which the sm80 engines share: layouts, counts and scales.
 std::optional<std::string> decline_operands(const graph::AttentionProblem& problem, int widest);
 
+/// What a backward pass asks beyond its forward pass.
+std::optional<std::string> decline_gradients(const graph::AttentionBackwardProblem& problem,
+                                             int widest);
+
 std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,
                                             Device device, int widest);
 inline std::optional<std::string> decline_backward(const graph::AttentionBackwardProblem& problem,

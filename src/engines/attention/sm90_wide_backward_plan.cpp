@@ -21,12 +21,6 @@ constexpr int64_t kRoundBlocks = 2304;
 // A third of a round's second kernel is dQ, whose tiles should fill a third of the SMs.
 constexpr int64_t kLeastRoundStrips = 24;
 
-bool lengths_on_device(const AttentionBackwardProblem& problem) {
-  return has_device_lengths(problem.forward) || problem.output_gradient.ragged ||
-         problem.q_gradient.ragged || problem.k_gradient.ragged || problem.v_gradient.ragged ||
-         (problem.lse_gradient && problem.lse_gradient->ragged);
-}
-
 int64_t sequence_count(const AttentionBackwardProblem& problem) {
   return problem.forward.batch() + (problem.fill_unused_rows ? 2 : 0);
 }
@@ -87,11 +81,7 @@ BackwardPlan plan_rows(const AttentionBackwardProblem& problem, int64_t round_bl
   knobs.try_emplace("unit_heads", choose_unit_heads(problem, round_blocks, facts.sm_count));
   // Only the shape of these passes' tiles counts.
   std::array<attention::BackwardConfig, 2> passes = {};
-  for (attention::BackwardConfig& pass : passes) {
-    pass.consumers = 2;
-    pass.device_lengths = lengths_on_device(problem);
-  }
-  passes[1].by_keys = true;
+  for (attention::BackwardConfig& pass : passes) pass.consumers = 2;
   return plan_backward(problem, passes, facts, knobs);
 }
 
@@ -103,7 +93,7 @@ bool cut_into_rounds(const AttentionBackwardProblem& problem, int64_t round_bloc
   bool cuts_units = false;
   if (total <= round_blocks) {
     round_blocks = total;
-  } else if (!lengths_on_device(problem) && total / units <= round_blocks) {
+  } else if (!has_device_lengths(problem) && total / units <= round_blocks) {
     const int64_t rounds = tile::ceil_div(units, round_blocks / (total / units));
     round_blocks = tile::ceil_div(units, rounds) * (total / units);
   } else {
@@ -192,7 +182,7 @@ WideBackwardExtent wide_backward_extent(const AttentionBackwardProblem& problem)
   const int64_t by_keys = tile::ceil_div<int64_t>(forward.q_extent(), kTileRows) *
                           std::min<int64_t>(keys / wide::kBlockKeys + forward.batch(), INT32_MAX);
   const int64_t head_blocks =
-      lengths_on_device(problem)
+      has_device_lengths(problem)
           ? std::min(std::min<int64_t>(extent.strips, INT32_MAX) * extent.widest,
                      by_keys + extent.strips)
           : forward.batch() * head_of(forward, forward.q_extent(), forward.kv_extent()).blocks;

@@ -83,8 +83,14 @@ def poisoned_gradients(arguments: Arguments, case: Case | None = None) -> Argume
 
 
 def backward_engine(arguments: Arguments) -> str:
-    is_wide = device.NAME != "cpu" and max(arguments[x].shape[-1] for x in "qv") > 256
-    return "sm90_wide" if is_wide else device.ENGINE
+    if arguments.get("engine") is not None or device.ENGINE != "sm90":
+        return arguments.get("engine") or device.ENGINE
+    if arguments["q"].dtype == torch.float32:
+        return "sm80"
+    is_wide = max(arguments[x].shape[-1] for x in "qv") > 256
+    if is_wide:
+        return "sm90_wide" if arguments.get("mask") is None else "sm80"
+    return device.ENGINE
 
 
 def run_backward(arguments: Arguments, case: Case | None = None) -> Gradients:
