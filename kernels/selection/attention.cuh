@@ -9,6 +9,7 @@
 // gaps.
 #pragma once
 
+#include "selection/products.cuh"
 #include "selection/sums.cuh"
 #include "tile/warp.cuh"
 
@@ -41,8 +42,7 @@ class BlockAttention {
       tile::RegisterTile<Element, kConfig.size> queries;
       tile::load(queries, q, first_row);
       Square scores;
-      multiply([&] { tile::multiply_transposed<kTileRows>(scores, queries, k()); }, scores,
-               queries);
+      Multiply::run([&] { Multiply::transposed(scores, queries, k()); }, scores, queries);
       load_warp_rows(q, first_row, own);
       attend(rows, scores);
     }
@@ -52,8 +52,10 @@ class BlockAttention {
   /// The scores are held transposed, with the keys as rows.
   __forceinline__ void backward() {
     if (!start()) return;
-    const auto q = [](i32 step) { return KeyTile{v()[1].address}[step & 1]; };
-    const auto gradient = [&](i32 step) { return ValueTile{q(1)[1].address}[step & 1]; };
+    const auto q = [](i32 step) { return KeyTile{v()[1].address}[step & (backward_stages() - 1)]; };
+    const auto gradient = [&](i32 step) {
+      return ValueTile{q(1)[1].address}[step & (backward_stages() - 1)];
+    };
     const SquareTile shared_gradients = {gradient(1)[1].address};
     Notes* const notes = &tile::shared_object<Notes>(shared_gradients[1].address);
     const auto load = [&](i32 step) {
@@ -70,13 +72,13 @@ class BlockAttention {
 #pragma unroll 1
     for (i32 step = 0; step < steps_; ++step) {
       await_copies();
-      load(step + 1);
+      if constexpr (backward_stages() == 2) load(step + 1);
       Square scores;
       Square products;
-      multiply(
+      Multiply::run(
           [&] {
-            tile::multiply_transposed<kTileRows>(scores, k(), q(step));
-            tile::multiply_transposed<kTileRows>(products, v(), gradient(step));
+            Multiply::transposed(scores, k(), q(step));
+            Multiply::transposed(products, v(), gradient(step));
           },
           scores, products);
       Operand weights;
@@ -84,21 +86,21 @@ class BlockAttention {
       differentiate(notes[step & 1], scores, products);
       tile::convert<kTileRows>(weights, scores);
       tile::convert<kTileRows>(gradients, products);
-      tile::store(shared_gradients, tile::thread_index() / 32 * 16, gradients);
-      tile::fence_async_shared();
-      multiply(
+      Multiply::store(shared_gradients, gradients);
+      Multiply::run(
           [&] {
-            tile::multiply_accumulate<kTileRows>(v_sums, weights, gradient(step));
-            tile::multiply_accumulate<kTileRows>(k_sums, gradients, q(step));
+            Multiply::accumulate(v_sums, weights, gradient(step));
+            Multiply::accumulate(k_sums, gradients, q(step));
           },
           v_sums, k_sums, weights, gradients);
       const Visitor rows[2] = {visitor(step, held_row(0)), visitor(step, held_row(1))};
       tile::sync_block();
+      if constexpr (backward_stages() == 1) load(step + 1);
 #pragma unroll
       for (int panel = 0; panel < KeyTile::kPanels; ++panel) {
         Square part;
         const SquareTile keys = {k().panel(panel)};
-        multiply([&] { tile::multiply_along_rows(part, shared_gradients, keys, false); }, part);
+        Multiply::run([&] { Multiply::along_rows(part, shared_gradients, keys); }, part);
         store_partials<kConfig.size>(rows, panel * tile::kPanelColumns, part, {o_.scale, o_.scale});
       }
     }
@@ -114,6 +116,7 @@ class BlockAttention {
  private:
   static constexpr u32 kHeads = kConfig.heads;
 
+  using Multiply = Multiplier<Element>;
   using KeyTile = tile::SharedTile<Element, kTileRows, kConfig.size>;
   using ValueTile = tile::SharedTile<Element, kTileRows, kConfig.value_size>;
   using SquareTile = tile::SharedTile<Element, kTileRows, kTileRows>;
@@ -279,8 +282,7 @@ class BlockAttention {
       }
     }
     tile::Accumulator<kConfig.value_size> output;
-    multiply([&] { tile::multiply_accumulate<kTileRows>(output, weights, v(), false); }, output,
-             weights);
+    Multiply::run([&] { Multiply::accumulate(output, weights, v(), false); }, output, weights);
     store_partials<kConfig.value_size>(rows, 0, output,
                                        {results[0].normaliser, results[1].normaliser});
   }

@@ -126,9 +126,10 @@ struct AttentionConfig {
   [[nodiscard]] constexpr int forward_bytes() const {
     return pair_bytes() + rows_bytes(kTileRows, 2 * size);
   }
-  /// K, V, two tiles each of Q and dO, dS, and three words for each row of those tiles.
-  [[nodiscard]] constexpr int backward_bytes() const {
-    return 3 * pair_bytes() + rows_bytes(kTileRows, 2 * kTileRows) + 2 * 3 * 4 * kTileRows;
+  /// K, V, the stages of Q and dO, dS, and three words for each row of two steps.
+  [[nodiscard]] constexpr int backward_bytes(int stages) const {
+    return (1 + stages) * pair_bytes() + rows_bytes(kTileRows, 2 * kTileRows) +
+           2 * 3 * 4 * kTileRows;
   }
 };
 

@@ -7,6 +7,7 @@
 // Listed keys differ from token to token, so there the pass by queries adds each step's dK itself.
 #pragma once
 
+#include "selection/products.cuh"
 #include "selection/sums.cuh"
 
 namespace treadle::selection {
@@ -135,6 +136,7 @@ class ScoreGradients {
   static constexpr int kTokenRows = kConfig.token_rows();
   static constexpr int kHeadTiles = kConfig.head_tiles();
 
+  using Multiply = Multiplier<Element>;
   using Tile = tile::SharedTile<Element, kTileRows, kSize>;
   using Rows = tile::Accumulator<kSize>;
 
@@ -223,7 +225,7 @@ class ScoreGradients {
   static __forceinline__ void add_gated(Rows& sums, Tile a, Tile b, bool accumulate,
                                         const Gate& gate) {
     tile::Accumulator<kTileRows> products;
-    multiply([&] { tile::multiply_transposed<kTileRows>(products, a, b); }, products);
+    Multiply::run([&] { Multiply::transposed(products, a, b); }, products);
 #pragma unroll
     for (int i = 0; i < products.kCount; ++i) {
       const float open = gate(held_row(products.half(i)), products.column(i) + held_column());
@@ -231,8 +233,7 @@ class ScoreGradients {
     }
     tile::RegisterTile<Element, kTileRows> gated;
     tile::convert<kTileRows>(gated, products);
-    multiply([&] { tile::multiply_accumulate<kTileRows>(sums, gated, b, accumulate); }, sums,
-             gated);
+    Multiply::run([&] { Multiply::accumulate(sums, gated, b, accumulate); }, sums, gated);
   }
 
   static __forceinline__ void add_key_gradients(Rows& sums, Tile k, Tile q, bool accumulate,

@@ -7,9 +7,11 @@
 //
 // All keys:    warpgroups share a ring of stages. One thread refills it by TMA; every warp
 // releases. Listed keys: one warpgroup has one token, and gathers by cp.async.
+//
+// For the engine sm80 there is one warpgroup and it copies all keys that way.
 #pragma once
 
-#include "selection/rows.cuh"
+#include "selection/products.cuh"
 #include "tile/pipeline.cuh"
 #include "tile/ptx/wgmma_float8.cuh"
 
@@ -56,9 +58,11 @@ class Scores {
   static constexpr int kAhead = kStages - (kConfig.warpgroups > 1 && kStages > 3 ? 2 : 1);
   static constexpr int kPasses = kTileRows / kRowsAtOnce;
 
+  using Multiply = Multiplier<Element>;
   using Products = tile::Accumulator<kWidth>;
   using Ring = tile::Ring<kStages>;
 
+  static constexpr bool copies() { return kConfig.gathers || by_warps(); }
   static __forceinline__ float hidden() { return kConfig.is_exponential ? 0 : minus_infinity(); }
 
   static __forceinline__ u32 q_tile(int warpgroup) {
@@ -98,7 +102,7 @@ class Scores {
           const int column = copied_row() + pass * kRowsAtOnce;
           return has_column(column) ? of_column<Element>(o_.q, column) : nullptr;
         });
-    if constexpr (kConfig.gathers) {
+    if constexpr (copies()) {
       look_up(0);
       for (int unit = 0; unit < kAhead; ++unit) gather(unit);
     } else {
@@ -133,6 +137,7 @@ class Scores {
 
   [[nodiscard]] __forceinline__ i32 listed_key(i32 step, int row) const {
     const i32 slot = (first_step_ + step) * kTileRows + row;
+    if constexpr (!kConfig.gathers) return slot;
     if (slot >= o_.columns) return -1;
     return *o_.indices.at<i32>(run_.sequence.batch, run_.begin, group_, slot);
   }
@@ -147,7 +152,7 @@ class Scores {
 
   __forceinline__ void gather(i32 unit) {
     if (unit < steps_ * kSlabs) {
-      const u32 visible = run_.sequence.visible(run_.begin);
+      const u32 visible = run_.sequence.visible(kConfig.gathers ? run_.begin : run_.end - 1);
       const int skipped = unit % kSlabs * kConfig.slab() * tile::kPanelRowBytes;
       copy_rows<kTileRows, kConfig.slab()>(
           stage(unit % kStages), kConfig.row_bytes - skipped, [&](int pass) -> const void* {
@@ -186,7 +191,10 @@ class Scores {
     constexpr int kDepth = kConfig.slab() * tile::kPanelColumns;
     const tile::SharedTile<Element, kTileRows, kDepth> k = {keys};
     const auto q = tile::SharedTile<Element, kWidth, kDepth>{q_tile(warpgroup_)}[slab];
-    if constexpr (sizeof(Element) == 1) {
+    if constexpr (by_warps()) {
+      if (slab == 0) products = {};
+      Multiply::add_transposed(products, k, q);
+    } else if constexpr (sizeof(Element) == 1) {
       static_assert(kDepth == tile::kPanelColumns && kSlabs == 1);
       u64 left[4];
       u64 right[4];
@@ -206,14 +214,14 @@ class Scores {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab, at.advance()) {
       const i32 ahead = step * kSlabs + slab + kAhead;
-      if constexpr (kConfig.gathers) {
+      if constexpr (copies()) {
         await_copies<kAhead - 1>();
         gather(ahead);
       } else {
         ring().wait_full(at);
       }
-      multiply([&] { issue(products, stage(at.stage), slab); }, products);
-      if constexpr (!kConfig.gathers) {
+      Multiply::run([&] { issue(products, stage(at.stage), slab); }, products);
+      if constexpr (!copies()) {
         if (tile::elect_one()) {
           tile::mbarrier_arrive(ring().empty(at));
           if (warp_ == 0) request(ahead);
@@ -264,7 +272,7 @@ class Scores {
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) visible[pair] = sequence.visible(token + 2 * pair);
 
-    await_copies<kConfig.gathers ? kAhead - 1 : 0>();
+    await_copies<copies() ? kAhead - 1 : 0>();
     float factors[kWidth / 4];
 #pragma unroll
     for (int own = 0; own < kWidth / 4; ++own) {

@@ -22,7 +22,7 @@ void check(Form form, DataType type, int heads, int size,
   problem.size = problem.value_size = size;
   problem.operands[kQ] = problem.operands[kK] = graph::Operand{0, type, {}, {}};
   for (const auto role : floats) problem.operands[role].emplace();
-  for (const runtime::KernelRequest& request : sm90_requests(problem)) {
+  for (const runtime::KernelRequest& request : selection_requests(problem)) {
     // The others use no tensor cores, and few registers.
     if (request.shared_bytes == 0 && !shipped::wants_more_kernels()) continue;
     shipped::expect_no_faults(request.source.text, request.source);

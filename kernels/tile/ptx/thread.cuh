@@ -78,11 +78,15 @@ __forceinline__ int atomic_add(int* address, int value) { return atomicAdd(addre
 
 // On global memory.
 __forceinline__ void atomic_accumulate(float* address, float value) { atomicAdd(address, value); }
-/// Each of the four on its own. It needs compute capability 9.0.
+/// Each of the four on its own.
 __forceinline__ void atomic_accumulate(float* address, const Floats<4>& four) {
+#if __CUDA_ARCH__ < 900
+  for (int i = 0; i < 4; ++i) atomicAdd(address + i, four.values[i]);
+#else
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(four.values[0]),
                "f"(four.values[1]), "f"(four.values[2]), "f"(four.values[3])
                : "memory");
+#endif
 }
 __forceinline__ void atomic_accumulate(u64* address, u64 value) { atomicAdd(address, value); }
 __forceinline__ void atomic_maximum(u32* address, u32 value) { atomicMax(address, value); }

@@ -11,8 +11,17 @@ using SelectionEngine = Engine<graph::SelectionProblem>;
 
 extern const SelectionEngine kCpuSelection;
 
-/// What the "sm90" engine compiles, but for the kernel of a top-k.
-std::vector<runtime::KernelRequest> sm90_requests(const graph::SelectionProblem& problem);
+struct SelectionTarget {
+  /// The engine is sm80, and not sm90.
+  bool portable = false;
+  int capability = 90;
+  /// The most that a block can have.
+  int shared_bytes = 227 * 1024;
+};
+
+/// What a GPU engine compiles, but for the kernel of a top-k.
+std::vector<runtime::KernelRequest> selection_requests(const graph::SelectionProblem& problem,
+                                                       const SelectionTarget& target = {});
 
 std::span<const SelectionEngine* const> engines_for(const graph::SelectionProblem& problem);
 

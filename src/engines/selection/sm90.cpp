@@ -1,5 +1,5 @@
-// The sm90 engine, and its steps for selected attention. Types, sizes and the heads of a group are
-// compiled in; lengths, strides and the size and number of blocks are arguments.
+// The engines sm90 and sm80, and their steps for selected attention. Types, sizes and the heads of
+// a group are compiled in; lengths, strides and the size and number of blocks are arguments.
 #include "engines/selection/sm90.h"
 
 #include <algorithm>
@@ -32,6 +32,10 @@ selection::AttentionConfig config_of(const Problem& problem) {
   return {problem.group_heads(), problem.size, problem.value_size};
 }
 
+int backward_stages(const Problem& problem) {
+  return config_of(problem).backward_bytes(2) > problem.target.shared_bytes ? 1 : 2;
+}
+
 int pieces_of(const Problem& problem) {
   return static_cast<int>(ceil_div<int64_t>(problem.block, kTileRows));
 }
@@ -45,20 +49,18 @@ Requests attention_requests(const Problem& problem) {
   const bool is_backward = problem.has(kGradient);
   const selection::AttentionConfig config = config_of(problem);
   const std::string type = device_type(problem[kQ].type);
-  const std::string fields = FieldList()
-                                 .add("heads", config.heads)
-                                 .add("size", config.size)
-                                 .add("value_size", config.value_size)
-                                 .text();
-  const int bytes = is_backward ? config.backward_bytes() : config.forward_bytes();
+  FieldList fields;
+  fields.add("heads", config.heads).add("size", config.size).add("value_size", config.value_size);
+  const int bytes =
+      is_backward ? config.backward_bytes(backward_stages(problem)) : config.forward_bytes();
   int blocks = config.size <= 128 ? 4 : 3;
-  if (is_backward || config.value_size > 128) blocks = 2;
+  if (is_backward || config.value_size > 128 || problem.target.portable) blocks = 2;
   Requests requests = {
       clear_request(),
       request_for("list_visits", "visits", "Attention", "list_visits(parameters);"),
       request_for(is_backward ? "selected_backward" : "selected_forward", "attention", "Attention",
-                  concat("BlockAttention<", type, ", AttentionConfig", fields, ">(parameters).",
-                         is_backward ? "backward" : "forward", "();"),
+                  concat("BlockAttention<", type, ", AttentionConfig", fields.text(),
+                         ">(parameters).", is_backward ? "backward" : "forward", "();"),
                   kWarpgroupThreads, blocks, bytes),
       request_for("join_partials", "partials", "Attention",
                   concat("join_partials<", type, ", ", config.heads, ", ",
@@ -198,6 +200,11 @@ std::optional<std::string> decline_attention(const Problem& problem) {
     return concat("the head sizes are ", size, " and ", value_size,
                   "; for gradients their sum must be at most 320");
   }
+  if (problem.has(kGradient) &&
+      config_of(problem).backward_bytes(1) > problem.target.shared_bytes) {
+    return concat("the head sizes are ", size, " and ", value_size, "; for gradients on this GPU ",
+                  "their sum must be at most 320 with each rounded up to a multiple of 64");
+  }
   if (problem.columns > 1024 || problem.block > 4096 || partial_rows(problem) > 1 << 22) {
     return concat("a query has ", problem.columns, " blocks of ", problem.block, " keys for ",
                   problem.heads, " heads; the most is 1024 blocks of 4096, and 2^28 pairs of a ",
@@ -206,15 +213,39 @@ std::optional<std::string> decline_attention(const Problem& problem) {
   return std::nullopt;
 }
 
-std::optional<std::string> decline(const Problem& problem, Device device) {
-  if (auto reason = sm90::decline_device(device)) return reason;
+Problem aimed(const graph::SelectionProblem& problem, Device device, bool portable) {
+  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
+  return {problem, {portable, facts.capability, facts.shared_bytes_per_block}};
+}
+
+/// On Hopper the engines share the kernels that multiply nothing, which use no shared memory.
+Requests compiled_for(const Problem& problem, Requests requests) {
+  const SelectionTarget& target = problem.target;
+  for (runtime::KernelRequest& request : requests) {
+    const bool by_warps = target.portable && request.shared_bytes > 0;
+    if (by_warps) {
+      request.source.text.insert(
+          0, concat("#define TREADLE_BY_WARPS ", backward_stages(problem), '\n'));
+    }
+    if (by_warps || target.capability != 90) {
+      request.source.architecture = portable_source({}, target.capability).architecture;
+    }
+  }
+  return requests;
+}
+
+template <bool kPortable>
+std::optional<std::string> decline(const graph::SelectionProblem& given, Device device) {
+  if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
+  if (auto reason = sm90::decline_device(device); reason && !kPortable) return reason;
+  const Problem problem = aimed(given, device, kPortable);
   if (size_of(problem[kQ].type) > 2) {
     return concat("q has type ", name_of(problem[kQ].type), "; it must be float16 or bfloat16");
   }
   if (auto reason = problem.is_attention() ? decline_attention(problem) : decline_scores(problem)) {
     return reason;
   }
-  for (const auto& [name, operand] : operands_of(problem)) {
+  for (const auto& [name, operand] : operands_of(given)) {
     if (operand->type == DataType::kFloat64) {
       return concat(name, " has type float64; it must be float16, bfloat16 or float32");
     }
@@ -236,12 +267,15 @@ std::optional<std::string> decline(const Problem& problem, Device device) {
   return std::nullopt;
 }
 
-std::unique_ptr<Executable> build(const Problem& problem, Device device, const Knobs& knobs) {
+template <bool kPortable>
+std::unique_ptr<Executable> build(const graph::SelectionProblem& given, Device device,
+                                  const Knobs& knobs) {
+  const Problem problem = aimed(given, device, kPortable);
   Knobs unused = knobs;
   auto step = problem.is_attention()
                   ? std::make_unique<AttentionStep>(problem, device.index, unused)
                   : build_scores(problem, device.index, unused);
-  refuse_unknown_knobs(unused, "sm90");
+  refuse_unknown_knobs(unused, kPortable ? "sm80" : "sm90");
   return step;
 }
 
@@ -285,7 +319,8 @@ std::vector<Chunk> chunks_of(const Problem& problem, int64_t most_rows) {
 }
 
 Step::Step(Problem problem, const Requests& requests, int device)
-    : problem_(std::move(problem)), kernels_(runtime::load_kernels(requests, device)) {}
+    : problem_(std::move(problem)),
+      kernels_(runtime::load_kernels(compiled_for(problem_, requests), device)) {}
 
 int Step::alignment(const graph::Operand& operand) const {
   for (int role = 0; role < Problem::kRoleCount; ++role) {
@@ -316,7 +351,7 @@ void Step::launch(int kernel, int64_t blocks, int threads, const void* parameter
                   const Execution& execution) const {
   kernels_[kernel]->launch({.blocks = static_cast<unsigned>(blocks),
                             .threads = static_cast<unsigned>(threads),
-                            .overlaps_previous = true},
+                            .overlaps_previous = problem_.target.capability >= 90},
                            parameters, execution.stream);
 }
 
@@ -348,14 +383,20 @@ void Step::finish(int kernel, const selection::Sums& sums, graph::Selection::Rol
 
 namespace treadle::engines {
 
-std::vector<runtime::KernelRequest> sm90_requests(const graph::SelectionProblem& problem) {
-  return problem.is_attention() ? sm90_selection::attention_requests(problem)
-                                : sm90_selection::score_requests(problem);
+std::vector<runtime::KernelRequest> selection_requests(const graph::SelectionProblem& problem,
+                                                       const SelectionTarget& target) {
+  using namespace sm90_selection;
+  const Problem aimed = {problem, target};
+  return compiled_for(aimed,
+                      problem.is_attention() ? attention_requests(aimed) : score_requests(aimed));
 }
 
 std::span<const SelectionEngine* const> engines_for(const graph::SelectionProblem& /*problem*/) {
-  static constexpr SelectionEngine kSm90 = {"sm90", sm90_selection::decline, sm90_selection::build};
-  static constexpr std::array kEngines = {&kSm90, &kCpuSelection};
+  static constexpr SelectionEngine kSm90 = {"sm90", sm90_selection::decline<false>,
+                                            sm90_selection::build<false>};
+  static constexpr SelectionEngine kSm80 = {"sm80", sm90_selection::decline<true>,
+                                            sm90_selection::build<true>};
+  static constexpr std::array kEngines = {&kSm90, &kSm80, &kCpuSelection};
   return kEngines;
 }
 

@@ -1,4 +1,4 @@
-// What the steps of the sm90 engine share on the host.
+// What the steps of the engines sm90 and sm80 share on the host.
 #pragma once
 
 #include <cstddef>
@@ -7,17 +7,19 @@
 #include <string>
 #include <vector>
 
+#include "engines/selection/engines.h"
 #include "engines/selection/operands.h"
 #include "runtime/kernel.h"
 #include "selection/parameters.h"
 
 namespace treadle::engines::sm90_selection {
 
-using Problem = graph::SelectionProblem;
 using Requests = std::vector<runtime::KernelRequest>;
 
-/// The most that a block can have.
-inline constexpr int kSharedBytes = 227 * 1024;
+/// A problem, and the engine and GPU that are to serve it.
+struct Problem : graph::SelectionProblem {
+  SelectionTarget target;
+};
 
 /// `file` is in kernels/selection.
 runtime::KernelRequest request_for(const std::string& name, const std::string& file,

@@ -1,4 +1,4 @@
-// The sm90 engine's steps for scores of keys, their top-k and their gradients.
+// The GPU engines' steps for scores of keys, their top-k and their gradients.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -33,6 +33,12 @@ int resident_blocks(const ScoreConfig& config) {
   return std::max((config.width() <= kUsualWidth ? 4 : 2) / config.warpgroups, 1);
 }
 
+/// mma.sync's operands take registers too.
+int most_blocks(const Problem& problem, const ScoreConfig& config) {
+  if (problem.target.portable) return 2;
+  return config.gathers ? 3 : 4;
+}
+
 ScoreConfig config_of(const Problem& problem, Knobs& knobs) {
   ScoreConfig config = {.heads = problem.group_heads(),
                         .row_bytes = problem.size * size_of(problem[kQ].type),
@@ -43,8 +49,8 @@ ScoreConfig config_of(const Problem& problem, Knobs& knobs) {
                         .is_exponential = problem.has(kLse),
                         .gathers = problem.has(kIndices),
                         .has_k_descale = problem.has(kKDescale)};
-  const auto fits = [&config](int blocks) {
-    return (config.shared_bytes() + 1024) * blocks <= kSharedBytes + 1024;
+  const auto fits = [&](int blocks) {
+    return (config.shared_bytes() + 1024) * blocks <= problem.target.shared_bytes + 1024;
   };
   if (!config.gathers) {
     // A step of decoding has few queries in each sequence, and would multiply mostly zeros.
@@ -53,7 +59,7 @@ ScoreConfig config_of(const Problem& problem, Knobs& knobs) {
     config.tokens = std::clamp(kUsualWidth / config.padded_heads(), 1, is_decode ? 2 : 8);
     while (config.tokens > 1 && !fits(1)) config.tokens /= 2;
     config.warpgroups = 2;
-    if (is_decode || !fits(1)) config.warpgroups = 1;
+    if (is_decode || problem.target.portable || !fits(1)) config.warpgroups = 1;
     // Two blocks with three stages each reached 631 TFLOPS on an H200, and one with six 742.
     config.stages = kWantedStages;
     if (config.warpgroups == 2 && config.width() <= kUsualWidth && !fits(2)) {
@@ -61,11 +67,11 @@ ScoreConfig config_of(const Problem& problem, Knobs& knobs) {
       if (!fits(1)) config.warpgroups = 2;
     }
     take_knob(knobs, "tokens", config.tokens, 1, std::max(256 / config.padded_heads(), 1));
-    take_knob(knobs, "warpgroups", config.warpgroups, 1, 4);
+    take_knob(knobs, "warpgroups", config.warpgroups, 1, problem.target.portable ? 1 : 4);
   }
   // A third stage is worth more than another block on the SM.
   config.stages = 3;
-  int blocks = resident_blocks(config);
+  int blocks = problem.target.portable ? most_blocks(problem, config) : resident_blocks(config);
   while (blocks > 1 && !fits(blocks)) --blocks;
   for (config.stages = 8; config.stages > 2 && !fits(blocks);) --config.stages;
   take_knob(knobs, "stages", config.stages, 2, 16);
@@ -84,8 +90,8 @@ Requests requests_of(const Problem& problem, const ScoreConfig& config) {
                                  .add("gathers", config.gathers)
                                  .add("has_k_descale", config.has_k_descale)
                                  .text();
-  const int blocks = std::clamp(kSharedBytes / config.shared_bytes(), 1,
-                                std::min(resident_blocks(config), config.gathers ? 3 : 4));
+  const int blocks = std::clamp(problem.target.shared_bytes / config.shared_bytes(), 1,
+                                std::min(resident_blocks(config), most_blocks(problem, config)));
   return {request_for("key_scores", "scores", "Score",
                       concat("Scores<", device_type(problem[kQ].type), ", ",
                              device_type(problem[config.is_exponential ? kLse : kWeights].type),
@@ -115,7 +121,7 @@ class ScoreStep final : public Step {
  public:
   ScoreStep(const Problem& p, const ScoreConfig& config, int device, Knobs& knobs)
       : Step(p, requests_of(p, config), device), config_(config) {
-    if (!config.gathers && key_rows() > 0) key_map_.emplace(key_map_of(p));
+    if (!config.gathers && !p.target.portable && key_rows() > 0) key_map_.emplace(key_map_of(p));
     int64_t rows = int64_t{1} << 40;
     if (p.has(kChosen)) {
       rows = std::max<int64_t>(kChunkBytes / 4 / std::max<int64_t>(p.groups * pitch(), 1), 1);
@@ -237,7 +243,7 @@ Requests gradient_requests(const Problem& problem) {
                        concat("ScoreGradients<", device_type(problem[kQ].type), ", ",
                               device_type(problem[kWeights].type), ", ScoreGradientConfig", fields,
                               ">(parameters).", function, "();"),
-                       threads, config.gathers ? 2 : 3, shared_bytes);
+                       threads, config.gathers || problem.target.portable ? 2 : 3, shared_bytes);
   };
   Requests requests = {clear_request(),
                        finish_request(problem[kK].type, config.size, config.is_fixed_point),
@@ -325,9 +331,10 @@ std::optional<std::string> decline_scores(const Problem& problem) {
   }
   if (is_backward) return std::nullopt;
   Knobs none;
-  if (problem.group_heads() > 256 || config_of(problem, none).shared_bytes() > kSharedBytes) {
+  if (problem.group_heads() > 256 ||
+      config_of(problem, none).shared_bytes() > problem.target.shared_bytes) {
     return concat("a group has ", problem.group_heads(), " heads of size ", problem.size,
-                  "; it must have at most 256, and fit shared memory as 128 of size 576 do");
+                  "; it must have at most 256, and they must fit the GPU's shared memory");
   }
   if (problem.block > 16 || !std::has_single_bit<std::uint64_t>(problem.block)) {
     return concat("pool is ", problem.block, "; it must be 1, 2, 4, 8 or 16");

@@ -1,5 +1,5 @@
-// Launches the Hopper backward kernels of sparse attention: the statistics, three kernels for each
-// round of queries, and dSink.
+// Launches the backward kernels of sparse attention: the statistics, three kernels for each round
+// of queries, and dSink. The engines sm90 and sm80 differ only in the two kernels that multiply.
 #include "engines/sparse_attention/sm90_backward.h"
 
 #include <algorithm>
@@ -10,10 +10,10 @@
 #include "engines/attention/sm90_backward_rows.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/hopper.h"
-#include "engines/integers.h"
 #include "engines/kernel_text.h"
 #include "engines/knobs.h"
 #include "engines/sparse_attention/engines.h"
+#include "engines/sparse_attention/launch.h"
 #include "runtime/tensor_map.h"
 
 namespace treadle::engines {
@@ -74,14 +74,20 @@ class SparseBackward final : public Executable {
  public:
   SparseBackward(const SparseAttentionProblem& problem,
                  const SparseAttentionProblem::Gradients& gradients, int64_t round_tokens,
-                 int device)
+                 int device, std::optional<int> portable)
       : p_(problem),
         gradients_(gradients),
         config_(config_of(problem)),
         round_tokens_(round_tokens),
         sm_count_(runtime::device_facts(device).sm_count),
         kernels_(runtime::load_kernels(
-            sm90::sparse_backward_kernels(config_, gradients.sinks.has_value()), device)) {
+            sm90::sparse_backward_kernels(config_, gradients.sinks.has_value(), portable),
+            device)) {
+    if (!portable) {
+      maps_.emplace(Maps{heads_map(p_.q), heads_map(gradients_.output),
+                         slots_map(config_.heads, 16), slots_map(config_.heads, sparse::kStep),
+                         slots_map(config_.qk_size, 16)});
+    }
     const auto take = [this](std::size_t bytes) {
       const std::size_t start = tile::round_up<std::size_t>(at_.end, 128);
       at_.end = start + bytes;
@@ -109,10 +115,13 @@ class SparseBackward final : public Executable {
                    statistics, execution);
     // Even without queries there is a round, which clears dKV.
     for (int64_t first = 0; first < std::max<int64_t>(p_.tokens(), 1); first += round_tokens_) {
-      const sparse::Selection selection = selection_from(first, execution);
-      if (selection.tokens > 0) {
-        write_terms(selection, execution);
-        write_query_gradient(selection, execution);
+      const sparse::Selection selection =
+          sparse_selection(p_, first, std::min(round_tokens_, p_.tokens() - first), execution);
+      if (!maps_) {
+        multiply_by_warps(selection, execution);
+      } else if (selection.tokens > 0) {
+        write_terms(*maps_, selection, execution);
+        write_query_gradient(*maps_, selection, execution);
       }
       sum_terms(selection, execution);
     }
@@ -124,6 +133,10 @@ class SparseBackward final : public Executable {
   }
 
  private:
+  struct Maps {
+    runtime::PreparedTensorMap q, output_gradient, stored_scores, loaded_scores, terms;
+  };
+
   [[nodiscard]] runtime::PreparedTensorMap heads_map(const Operand& tensor) const {
     return map_of(tensor.type, {tensor.dims[2], tensor.dims[1], tensor.dims[0]}, tensor.strides[1],
                   tensor.strides[0], config_.heads);
@@ -131,11 +144,6 @@ class SparseBackward final : public Executable {
   [[nodiscard]] runtime::PreparedTensorMap slots_map(int64_t columns, int box_rows) const {
     return map_of(p_.q.type, {columns, padded_slots(p_), round_tokens_}, columns,
                   columns * padded_slots(p_), box_rows);
-  }
-
-  static sparse::Rows rows_of(const Operand& tensor, const Execution& execution) {
-    return {static_cast<tile::u16*>(execution.addresses[tensor.id]), tensor.strides[0],
-            tensor.strides[1]};
   }
 
   [[nodiscard]] sparse::Marks marks(const Execution& execution) const {
@@ -149,7 +157,7 @@ class SparseBackward final : public Executable {
         tile::clamp<int64_t>(tile::ceil_div<int64_t>(rows, kRowThreads / 32), 1, 1 << 20);
     kernels_[kernel]->launch({.blocks = static_cast<unsigned>(blocks),
                               .threads = kRowThreads,
-                              .overlaps_previous = kernel == kKeys},
+                              .overlaps_previous = kernel == kKeys && maps_},
                              &parameters, execution.stream);
   }
 
@@ -166,17 +174,14 @@ class SparseBackward final : public Executable {
   [[nodiscard]] sparse::StatisticsParameters statistics_parameters(
       const Execution& execution) const {
     sparse::StatisticsParameters p = {};
-    p.output = rows_of(p_.output, execution);
-    p.output_gradient = rows_of(gradients_.output, execution);
+    p.output = sparse_rows(p_.output, execution);
+    p.output_gradient = sparse_rows(gradients_.output, execution);
     if (const auto& lse = p_.lse) {
       p.lse = static_cast<const float*>(execution.addresses[lse->id]);
       p.lse_token_stride = lse->strides[0];
       p.lse_head_stride = lse->strides[1];
     }
-    if (const auto& sinks = p_.sinks) {
-      p.sinks = {execution.addresses[sinks->id], 0, sinks->strides[0],
-                 sm90::scalar_of(sinks->type)};
-    }
+    p.sinks = sparse_sinks(p_, execution);
     if (const auto& gradient = gradients_.sinks) {
       p.sinks_gradient = execution.addresses[gradient->id];
       p.sinks_gradient_stride = gradient->strides[0];
@@ -189,25 +194,34 @@ class SparseBackward final : public Executable {
     return p;
   }
 
-  [[nodiscard]] sparse::Selection selection_from(int64_t first, const Execution& execution) const {
-    return {.indices = static_cast<const int*>(execution.addresses[p_.indices.id]),
-            .token_stride = p_.indices.strides[0],
-            .slot_stride = p_.indices.strides[1],
-            .lengths = bind_integers(p_.lengths, execution),
-            .kv = rows_of(p_.kv, execution),
-            .first_token = static_cast<int>(first),
-            .tokens = static_cast<int>(std::min(round_tokens_, p_.tokens() - first)),
-            .slots = static_cast<int>(p_.slots()),
-            .keys = static_cast<int>(p_.keys())};
+  void multiply_by_warps(const sparse::Selection& selection, const Execution& execution) const {
+    const sparse::PlainParameters p = {
+        .selection = selection,
+        .q = sparse_rows(p_.q, execution),
+        .output_gradient = sparse_rows(gradients_.output, execution),
+        .q_gradient = sparse_rows(gradients_.q, execution),
+        .score_gradients = in_workspace<tile::u16>(execution, at_.score_gradients),
+        .terms = in_workspace<tile::u16>(execution, at_.terms),
+        .statistics = in_workspace<attention::QueryStatistics>(execution, at_.statistics),
+        .marks = marks(execution),
+        .heads = static_cast<int>(p_.heads()),
+        .scale = static_cast<float>(p_.scale)};
+    for (const Kernel kernel : {kTerms, kQueries}) {
+      const int each = kernel == kTerms ? selection.tiles() : config_.pieces().count();
+      kernels_[kernel]->launch({.blocks = static_cast<unsigned>(selection.tokens * each),
+                                .threads = sparse::kPlainThreads},
+                               &p, execution.stream);
+    }
   }
 
-  void write_terms(const sparse::Selection& selection, const Execution& execution) const {
+  void write_terms(const Maps& maps, const sparse::Selection& selection,
+                   const Execution& execution) const {
     sparse::TermsParameters p = {};
-    q_map_.place_at(execution.addresses[p_.q.id], p.q);
-    output_gradient_map_.place_at(execution.addresses[gradients_.output.id], p.output_gradient);
-    stored_scores_map_.place_at(in_workspace<char>(execution, at_.score_gradients),
+    maps.q.place_at(execution.addresses[p_.q.id], p.q);
+    maps.output_gradient.place_at(execution.addresses[gradients_.output.id], p.output_gradient);
+    maps.stored_scores.place_at(in_workspace<char>(execution, at_.score_gradients),
                                 p.score_gradients);
-    terms_map_.place_at(in_workspace<char>(execution, at_.terms), p.terms);
+    maps.terms.place_at(in_workspace<char>(execution, at_.terms), p.terms);
     p.selection = selection;
     p.statistics = in_workspace<attention::QueryStatistics>(execution, at_.statistics);
     p.marks = marks(execution);
@@ -215,12 +229,13 @@ class SparseBackward final : public Executable {
     launch_by_tiles(kTerms, int64_t{selection.tokens} * selection.tiles(), p, execution);
   }
 
-  void write_query_gradient(const sparse::Selection& selection, const Execution& execution) const {
+  void write_query_gradient(const Maps& maps, const sparse::Selection& selection,
+                            const Execution& execution) const {
     sparse::QueriesParameters p = {};
-    loaded_scores_map_.place_at(in_workspace<char>(execution, at_.score_gradients),
+    maps.loaded_scores.place_at(in_workspace<char>(execution, at_.score_gradients),
                                 p.score_gradients);
     p.selection = selection;
-    p.gradient = rows_of(gradients_.q, execution);
+    p.gradient = sparse_rows(gradients_.q, execution);
     p.heads = static_cast<int>(p_.heads());
     launch_by_tiles(kQueries, int64_t{selection.tokens} * config_.pieces().count(), p, execution);
   }
@@ -231,7 +246,7 @@ class SparseBackward final : public Executable {
         .marks = marks(execution),
         .terms = in_workspace<tile::u16>(execution, at_.terms),
         .sums = in_workspace<float>(execution, at_.sums),
-        .gradient = rows_of(gradients_.kv, execution),
+        .gradient = sparse_rows(gradients_.kv, execution),
         .is_first = selection.first_token == 0,
         .is_last = selection.first_token + selection.tokens == p_.tokens()};
     launch_by_rows(kKeys, p_.keys(), p, execution);
@@ -243,11 +258,8 @@ class SparseBackward final : public Executable {
   int64_t round_tokens_;
   int sm_count_;
   std::vector<const runtime::Kernel*> kernels_;
-  runtime::PreparedTensorMap q_map_ = heads_map(p_.q);
-  runtime::PreparedTensorMap output_gradient_map_ = heads_map(gradients_.output);
-  runtime::PreparedTensorMap stored_scores_map_ = slots_map(config_.heads, 16);
-  runtime::PreparedTensorMap loaded_scores_map_ = slots_map(config_.heads, sparse::kStep);
-  runtime::PreparedTensorMap terms_map_ = slots_map(config_.qk_size, 16);
+  // For sm90.
+  std::optional<Maps> maps_;
   // Offsets into the workspace.
   struct {
     std::size_t score_gradients, terms, statistics, marks, sums, end;
@@ -268,8 +280,10 @@ std::optional<std::string> decline_rows(const char* name, const Operand& tensor)
                          "; the last must be 1, and the others multiples of 8 below 2^32");
 }
 
+template <bool kPortable>
 std::optional<std::string> decline(const SparseAttentionProblem& problem, Device device) {
-  if (auto reason = sm90::decline_device(device)) return reason;
+  if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
+  if (auto reason = sm90::decline_device(device); reason && !kPortable) return reason;
   if (!problem.gradients) return "it serves only the backward pass";
   if (size_of(problem.q.type) != 2) {
     return support::concat("q has type ", name_of(problem.q.type),
@@ -293,20 +307,25 @@ std::optional<std::string> decline(const SparseAttentionProblem& problem, Device
   return std::nullopt;
 }
 
+template <bool kPortable>
 std::unique_ptr<Executable> build(const SparseAttentionProblem& problem, Device device,
                                   const Knobs& knobs) {
   Knobs unused = knobs;
-  int64_t tokens = choose_round_tokens(problem, runtime::device_facts(device.index).sm_count);
+  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
+  int64_t tokens = choose_round_tokens(problem, facts.sm_count);
   take_knob(unused, "round_tokens", tokens, 1, 1 << 16);
-  refuse_unknown_knobs(unused, "sm90");
+  refuse_unknown_knobs(unused, kPortable ? "sm80" : "sm90");
   tokens = std::max<int64_t>(std::min(tokens, problem.tokens()), 1);
-  return std::make_unique<SparseBackward>(problem, problem.gradients.value(), tokens, device.index);
+  return std::make_unique<SparseBackward>(
+      problem, problem.gradients.value(), tokens, device.index,
+      kPortable ? std::optional(facts.capability) : std::nullopt);
 }
 
 }  // namespace
 
 std::vector<runtime::KernelRequest> sm90::sparse_backward_kernels(const sparse::Config& config,
-                                                                  bool for_sinks) {
+                                                                  bool for_sinks,
+                                                                  std::optional<int> portable) {
   const FieldList fields = FieldList()
                                .add("element", "treadle::attention::" + text_of(config.element))
                                .add("heads", config.heads)
@@ -314,31 +333,42 @@ std::vector<runtime::KernelRequest> sm90::sparse_backward_kernels(const sparse::
                                .add("v_size", config.v_size);
   const auto source = [&](const std::string& name, const std::string& file, const std::string& type,
                           const char* bounds, const std::string& body) {
-    return sm90_source({.entry = "sparse_attention_backward_" + name,
-                        .header = "attention_sparse/backward_" + file + ".cuh",
-                        .name_space = "treadle::attention::sparse_backward",
-                        .parameter_type = type + "Parameters",
-                        .declarations = "constexpr Config kConfig = " + fields.text() + ";",
-                        .launch_bounds = bounds,
-                        .body = body});
+    const KernelText text = {.entry = "sparse_attention_backward_" + name,
+                             .header = "attention_sparse/" + file + ".cuh",
+                             .name_space = "treadle::attention::sparse_backward",
+                             .parameter_type = type + "Parameters",
+                             .declarations = "constexpr Config kConfig = " + fields.text() + ";",
+                             .launch_bounds = bounds,
+                             .body = body};
+    return portable ? portable_source(text, *portable) : sm90_source(text);
   };
   const auto by_rows = [&](const std::string& function, const std::string& type, int shared_bytes) {
-    return runtime::KernelRequest{source(function, "rows", type, "treadle::attention::kRowThreads",
-                                         function + "<kConfig>(parameters);"),
-                                  shared_bytes};
-  };
-  const auto by_tiles = [&](const std::string& name, const std::string& type) {
     return runtime::KernelRequest{
-        source(name, name, type, "kThreads, 1", type + "Kernel<kConfig>(parameters).run();"),
-        attention::wide_backward::kSharedBytes};
+        source(function, "backward_rows", type, "treadle::attention::kRowThreads",
+               function + "<kConfig>(parameters);"),
+        shared_bytes};
   };
-  std::vector kernels = {by_rows("write_statistics", "Statistics", 0), by_tiles("terms", "Terms"),
-                         by_tiles("queries", "Queries"), by_rows("sum_terms", "Keys", 0)};
+  const auto by_tiles = [&](const std::string& name, const std::string& type,
+                            const std::string& function) {
+    if (portable) {
+      return runtime::KernelRequest{
+          source(name + "_sm80", "sm80_backward", "Plain", "kPlainThreads, 1",
+                 "PlainKernels<kConfig>(parameters)." + function + "();"),
+          2 * sparse::kPlainStageBytes};
+    }
+    return runtime::KernelRequest{source(name, "backward_" + name, type, "kThreads, 1",
+                                         type + "Kernel<kConfig>(parameters).run();"),
+                                  attention::wide_backward::kSharedBytes};
+  };
+  std::vector kernels = {
+      by_rows("write_statistics", "Statistics", 0), by_tiles("terms", "Terms", "write_terms"),
+      by_tiles("queries", "Queries", "write_query_gradient"), by_rows("sum_terms", "Keys", 0)};
   if (for_sinks)
     kernels.push_back(by_rows("write_sink_gradient", "Statistics", kRowThreads / 32 * 4));
   return kernels;
 }
 
-const SparseAttentionEngine kSm90SparseBackward = {"sm90", decline, build};
+const SparseAttentionEngine kSm90SparseBackward = {"sm90", decline<false>, build<false>};
+const SparseAttentionEngine kSm80SparseBackward = {"sm80", decline<true>, build<true>};
 
 }  // namespace treadle::engines

@@ -5,7 +5,9 @@
 #include "engines/attention/sm90_support.h"
 #include "engines/attention/sm90_wide.h"
 #include "engines/attention/sm90_wide_config.h"
+#include "engines/hopper.h"
 #include "engines/sparse_attention/engines.h"
+#include "engines/sparse_attention/launch.h"
 #include "support/text.h"
 
 namespace treadle::engines {
@@ -68,8 +70,23 @@ std::optional<std::string> decline_float8(const SparseAttentionProblem& problem)
 }
 
 std::optional<std::string> decline(const SparseAttentionProblem& problem, Device device) {
+  if (auto reason = sm90::decline_device(device)) return reason;
+  return decline_sparse_forward(problem);
+}
+
+std::unique_ptr<Executable> build(const SparseAttentionProblem& problem, Device device,
+                                  const Knobs& knobs) {
+  return sm90::build_selecting(problem, as_paged(problem), device.index, knobs);
+}
+
+}  // namespace
+
+std::optional<std::string> decline_sparse_forward(const SparseAttentionProblem& problem) {
+  if (size_of(problem.q.type) != 2) {
+    return concat("q has type ", name_of(problem.q.type), "; it must be float16 or bfloat16");
+  }
   const graph::AttentionProblem paged = as_paged(problem);
-  if (auto reason = sm90::decline(paged, device, sm90::kWidestKeys)) return reason;
+  if (auto reason = sm90::decline_but_for_type(paged, sm90::kWidestKeys)) return reason;
   if (problem.v_size() > sm90::kWidestValues ||
       problem.qk_size() - problem.v_size() > tile::kPanelColumns) {
     return concat("v_size is ", problem.v_size(), "; it must be at most ", sm90::kWidestValues,
@@ -89,13 +106,6 @@ std::optional<std::string> decline(const SparseAttentionProblem& problem, Device
   if (auto reason = decline_float8(problem)) return reason;
   return sm90::decline_decode_count(paged);
 }
-
-std::unique_ptr<Executable> build(const SparseAttentionProblem& problem, Device device,
-                                  const Knobs& knobs) {
-  return sm90::build_selecting(problem, as_paged(problem), device.index, knobs);
-}
-
-}  // namespace
 
 const SparseAttentionEngine kSm90SparseForward = {"sm90", decline, build};
 
