@@ -191,8 +191,9 @@ Array Call::result(nb::handle given, const ResultSpec& spec) {
 void Call::run(std::string_view operation, PlanKey key, Arrays arrays, nb::handle engine,
                const Describe& describe) {
   ThreadState& thread = this_thread();
+  const std::string named(to_optional_text(engine, "engine"));
   const PlanOptions options = {.device = first_.device,
-                               .engine = std::string(to_optional_text(engine, "engine")),
+                               .engine = named.empty() ? thread.engine : named,
                                .knobs = thread.knobs};
   const int sms =
       on_gpu() ? runtime::sms_of_stream(first_.device.index, stream_) : runtime::kWholeGpu;

@@ -40,6 +40,8 @@ std::optional<std::string> layout_obstacle(const Array& array, Access access);
 
 struct ThreadState {
   Knobs knobs;
+  /// For calls that name none.
+  std::string engine;
   std::optional<std::string> last_engine;
   /// Lent to each call, which then allocates none.
   std::vector<Binding> bindings;

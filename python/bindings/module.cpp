@@ -80,6 +80,8 @@ void bind_thread_state(nb::module_& module) {
   module.def("last_engine", [] { return this_thread().last_engine; });
   module.def("exchange_knobs",
              [](Knobs knobs) { return std::exchange(this_thread().knobs, std::move(knobs)); });
+  module.def("exchange_engine",
+             [](std::string name) { return std::exchange(this_thread().engine, std::move(name)); });
 }
 
 }  // namespace

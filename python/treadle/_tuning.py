@@ -14,3 +14,13 @@ def knobs(**values: int) -> Iterator[None]:
         yield
     finally:
         _core.exchange_knobs(previous)
+
+
+@contextlib.contextmanager
+def engine(name: str) -> Iterator[None]:
+    """Use this engine for this thread's calls that name none."""
+    previous = _core.exchange_engine(name)
+    try:
+        yield
+    finally:
+        _core.exchange_engine(previous)

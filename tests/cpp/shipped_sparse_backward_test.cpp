@@ -9,8 +9,8 @@ namespace {
 
 using attention::Scalar;
 
-void check(const attention::sparse_backward::Config& config) {
-  for (const runtime::KernelRequest& kernel : sparse_backward_kernels(config, true)) {
+void check(const attention::sparse_backward::Config& config, std::optional<int> portable = {}) {
+  for (const runtime::KernelRequest& kernel : sparse_backward_kernels(config, true, portable)) {
     shipped::expect_no_faults(kernel.source.text, kernel.source);
   }
 }
@@ -21,6 +21,7 @@ TEST(ShippedSparseBackward, CompilesWithoutFaults) {
   for (const int heads : {16, 64, 96}) check({Scalar::kBFloat16, heads, 512, 512});
   check({Scalar::kFloat16, 128, 520, 72});
   check({Scalar::kBFloat16, 16, 8, 8});
+  for (const int heads : {16, 128}) check({Scalar::kBFloat16, heads, 576, 512}, 80);
 }
 
 }  // namespace

@@ -17,6 +17,8 @@ namespace {
 
 using graph::AttentionBackwardProblem;
 
+constexpr int kWidestBackwardHead = 576;
+
 class Sm80Backward final : public Executable {
  public:
   Sm80Backward(AttentionBackwardProblem problem, std::vector<sm80::BackwardConfig> passes,
@@ -80,9 +82,13 @@ std::optional<std::string> decline(const AttentionBackwardProblem& problem, Devi
     return support::concat("q has type ", name_of(forward.q.type),
                            "; it must be float16, bfloat16 or float32");
   }
-  const int widest = std::max(forward.qk_size(), forward.v_size()) > 256 ? 576 : 256;
-  if (auto reason = sm90::decline_but_for_type(forward, widest)) return reason;
-  if (auto reason = sm90::decline_gradients(problem, widest)) return reason;
+  if (auto reason = sm90::decline_operands(forward, kWidestBackwardHead)) return reason;
+  if (auto reason = sm90::decline_gradients(problem, kWidestBackwardHead)) return reason;
+  const std::int64_t stride = std::max({forward.q.strides[2], forward.k.strides[2],
+                                        forward.v.strides[2], problem.output_gradient.strides[2]});
+  if (stride > UINT32_MAX / size_of(forward.q.type)) {
+    return "the rows of q, k, v or output_gradient are 4 GiB apart; they must be closer";
+  }
   const int bytes = sm80::least_backward_bytes(problem);
   if (const int most = runtime::device_facts(device.index).shared_bytes_per_block; bytes > most) {
     return support::concat("head sizes ", forward.qk_size(), " and ", forward.v_size(), " in ",

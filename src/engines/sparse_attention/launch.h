@@ -5,8 +5,6 @@
 #include "engines/attention/sm90_common.h"
 #include "engines/integers.h"
 #include "graph/sparse_attention_node.h"
-#include "runtime/device.h"
-#include "runtime/kernel.h"
 
 namespace treadle::engines {
 
@@ -39,11 +37,5 @@ inline attention::HeadValues sparse_sinks(const graph::SparseAttentionProblem& p
 
 /// What both engines ask of a forward pass, beyond the device.
 std::optional<std::string> decline_sparse_forward(const graph::SparseAttentionProblem& problem);
-
-// For the engine sm80.
-attention::sparse_forward::Config sparse_forward_config(
-    const graph::SparseAttentionProblem& problem, int shared_bytes);
-runtime::KernelRequest sparse_forward_kernel(const attention::sparse_forward::Config& config,
-                                             int capability);
 
 }  // namespace treadle::engines

@@ -9,12 +9,57 @@
 #include "engines/knobs.h"
 #include "engines/sparse_attention/engines.h"
 #include "engines/sparse_attention/launch.h"
-#include "support/text.h"
+#include "runtime/device.h"
 
 namespace treadle::engines {
 namespace {
 
 using graph::SparseAttentionProblem;
+
+attention::sparse_forward::Config sparse_forward_config(const SparseAttentionProblem& problem,
+                                                        int shared_bytes) {
+  const int stored = static_cast<int>(problem.kv.dims[1]);
+  const auto strips = static_cast<unsigned>(tile::ceil_div<std::int64_t>(problem.heads(), 16));
+  const int head_warps = static_cast<int>(std::bit_ceil(std::min(strips, 4U)));
+  attention::sparse_forward::Config config = {
+      .element = sm90::scalar_of(problem.q.type),
+      .qk_size = static_cast<int>(problem.qk_size()),
+      .v_size = static_cast<int>(problem.v_size()),
+      .float8_columns = size_of(problem.kv.type) == 1 ? stored : 0,
+      .scale_columns =
+          problem.kv_scales ? stored / static_cast<int>(problem.kv_scales->dims[1]) : 0,
+      .head_warps = head_warps,
+      .column_warps = std::max(problem.v_size() > 256 ? 2 : 1, 4 / head_warps),
+      .block = 32,
+      .stages = 2};
+  if (config.shared_bytes() > shared_bytes) config.block = 16;
+  if (config.shared_bytes() > shared_bytes) config.stages = 1;
+  return config;
+}
+
+runtime::KernelRequest sparse_forward_kernel(const attention::sparse_forward::Config& config,
+                                             int capability) {
+  const FieldList fields =
+      FieldList()
+          .add("element", "treadle::attention::" + sm90::text_of(config.element))
+          .add("qk_size", config.qk_size)
+          .add("v_size", config.v_size)
+          .add("float8_columns", config.float8_columns)
+          .add("scale_columns", config.scale_columns)
+          .add("head_warps", config.head_warps)
+          .add("column_warps", config.column_warps)
+          .add("block", config.block)
+          .add("stages", config.stages);
+  return {portable_source({.entry = "sparse_attention_forward_sm80",
+                           .header = "attention_sparse/sm80_forward.cuh",
+                           .name_space = "treadle::attention::sparse_forward",
+                           .parameter_type = "Parameters",
+                           .declarations = "constexpr Config kConfig = " + fields.text() + ";",
+                           .launch_bounds = "kConfig.threads(), 1",
+                           .body = "Kernel<kConfig>(parameters).run();"},
+                          capability),
+          config.shared_bytes()};
+}
 
 class Sm80SparseForward final : public Executable {
  public:
@@ -79,51 +124,6 @@ std::unique_ptr<Executable> build(const SparseAttentionProblem& problem, Device 
 }
 
 }  // namespace
-
-attention::sparse_forward::Config sparse_forward_config(const SparseAttentionProblem& problem,
-                                                        int shared_bytes) {
-  const int stored = static_cast<int>(problem.kv.dims[1]);
-  const auto strips = static_cast<unsigned>(tile::ceil_div<std::int64_t>(problem.heads(), 16));
-  const int head_warps = static_cast<int>(std::bit_ceil(std::min(strips, 4U)));
-  attention::sparse_forward::Config config = {
-      .element = sm90::scalar_of(problem.q.type),
-      .qk_size = static_cast<int>(problem.qk_size()),
-      .v_size = static_cast<int>(problem.v_size()),
-      .float8_columns = size_of(problem.kv.type) == 1 ? stored : 0,
-      .scale_columns =
-          problem.kv_scales ? stored / static_cast<int>(problem.kv_scales->dims[1]) : 0,
-      .head_warps = head_warps,
-      .column_warps = std::max(problem.v_size() > 256 ? 2 : 1, 4 / head_warps),
-      .block = 32,
-      .stages = 2};
-  if (config.shared_bytes() > shared_bytes) config.block = 16;
-  if (config.shared_bytes() > shared_bytes) config.stages = 1;
-  return config;
-}
-
-runtime::KernelRequest sparse_forward_kernel(const attention::sparse_forward::Config& config,
-                                             int capability) {
-  const FieldList fields =
-      FieldList()
-          .add("element", "treadle::attention::" + sm90::text_of(config.element))
-          .add("qk_size", config.qk_size)
-          .add("v_size", config.v_size)
-          .add("float8_columns", config.float8_columns)
-          .add("scale_columns", config.scale_columns)
-          .add("head_warps", config.head_warps)
-          .add("column_warps", config.column_warps)
-          .add("block", config.block)
-          .add("stages", config.stages);
-  return {portable_source({.entry = "sparse_attention_forward_sm80",
-                           .header = "attention_sparse/sm80_forward.cuh",
-                           .name_space = "treadle::attention::sparse_forward",
-                           .parameter_type = "Parameters",
-                           .declarations = "constexpr Config kConfig = " + fields.text() + ";",
-                           .launch_bounds = "kConfig.threads(), 1",
-                           .body = "Kernel<kConfig>(parameters).run();"},
-                          capability),
-          config.shared_bytes()};
-}
 
 const SparseAttentionEngine kSm80SparseForward = {"sm80", decline, build};
 
