@@ -68,12 +68,6 @@ struct AttentionOptions {
   /// the same `total_rows`.
   bool fill_unused_rows = false;
   std::optional<Dropout> dropout = {};
-  /// From `Graph::plan_mask`. It hides keys as the other masks do, and together with them.
-  std::optional<MaskPlan> mask = {};
-  /// Positive. This is HSTU: there is no softmax, and each weight is SiLU(score) / `silu_divisor`.
-  /// Of the steps after the scale, only the masks then apply. There is no LSE, and the backward
-  /// pass does not look at `output` and `lse`.
-  std::optional<double> silu_divisor = {};
 
   // For KV caches, which have no backward pass.
 
@@ -119,6 +113,13 @@ struct AttentionOptions {
   /// For training a model that will run in NVFP4. Q, K and V, which are float16 or bfloat16, and
   /// the weights are each rounded to it along their last axis. Gradients pass straight through.
   bool simulate_nvfp4 = false;
+
+  /// From `Graph::plan_mask`. It hides keys as the other masks do, and together with them.
+  std::optional<MaskPlan> mask = {};
+  /// Positive. This is HSTU: there is no softmax, and each weight is SiLU(score) / `silu_divisor`.
+  /// Of the steps after the scale, only the masks then apply. There is no LSE, and the backward
+  /// pass does not look at `output` and `lse`.
+  std::optional<double> silu_divisor = {};
 };
 
 struct AttentionResult {
