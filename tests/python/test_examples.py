@@ -2,8 +2,13 @@
 
 import re
 import runpy
+import sys
+from collections import Counter
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
 
@@ -13,6 +18,19 @@ from harness import delta_rule, device, process, rowwise
 pytestmark = pytest.mark.devices("cpu", "cuda")
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+def run_here(name: str, *arguments: str) -> tuple[str, Counter[tuple[str, str]]]:
+    """Returns what an example printed, and its calls. A new process would import transformers."""
+    path, before = str(ROOT / "examples" / "python" / name), Counter(treadle.engine_calls())
+    with (
+        mock.patch.object(sys, "argv", [path, *arguments]),
+        redirect_stdout(StringIO()) as printed,
+        pytest.raises(SystemExit) as end,
+    ):
+        runpy.run_path(path, run_name="__main__")
+    assert end.value.code == 0, printed.getvalue()
+    return printed.getvalue(), Counter(treadle.engine_calls()) - before
 
 
 def test_the_example_matches_its_reference() -> None:
@@ -31,23 +49,22 @@ def test_the_server_matches_its_reference() -> None:
 @pytest.mark.devices("cpu")
 def test_a_pretrained_model_fine_tunes_as_with_eager_attention() -> None:
     """The example downloads the model, and fails unless its logits and losses match."""
-    printed = process.output(str(ROOT / "examples" / "python" / "finetune.py"))
+    printed, calls = run_here("finetune.py")
     losses = [float(loss) for loss in re.findall(r"^ +\d+ +\S+ +(\S+)$", printed, re.MULTILINE)]
     assert losses[0] > losses[1] > losses[2]
     # Three steps through 30 layers.
-    assert "('attention', 'cpu'): 90" in printed
-    assert "('attention_backward', 'cpu'): 90" in printed
+    assert calls["attention", "cpu"] == calls["attention_backward", "cpu"] == 90
 
 
 @pytest.mark.devices("cpu")
 def test_a_tiny_llama_learns_as_with_pytorchs_attention() -> None:
-    printed = process.output(str(ROOT / "examples" / "python" / "train_llama.py"), "--tiny")
+    printed, calls = run_here("train_llama.py", "--tiny")
     steps = re.findall(r"^ +\d+ +(\S+) +(\S+) +\S+ +\S+$", printed, re.MULTILINE)
     stock, ours = ([float(step[column]) for step in steps] for column in (0, 1))
     assert len(ours) == 50
     assert ours == pytest.approx(stock, abs=1e-3)
     assert ours[-1] < ours[0] / 2
-    assert "('attention_backward', 'cpu'): 100" in printed
+    assert calls["attention_backward", "cpu"] == 100
 
 
 def test_a_hybrid_model_agrees_with_transformers(monkeypatch: pytest.MonkeyPatch) -> None:
