@@ -10,6 +10,8 @@
 #include <cctype>
 #include <cerrno>
 #include <map>
+#include <mutex>
+#include <optional>
 #include <vector>
 
 #include "counters.h"
@@ -98,9 +100,11 @@ std::string entry_points(const std::string& source) {
 using Headers = std::map<std::string, std::string_view>;
 
 /// Writes a file and those of `unwritten` that it includes, which are few of the library's.
-void write_with_includes(ScratchDirectory& directory, const std::filesystem::path& name,
-                         std::string_view contents, Headers& unwritten) {
+/// Returns the text of them all.
+std::string write_with_includes(ScratchDirectory& directory, const std::filesystem::path& name,
+                                std::string_view contents, Headers& unwritten) {
   directory.write(name, contents);
+  std::string written(contents);
   constexpr std::string_view kDirective = "#include ";
   for (auto at = contents.find(kDirective); at != std::string_view::npos;
        at = contents.find(kDirective, at + 1)) {
@@ -109,10 +113,11 @@ void write_with_includes(ScratchDirectory& directory, const std::filesystem::pat
         contents.substr(start, contents.find_first_of("\">\n", start) - start);
     for (const std::filesystem::path& path : {name.parent_path() / included, included}) {
       if (const auto header = unwritten.extract(path.lexically_normal())) {
-        write_with_includes(directory, header.key(), header.mapped(), unwritten);
+        written += write_with_includes(directory, header.key(), header.mapped(), unwritten);
       }
     }
   }
+  return written;
 }
 
 std::string this_library() {
@@ -143,6 +148,35 @@ bool succeeds(std::vector<std::string> command, const std::filesystem::path& log
   return status == 0;
 }
 
+/// The length of the includes with which a source opens. The kernels of a family share them.
+std::size_t leading_includes(const std::string& source) {
+  std::size_t end = 0;
+  while (source.compare(end, 9, "#include ") == 0 && source.find('\n', end) != std::string::npos) {
+    end = source.find('\n', end) + 1;
+  }
+  return end;
+}
+
+/// Puts a precompiled form beside a header, from the second time that its `full_text` is met.
+void precompile(ScratchDirectory& directory, const std::string& name,
+                const std::string& full_text) {
+  static std::mutex mutex;
+  static auto* const images = new std::map<std::string, std::optional<std::string>>;
+  const std::lock_guard lock(mutex);
+  const auto [entry, is_new] = images->try_emplace(full_text);
+  if (is_new) return;
+  if (entry->second) {
+    directory.write(name + ".gch", *entry->second);
+    return;
+  }
+  const auto output = directory.path() / (name + ".gch");
+  std::vector<std::string> command = kCommand;
+  command.insert(command.end(), {"-I", directory.path(), "-c", "-x", "c++-header",
+                                 directory.path() / name, "-o", output});
+  // The kernel's own compilation reports any error.
+  if (succeeds(command, "/dev/null")) entry->second = read_file(output);
+}
+
 }  // namespace
 
 std::string compile(const Program& program) {
@@ -155,15 +189,17 @@ std::string compile(const Program& program) {
     headers[stand_in.name] = stand_in.text;
   }
   ScratchDirectory directory;
-  write_with_includes(directory, "prelude.h", headers.at("prelude.h"), headers);
-  write_with_includes(directory, "kernel.cpp", program.source + entry_points(program.source),
-                      headers);
+  const std::size_t cut = leading_includes(program.source);
+  const std::string opening = "#include \"prelude.h\"\n" + program.source.substr(0, cut);
+  precompile(directory, "opening.h", write_with_includes(directory, "opening.h", opening, headers));
+  write_with_includes(directory, "kernel.cpp",
+                      program.source.substr(cut) + entry_points(program.source), headers);
   const auto source = directory.path() / "kernel.cpp";
   const auto output = directory.path() / "kernel.so";
   const auto log = directory.path() / "log";
 
   std::vector<std::string> command = kCommand;
-  command.insert(command.end(), {"-I", directory.path(), "-include", "prelude.h", source, "-o",
+  command.insert(command.end(), {"-I", directory.path(), "-include", "opening.h", source, "-o",
                                  output, hooks_option(), this_library(), "-lm", "-lc", "-lgcc"});
   if (!succeeds(command, log)) fail(read_file(log));
   return read_file(output);
