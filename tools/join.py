@@ -74,7 +74,9 @@ def read(path: Path) -> Source:
         path,
         len(text),
         *namespaces_of(text),
-        frozenset(TYPE.findall(private) + VALUE_OR_ALIAS.findall(private) + enumerators),
+        # GoogleTest's printers are overloads, each for a type of its own.
+        frozenset(TYPE.findall(private) + VALUE_OR_ALIAS.findall(private) + enumerators)
+        - {"PrintTo"},
         frozenset(UNQUALIFIED_NAME.findall(code)),
         frozenset(USING.findall(code)),
         # Vector code is tuned as the compiler inlines it alone.

@@ -41,26 +41,34 @@ class Mask {
 
 /// Expects the sum of each line's terms to be normal, as it is if they are independent. A bias
 /// that all lines share moves the mean; biases that cancel between lines widen the variance.
-template <class Term>
-void expect_normal_sums(int lines, int terms, const Term& term) {
+void expect_normal_sums(const std::vector<double>& sums, int terms) {
   double total = 0;
   double squares = 0;
-  for (int line = 0; line < lines; ++line) {
-    double sum = 0;
-    for (int i = 0; i < terms; ++i) sum += term(line, i);
+  for (const double sum : sums) {
     total += sum;
     squares += sum * sum;
   }
-  const double count = static_cast<double>(lines) * terms;
-  EXPECT_NEAR(total / std::sqrt(count), 0, 5);
-  EXPECT_NEAR(squares / count, 1, 5 * std::sqrt(2.0 / lines));
+  const auto lines = static_cast<double>(sums.size());
+  EXPECT_NEAR(total / std::sqrt(lines * terms), 0, 5);
+  EXPECT_NEAR(squares / (lines * terms), 1, 5 * std::sqrt(2 / lines));
 }
 
 /// Does so for the sums along rows, and for those down columns.
 template <class Term>
 void expect_independent(int rows, int columns, const Term& term) {
-  expect_normal_sums(rows, columns, term);
-  expect_normal_sums(columns, rows, [&term](int column, int row) { return term(row, column); });
+  std::vector<double> along_rows(rows);
+  std::vector<double> down_columns(columns);
+  for (int row = 0; row < rows; ++row) {
+    double sum = 0;
+    for (int column = 0; column < columns; ++column) {
+      const double value = term(row, column);
+      sum += value;
+      down_columns[column] += value;
+    }
+    along_rows[row] = sum;
+  }
+  expect_normal_sums(along_rows, columns);
+  expect_normal_sums(down_columns, rows);
 }
 
 TEST(DropoutRow, IsPhiloxOfTheOffsetQueryAndHead) {

@@ -50,6 +50,8 @@ struct Variant {
   double scale = 1;
   /// The head size of the quick sample.
   int size = 128;
+  /// The quick sample leaves it out, and has its feature in another variant.
+  bool is_covered = false;
   /// Left out unless TREADLE_TEST_ALL_KERNELS is set.
   bool rare = false;
 };
@@ -62,15 +64,15 @@ constexpr Variant kVariants[] = {
     {.name = "Plain"},
     {.name = "Lengths", .lengths = true},
     {.name = "Window64", .window = 64, .size = 64},
-    {.name = "Window256", .window = 256, .size = 256},
+    {.name = "Window256", .window = 256, .is_covered = true},
     {.name = "Float16", .type = DataType::kFloat16, .size = 64},
     {.name = "BoolBias", .bias = DataType::kBool, .size = 64},
-    {.name = "BFloat16Bias", .bias = DataType::kBFloat16},
-    {.name = "Float32Bias", .bias = DataType::kFloat32, .size = 256},
+    {.name = "BFloat16Bias", .bias = DataType::kBFloat16, .is_covered = true},
+    {.name = "Float32Bias", .bias = DataType::kFloat32, .is_covered = true},
     {.name = "BiasGradient", .bias = DataType::kBFloat16, .bias_gradient = true},
-    {.name = "Softcap", .softcap = true, .size = 256},
-    {.name = "Alibi", .alibi = true, .size = 64},
-    {.name = "Sinks", .sinks = true},
+    {.name = "Softcap", .softcap = true, .is_covered = true},
+    {.name = "Alibi", .alibi = true, .is_covered = true},
+    {.name = "Sinks", .sinks = true, .is_covered = true},
     {.name = "Dropout", .dropout = true},
     {.name = "SoftmaxTerms", .lengths = true, .sinks = true, .softmax_terms = true},
     {.name = "Float8", .rounding = DataType::kFloat8E4M3},
@@ -95,6 +97,9 @@ constexpr Variant kVariants[] = {
 std::vector<Variant> variants() {
   std::vector<Variant> chosen(std::begin(kVariants), std::end(kVariants));
   if (!wants_all_kernels()) std::erase_if(chosen, [](const Variant& v) { return v.rare; });
+  if (!shipped::wants_more_kernels()) {
+    std::erase_if(chosen, [](const Variant& v) { return v.is_covered; });
+  }
   return chosen;
 }
 
@@ -131,14 +136,14 @@ graph::AttentionBackwardProblem problem_of(const Variant& variant, int qk_size, 
   return problem;
 }
 
-std::string describe(const attention::ForwardConfig& c) {
+std::string tiles_of(const attention::ForwardConfig& c) {
   return concat("forward consumers=", c.consumers, " key_block=", c.key_block,
                 " width_step=", c.width_step, " kv_stages=", c.kv_stages, " q_stages=", c.q_stages,
                 " q_in_registers=", c.q_in_registers ? 1 : 0,
                 " staged_output=", c.staged_output ? 1 : 0, " multicast=", c.multicast ? 1 : 0);
 }
 
-std::string describe(const attention::BackwardConfig& c) {
+std::string tiles_of(const attention::BackwardConfig& c) {
   return concat(c.by_keys ? "dkdv" : "dq", c.sums_queries ? "dq" : "",
                 c.split_roles ? " split_roles=1" : "", " consumers=", c.consumers,
                 " block=", c.block, " stages=", c.stages, " held_stages=", c.held_stages,
@@ -154,9 +159,9 @@ std::vector<Kernel> kernels_at(const Variant& variant, int qk_size, int v_size) 
   graph::AttentionProblem first = problem.forward;
   if (problem.score_gradient_rounding) first.weight_rounding.reset();
   const attention::ForwardConfig forward = choose_config(first, none);
-  std::vector<Kernel> kernels = {{describe(forward), forward_kernel(forward).source, label}};
+  std::vector<Kernel> kernels = {{tiles_of(forward), forward_kernel(forward).source, label}};
   for (const attention::BackwardConfig& pass : choose_passes(problem, none)) {
-    kernels.push_back({describe(pass), pass_kernel(pass).source, label});
+    kernels.push_back({tiles_of(pass), pass_kernel(pass).source, label});
   }
   return kernels;
 }

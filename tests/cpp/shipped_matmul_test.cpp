@@ -32,7 +32,7 @@ struct MatmulVariant {
 // NOLINTNEXTLINE(readability-identifier-naming)
 void PrintTo(const MatmulVariant& variant, std::ostream* out) { *out << variant.name; }
 
-graph::MatmulProblem problem_of(Epilogue epilogue, DataType type) {
+graph::MatmulProblem matmul_of(Epilogue epilogue, DataType type) {
   constexpr std::int64_t kSize = 8192;
   Graph::State state;
   const auto input = [&](graph::Dims dims) {
@@ -71,8 +71,8 @@ graph::MatmulProblem problem_of(Epilogue epilogue, DataType type) {
   return std::get<graph::MatmulProblem>(steps.at(0).problem);
 }
 
-graph::MatmulProblem problem_of(const MatmulVariant& variant) {
-  graph::MatmulProblem problem = problem_of(variant.epilogue, variant.type);
+graph::MatmulProblem matmul_of(const MatmulVariant& variant) {
+  graph::MatmulProblem problem = matmul_of(variant.epilogue, variant.type);
   problem.allows_tf32 = variant.allows_tf32;
   if (!variant.gathers) return problem;
   std::vector<graph::Operand*> operands = {&problem.a, &problem.b};
@@ -93,7 +93,7 @@ graph::MatmulProblem problem_of(const MatmulVariant& variant) {
 class ShippedMatmulKernels : public testing::TestWithParam<MatmulVariant> {};
 
 TEST_P(ShippedMatmulKernels, CompileWithoutFaults) {
-  const graph::MatmulProblem problem = problem_of(GetParam());
+  const graph::MatmulProblem problem = matmul_of(GetParam());
   std::set<std::string> seen;
   for (const Tiling& tiling : rank_tilings(problem, 132)) {
     const matmul::Config& config = tiling.config;
@@ -113,7 +113,7 @@ TEST_P(ShippedMatmulKernels, CompileWithoutFaults) {
   EXPECT_FALSE(seen.empty());
 }
 
-constexpr MatmulVariant kVariants[] = {
+constexpr MatmulVariant kHopperVariants[] = {
     {"Plain", Epilogue::kNone},
     {"BiasGeluResidual", Epilogue::kBiasGeluResidual},
     {"SwiGlu", Epilogue::kSwiGlu},
@@ -121,14 +121,14 @@ constexpr MatmulVariant kVariants[] = {
     {"Int8", Epilogue::kNone, kInt8},
     {"GatheredGroups", Epilogue::kSwiGlu, kBFloat16, 90, false, true},
     {"ScaledGroups", Epilogue::kSwiGlu, kFloat8E4M3, 90, false, true}};
-INSTANTIATE_TEST_SUITE_P(Sm90, ShippedMatmulKernels, testing::ValuesIn(kVariants),
+INSTANTIATE_TEST_SUITE_P(Sm90, ShippedMatmulKernels, testing::ValuesIn(kHopperVariants),
                          testing::PrintToStringParamName());
 
 class ShippedPortableMatmulKernels : public testing::TestWithParam<MatmulVariant> {};
 
 TEST_P(ShippedPortableMatmulKernels, CompileWithoutFaults) {
   const MatmulVariant& variant = GetParam();
-  const graph::MatmulProblem problem = problem_of(variant);
+  const graph::MatmulProblem problem = matmul_of(variant);
   const int kibibytes = variant.capability == 80 ? 163 : variant.capability == 90 ? 227 : 99;
   const runtime::DeviceFacts device = {"", variant.capability, 108, kibibytes * 1024};
   int compiled = 0;

@@ -97,7 +97,7 @@ void PrintTo(const Variant& variant, std::ostream* out) { *out << variant.name; 
 std::vector<Variant> variants() {
   std::vector<Variant> all = {
       {"Mixed", write_mixed, 128},
-      {"Clipped", write_clipped, 256},
+      {"Clipped", write_clipped},
       {"Cap", [](Writer& w) { w.capped(w.constant(30)); }},
       {"HostCap", write_host_cap},
       {"Mask",
