@@ -2,7 +2,8 @@
 if(NOT SKBUILD AND NOT DEFINED Python_EXECUTABLE AND EXISTS "${PROJECT_SOURCE_DIR}/.venv/bin/python")
   set(Python_EXECUTABLE "${PROJECT_SOURCE_DIR}/.venv/bin/python" CACHE FILEPATH "Python to build for")
 endif()
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
@@ -11,7 +12,11 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
-nanobind_add_module(treadle_python NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+# Only `make wheel` asks for it: a build for one version of Python can use that version's shortcuts.
+if(SKBUILD_SABI_COMPONENT)
+  set(abi STABLE_ABI)
+endif()
+nanobind_add_module(treadle_python NOMINSIZE NB_SUPPRESS_WARNINGS ${abi} ${binding_sources})
 set_target_properties(treadle_python PROPERTIES OUTPUT_NAME _core)
 target_link_libraries(treadle_python PRIVATE treadle treadle::cudnn_frontend)
 # Only for runtime/memory.h: the public API allocates nothing.

@@ -2,6 +2,7 @@
 // a spill passes here.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <set>
@@ -38,9 +39,11 @@ std::string header_of(const runtime::KernelSource& kernel) {
   return kernel.text.substr(start, kernel.text.find('"', start) - start);
 }
 
-/// Each takes ten times as long to compile as others of its folder.
-bool is_slow(const std::string& header) {
-  return header == "rowwise/append.cuh" || header == "routing/long_top_k.cuh";
+/// These are slow to compile, or only assist a family whose main kernel lies in another folder.
+bool stands_for_family(const std::string& header) {
+  return std::ranges::none_of(
+      std::array{"rowwise/append", "routing/long_top_k", "attention/", "mask_plan/", "matmul/"},
+      [&header](const char* start) { return header.starts_with(start); });
 }
 
 class ShippedTargets : public testing::TestWithParam<int> {};
@@ -49,7 +52,7 @@ TEST_P(ShippedTargets, CompileAKernelOfEachFamily) {
   std::set<std::string> compiled_groups;
   for (const runtime::KernelSource& kernel : kernels_planned_for(GetParam())) {
     const std::string header = header_of(kernel);
-    if (is_slow(header) && !wants_more_kernels()) continue;
+    if (!stands_for_family(header) && !wants_more_kernels()) continue;
     const std::string group = wants_more_kernels() ? header : header.substr(0, header.find('/'));
     if (!compiled_groups.insert(group).second && !wants_all_kernels()) continue;
     try {

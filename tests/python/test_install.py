@@ -1,4 +1,4 @@
-"""`pip install` of this folder, in a new environment that sees nothing of the checkout."""
+"""A wheel of this folder, installed in a new environment that sees nothing of the checkout."""
 
 import os
 import subprocess
@@ -44,7 +44,12 @@ def test_the_installed_package_is_whole_and_runs_outside_the_checkout(tmp_path: 
     objects = device.BUILD if build_is_current() else tmp_path / "none"
     launcher = f"{sys.executable};-IS;{reuse_objects.__file__};{objects}"
     setting = f"cmake.define.CMAKE_CXX_COMPILER_LAUNCHER={launcher}"
-    output(*install, ROOT, "--config-settings", setting)
+    output(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, "--config-settings", setting)
+    (wheel,) = tmp_path.glob("treadle-*.whl")
+    assert wheel.stat().st_size < 15e6
+
+    variables["PATH"] = ""  # From here on there is no compiler.
+    output(*install, "--no-index", wheel)
 
     package = Path(output(python, "-c", "import treadle; print(treadle.__file__)").strip()).parent
     assert package.is_relative_to(tmp_path)
