@@ -24,7 +24,8 @@ CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_
 CXX_FILES = $(shell find $(wildcard adapters) benchmarks examples include kernels python src tests \
 	tools -name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: run test configure setup build lint lint-cpp lint-python check check-cpp $(PYTHON_CHECKS) format clean
+.PHONY: run test configure setup build lint lint-cpp lint-python check check-cpp $(PYTHON_CHECKS) \
+	format api wheel clean
 
 run:
 	tools/setup.sh run
@@ -70,6 +71,14 @@ $(PYTHON_CHECKS): check-%: setup build
 format: setup
 	@$(CLANG_FORMAT) -i $(CXX_FILES)
 	$(BIN)/ruff format
+
+api: setup build
+	$(BIN)/python tools/api_index.py
+
+# Before Python 3.12 the setting is ignored, and the wheel serves one version.
+wheel:
+	$(or $(PYTHON),python3) -m pip wheel . --no-deps --wheel-dir dist \
+		--config-settings wheel.py-api=cp312
 
 clean:
 	rm -rf build python/treadle/_core.*.so
