@@ -61,7 +61,8 @@ def test_cudnn_plans_for_the_sms_that_are_asked_for() -> None:
         session = Session(torch.bfloat16, sm_count=sm_count)
         q, k, v = (session.input(arguments[name]) for name in "qkv")
         out, _ = session.graph.sdpa(q, k, v, generate_stats=False, attn_scale=64**-0.5)
-        assert_matches(arguments, *session.run(out))
+        with green.current(2 * SMS):
+            assert_matches(arguments, *session.run(out))
         if device.NAME == "emulator":
             grids.append(last_launch()[1])
     if device.NAME == "emulator":
