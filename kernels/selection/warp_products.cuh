@@ -7,7 +7,7 @@
 namespace treadle::selection {
 
 template <class Element>
-struct Multiplier {
+struct WarpMultiplier {
   template <class Issue, class... Tiles>
   static __forceinline__ void run(const Issue& issue, Tiles&... /*tiles*/) {
     issue();
@@ -83,5 +83,10 @@ struct Multiplier {
                                                         attention::sm80_backward::squares_of(d));
   }
 };
+
+#ifdef TREADLE_BY_WARPS
+template <class Element>
+using Multiplier = WarpMultiplier<Element>;
+#endif
 
 }  // namespace treadle::selection
