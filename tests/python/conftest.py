@@ -36,6 +36,7 @@ DEADLINE_SECONDS = {"cuda": 30, "cpu": 300, "emulator": 600}[device.NAME]
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "devices(*names): collect the test on these devices only")
+    config.addinivalue_line("markers", "hopper: collect the test only where the sm90 engines run")
 
 
 def pytest_report_header() -> str:
@@ -45,7 +46,8 @@ def pytest_report_header() -> str:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     kept, dropped = [], []
     for item in items:
-        if all(device.NAME in mark.args for mark in item.iter_markers("devices")):
+        has_engine = device.ENGINE == "sm90" or item.get_closest_marker("hopper") is None
+        if has_engine and all(device.NAME in mark.args for mark in item.iter_markers("devices")):
             kept.append(item)
         else:
             dropped.append(item)

@@ -29,7 +29,7 @@ from treadle import flash_attn
 
 not_emulated = pytest.mark.devices("cpu", "cuda")
 # The engines of the forward pass with many queries and heads up to 256, the planner's choice first.
-FORWARD_ENGINES = [CONVERTED] if device.NAME == "cpu" else ["sm90_fp8", CONVERTED]
+FORWARD_ENGINES = ["sm90_fp8", CONVERTED] if device.ENGINE == "sm90" else [CONVERTED]
 each_engine = pytest.mark.parametrize("engine", FORWARD_ENGINES)
 
 PACKED = replace(packed([70, 0, 5, 33], [90, 7, 0, 33]), causal=True)

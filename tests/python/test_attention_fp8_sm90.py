@@ -25,7 +25,7 @@ from harness.memory import placed
 from harness.reference import bounded, expected, scale_of, softmax_lse
 from treadle._tuning import knobs
 
-pytestmark = pytest.mark.devices("emulator", "cuda")
+pytestmark = pytest.mark.hopper
 ENGINE = "sm90_fp8"
 # The tensor cores cut each term of a sum off 13 bits below the largest.
 CUT = 2.0**-13

@@ -83,12 +83,12 @@ def test_every_plan_runs_and_can_be_pinned() -> None:
 
 
 def test_engine_ids_never_change() -> None:
-    engine = {"cpu": 1, "sm90": 2}[device.ENGINE]
+    engine = {"cpu": 1, "sm90": 2, "sm80": 5}[device.ENGINE]
     graph = built()
     assert graph.get_engine_and_knobs_at_index(0) == (engine, {cudnn.knob_type.KERNEL_CFG: 0})
     assert graph.get_knobs_for_engine(engine)[0].type is cudnn.knob_type.KERNEL_CFG
     with pytest.raises(Declined, match="does not serve"):
-        graph.create_execution_plan(3 - engine, {})
+        graph.create_execution_plan(2 if device.NAME == "cpu" else 1, {})
     with pytest.raises(Declined, match="KERNEL_CFG"):
         graph.create_execution_plan(engine, {cudnn.knob_type.TILE_M: 2})
 

@@ -90,7 +90,7 @@ def test_the_provider_serves_pytorchs_cudnn_backend_until_it_is_removed() -> Non
         gradients = torch.autograd.grad(out, list(tensors.values()), out)
     finally:
         attention.restore_flash_attention_impl()
-    for key in (("attention", "sm90"), ("attention_backward", "sm90")):
+    for key in (("attention", device.ENGINE), ("attention_backward", device.ENGINE)):
         assert treadle.engine_calls()[key] == before.get(key, 0) + 1
     own = treadle.attention(**tensors, layout="bhsd", causal=True)
     assert torch.equal(out, own)

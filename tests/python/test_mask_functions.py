@@ -337,7 +337,7 @@ def test_bad_input(call: Callable[[], object], message: str) -> None:
         call()
 
 
-@pytest.mark.devices("emulator", "cuda")
+@pytest.mark.hopper
 def test_kernels_without_plans_decline_them() -> None:
     for case, engine in (
         (replace(BASE, sq=2), "sm90_decode"),

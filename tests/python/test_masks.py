@@ -68,6 +68,7 @@ def test_the_diagonal_follows_the_length_and_not_the_capacity() -> None:
 
 
 @pytest.mark.devices("emulator")
+@pytest.mark.hopper
 def test_hidden_tiles_are_not_visited() -> None:
     def matrix_products(case: Case) -> int:
         before = emulator.counter("wgmmas")

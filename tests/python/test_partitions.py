@@ -41,6 +41,7 @@ def test_a_call_follows_a_green_stream() -> None:
 
 
 @pytest.mark.devices("emulator")
+@pytest.mark.hopper
 def test_a_persistent_grid_has_the_size_of_its_context() -> None:
     arguments = CASES["dense"].arguments()
     with green.current(4):

@@ -11,7 +11,7 @@ from harness.case import Case
 from harness.check import check
 from treadle import _tuning
 
-pytestmark = pytest.mark.devices("emulator", "cuda")
+pytestmark = pytest.mark.hopper
 
 DENSE = [
     Case(batch=2, heads=4, k_heads=2, sq=333, skv=401, causal=True),

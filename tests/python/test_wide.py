@@ -244,6 +244,7 @@ def test_repeated_runs_give_the_same_bits(case: Case) -> None:
 
 
 @pytest.mark.devices("cuda")
+@pytest.mark.hopper
 @pytest.mark.parametrize("case", [WIDE, QV], ids=["prefill", "decode"])
 @pytest.mark.parametrize(
     "knobs", [{"delayed": 0, "slots": 4}, {"delayed": 2, "cluster": 1, "held_panels": 3}], ids=str
@@ -266,7 +267,7 @@ def test_new_lengths_compile_nothing() -> None:
     assert kernels_fetched() == before
 
 
-@on_gpus
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
