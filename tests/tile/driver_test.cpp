@@ -58,7 +58,7 @@ TEST_F(EmulatedDriver, RefusesBadLaunches) {
   EXPECT_TRUE(matches(error_of([&] { mark(output.data(), {.blocks = 3, .cluster = 2}); }),
                       "3 blocks is not whole clusters of 2"));
   EXPECT_TRUE(matches(error_of([] { runtime::load_kernel(source_of(kMarkOutput), 228 * 1024, 0); }),
-                      "cannot have 233472 bytes of shared memory"));
+                      "needs 233472 bytes of shared memory"));
   EXPECT_EQ(output.read()[0], 0);
 }
 
