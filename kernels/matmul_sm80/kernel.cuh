@@ -16,6 +16,7 @@
 #include "matmul_sm80/prologue.cuh"
 #include "matmul_sm80/scalar_products.cuh"
 #include "matmul_sm80/tensor_products.cuh"
+#include "matmul_sm80/window_loader.cuh"
 
 namespace treadle::matmul_sm80 {
 
@@ -31,15 +32,30 @@ __forceinline__ auto make_products() {
 template <Config kConfig, bool kIsLeft, class Program, int kOperands, int kBatchDims>
 __forceinline__ auto make_loader(const Launch<kOperands>& parameters, const Tile<kBatchDims>& at) {
   if constexpr ((kIsLeft ? kConfig.left : kConfig.right).is_computed) {
-    return Prologue<kConfig, kIsLeft, Program, kBatchDims>(parameters.operands, at);
+    using Places = MatrixPlaces<kConfig, kIsLeft, kBatchDims>;
+    return Prologue<kConfig, kIsLeft, Program, Places>(parameters.operands, Places(at));
   } else {
     return Loader<kConfig, kIsLeft>(parameters, at);
   }
 }
 
-/// The last three are Programs, or void for a side without a prologue.
-template <Config kConfig, class Sum, class Left, class Right, class Epilogue, int kOperands>
-__forceinline__ void multiply_tile(const Launch<kOperands>& parameters) {
+template <Config kConfig, bool kIsLeft, class Program, int kOperands, int kBatchDims>
+__forceinline__ auto make_loader(const Launch<kOperands>& parameters, const Tile<kBatchDims>& at,
+                                 const Windows& windows) {
+  if constexpr (kConfig.left.is_computed) {
+    using Places = WindowPlaces<kConfig>;
+    return Prologue<kConfig, kIsLeft, Program, Places>(parameters.operands, Places(windows, at));
+  } else {
+    return WindowLoader<kConfig>(parameters, at, windows);
+  }
+}
+
+/// Left, Right and Epilogue are Programs, or void for a side without a prologue. A convolution
+/// passes its Windows too.
+template <Config kConfig, class Sum, class Left, class Right, class Epilogue, int kOperands,
+          class... Optional>
+__forceinline__ void multiply_tile(const Launch<kOperands>& parameters,
+                                   const Optional&... windows) {
   constexpr u32 kStage = kConfig.stage_bytes();
   constexpr u32 kLastStage = (kConfig.stages - 1) * kStage;
   constexpr u32 kLeftSlot = kConfig.bytes(kConfig.left);
@@ -48,7 +64,7 @@ __forceinline__ void multiply_tile(const Launch<kOperands>& parameters) {
   tile::wait_for_previous_grid();
   const auto at = own_tile<kConfig, Epilogue::kConfig.kept_loops - 2>(parameters);
   if (at.left.count == 0 || at.right.count == 0) return;
-  auto left = make_loader<kConfig, true, Left>(parameters, at);
+  auto left = make_loader<kConfig, true, Left>(parameters, at, windows...);
   auto right = make_loader<kConfig, false, Right>(parameters, at);
   auto products = make_products<kConfig, Sum>();
   constexpr int kSteps = decltype(products)::kSteps;

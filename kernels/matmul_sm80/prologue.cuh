@@ -6,9 +6,48 @@
 
 namespace treadle::matmul_sm80 {
 
-/// A chunk is one unit of the Program, and lies wholly inside the side or outside. The Program's
-/// outermost loop is the view, if there are two. Inputs that are not staged wait in registers.
-template <Config kConfig, bool kIsLeft, class Program, int kBatchDims>
+/// Where in a matrix this thread's chunks are, or those of a neighbour in the row. The Program's
+/// outermost loop is the view, if there are two.
+template <Config kConfig, bool kIsLeft, int kBatchDims>
+class MatrixPlaces {
+  using Own = Chunks<kConfig, kIsLeft>;
+  static constexpr Side kSide = Own::kSide;
+  static constexpr int kWidth = Own::kChunk;
+
+ public:
+  __forceinline__ explicit MatrixPlaces(const Tile<kBatchDims>& at) : at_(at) {}
+
+  [[nodiscard]] __forceinline__ bool is_inside(int chunk, i32 depth, i32 neighbour = 0) const {
+    return row_of(chunk, depth) < Own::rows_of(at_).count &&
+           column_of(depth, neighbour) < Own::columns_of(at_).count;
+  }
+
+  /// A chunk past an edge has the place of the last one inside.
+  template <class Program>
+  [[nodiscard]] __forceinline__ auto of(int chunk, i32 depth, i32 neighbour = 0) const {
+    const Range rows = Own::rows_of(at_);
+    const Range columns = Own::columns_of(at_);
+    auto place = at_.template place<Program>(
+        rows.first + tile::lesser(row_of(chunk, depth), rows.count - 1),
+        columns.first + tile::lesser(column_of(depth, neighbour), columns.count - kWidth));
+    if constexpr (kSide.views > 1) place.at[2 + kBatchDims] = chunk / Own::kPasses;
+    return place;
+  }
+
+ private:
+  static __forceinline__ i32 row_of(int chunk, i32 depth) {
+    return Own::row() + chunk % Own::kPasses * Own::kPassRows + (kSide.along_depth ? 0 : depth);
+  }
+  static __forceinline__ i32 column_of(i32 depth, i32 neighbour) {
+    return Own::column() + neighbour * kWidth + (kSide.along_depth ? depth : 0);
+  }
+
+  const Tile<kBatchDims>& at_;
+};
+
+/// A chunk is one unit of the Program, and lies wholly inside the side or outside. Inputs that
+/// are not staged wait in registers.
+template <Config kConfig, bool kIsLeft, class Program, class Places>
 class Prologue {
   using Own = Chunks<kConfig, kIsLeft>;
   static constexpr Side kSide = Own::kSide;
@@ -19,8 +58,8 @@ class Prologue {
   static constexpr int kInputBytes = sizeof(typename A::Stored) * kWidth;
 
  public:
-  __forceinline__ Prologue(const pointwise::Operand* operands, const Tile<kBatchDims>& at)
-      : operands_(operands + kSide.first_operand), at_(at) {
+  __forceinline__ Prologue(const pointwise::Operand* operands, const Places& places)
+      : operands_(operands + kSide.first_operand), places_(places) {
 #pragma unroll
     for (int chunk = 0; chunk < Own::kCount; ++chunk) fetch_others(chunk, 0);
   }
@@ -39,13 +78,13 @@ class Prologue {
         const i32 piece = (turn * kGroup + member) % kPieces;
         const i32 neighbour = (turn * kGroup + member) / kPieces - member;
         const pointwise::Operand& operand = operands_[A::kConfig.operand];
-        const auto* const first =
-            static_cast<const typename A::Stored*>(operand.address) +
-            place_of(chunk, filled_, neighbour).template offset<A::kConfig>(operand);
+        const auto* const first = static_cast<const typename A::Stored*>(operand.address) +
+                                  places_.template of<Program>(chunk, filled_, neighbour)
+                                      .template offset<A::kConfig>(operand);
         tile::copy_async<sizeof(Piece)>(
             shared + offset + ((piece - turn) * kConfig.threads() + neighbour) * i32{sizeof(Piece)},
             reinterpret_cast<const Piece*>(first) + piece,
-            is_inside(chunk, filled_, neighbour) ? sizeof(Piece) : 0);
+            places_.is_inside(chunk, filled_, neighbour) ? sizeof(Piece) : 0);
       });
     }
     if (part + 1 == parts) filled_ += kConfig.depth();
@@ -67,7 +106,7 @@ class Prologue {
       });
       auto pack = packed(unit.apply());
 #pragma unroll
-      for (auto& word : pack.words) word = is_inside(chunk, computed_) ? word : 0;
+      for (auto& word : pack.words) word = places_.is_inside(chunk, computed_) ? word : 0;
       in_shared<decltype(pack)>(Own::offset_of(slot + Own::first_offset(), chunk)) = pack;
       fetch_others(chunk, computed_ + kConfig.depth());
     }
@@ -104,38 +143,16 @@ class Prologue {
     });
   }
 
-  static __forceinline__ i32 row_of(int chunk, i32 depth) {
-    return Own::row() + chunk % Own::kPasses * Own::kPassRows + (kSide.along_depth ? 0 : depth);
-  }
-  static __forceinline__ i32 column_of(i32 depth, i32 neighbour) {
-    return Own::column() + neighbour * kWidth + (kSide.along_depth ? depth : 0);
-  }
-  [[nodiscard]] __forceinline__ bool is_inside(int chunk, i32 depth, i32 neighbour = 0) const {
-    return row_of(chunk, depth) < Own::rows_of(at_).count &&
-           column_of(depth, neighbour) < Own::columns_of(at_).count;
-  }
-
-  /// A chunk past an edge has the place of the last one inside.
-  [[nodiscard]] __forceinline__ auto place_of(int chunk, i32 depth, i32 neighbour = 0) const {
-    const Range rows = Own::rows_of(at_);
-    const Range columns = Own::columns_of(at_);
-    auto place = at_.template place<Program>(
-        rows.first + tile::lesser(row_of(chunk, depth), rows.count - 1),
-        columns.first + tile::lesser(column_of(depth, neighbour), columns.count - kWidth));
-    if constexpr (kSide.views > 1) place.at[2 + kBatchDims] = chunk / Own::kPasses;
-    return place;
-  }
-
   __forceinline__ void fetch_others(int chunk, i32 depth) {
     Program::Inputs::for_each([&]<class A>(A /*access*/) {
       if constexpr (!is_staged(A::kConfig, kInputBytes<A>)) {
-        input_of<A>(units_[chunk]).load({}, operands_, place_of(chunk, depth));
+        input_of<A>(units_[chunk]).load({}, operands_, places_.template of<Program>(chunk, depth));
       }
     });
   }
 
   const pointwise::Operand* operands_;
-  const Tile<kBatchDims>& at_;
+  Places places_;
   /// Depths so far.
   i32 filled_ = 0, computed_ = 0;
   pointwise::Unit<Program, kWidth> units_[Own::kCount] = {};

@@ -134,6 +134,12 @@ std::vector<OperandUse> operands_of(const ConvProblem& problem) {
   std::vector<OperandUse> uses = {
       {"x", &problem.x}, {"weight", &problem.weight}, {"output_gradient", &problem.y}};
   for (const OperandUse& use : operands_of(problem.epilogue)) uses.push_back(use);
+  if (problem.prologue) {
+    for (const OperandUse& use : operands_of(*problem.prologue)) uses.push_back(use);
+    std::erase_if(uses, [&problem](const OperandUse& use) {
+      return use.operand == &problem.source() || use.operand == problem.prologue->outputs.data();
+    });
+  }
   std::erase_if(uses, [](const OperandUse& use) { return use.operand->id == kSums; });
   return uses;
 }

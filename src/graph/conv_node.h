@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -39,6 +40,8 @@ struct ConvProblem {
   /// As the graph has it.
   Operand result;
   bool allows_tf32 = false;
+  /// The work that makes the source, as for a matmul's operand. Only `sm80` is given one.
+  std::optional<codegen::Region> prologue = {};
 
   [[nodiscard]] std::int64_t images() const { return x.dims[0]; }
   [[nodiscard]] std::int64_t groups() const { return x.dims[1]; }

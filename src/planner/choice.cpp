@@ -171,9 +171,11 @@ std::vector<PlanOptions> list_candidates(const std::vector<Step>& steps, Device 
   for (const std::string_view engine : auction.names(auction.tuned_steps({}))) {
     const std::vector<const Bid*> winners = auction.winners(engine);
     if (std::ranges::count(winners, nullptr) > 0) continue;
+    std::vector<Knobs> offers = common_offers(auction, engine);
+    if (offers.empty()) continue;
     // Where no one name gives the default plan, the empty name does.
     if (listed.empty() && winners != best) candidates.push_back({device, {}, {}});
-    for (Knobs& knobs : common_offers(auction, engine)) {
+    for (Knobs& knobs : offers) {
       if (knobs.empty() && std::ranges::count(listed, winners) > 0) continue;
       candidates.push_back({device, std::string(engine), std::move(knobs)});
     }

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 namespace treadle::planner {
-namespace {
 
 std::optional<codegen::Region> take_source(const graph::Operand& operand, Neighbours& neighbours) {
   const Step* const step = neighbours.sole_writer_for(operand);
@@ -18,8 +17,6 @@ std::optional<codegen::Region> take_source(const graph::Operand& operand, Neighb
   if (output.offset != 0 || !runs_forwards) return std::nullopt;
   return neighbours.take(region);
 }
-
-}  // namespace
 
 void absorb_prologues(graph::MatmulProblem& problem, Neighbours& neighbours) {
   if (!problem.has_sums()) return;

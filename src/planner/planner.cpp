@@ -7,6 +7,7 @@
 #include "graph/state.h"
 #include "planner/chains.h"
 #include "planner/choice.h"
+#include "planner/conv_prologue.h"
 #include "planner/neighbours.h"
 #include "planner/norms.h"
 #include "planner/state.h"
@@ -39,7 +40,8 @@ runtime::SmLimit enter(Device device) {
   return runtime::SmLimit(runtime::sms_of_stream(device.index, nullptr));
 }
 
-Schedule schedule_of(const Graph::State& graph, Device device) {
+Schedule schedule_of(const Graph::State& graph, const PlanOptions& options) {
+  const Device device = options.device;
   if (graph.nodes.empty()) refuse("the graph has no operation; add one before building it");
   const auto is_needed = [&graph](Tensor result) { return graph.tensors[result.id].is_needed(); };
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
@@ -53,6 +55,7 @@ Schedule schedule_of(const Graph::State& graph, Device device) {
     return std::ranges::any_of(engines::engines_for(chain), accepts);
   });
   absorb_regions(graph.tensors, schedule.steps);
+  absorb_conv_prologues(graph.tensors, schedule.steps, options);
   return schedule;
 }
 
@@ -151,7 +154,7 @@ void place_intermediates(Plan::State& plan, const graph::TensorTable& tensors,
 
 std::shared_ptr<const Plan::State> make_plan(const Graph::State& graph,
                                              const PlanOptions& options) {
-  const Schedule schedule = schedule_of(graph, options.device);
+  const Schedule schedule = schedule_of(graph, options);
 
   auto plan = std::make_shared<Plan::State>();
   plan->device = options.device;
@@ -182,13 +185,13 @@ namespace treadle {
 void Graph::check_support(const PlanOptions& options) {
   validate();
   const runtime::SmLimit limit = planner::enter(options.device);
-  planner::choose_engines(planner::schedule_of(state(), options.device).steps, options);
+  planner::choose_engines(planner::schedule_of(state(), options).steps, options);
 }
 
 std::vector<PlanOptions> Graph::candidates(Device device) {
   validate();
   const runtime::SmLimit limit = planner::enter(device);
-  return planner::list_candidates(planner::schedule_of(state(), device).steps, device);
+  return planner::list_candidates(planner::schedule_of(state(), {device, {}, {}}).steps, device);
 }
 
 Plan Graph::build(const PlanOptions& options) {

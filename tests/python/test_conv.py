@@ -128,7 +128,8 @@ def test_wide_floats_in_several_chunks(which: str, dtype: torch.dtype) -> None:
     ids=str,
 )
 def test_windows_beyond_tma_and_empty_batches(layer: Layer, which: str) -> None:
-    check(layer, which, "cuda")
+    has_sm80 = device.ENGINE == "sm80" and which != "weight" and layer.images > 0
+    check(layer, which, "sm80" if has_sm80 else "cuda")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ namespace treadle::engines {
 using ConvEngine = Engine<graph::ConvProblem>;
 using PoolEngine = Engine<graph::PoolProblem>;
 
-extern const ConvEngine kDepthwiseConv, kSm90Conv, kCudaConv, kCpuConv;
+extern const ConvEngine kDepthwiseConv, kSm90Conv, kSm80Conv, kCudaConv, kCpuConv;
+/// Ranks below `cuda` and offers nothing to time, so that it runs only when it is named.
+extern const ConvEngine kSm80ConvOnHopper;
 extern const PoolEngine kCudaPool, kCpuPool;
 
 std::span<const ConvEngine* const> engines_for(const graph::ConvProblem& problem);

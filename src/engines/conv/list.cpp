@@ -5,7 +5,8 @@
 namespace treadle::engines {
 
 std::span<const ConvEngine* const> engines_for(const graph::ConvProblem& /*problem*/) {
-  static constexpr std::array kEngines = {&kDepthwiseConv, &kSm90Conv, &kCudaConv, &kCpuConv};
+  static constexpr std::array kEngines = {&kDepthwiseConv, &kSm90Conv,         &kSm80Conv,
+                                          &kCudaConv,      &kSm80ConvOnHopper, &kCpuConv};
   return kEngines;
 }
 

@@ -86,16 +86,6 @@ bool can_fold(const Region& epilogue) {
   return rows && (*rows || epilogue.reduced[kChannel]);
 }
 
-int64_t count_pixels(const Dims& image) {
-  return image[kImage] * image[kDeep] * image[kHigh] * image[kWide];
-}
-
-/// An image as (G, pixels, C / G).
-void to_matrices(graph::Operand& image) {
-  image.strides = {image.strides[kGroup], pixel_stride(image).value_or(0), image.strides[kChannel]};
-  image.dims = {image.dims[kGroup], count_pixels(image.dims), image.dims[kChannel]};
-}
-
 void add_batch_dim(graph::Operand& operand, int64_t size) {
   operand.dims.insert(operand.dims.begin(), size);
   operand.strides.insert(operand.strides.begin(), 0);

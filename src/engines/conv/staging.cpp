@@ -32,6 +32,15 @@ std::optional<int64_t> pixel_stride(const graph::Operand& image) {
   return stride;
 }
 
+int64_t count_pixels(const Dims& image) {
+  return image[kImage] * image[kDeep] * image[kHigh] * image[kWide];
+}
+
+void to_matrices(graph::Operand& image) {
+  image.strides = {image.strides[kGroup], pixel_stride(image).value_or(0), image.strides[kChannel]};
+  image.dims = {image.dims[kGroup], count_pixels(image.dims), image.dims[kChannel]};
+}
+
 conv::Taps taps_of(const graph::WindowAxes& axes, bool is_transposed) {
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
   const auto divisor = [&](int64_t value) { return tile::Divisor::of(narrow(value)); };

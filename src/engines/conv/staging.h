@@ -44,6 +44,11 @@ inline Order filter_order(ConvPass pass) {
 /// The one stride that runs through all the pixels of all the images, if there is one.
 std::optional<std::int64_t> pixel_stride(const graph::Operand& image);
 
+std::int64_t count_pixels(const Dims& image);
+
+/// An image as (G, pixels, C / G).
+void to_matrices(graph::Operand& image);
+
 /// The pixel at each tap of a window, or else the window that has a pixel at each tap.
 conv::Taps taps_of(const graph::WindowAxes& axes, bool is_transposed);
 
@@ -62,6 +67,7 @@ class Staging {
   /// A temporary without gaps, which has room for at least `least` elements.
   Access allocate(DataType type, const Dims& dims, const Order& order, std::int64_t least = 0);
   /// These run before the kernel. `to` may have greater dims.
+  void start_with(Region region) { before_.push_back(std::move(region)); }
   void fill_with_zeros(const Access& to);
   void copy(const Access& from, Access to);
   /// A copy whose innermost axis is padded to a multiple of `multiple`, with zeros if `clears`.

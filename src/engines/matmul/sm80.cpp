@@ -7,7 +7,7 @@
 #include "engines/matmul/folds.h"
 #include "engines/matmul/group_table.h"
 #include "engines/matmul/quantization.h"
-#include "engines/matmul/sm80_kernel.h"
+#include "engines/matmul/sm80_launch.h"
 #include "engines/matmul/sm80_operands.h"
 #include "engines/pointwise/engines.h"
 #include "matmul_sm80/parameters.h"
@@ -39,14 +39,17 @@ Matrix matrix_of(const sm80::Factor& factor, const Side& side) {
 
 class Sm80Matmul final : public Executable {
  public:
-  Sm80Matmul(const MatmulProblem& problem, const sm80::Tiling& tiling, int device) {
+  Sm80Matmul(const MatmulProblem& problem, const sm80::Tiling& tiling, int device,
+             const sm80::ImageWindows* windows)
+      : has_windows_(windows != nullptr) {
     const int capability = runtime::device_facts(device).capability;
-    const sm80::MatmulKernel kernel(problem, tiling, capability);
+    const sm80::MatmulKernel kernel(problem, tiling, capability, windows);
     const matmul_sm80::Config& config = kernel.config;
     programs_ = kernel.programs;
     kernel_ = &runtime::load_kernel(kernel.request.source, kernel.request.shared_bytes, device);
 
-    Launch& p = parameters_;
+    if (has_windows_) parameters_.windows = windows->parameters;
+    Launch& p = parameters_.product;
     const auto add = [&](Matrix Launch::*place, const Side& side, const sm80::Factor& factor) {
       p.*place = matrix_of(factor, side);
       if (side.is_computed || problem.depth() == 0) return;
@@ -98,7 +101,8 @@ class Sm80Matmul final : public Executable {
   }
 
   void run(const Execution& execution) const override {
-    Launch p = parameters_;
+    auto all = parameters_;
+    Launch& p = all.product;
     for (const Source& source : sources_) {
       Matrix& matrix = p.*source.place;
       matrix.address = static_cast<const tile::u8*>(execution.addresses[source.id]) + source.offset;
@@ -110,12 +114,13 @@ class Sm80Matmul final : public Executable {
     }
     p.scatter = bind_indices(scatter_, execution);
     if (groups_) p.groups = groups_->run(execution);
-    kernel_->launch(shape_, &p, execution.stream);
+    kernel_->launch(shape_, has_windows_ ? static_cast<void*>(&all) : &p, execution.stream);
   }
 
  private:
-  using Launch = matmul_sm80::Launch<codegen::kMostInputs + codegen::kMostOutputs +
-                                     2 * (sm80::kMostPrologueInputs + 1)>;
+  static constexpr int kMostOperands =
+      codegen::kMostInputs + codegen::kMostOutputs + 2 * (sm80::kMostPrologueInputs + 1);
+  using Launch = matmul_sm80::Launch<kMostOperands>;
   /// An operand that is read with cp.async.
   struct Source {
     int id;
@@ -125,7 +130,8 @@ class Sm80Matmul final : public Executable {
     Matrix Launch::*place;
   };
 
-  Launch parameters_ = {};
+  matmul_sm80::WindowLaunch<kMostOperands> parameters_ = {};
+  bool has_windows_;
   std::vector<DeviceProgram> programs_;
   std::vector<Source> sources_;
   std::optional<GroupTableLaunch> groups_;
@@ -168,7 +174,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   const std::optional<Region> rest = tiling.parts > 1
                                          ? stages->defer_epilogue(problem, tiling.parts)
                                          : peel_folds(problem, *stages);
-  stages->add(std::make_unique<Sm80Matmul>(problem, tiling, device.index));
+  stages->add(sm80::launch_matmul(problem, tiling, device.index));
   if (rest) add_region(*rest);
   return stages;
 }
@@ -185,6 +191,11 @@ std::vector<Knobs> offer(const MatmulProblem& given, Device device) {
 }
 
 }  // namespace
+
+std::unique_ptr<Executable> sm80::launch_matmul(const MatmulProblem& problem, const Tiling& tiling,
+                                                int device, const ImageWindows* windows) {
+  return std::make_unique<Sm80Matmul>(problem, tiling, device, windows);
+}
 
 const MatmulEngine kSm80Matmul = {"sm80", decline, build, offer};
 

@@ -50,10 +50,24 @@ bool stores_by_columns(const graph::MatmulProblem& problem) {
          !problem.groups_rows();
 }
 
+std::string arguments_for(const conv::Taps& taps) {
+  int rank = 1;
+  bool divides = false;
+  for (int i = 2; i >= 0; --i) {
+    const conv::TapAxis& axis = taps.axes[i];
+    if (axis.size > 1 || axis.windows.value > 1 || axis.taps.value > 1 || axis.steps.start != 0) {
+      rank = 3 - i;
+    }
+    divides = divides || axis.divisor.value > 1;
+  }
+  return concat("parameters.product, simplified<", rank, divides ? ", true" : ", false",
+                ">(parameters.windows)");
+}
+
 }  // namespace
 
 MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Tiling& tiling,
-                           int capability)
+                           int capability, const ImageWindows* windows)
     : config(tiling.config) {
   const bool by_columns = stores_by_columns(problem);
   config.stores_along_left = by_columns != tiling.swapped;
@@ -66,7 +80,9 @@ MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Tiling& ti
   auto operands = static_cast<int>(programs[0].accesses.size());
 
   const auto describe = [&](Side& side, const Factor& factor, const char* name) {
-    if (const auto prologue = side.is_computed ? factor.prologue() : std::nullopt) {
+    std::optional<Prologue> prologue;
+    if (side.is_computed) prologue = windows != nullptr ? windows->prologue : factor.prologue();
+    if (prologue) {
       side.along_depth = prologue->along_depth;
       side.first_operand = operands;
       operands += static_cast<int>(prologue->program.accesses.size());
@@ -84,14 +100,16 @@ MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Tiling& ti
   describe(config.right, Factor(problem, !tiling.swapped), "Right");
 
   const KernelText text = {
-      .entry = "matmul_sm80",
+      .entry = windows != nullptr ? "conv_sm80" : "matmul_sm80",
       .header = "matmul_sm80/kernel.cuh",
       .name_space = "treadle::matmul_sm80",
-      .parameter_type = concat("Launch<", operands, ">"),
+      .parameter_type = concat(windows != nullptr ? "WindowLaunch<" : "Launch<", operands, ">"),
       .declarations = concat(declarations, "constexpr Config kConfig = ", text_of(config), ";"),
       .launch_bounds = "kConfig.threads(), 1",
       .body = concat("multiply_tile<kConfig, ", codegen::device_type(problem.sum_type()),
-                     ", Left, Right, Epilogue>(parameters);")};
+                     ", Left, Right, Epilogue>(",
+                     windows != nullptr ? arguments_for(windows->parameters.taps) : "parameters",
+                     ");")};
   request = {portable_source(text, capability), config.shared_bytes()};
 }
 

@@ -1,10 +1,20 @@
 #pragma once
 
+#include "engines/matmul/sm80_operands.h"
 #include "engines/matmul/sm80_tiles.h"
 #include "engines/pointwise/cuda_program.h"
+#include "matmul_sm80/windows.h"
 #include "runtime/kernel.h"
 
 namespace treadle::engines::sm80 {
+
+/// Makes A, which must be the left side, the windows of an image. Of its strides only the batch's
+/// count.
+struct ImageWindows {
+  matmul_sm80::Windows parameters;
+  /// Makes the image, if the tiling computes A.
+  std::optional<Prologue> prologue;
+};
 
 /// The kernel for a problem whose operands are readable, or are computed as the tiling says.
 struct MatmulKernel {
@@ -13,7 +23,8 @@ struct MatmulKernel {
   std::vector<DeviceProgram> programs;
   runtime::KernelRequest request;
 
-  MatmulKernel(const graph::MatmulProblem& problem, const Tiling& tiling, int capability);
+  MatmulKernel(const graph::MatmulProblem& problem, const Tiling& tiling, int capability,
+               const ImageWindows* windows = nullptr);
 };
 
 }  // namespace treadle::engines::sm80

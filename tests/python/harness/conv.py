@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -87,18 +88,19 @@ def convolution(
     result: torch.dtype | None = None,
     allow_tf32: bool = False,
     other_dtype: torch.dtype | None = None,
+    prologue: Callable[[Fusion, Value], Value] = lambda _, image: image,
 ) -> tuple[Fusion, Value]:
     f = Fusion()
-    for engine in ("sm90", "depthwise") if device.NAME != "cpu" else ():
+    for engine in ("sm90", "sm80", "depthwise") if device.NAME != "cpu" else ():
         f.allow_engine(engine)
     zeros = [torch.zeros(x, dtype=torch.float64, requires_grad=True) for x in layer.shapes]
     if which == "forward":
-        a = integers(f, layer.shapes[0], dtype, layout)
+        a = prologue(f, integers(f, layer.shapes[0], dtype, layout))
         b = integers(f, layer.shapes[1], other_dtype or dtype, layout)
         wanted = layer.apply(a.wanted.double(), b.wanted.double())
     else:
         own = PASSES.index(which) - 1
-        a = integers(f, tuple(layer.apply(*zeros).shape), dtype, layout)
+        a = prologue(f, integers(f, tuple(layer.apply(*zeros).shape), dtype, layout))
         b = integers(f, layer.shapes[1 - own], other_dtype or dtype, layout)
         zeros[1 - own] = b.wanted
         wanted = torch.autograd.grad(layer.apply(*zeros), zeros[own], a.wanted)[0]
