@@ -49,6 +49,7 @@ def test_bias_and_relu_join_the_kernel() -> None:
 
 
 @pytest.mark.devices("cuda", "emulator")
+@pytest.mark.hopper
 def test_every_engine_has_an_id() -> None:
     session = Session()
     graph = session.graph
@@ -62,6 +63,7 @@ def test_every_engine_has_an_id() -> None:
 
 @pytest.mark.devices("cuda", "emulator")
 @pytest.mark.parametrize("is_deselected", [False, True])
+@pytest.mark.hopper
 def test_float32_is_tf32_unless_its_note_is_deselected(is_deselected: bool) -> None:
     x = torch.full((1, 32, 8), 1 + 2**-12, device=device.MEMORY)
     weight = torch.eye(32, device=device.MEMORY)[..., None]
