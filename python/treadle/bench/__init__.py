@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PEER",
         help=f"any of {', '.join(_PEERS)} (default: the suite's own; flex only if named)",
     )
-    add("--engine", default="", help="matmul and delta suites: pin Treadle's engine, such as sm80")
+    add("--engine", default="", help="in the suites that take it: pin an engine, such as sm80")
     add("--rounds", type=_positive, default=6, help="bursts for each contender (default: 6)")
     add(
         "--timeout",

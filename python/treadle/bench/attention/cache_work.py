@@ -143,5 +143,5 @@ class CacheWork:
             out = torch.cat(list(map(attend, *sequences)))
         return out.unflatten(0, (-1, self.queries)) if isinstance(self.queries, int) else out
 
-    def warm_up(self) -> None:
-        treadle.attention(**self.inputs("cuda", seed=0))
+    def warm_up(self, engine: str = "") -> None:
+        treadle.attention(**self.inputs("cuda", seed=0), engine=engine or None)

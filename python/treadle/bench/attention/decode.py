@@ -65,9 +65,14 @@ def time_work(
     work: CacheWork, args: argparse.Namespace, usual_peers: Sequence[str], result: Result
 ) -> None:
     result.bytes, result.limits = work.bytes, floor.limits(args.rounds)
-    entries = peers.entries(work.inputs("cuda", args.seed), args.peers, usual_peers, PEERS)
+    inputs = work.inputs("cuda", args.seed)
+    entries = peers.entries(inputs, args.peers, usual_peers, PEERS, args.engine)
     reference = functools.partial(work.reference, "cuda", args.seed)
     time_contenders(result, entries, Schedule(args.rounds), "cuda", reference=reference)
+
+
+def _row(work: CacheWork, args: argparse.Namespace, fill: Callable[[Result], None]) -> Row:
+    return Row(work.name, fill, functools.partial(work.warm_up, args.engine))
 
 
 def listed_rows(args: argparse.Namespace) -> list[Row]:
@@ -83,7 +88,7 @@ def listed_rows(args: argparse.Namespace) -> list[Row]:
             result.expected_drift = min(dense, default=by_ceiling)
         time_work(work, args, ["fa3"] if work.page_size else ["cudnn", "fa2", "fa3"], result)
 
-    return [Row(work.name, functools.partial(fill, work), work.warm_up) for work in LISTED]
+    return [_row(work, args, functools.partial(fill, work)) for work in LISTED]
 
 
 def random_work(seed: int) -> list[CacheWork]:
@@ -110,7 +115,7 @@ def random_work(seed: int) -> list[CacheWork]:
 def random_rows(args: argparse.Namespace) -> list[Row]:
     bind = functools.partial
     works = random_work(args.seed)
-    return [Row(x.name, bind(time_work, x, args, ["cudnn"]), x.warm_up) for x in works]
+    return [_row(x, args, bind(time_work, x, args, ["cudnn"])) for x in works]
 
 
 def length_rows(args: argparse.Namespace) -> list[Row]:
@@ -119,4 +124,4 @@ def length_rows(args: argparse.Namespace) -> list[Row]:
         time_work(work, args, ["cudnn"], result)
 
     works = [CacheWork((length,), capacity=LENGTHS[-1]) for length in LENGTHS]
-    return [Row(work.name, functools.partial(fill, work), work.warm_up) for work in works]
+    return [_row(work, args, functools.partial(fill, work)) for work in works]

@@ -55,6 +55,20 @@ def sdpa(backend: SDPBackend | None, inputs: Inputs) -> Call:
     return call
 
 
+def _flash_attention_2(inputs: Inputs) -> Call:
+    """It takes only one head size, so a narrower V is padded: in a training step, on the clock."""
+    v = inputs["v"]
+    if (lacking := inputs["q"].shape[-1] - v.shape[-1]) <= 0:
+        return sdpa(SDPBackend.FLASH_ATTENTION, inputs)
+
+    def padded() -> Call:
+        wider = torch.nn.functional.pad(v, (0, lacking))
+        return sdpa(SDPBackend.FLASH_ATTENTION, inputs | {"v": wider})
+
+    ahead = None if v.requires_grad else padded()
+    return lambda: (ahead or padded())()[..., : v.shape[-1]]
+
+
 def _flash_attention(peer: str, extra: Sequence[str], inputs: Inputs) -> Call:
     serve_only(inputs, "window", *_PACKING, "softcap", *extra)
     module = importlib.import_module(MODULES[peer])
@@ -130,7 +144,7 @@ def _flex(inputs: Inputs) -> Call:
 
 _PEERS: dict[str, Callable[[Inputs], Call]] = {
     "cudnn": functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION),
-    "fa2": functools.partial(sdpa, SDPBackend.FLASH_ATTENTION),
+    "fa2": _flash_attention_2,
     "fa3": functools.partial(_flash_attention, "fa3", []),
     "flash_attn": functools.partial(_flash_attention, "flash_attn", ["alibi_slopes"]),
     "varlen": _varlen,
@@ -150,6 +164,10 @@ def is_importable(peer: str) -> bool:
 
 def _treadle(inputs: Inputs) -> Call:
     return functools.partial(treadle.attention, **inputs)
+
+
+def pinned(engine: str, inputs: Inputs) -> Inputs:
+    return inputs | {"engine": engine} if engine else inputs
 
 
 def set_up(contender: Callable[[Inputs], Call], inputs: Inputs) -> Call:
@@ -177,10 +195,11 @@ def entries(
     named: Sequence[str] | None,
     usual: Sequence[str],
     ways: Mapping[str, Callable[[Inputs], Call]] = _PEERS,
+    engine: str = "",
 ) -> Entries:
     """Return Treadle and the peers that the user named, or else the usual ones at hand."""
     peers = filter(is_importable, usual) if named is None else named
     return {
-        TREADLE: functools.partial(set_up, _treadle, inputs),
+        TREADLE: functools.partial(set_up, _treadle, pinned(engine, inputs)),
         **{peer: functools.partial(set_up, ways.get(peer, not_a_peer), inputs) for peer in peers},
     }

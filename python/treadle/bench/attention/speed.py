@@ -1,6 +1,7 @@
 """The timed suites."""
 
 import argparse
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from random import Random
@@ -13,6 +14,8 @@ from treadle.bench.contest import time_contenders
 from treadle.bench.results import Result, Row
 from treadle.bench.timing import Schedule
 
+# It is compared with FlashAttention-2 alone, the one peer that has the same instructions.
+_PORTABLE = "sm80"
 _DOCUMENTS = (6000, 3500, 2048, 1500, 1000, 700, 512, 400, 300, 200, 128, 64, 31, 1)
 
 # Peers' microseconds by this benchmark's method on an H100 80GB HBM3 (SXM), with CUDA 13.0,
@@ -31,9 +34,11 @@ LISTED: dict[Work, dict[str, float]] = {
 }
 
 
-def _gpu_peers(work: Work) -> list[str]:
+def _gpu_peers(work: Work, engine: str) -> list[str]:
     # On dense work, varlen would only time FlashAttention-2 a second time.
     varlen = ["varlen"] if work.window or work.documents else []
+    if engine == _PORTABLE:
+        return varlen or ["fa2"]
     return ["cudnn", "fa2", "fa3", "flash_attn", *varlen]
 
 
@@ -47,10 +52,12 @@ def timed_row(
 ) -> Row:
     def fill(result: Result) -> None:
         result.flops, result.recorded = work.flops, dict(recorded or {})
-        entries = peers.entries(work.inputs(device, args.seed), args.peers, usual_peers)
+        inputs = work.inputs(device, args.seed)
+        entries = peers.entries(inputs, args.peers, usual_peers, engine=args.engine)
         time_contenders(result, entries, Schedule(args.rounds), device, random=work.dropout > 0)
 
-    return Row(work.name, fill, work.warm_up if device == "cuda" else None)
+    warm_up = functools.partial(work.warm_up, change=functools.partial(peers.pinned, args.engine))
+    return Row(work.name, fill, warm_up if device == "cuda" else None)
 
 
 def records_apply() -> bool:
@@ -59,8 +66,9 @@ def records_apply() -> bool:
 
 
 def recorded_rows(table: Mapping[Work, dict[str, float]], args: argparse.Namespace) -> list[Row]:
+    applies = args.engine != _PORTABLE and records_apply()
     return [
-        timed_row(work, args, _gpu_peers(work), recorded=records if records_apply() else None)
+        timed_row(work, args, _gpu_peers(work, args.engine), recorded=records if applies else None)
         for work, records in table.items()
     ]
 
@@ -82,8 +90,12 @@ def random_work(seed: int) -> list[Work]:
     return works
 
 
+def random_peer(args: argparse.Namespace) -> str:
+    return "fa2" if args.engine == _PORTABLE else "cudnn"
+
+
 def random_rows(args: argparse.Namespace) -> list[Row]:
-    return [timed_row(work, args, ["cudnn"]) for work in random_work(args.seed)]
+    return [timed_row(work, args, [random_peer(args)]) for work in random_work(args.seed)]
 
 
 def feature_rows(args: argparse.Namespace) -> list[Row]:
@@ -96,7 +108,7 @@ def feature_rows(args: argparse.Namespace) -> list[Row]:
         replace(plain, sinks=True),
         replace(plain, kv_lengths=(2048, 1531, 1000, 377)),
     ]
-    return [timed_row(work, args, _gpu_peers(work)) for work in works]
+    return [timed_row(work, args, _gpu_peers(work, args.engine)) for work in works]
 
 
 def cpu_rows(args: argparse.Namespace) -> list[Row]:

@@ -58,14 +58,16 @@ def random_work(seed: int, served: Callable[[Work], bool]) -> list[Work]:
 
 
 def random_rows(args: argparse.Namespace) -> list[Row]:
+    usual = [speed.random_peer(args)]
+
     def cudnn_serves(work: Work) -> bool:
-        if args.peers is not None and "cudnn" not in args.peers:
+        if "cudnn" not in (usual if args.peers is None else args.peers):
             return True
         # cuDNN keeps the plans that it makes here, so the timed row does not pay for them again.
         entry = peers.entries(work.inputs("cuda", args.seed), ["cudnn"], [])["cudnn"]
         return bool(admit(Result(work.name), {"cudnn": entry}, lambda call: call()))
 
-    return [speed.timed_row(x, args, ["cudnn"]) for x in random_work(args.seed, cudnn_serves)]
+    return [speed.timed_row(x, args, usual) for x in random_work(args.seed, cudnn_serves)]
 
 
 def wide_work(seed: int) -> list[Work]:
