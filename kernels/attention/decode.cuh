@@ -15,26 +15,26 @@ namespace treadle::attention {
 
 template <DecodeConfig kConfig>
 __forceinline__ void pool_teams(const DecodeParameters& parameters, const Destination to) {
-  using Part = Partial<kConfig>;
+  constexpr PartialForm kForm = kConfig.partial_form();
   const auto* const rows = reinterpret_cast<const float*>(tile::shared_memory());
-  const u32 threads = 32 * kConfig.team_warps * parameters.teams;
+  const int threads = 32 * kConfig.team_warps * parameters.teams;
 #pragma unroll 1
-  for (u32 item = tile::thread_index(); item < to.rows.count * Part::kItems; item += threads) {
-    Part pooled = Part::load(rows, item);
+  for (i32 item = tile::thread_index(); item < to.rows.count * kForm.items.value; item += threads) {
+    Partial pooled = Partial::load(kForm, rows, item);
     if (parameters.teams > 1) {
-      Part others[kMostTeams - 1];
+      Partial others[kMostTeams - 1];
 #pragma unroll
       for (int team = 1; team < kMostTeams; ++team) {
         if (team < parameters.teams) {
-          others[team - 1] = Part::load(rows + team * (kConfig.team_bytes() / 4), item);
+          others[team - 1] = Partial::load(kForm, rows + team * (kConfig.team_bytes() / 4), item);
         }
       }
-      pooled.absorb(others);
+      pooled.absorb(kForm, others);
     }
     if (to.parts.count == 1) {
-      pooled.finish(parameters, to.rows, item);
+      pooled.finish(kForm, parameters, to.rows, item);
     } else {
-      pooled.store(Part::slot(parameters, to.parts.slot(to.parts.index)), item);
+      pooled.store(kForm, Partial::slot(parameters, to.parts.slot(to.parts.index)), item);
     }
   }
 }
@@ -56,7 +56,7 @@ __forceinline__ void decode(const DecodeParameters& parameters) {
   tile::wait_for_previous_grid();
   tile::allow_next_grid();
   bool is_first = true;
-  PieceSource<kConfig>(parameters).for_each([&](const Piece& piece, auto parts) {
+  PieceSource<kConfig.search>(parameters).for_each([&](const Piece& piece, auto parts) {
     if (!is_first) {
       tile::fence_async_shared();
       tile::sync_block();

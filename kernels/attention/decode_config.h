@@ -13,20 +13,32 @@ constexpr int partial_row_floats(int v_size) { return v_size + 4; }
 inline constexpr int kMostTeams = 4;
 inline constexpr int kDestinationBytes = 64;
 
-struct DecodeConfig {
-  ScoreConfig score;
-  int qk_size;
-  int v_size;
+/// What the search for pieces has compiled in, and so all that the merge kernel has.
+struct PieceConfig {
   /// Which of the batch's arrays exist. Reading them is most of a short launch.
   bool ragged, q_lengths, kv_lengths, kv_starts;
   /// If all offsets count whole rows, a bit for each of Q, K, V, the output and LSE that has them.
   int row_offsets;
+  /// A tile's own keys decide where it is cut, and not where a share ends.
+  bool fixed_parts;
+};
+
+/// What it takes to sum and finish partial rows. The merge kernel reads it at run time.
+struct PartialForm {
+  /// Of four columns, in a row.
+  tile::Divisor items;
+  bool is_bfloat16, natural, silu, dropout, descales, softmax_terms, bare_statistics;
+};
+
+struct DecodeConfig {
+  ScoreConfig score;
+  int qk_size;
+  int v_size;
+  PieceConfig search;
   bool paged;
   Loader loader;
   /// No other block reads the same lines of the cache, so L2 need not keep them.
   bool reads_once;
-  /// A tile's own keys decide where it is cut, and not where a share ends.
-  bool fixed_parts;
   /// Each row's maximum and sum are written beside LSE.
   bool softmax_terms;
   /// See `store_bare_statistics`.
@@ -40,6 +52,16 @@ struct DecodeConfig {
   /// The most that are to fit an SM, which bounds the registers.
   int warps_per_sm;
 
+  [[nodiscard]] constexpr PartialForm partial_form() const {
+    return {.items = tile::Divisor::of(v_size / 4),
+            .is_bfloat16 = score.element == Scalar::kBFloat16,
+            .natural = score.natural(),
+            .silu = score.silu,
+            .dropout = score.dropout,
+            .descales = is_float8(score.cache),
+            .softmax_terms = softmax_terms,
+            .bare_statistics = bare_statistics};
+  }
   [[nodiscard]] constexpr int tile_rows() const { return 16 * team_warps; }
   /// Tiles and tensor maps count in 16 bits, so they hold FP8 in pairs.
   [[nodiscard]] constexpr int per_column() const { return is_float8(score.cache) ? 2 : 1; }

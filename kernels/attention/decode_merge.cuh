@@ -9,15 +9,19 @@
 
 namespace treadle::attention {
 
+__forceinline__ int block_warps(const DecodeParameters& parameters) {
+  return (parameters.teams << parameters.shares.tile_shift) / 16;
+}
+
 /// With fixed parts, the order of the sums follows from their number alone.
-template <DecodeConfig kConfig>
+template <PieceConfig kConfig>
 __forceinline__ void merge_share(const DecodeParameters& parameters, const Destination piece,
                                  int warp) {
-  using Part = Partial<kConfig>;
+  const PartialForm& form = parameters.form;
   constexpr int kInFlight = 4;
   const Parts& parts = piece.parts;
-  const u32 items = piece.rows.count * Part::kItems;
-  const int warps = kConfig.team_warps * parameters.teams * parts.count;
+  const i32 items = piece.rows.count * form.items.value;
+  const int warps = block_warps(parameters) * parts.count;
   // Lanes share an item where there are many parts, and lanes to spare.
   int way_bits = tile::lesser(32 - tile::count_leading_zeros((parts.count - 1) / kInFlight), 5);
   if constexpr (!kConfig.fixed_parts) {
@@ -28,55 +32,56 @@ __forceinline__ void merge_share(const DecodeParameters& parameters, const Desti
   const int warp_items = 32 >> way_bits;
   const int way = tile::lane_index() >> (5 - way_bits);
 #pragma unroll 1
-  for (u32 first = (warp * parts.count + parts.index) * warp_items; first < items;
+  for (i32 first = (warp * parts.count + parts.index) * warp_items; first < items;
        first += warps * warp_items) {
-    const u32 item = first + (tile::lane_index() & (warp_items - 1));
-    Part merged;
+    const i32 item = first + (tile::lane_index() & (warp_items - 1));
+    Partial merged;
 #pragma unroll 1
     for (int from = way; from < parts.count && item < items; from += kInFlight << way_bits) {
-      Part loaded[kInFlight];
+      Partial loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int part = from + (i << way_bits);
         if (part < parts.count)
-          loaded[i] = Part::load(Part::slot(parameters, parts.slot(part)), item);
+          loaded[i] = Partial::load(form, Partial::slot(parameters, parts.slot(part)), item);
       }
-      merged.absorb(loaded);
+      merged.absorb(form, loaded);
     }
 #pragma unroll 1
-    for (int mask = warp_items; mask < 32; mask *= 2) merged.absorb({merged.of_lane_xor(mask)});
-    if (way == 0 && item < items) merged.finish(parameters, piece.rows, item);
+    for (int mask = warp_items; mask < 32; mask *= 2)
+      merged.absorb(form, {merged.of_lane_xor(mask)});
+    if (way == 0 && item < items) merged.finish(form, parameters, piece.rows, item);
   }
 }
 
 /// O = 0 and LSE = -inf, in every head.
-template <DecodeConfig kConfig>
 __forceinline__ void clear_token(const DecodeParameters& parameters, const Sequence& sequence,
                                  i32 token) {
-  using Element = typename Partial<kConfig>::Element;
+  const int v_size = 4 * parameters.form.items.value;
   const BatchLayout& layout = parameters.layout;
   const int lane = tile::lane_index();
 #pragma unroll 1
   for (i32 head = 0; head < parameters.score.heads && token < sequence.output_rows; ++head) {
-    Element* const row = static_cast<Element*>(parameters.output_data) + sequence.output_start +
-                         layout.output.offset(head, token);
-    for (int column = 0; column < kConfig.v_size; column += 128) {
-      tile::store_global_if(column + 4 * lane < kConfig.v_size, row + column + 4 * lane, 0, 0);
+    auto* const row = static_cast<tile::u16*>(parameters.output_data) + sequence.output_start +
+                      layout.output.offset(head, token);
+#pragma unroll 1
+    for (int column = 0; column < v_size; column += 128) {
+      tile::store_global_if(column + 4 * lane < v_size, row + column + 4 * lane, 0, 0);
     }
   }
 #pragma unroll 1
   for (i32 head = lane; head < parameters.score.heads && token < sequence.lse_rows; head += 32) {
     const i64 at = sequence.lse_start + layout.lse.offset(head, token);
     parameters.lse_data[at] = minus_infinity();
-    if constexpr (kConfig.softmax_terms) RowTerms::of_empty_row().store(parameters.terms, at);
+    if (parameters.form.softmax_terms) RowTerms::of_empty_row().store(parameters.terms, at);
   }
 }
 
 /// All warps of the grid share each sequence's unused tokens, which may be many.
-template <DecodeConfig kConfig>
+template <PieceConfig kConfig>
 __forceinline__ void write_padding(const DecodeParameters& parameters, int warp) {
   const i32 count = parameters.layout.sequence_count();
-  const u32 warps = kConfig.team_warps * parameters.teams * tile::block_count();
+  const u32 warps = block_warps(parameters) * tile::block_count();
   const u32 rank = warp * tile::block_count() + tile::block_index();
   // The start turns with the sequence, or short paddings would all fall to the same warps.
   const auto first_token = [&](const Sequence& sequence, i32 index) {
@@ -96,13 +101,13 @@ __forceinline__ void write_padding(const DecodeParameters& parameters, int warp)
 #pragma unroll 1
       for (i32 token = first_token(sequence, first + bit); token < sequence.rows();
            token += static_cast<i32>(warps)) {
-        clear_token<kConfig>(parameters, sequence, token);
+        clear_token(parameters, sequence, token);
       }
     }
   }
 }
 
-template <DecodeConfig kConfig>
+template <PieceConfig kConfig>
 __forceinline__ void merge_decoded(const DecodeParameters& parameters) {
   constexpr int kRoom = kMergeSharedBytes / sizeof(Destination) - 1;
   auto* const waiting = reinterpret_cast<Destination*>(tile::shared_memory());

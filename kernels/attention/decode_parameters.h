@@ -31,6 +31,10 @@ struct DecodeShares {
   i32 overhead, least_share;
   /// With fixed parts: the tiles that a unit has room for.
   i32 most_tiles;
+  /// Log2 of the rows in a tile.
+  i32 tile_shift;
+  /// Rounds a first key down, so that no box spans two pages and a bias can be read in pairs.
+  i32 first_key_mask;
 };
 
 /// A fixed part's keys are a multiple of the first, and at least the second.
@@ -55,6 +59,7 @@ struct DecodeParameters {
   /// Slots of `slot_rows` partial rows, in the workspace.
   float* partials;
   i32 slot_rows;
+  PartialForm form;
   /// Whether a result may have rows past a sequence's queries.
   bool pads;
   ScoreParameters score;

@@ -9,44 +9,41 @@
 namespace treadle::attention {
 
 /// It keeps the peak and the sum apart: their logarithm would lose the sum beside a huge bias.
-template <DecodeConfig kConfig>
 struct Partial {
-  using Element = typename ScalarType<kConfig.score.element>::Type;
-  static constexpr bool kNatural = kConfig.score.natural();
-  static constexpr int kRowFloats = partial_row_floats(kConfig.v_size);
-  /// In a row.
-  static constexpr u32 kItems = kConfig.v_size / 4;
-
   tile::Floats<4> output = {};
   float peak = kLowestFloat;
   float sum = 0;
 
   /// `item` counts through a tile's rows.
-  static __forceinline__ Partial load(const float* rows, u32 item) {
-    const float* const row = rows + item / kItems * kRowFloats;
-    const auto softmax = *reinterpret_cast<const tile::Floats<2>*>(row + kConfig.v_size);
-    return {reinterpret_cast<const tile::Floats<4>*>(row)[item % kItems], softmax.values[0],
-            softmax.values[1]};
+  static __forceinline__ Partial load(const PartialForm& form, const float* rows, i32 item) {
+    const float* const row = rows + form.items.divide(item) * row_floats(form);
+    const auto softmax = *reinterpret_cast<const tile::Floats<2>*>(row + 4 * form.items.value);
+    return {reinterpret_cast<const tile::Floats<4>*>(row)[form.items.remainder(item)],
+            softmax.values[0], softmax.values[1]};
   }
 
-  __forceinline__ void store(float* rows, u32 item) const {
-    float* const row = rows + item / kItems * kRowFloats;
-    reinterpret_cast<tile::Floats<4>*>(row)[item % kItems] = output;
-    if (item % kItems == 0)
-      *reinterpret_cast<tile::Floats<2>*>(row + kConfig.v_size) = {{peak, sum}};
+  __forceinline__ void store(const PartialForm& form, float* rows, i32 item) const {
+    float* const row = rows + form.items.divide(item) * row_floats(form);
+    reinterpret_cast<tile::Floats<4>*>(row)[form.items.remainder(item)] = output;
+    if (form.items.remainder(item) == 0)
+      *reinterpret_cast<tile::Floats<2>*>(row + 4 * form.items.value) = {{peak, sum}};
+  }
+
+  static __forceinline__ int row_floats(const PartialForm& form) {
+    return partial_row_floats(4 * form.items.value);
   }
 
   static __forceinline__ float* slot(const DecodeParameters& parameters, u32 index) {
-    return parameters.partials + i64{index} * (parameters.slot_rows * kRowFloats);
+    return parameters.partials + i64{index} * (parameters.slot_rows * row_floats(parameters.form));
   }
 
   template <int kCount>
-  __forceinline__ void absorb(const Partial (&others)[kCount]) {
+  __forceinline__ void absorb(const PartialForm& form, const Partial (&others)[kCount]) {
     float highest = peak;
 #pragma unroll
     for (const Partial& other : others) highest = tile::maximum(highest, other.peak);
-    const auto weight_of = [highest](float own) {
-      return tile::fast_exp2((own - highest) * (kNatural ? kLog2E : 1));
+    const auto weight_of = [&](float own) {
+      return tile::fast_exp2((own - highest) * (form.natural ? kLog2E : 1));
     };
     const float own = weight_of(peak);
 #pragma unroll
@@ -72,37 +69,39 @@ struct Partial {
   }
 
   /// Writes O and LSE, once every key has been seen.
-  __forceinline__ void finish(const DecodeParameters& parameters, const TileRows& rows,
-                              u32 item) const {
+  __forceinline__ void finish(const PartialForm& form, const DecodeParameters& parameters,
+                              const TileRows& rows, i32 item) const {
     const ScoreParameters& score = parameters.score;
-    const i32 row = rows.first + static_cast<i32>(item / kItems);
+    const i32 row = rows.first + form.items.divide(item);
     const i32 token = parameters.shares.group.divide(row);
     const i32 head = rows.first_head + parameters.shares.group.remainder(row);
     RowResult result = {sum == 0 ? 0 : tile::fast_reciprocal(sum),
-                        peak * (kNatural ? 1 : kLn2) + tile::fast_log2(sum) * kLn2};
-    if constexpr (kConfig.score.silu) result = SiluWeights::finish(0);
+                        peak * (form.natural ? 1 : kLn2) + tile::fast_log2(sum) * kLn2};
+    if (form.silu) result = {score.scale, 0};
     const float bare_lse = result.lse;
     if (score.sinks.data != nullptr) result = with_sink(result, head_value(score.sinks, 0, head));
-    result.normaliser *= output_scale<kConfig.score>(score, rows.batch, head);
+    result.normaliser *= values_scale(score, form.dropout, form.descales, rows.batch, head);
     const auto pair = [&](int i) {
-      return tile::pack<Element>(output.values[i] * result.normaliser,
-                                 output.values[i + 1] * result.normaliser);
+      const float low = output.values[i] * result.normaliser;
+      const float high = output.values[i + 1] * result.normaliser;
+      return form.is_bfloat16 ? tile::pack<tile::BFloat16>(low, high)
+                              : tile::pack<tile::Float16>(low, high);
     };
     const BatchLayout& layout = parameters.layout;
-    Element* const to = static_cast<Element*>(parameters.output_data) + rows.output_start +
-                        layout.output.offset(head, token) + item % kItems * 4;
+    auto* const to = static_cast<tile::u16*>(parameters.output_data) + rows.output_start +
+                     layout.output.offset(head, token) + form.items.remainder(item) * 4;
     tile::store_global_if(token < rows.output_tokens, to, pair(0), pair(2));
-    if (item % kItems == 0 && token < rows.lse_tokens) {
+    if (form.items.remainder(item) == 0 && token < rows.lse_tokens) {
       const i64 at = rows.lse_start + layout.lse.offset(head, token);
-      if constexpr (kConfig.bare_statistics) {
+      if (form.bare_statistics) {
         store_bare_statistics(parameters.lse_data, parameters.terms.max, at, bare_lse, peak * kLn2);
       } else {
         parameters.lse_data[at] = result.lse;
       }
-      if constexpr (kConfig.softmax_terms) {
+      if (form.softmax_terms) {
         const float sink =
             score.sinks.data != nullptr ? head_value(score.sinks, 0, head) : minus_infinity();
-        RowTerms::of(peak * (kNatural ? 1 : kLn2), sum, sink).store(parameters.terms, at);
+        RowTerms::of(peak * (form.natural ? 1 : kLn2), sum, sink).store(parameters.terms, at);
       }
     }
   }

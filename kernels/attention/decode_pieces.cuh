@@ -43,7 +43,7 @@ __forceinline__ Sequence describe_by_rows(BatchLayout layout, const i64 (&limits
   return s;
 }
 
-template <DecodeConfig kConfig>
+template <PieceConfig kConfig>
 __forceinline__ Sequence decode_sequence(const DecodeParameters& parameters, i32 index) {
   BatchLayout layout = parameters.layout;
   if constexpr (!kConfig.ragged) {
@@ -96,7 +96,7 @@ struct Piece {
 };
 
 /// The pieces of one block. A whole warp calls it.
-template <DecodeConfig kConfig>
+template <PieceConfig kConfig>
 class PieceSource {
  public:
   __forceinline__ explicit PieceSource(const DecodeParameters& parameters)
@@ -168,10 +168,8 @@ class PieceSource {
     const Band& band = parameters_.band;
     const i32 tokens = sequence.q_length > shares_.most_tokens ? 0 : sequence.q_length;
     const Visibility visibility = Visibility::of(band, tokens, sequence.kv_length);
-    ColumnRange keys = {visibility.begin(band, 0), visibility.end(band, tokens - 1)};
-    // No box may span two pages, and an even start lets the bias be read in pairs.
-    if constexpr (kConfig.loader == Loader::kPages) keys.begin &= ~0U << parameters_.box_shift;
-    if constexpr (kConfig.score.bias != Scalar::kNone) keys.begin &= ~1;
+    const ColumnRange keys = {visibility.begin(band, 0) & shares_.first_key_mask,
+                              visibility.end(band, tokens - 1)};
     const u32 span = tile::greater(keys.end - keys.begin, 1);
     u32 part_keys = span;
     u32 parts = 1;
@@ -180,7 +178,7 @@ class PieceSource {
       part_keys = tile::greater<u32>(tile::round_up<u32>(even, kFixedPartStep), kLeastFixedPart);
       parts = tile::ceil_div(span, part_keys);
     }
-    const u32 tiles = tile::ceil_div<u32>(tokens * shares_.group.value, kConfig.tile_rows());
+    const u32 tiles = ((tokens * shares_.group.value - 1) >> shares_.tile_shift) + 1;
     const u32 granules = ((tile::lesser(part_keys, span) - 1) >> shares_.granule_shift) + 1;
     const tile::Divisor& step = shares_.cost_step;
     const u32 steps = step.divide(static_cast<i32>(granules) + shares_.overhead + step.value - 1);
@@ -207,13 +205,13 @@ class PieceSource {
   [[nodiscard]] __forceinline__ TileRows rows_of(const Sequence& sequence, u32 index) const {
     const i32 tile = static_cast<i32>(index);
     const i32 unit = shares_.lane_units.remainder(tile) * shares_.lanes.value + lane();
-    const i32 first = shares_.lane_units.divide(tile) * kConfig.tile_rows();
+    const i32 first = shares_.lane_units.divide(tile) << shares_.tile_shift;
     return {sequence.output_start,
             sequence.lse_start,
             sequence.batch,
             unit * shares_.group.value,
             first,
-            tile::lesser(sequence.q_length * shares_.group.value - first, kConfig.tile_rows()),
+            tile::lesser(sequence.q_length * shares_.group.value - first, 1 << shares_.tile_shift),
             sequence.output_rows,
             sequence.lse_rows};
   }

@@ -16,8 +16,8 @@ template <DecodeConfig kConfig>
 __forceinline__ void prefetch_lengths(const BatchLayout& layout) {
   const i32 own = tile::thread_index();
   if (own >= layout.batch) return;
-  if (kConfig.kv_lengths) prefetch_entry(layout.kv_lengths, own * layout.kv_lengths.stride);
-  if (kConfig.ragged && layout.q.ragged()) {
+  if (kConfig.search.kv_lengths) prefetch_entry(layout.kv_lengths, own * layout.kv_lengths.stride);
+  if (kConfig.search.ragged && layout.q.ragged()) {
     prefetch_entry(layout.q.offsets, own * layout.q.offsets.stride);
   }
 }

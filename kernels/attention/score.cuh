@@ -53,12 +53,18 @@ __forceinline__ void drop_weights(tile::Accumulator<kBlock>& weights, const Drop
   }
 }
 
+/// What O lacks where weights were dropped, or V is stored in FP8.
+__forceinline__ float values_scale(const ScoreParameters& parameters, bool dropout, bool descales,
+                                   int batch, int head) {
+  const float kept = dropout ? parameters.dropout.keep_scale : 1;
+  return descales ? kept * parameters.v_descale.at(batch, head) : kept;
+}
+
 /// What O is multiplied by, besides the softmax's normaliser.
 template <ScoreConfig kConfig>
 __forceinline__ float output_scale(const ScoreParameters& parameters, int batch, int head) {
   if constexpr (kConfig.silu) return parameters.scale;
-  const float kept = kConfig.dropout ? parameters.dropout.keep_scale : 1;
-  return is_float8(kConfig.cache) ? kept * parameters.v_descale.at(batch, head) : kept;
+  return values_scale(parameters, kConfig.dropout, is_float8(kConfig.cache), batch, head);
 }
 
 /// In score_function.cuh.

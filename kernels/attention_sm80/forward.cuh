@@ -80,10 +80,10 @@ __forceinline__ void forward_sm80(const WarpForwardParameters& parameters) {
   }
 }
 
-/// `kPieces` has tiles of as many rows, and granules of at least a block of keys.
-template <WarpForwardConfig kConfig, DecodeConfig kPieces>
+/// The shares have tiles of as many rows, and granules of at least a block of keys.
+template <WarpForwardConfig kConfig, PieceConfig kPieces>
 __forceinline__ void forward_in_pieces(const WarpForwardParameters& parameters) {
-  static_assert(kConfig.splits_keys && kPieces.tile_rows() == kConfig.rows());
+  static_assert(kConfig.splits_keys);
   const int warp = tile::warp_index();
   // In this order, so that the merge kernel may read the lengths before its own wait.
   tile::wait_for_previous_grid();
@@ -94,7 +94,7 @@ __forceinline__ void forward_in_pieces(const WarpForwardParameters& parameters) 
           job_of<kConfig>(parameters, piece.sequence, piece.rows.first_head, piece.rows.first);
       job.keys = piece.keys;
       if (const Parts parts = parts_of(); parts.count > 1)
-        job.partial_rows = Partial<kPieces>::slot(parameters, parts.slot(parts.index));
+        job.partial_rows = Partial::slot(parameters, parts.slot(parts.index));
       WarpForwardShared<kConfig>::job() = job;
     }
     tile::sync_block();

@@ -102,20 +102,21 @@ class WideScheduler {
   }
 
   __forceinline__ void walk_pieces() {
-    PieceSource<kConfig.pieces>(parameters_.pieces).for_each([&](const Piece& piece, auto parts) {
-      publish([&](WideWork& work) {
-        describe(work, piece.sequence, piece.rows.first_head,
-                 parameters_.group.divide(piece.rows.first), piece.keys);
-        // The merge kernel writes the rows that have no query.
-        work.output_end = tile::lesser(work.output_end, piece.sequence.q_length);
-        work.lse_end = tile::lesser(work.lse_end, piece.sequence.q_length);
-        const Parts own = parts();
-        if (own.count == 1) return;
-        work.partial_rows = piece.rows.count;
-        work.partials = Partial<kConfig.pieces>::slot(parameters_.pieces, own.slot(own.index));
-      });
-      move_on();
-    });
+    PieceSource<kConfig.pieces.search>(parameters_.pieces)
+        .for_each([&](const Piece& piece, auto parts) {
+          publish([&](WideWork& work) {
+            describe(work, piece.sequence, piece.rows.first_head,
+                     parameters_.group.divide(piece.rows.first), piece.keys);
+            // The merge kernel writes the rows that have no query.
+            work.output_end = tile::lesser(work.output_end, piece.sequence.q_length);
+            work.lse_end = tile::lesser(work.lse_end, piece.sequence.q_length);
+            const Parts own = parts();
+            if (own.count == 1) return;
+            work.partial_rows = piece.rows.count;
+            work.partials = Partial::slot(parameters_.pieces, own.slot(own.index));
+          });
+          move_on();
+        });
   }
 
   __forceinline__ void walk_in_turn() {
@@ -124,7 +125,7 @@ class WideScheduler {
     for (u32 parity = 0; units.divide(index) < parameters_.pieces.layout.batch; parity ^= 1) {
       publish([&](WideWork& work) {
         const Sequence token =
-            decode_sequence<kConfig.pieces>(parameters_.pieces, units.divide(index));
+            decode_sequence<kConfig.pieces.search>(parameters_.pieces, units.divide(index));
         describe(work, token, units.remainder(index) * parameters_.group.value, 0,
                  {0, token.kv_length});
       });

@@ -190,8 +190,8 @@ runtime::KernelRequest forward_kernel(const AttentionProblem& problem,
                      .launch_bounds = "kConfig.threads(), kConfig.blocks_per_sm",
                      .body = "forward_sm80<kConfig>(parameters);"};
   if (config.splits_keys) {
-    text.declarations += "\nconstexpr DecodeConfig kPieces = " +
-                         sm90::text_of(pieces_of(problem, config, facts).config) + ";";
+    text.declarations += "\nconstexpr PieceConfig kPieces = " +
+                         sm90::text_of(sm90::decode_features(problem).search) + ";";
     text.body = "forward_in_pieces<kConfig, kPieces>(parameters);";
   }
   const sm90::ScoreFunction function(problem, sm90::ScoreFunction::Pass::kForward);

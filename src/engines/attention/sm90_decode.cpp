@@ -108,6 +108,7 @@ sm90::KeySplit::KeySplit(const AttentionProblem& problem, const DecodeLayout& la
   DecodeParameters& p = parameters_;
   p.shares = shares;
   p.teams = layout.teams;
+  p.form = layout.config.partial_form();
   const std::int64_t tokens = std::min<std::int64_t>(shares.most_tokens, problem.q_extent());
   p.slot_rows = static_cast<int>(
       std::min<std::int64_t>(tokens * shares.group.value, layout.config.tile_rows()));
@@ -119,7 +120,7 @@ sm90::KeySplit::KeySplit(const AttentionProblem& problem, const DecodeLayout& la
             .threads = 32U * layout.config.team_warps * layout.teams,
             .overlaps_previous = layout.portable == nullptr || layout.portable->capability >= 90};
   std::int64_t slots = 0;
-  if (!layout.config.fixed_parts) {
+  if (!layout.config.search.fixed_parts) {
     if (problem.kv_extent() > 1 << shares.granule_shift) slots = std::int64_t{2} * shape_.blocks;
   } else if (problem.kv_extent() > attention::kLeastFixedPart) {
     slots = problem.batch() * shares.most_tiles * (problem.heads() / shares.group.value) *

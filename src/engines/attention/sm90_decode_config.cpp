@@ -155,15 +155,15 @@ DecodeConfig decode_features(const AttentionProblem& problem) {
       score_config(problem, ScoreFunction(problem, ScoreFunction::Pass::kForward).config());
   config.qk_size = static_cast<int>(problem.qk_size());
   config.v_size = static_cast<int>(problem.v_size());
-  config.ragged = is_ragged(problem);
-  config.row_offsets = row_offsets(problem);
+  config.search.ragged = is_ragged(problem);
+  config.search.row_offsets = row_offsets(problem);
   // The arrays of an empty batch are null.
-  config.q_lengths = problem.q_lengths && problem.batch() > 0;
-  config.kv_lengths = problem.kv_lengths && problem.batch() > 0;
-  config.kv_starts = problem.kv_starts && problem.batch() > 0;
+  config.search.q_lengths = problem.q_lengths && problem.batch() > 0;
+  config.search.kv_lengths = problem.kv_lengths && problem.batch() > 0;
+  config.search.kv_starts = problem.kv_starts && problem.batch() > 0;
   config.paged = is_paged(problem);
   config.loader = choose_loader(problem);
-  config.fixed_parts = problem.batch_invariant;
+  config.search.fixed_parts = problem.batch_invariant;
   config.softmax_terms = problem.row_max || problem.row_sum;
   return config;
 }
@@ -227,6 +227,12 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
   const std::int64_t tokens = std::min<std::int64_t>(shares.most_tokens, problem.q_extent());
   shares.most_tiles =
       static_cast<int>(tile::ceil_div<std::int64_t>(tokens * group, layout.config.tile_rows()));
+  const DecodeConfig& config = layout.config;
+  shares.tile_shift = std::countr_zero(static_cast<unsigned>(config.tile_rows()));
+  shares.first_key_mask = config.score.bias != attention::Scalar::kNone ? -2 : -1;
+  if (config.loader == attention::Loader::kPages) {
+    shares.first_key_mask &= -rows_within_pages(problem, config.key_block);
+  }
 
   // Costs are summed in 31 bits, so a huge batch counts its keys more coarsely.
   const std::int64_t slices = problem.batch() * shares.most_tiles * (units / lanes);
@@ -241,11 +247,22 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
     shares.granule_shift = std::bit_width(static_cast<unsigned>(short_keys - 1));
   }
   while (slices * (slice_keys >> shares.granule_shift) >= 1 << 30) ++shares.granule_shift;
-  cut_line(shares, layout.config.fixed_parts ? 1 : std::max<std::int64_t>(slices, 1),
+  cut_line(shares, layout.config.search.fixed_parts ? 1 : std::max<std::int64_t>(slices, 1),
            blocks / lanes, least_use);
   shares.overhead = slices > 1 ? overhead_keys >> shares.granule_shift : 0;
   shares.least_share = std::max(least_keys >> shares.granule_shift, 1);
   return shares;
+}
+
+std::string text_of(const attention::PieceConfig& config) {
+  FieldList fields;
+  fields.add("ragged", config.ragged)
+      .add("q_lengths", config.q_lengths)
+      .add("kv_lengths", config.kv_lengths)
+      .add("kv_starts", config.kv_starts)
+      .add("row_offsets", config.row_offsets)
+      .add("fixed_parts", config.fixed_parts);
+  return fields.text();
 }
 
 std::string text_of(const DecodeConfig& config) {
@@ -253,15 +270,10 @@ std::string text_of(const DecodeConfig& config) {
   fields.add("score", text_of(config.score))
       .add("qk_size", config.qk_size)
       .add("v_size", config.v_size)
-      .add("ragged", config.ragged)
-      .add("q_lengths", config.q_lengths)
-      .add("kv_lengths", config.kv_lengths)
-      .add("kv_starts", config.kv_starts)
-      .add("row_offsets", config.row_offsets)
+      .add("search", text_of(config.search))
       .add("paged", config.paged)
       .add("loader", text_of(config.loader))
       .add("reads_once", config.reads_once)
-      .add("fixed_parts", config.fixed_parts)
       .add("softmax_terms", config.softmax_terms)
       .add("bare_statistics", config.bare_statistics)
       .add("team_warps", config.team_warps)
@@ -274,12 +286,13 @@ std::string text_of(const DecodeConfig& config) {
 std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
                                                      const ScoreFunction& function) {
   const DecodeConfig& config = layout.config;
-  const auto text = [&](const std::string& name, const char* header, const char* bounds) {
+  const auto text = [&](const std::string& name, const char* header, const char* bounds,
+                        const std::string& constant) {
     return KernelText{.entry = "attention_" + name,
                       .header = header,
                       .name_space = "treadle::attention",
                       .parameter_type = "DecodeParameters",
-                      .declarations = "constexpr DecodeConfig kConfig = " + text_of(config) + ";",
+                      .declarations = "constexpr " + constant + ";",
                       .launch_bounds = bounds,
                       .body = name + "<kConfig>(parameters);"};
   };
@@ -288,10 +301,12 @@ std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
                                       : sm90_source(kernel);
   };
   // The merge kernel has few registers, so that it fits beside the other.
-  return {{{source(function.added_to(
-                text("decode", "attention/decode.cuh", "32 * kConfig.warps_per_sm, 1"))),
+  return {{{source(function.added_to(text("decode", "attention/decode.cuh",
+                                          "32 * kConfig.warps_per_sm, 1",
+                                          "DecodeConfig kConfig = " + text_of(config)))),
             config.shared_bytes(layout.teams)},
-           {source(text("merge_decoded", "attention/decode_merge.cuh", "1024, 1")),
+           {source(text("merge_decoded", "attention/decode_merge.cuh", "1024, 1",
+                        "PieceConfig kConfig = " + text_of(config.search))),
             attention::kMergeSharedBytes}}};
 }
 

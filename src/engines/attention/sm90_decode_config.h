@@ -40,6 +40,7 @@ attention::DecodeShares choose_decode_shares(const graph::AttentionProblem& prob
                                              const DecodeLayout& layout, int sm_count,
                                              Knobs& knobs);
 
+std::string text_of(const attention::PieceConfig& config);
 std::string text_of(const attention::DecodeConfig& config);
 
 /// The main kernel, and the one that merges.
