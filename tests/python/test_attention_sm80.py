@@ -36,6 +36,7 @@ CASES = {
     "D256": replace(DENSE, d=256, dtype=torch.float16),
     "D512": replace(DENSE, d=512),
     "latent prefill": replace(MLA, sq=90, q_offsets=(0, 50, 90), max_q_length=50, dv=512),
+    "latent decode in two strips": replace(MLA, heads=64, d=32, dv=64),
     "features": replace(DENSE, d=128, causal=False, **FEATURES),
     "float32": replace(DENSE, d=128, dtype=torch.float32),
     "decode": Case(batch=3, heads=8, k_heads=2, sq=1, skv=3000, d=128, kv_lengths=(3000, 0, 77)),

@@ -158,7 +158,7 @@ sm90::DecodeLayout pieces_of(const AttentionProblem& problem, const WarpForwardC
                                .group = sm90::sharing_heads(problem),
                                .portable = &facts};
   layout.config.loader = attention::Loader::kRows;
-  layout.config.team_warps = config.row_warps;
+  layout.config.team_warps = config.rows() / 16;
   layout.config.key_block = config.key_block;
   return layout;
 }
