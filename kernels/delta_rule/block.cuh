@@ -7,6 +7,7 @@
 #include "delta_rule/config.h"
 #include "tile/ptx/copy.cuh"
 #include "tile/ptx/mma.cuh"
+#include "tile/ptx/transpose.cuh"
 #include "tile/tile.cuh"
 
 namespace treadle::delta_rule {
@@ -237,7 +238,14 @@ struct Packed {
     });
   }
 
-  // Shared memory.
+  [[nodiscard]] __forceinline__ Packed transposed() const {
+    Packed packed = crossed();
+#pragma unroll
+    for (u32& word : packed.words) word = tile::transpose_matrix(word);
+    return packed;
+  }
+
+  // Shared memory. The stores need Hopper.
   static __forceinline__ Packed load(const BlockAddress& address, Side side = Side::kLeft) {
     Packed packed;
     tile::load_matrices(packed.words, side == Side::kLeft ? address.down : address.along);
@@ -257,7 +265,7 @@ struct Packed {
     tile::store_matrices_transposed(address.along, words);
   }
 
-  // Global memory.
+  // Any memory.
   static __forceinline__ Packed read(const u32* block) {
     return {block[lane()], block[32 + lane()], block[64 + lane()], block[96 + lane()]};
   }
@@ -298,6 +306,23 @@ __forceinline__ BlockAddress tile_address(Tile tile, int row_block, int column_b
     return Tile::right_of(tile.chunk(row, 8 * half), kBlock * column_block) +
            row_block * kBlock * tile::kPanelRowBytes;
   });
+}
+
+/// Into a block of a swizzled tile.
+template <bool kPortable, class Element, class Tile>
+__forceinline__ void store_in_tile(const Packed<Element>& packed, Tile tile, int row_block,
+                                   int column_block) {
+  if constexpr (kPortable) {
+    const u32 first = tile.chunk(Block::row(0), 0) + 2 * Block::column(0) +
+                      row_block * kBlock * tile::kPanelRowBytes;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      tile::shared_object<u32>(Tile::right_of(first, kBlock * column_block + i / 2 * 8) +
+                               i % 2 * 8 * tile::kPanelRowBytes) = packed.words[i];
+    }
+  } else {
+    packed.store(tile_address(tile, row_block, column_block));
+  }
 }
 
 template <class Element>

@@ -9,6 +9,7 @@ namespace treadle::delta_rule {
 inline constexpr int kMostKeySize = 256;
 /// A wider state leaves no registers for a whole copy of it.
 inline constexpr int kWideKeys = 128;
+/// On Hopper.
 inline constexpr int kMostSharedBytes = 227 * 1024;
 
 /// The side of a block, and how many of them a chunk's steps make.
@@ -33,6 +34,10 @@ struct Config {
   Type decay_type = Type::kFloat32;
   Type erase_type = Type::kFloat32;
   Type write_type = Type::kFloat32;
+  /// For the engine sm80, which has none of Hopper's instructions.
+  bool is_portable = false;
+  /// Whether U and dR stay in the workspace while their gradients are taken, for want of room.
+  bool leaves_residuals = false;
 
   [[nodiscard]] constexpr int key_blocks() const { return key_size / kBlock; }
   [[nodiscard]] constexpr int value_blocks() const { return value_size / kBlock; }
@@ -90,6 +95,7 @@ constexpr bool uses_queries(Scan scan) { return scan == Scan::kOutputs || is_rev
 
 inline constexpr int kScanConsumers = 2;
 inline constexpr int kScanThreads = 128 * (kScanConsumers + 1);
+inline constexpr int kScanFactorBytes = 2048;
 
 /// Offsets within a stage. The ring's barriers follow the last stage.
 struct ScanLayout {
@@ -111,8 +117,25 @@ constexpr ScanLayout scan_layout(const Config& config, Scan scan) {
   at.values = take(kScanConsumers * tile::tile_bytes(kChunk, 64));
   at.queries = take(uses_queries(scan) ? key_tile : 0);
   at.scores = take(uses_queries(scan) ? tile::tile_bytes(kChunk, kChunk) : 0);
-  at.factors = take(2048);
+  at.factors = take(kScanFactorBytes);
   return at;
+}
+
+/// The portable scan streams its tiles through slots, each with up to this many columns of one.
+inline constexpr int kSlotColumns = kScanConsumers * tile::kPanelColumns;
+inline constexpr int kScanSlots = 5;
+
+/// The factors follow a slot's tile.
+struct SlotLayout {
+  int factors, slot_bytes;
+
+  [[nodiscard]] constexpr int bytes() const { return kScanSlots * slot_bytes; }
+};
+
+constexpr SlotLayout slot_layout(const Config& config) {
+  const int columns = tile::greater(config.key_size, config.value_size);
+  const int tile_bytes = tile::tile_bytes(kChunk, tile::lesser(columns, kSlotColumns));
+  return {tile_bytes, tile_bytes + kScanFactorBytes};
 }
 
 /// The columns of a state that one block composes. It has a thread for each channel.
@@ -133,18 +156,24 @@ inline constexpr int kGradientNoteBytes = 2048;
 /// once for each head. Two leave room for only one block on an SM.
 constexpr int planes_for(int group) { return group > 4 ? 2 : 1; }
 
+/// Of dQ and dK for one chunk and head. The portable kernel has them in the workspace.
+constexpr int key_sum_bytes(const Config& config, int planes) {
+  return 2 * planes * kChunkBlocks * config.key_blocks() * kPackedBytes;
+}
+
 constexpr GradientLayout gradient_layout(const Config& config, int planes) {
   GradientLayout at = {};
   const auto take = [&at](int bytes) { return (at.bytes += bytes) - bytes; };
   const int value_strip = config.value_blocks() * kPackedBytes;
+  const int residual_bytes = config.leaves_residuals ? 0 : kChunkBlocks * value_strip;
   at.output_gradient = take(tile::tile_bytes(kChunk, config.value_size));
-  at.residual_gradients = take(kChunkBlocks * value_strip);
-  at.updates = take(kChunkBlocks * value_strip);
+  at.residual_gradients = take(residual_bytes);
+  at.updates = take(residual_bytes);
   at.state = take(value_strip);
   at.state_gradient = take(value_strip);
   at.q = take(kChunkBlocks * kPackedBytes);
   at.k = take(kChunkBlocks * kPackedBytes);
-  at.sums = take(2 * planes * kChunkBlocks * config.key_blocks() * kPackedBytes);
+  at.sums = take(config.is_portable ? 0 : key_sum_bytes(config, planes));
   at.exchange = take(4 * kChunkBlocks * 2 * kPackedBytes);
   at.factors = take(kStepFactorBytes);
   at.notes = take(kGradientNoteBytes);
@@ -160,8 +189,8 @@ inline constexpr int kStreamWorkBytes = 64;
 
 /// Whether gradient_stream.cuh takes the place of gradients.cuh.
 constexpr bool streams_gradients(const Config& config) {
-  return !config.channel_decay && !config.channel_write && config.key_size <= kStreamColumns &&
-         config.value_size <= kStreamColumns;
+  return !config.is_portable && !config.channel_decay && !config.channel_write &&
+         config.key_size <= kStreamColumns && config.value_size <= kStreamColumns;
 }
 
 struct StreamLayout {

@@ -68,9 +68,11 @@ struct GradientSite {
         tile_address(OutputTile{shared_at(kAt.output_gradient)}, steps, columns, own_lane), side);
   }
   [[nodiscard]] __forceinline__ Pack residual_gradient(int steps, int columns, Side side) const {
+    if constexpr (kConfig.leaves_residuals) return read_saved(parameters.reverse, steps, columns);
     return transposed_at(kAt.residual_gradients, columns * kChunkBlocks + steps, side);
   }
   [[nodiscard]] __forceinline__ Pack update(int steps, int columns, Side side) const {
+    if constexpr (kConfig.leaves_residuals) return read_saved(parameters.forward, steps, columns);
     return transposed_at(kAt.updates, columns * kChunkBlocks + steps, side);
   }
 
@@ -124,9 +126,11 @@ struct GradientSite {
     Rows<Element>::of(parameters.output_gradient, at_tokens(chunk, head))
         .copy(OutputTile{shared_at(kAt.output_gradient)}, own,
               [&](int step) { return chunk.query_row(step); });
-    copy_bytes<4 * kChunkBlocks * kStripWords, kChunkThreads>(
-        shared_at(kAt.residual_gradients),
-        parameters.reverse.residuals + index * kChunkBlocks * kStripWords, thread);
+    if constexpr (!kConfig.leaves_residuals) {
+      copy_bytes<4 * kChunkBlocks * kStripWords, kChunkThreads>(
+          shared_at(kAt.residual_gradients),
+          parameters.reverse.residuals + index * kChunkBlocks * kStripWords, thread);
+    }
     copy_bytes<kStepFactorBytes, kChunkThreads>(shared_at(kAt.factors),
                                                 parameters.prepared.step_factors + index, thread);
     copy_channels(0);
@@ -183,9 +187,8 @@ struct GradientSite {
     }
 #pragma unroll 2
     for (int columns = own; columns < kConfig.value_blocks(); columns += kChunkBlocks) {
-      const u32* const strip =
-          parameters.forward.residuals +
-          (index * kConfig.value_blocks() + columns) * kChunkBlocks * kPackedWords;
+      u32* const strip = parameters.forward.residuals +
+                         (index * kConfig.value_blocks() + columns) * kChunkBlocks * kPackedWords;
       Pack residuals[kChunkBlocks];
 #pragma unroll
       for (int steps = 0; steps < kChunkBlocks; ++steps) {
@@ -198,13 +201,23 @@ struct GradientSite {
         for (int inner = 0; inner <= steps; ++inner) {
           sums = product(residuals[inner], inverse[triangle_index(steps, inner)], sums);
         }
-        Pack::of(sums).store(
-            packed_address(shared_at(kAt.updates), columns * kChunkBlocks + steps));
+        const int place = columns * kChunkBlocks + steps;
+        if constexpr (kConfig.leaves_residuals) {
+          Pack::of(sums).write(strip + steps * kPackedWords);
+        } else if constexpr (kConfig.is_portable) {
+          Pack::of(sums).write(shared_pointer<u32>(kAt.updates) + place * kPackedWords);
+        } else {
+          Pack::of(sums).store(packed_address(shared_at(kAt.updates), place));
+        }
       }
     }
   }
 
  private:
+  [[nodiscard]] __forceinline__ Pack read_saved(const Saved& saved, int steps, int columns) const {
+    const u32* const chunk = saved.residuals + index * kChunkBlocks * kStripWords;
+    return Pack::read(chunk + (columns * kChunkBlocks + steps) * kPackedWords).transposed();
+  }
   [[nodiscard]] __forceinline__ Pack transposed_at(int offset, int block,
                                                    Side side = Side::kLeft) const {
     return Pack::load_transposed(packed_address(shared_at(offset), block, own_lane), side);

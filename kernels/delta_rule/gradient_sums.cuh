@@ -1,5 +1,6 @@
-// dQ and dK wait in shared memory until they are whole: over the channels, for the normalisation's
-// gradient, and over the value heads that share them. No warp touches another's.
+// dQ and dK wait until they are whole: over the channels, for the normalisation's gradient, and
+// over the value heads that share them. No warp touches another's. They wait in shared memory on
+// Hopper, and in the workspace on GPUs that have less.
 #pragma once
 
 #include "delta_rule/gradient_shared.cuh"
@@ -20,13 +21,13 @@ struct KeySums {
     if (site.head != site.key_head * site.parameters.problem.group) {
 #pragma unroll
       for (int plane = 0; plane < kPlanes; ++plane) {
-        terms = terms + Pack::load(address(block, plane)).widen();
+        terms = terms + load(block, plane).widen();
       }
     }
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
       const Pack part = Pack::of(terms);
-      part.store(address(block, plane));
+      store(block, plane, part);
       terms = terms - part.widen();
     }
   }
@@ -48,8 +49,7 @@ struct KeySums {
       for (int block = 0; block < kConfig.key_blocks(); ++block) {
 #pragma unroll
         for (int plane = 0; plane < kPlanes; ++plane) {
-          along = product(raw[block], Pack::load_transposed(address(block, plane), Side::kRight),
-                          along);
+          along = product(raw[block], load_transposed(block, plane, Side::kRight), along);
         }
       }
       const Block norms = Block::by_row(
@@ -69,16 +69,41 @@ struct KeySums {
     return is_query ? site.q_rows(tensors) : site.k_rows(tensors);
   }
 
-  [[nodiscard]] __forceinline__ BlockAddress address(int block, int plane) const {
+  [[nodiscard]] __forceinline__ int place(int block, int plane) const {
     const int strip = (is_query ? 0 : kChunkBlocks) + site.own;
-    return packed_address(shared_at(Site::kAt.sums),
-                          (strip * kConfig.key_blocks() + block) * kPlanes + plane, site.own_lane);
+    return (strip * kConfig.key_blocks() + block) * kPlanes + plane;
+  }
+  [[nodiscard]] __forceinline__ BlockAddress address(int block, int plane) const {
+    return packed_address(shared_at(Site::kAt.sums), place(block, plane), site.own_lane);
+  }
+  /// A lane's four words lie together, as no other lane reads them.
+  [[nodiscard]] __forceinline__ Run<Pack, 1>& in_workspace(int block, int plane) const {
+    constexpr int kWords = key_sum_bytes(kConfig, kPlanes) / 4;
+    u32* const sums = site.parameters.key_sums + i64{tile::block_index()} * kWords;
+    return reinterpret_cast<Run<Pack, 1>*>(sums)[32 * place(block, plane) + site.own_lane];
+  }
+
+  __forceinline__ void store(int block, int plane, const Pack& part) const {
+    if constexpr (kConfig.is_portable) {
+      in_workspace(block, plane) = {part};
+    } else {
+      part.store(address(block, plane));
+    }
+  }
+  [[nodiscard]] __forceinline__ Pack load(int block, int plane) const {
+    if constexpr (kConfig.is_portable) return Run<Pack, 1>(in_workspace(block, plane)).values[0];
+    return Pack::load(address(block, plane));
+  }
+  [[nodiscard]] __forceinline__ Pack load_transposed(int block, int plane,
+                                                     Side side = Side::kLeft) const {
+    if constexpr (kConfig.is_portable) return load(block, plane).transposed();
+    return Pack::load_transposed(address(block, plane), side);
   }
 
   /// Steps by channels.
   [[nodiscard]] __forceinline__ Block sum(int block) const {
-    Block whole = Pack::load_transposed(address(block, 0)).widen();
-    if constexpr (kPlanes == 2) whole = whole + Pack::load_transposed(address(block, 1)).widen();
+    Block whole = load_transposed(block, 0).widen();
+    if constexpr (kPlanes == 2) whole = whole + load_transposed(block, 1).widen();
     return whole;
   }
 };

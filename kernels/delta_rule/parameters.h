@@ -134,11 +134,12 @@ struct TileRows {
   i64 batch, head;
 };
 
-struct ScanParameters {
-  TileRows erasers, queries, keys, scores;
+template <class Source>
+struct ScanParametersOf {
+  Source erasers, queries, keys, scores;
   /// V, or in reverse the output's gradient.
-  TileRows values;
-  TileRows output;
+  Source values;
+  Source output;
   Segments segments;
   const ScanFactors* factors;
   Saved saved;
@@ -147,6 +148,8 @@ struct ScanParameters {
   i32 consumers, column_groups;
   bool finds_transitions;
 };
+using ScanParameters = ScanParametersOf<TileRows>;
+using PortableScanParameters = ScanParametersOf<Strided>;
 
 struct ComposeParameters {
   Segments segments;
@@ -161,6 +164,8 @@ struct GradientParameters {
   Tensors gradients;
   /// With a_log or dt_bias: `Config::gate_sums` numbers for each slot, value head and warp.
   float* gate_sums;
+  /// Of the portable kernel: `key_sum_bytes` for each block.
+  u32* key_sums;
 };
 
 }  // namespace treadle::delta_rule

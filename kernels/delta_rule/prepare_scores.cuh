@@ -155,8 +155,9 @@ class ChunkScores {
     Site::prepared_rows(site_.prepared.erasers, kConfig.key_size)
         .write(Site::plain_rows(site_.own), block, e * before);
     const Pack high = Pack::of(k * after);
-    high.store(tile_address(Site::k_tile(), site_.own, block));
-    Pack::of(k * after - high.widen()).store(tile_address(Site::q_tile(), site_.own, block));
+    store_in_tile<kConfig.is_portable>(high, Site::k_tile(), site_.own, block);
+    store_in_tile<kConfig.is_portable>(Pack::of(k * after - high.widen()), Site::q_tile(),
+                                       site_.own, block);
     if (site_.own == 0) {
       store_by_column(site_.prepared.factors[tile::block_index()].decay + kBlock * block,
                       Block::by_column(exchange.decays[0]) * after);

@@ -171,9 +171,12 @@ struct Rows {
     return packed;
   }
 
-  /// Neighbouring lanes trade halves first, so that a quad writes a whole 32-byte sector at once.
   __forceinline__ void write(const OwnRows& own, int column_block, const Block& block) const {
-    const auto packed = Packed<Element>::of(block);
+    write(own, column_block, Packed<Element>::of(block));
+  }
+  /// Neighbouring lanes trade halves first, so that a quad writes a whole 32-byte sector at once.
+  __forceinline__ void write(const OwnRows& own, int column_block,
+                             const Packed<Element>& packed) const {
     const bool is_odd = lane() % 2 == 1;
     const int column = Block::column(0) + (is_odd ? 6 : 0);
 #pragma unroll

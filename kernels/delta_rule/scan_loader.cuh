@@ -28,10 +28,8 @@ struct ScanLoader {
         if (turn < work.chunks) load_tiles(stage, turn, full);
       }
       if (turn < work.chunks) {
-        constexpr int kBytes = sizeof(ScanFactors) -
-                               4 * (kMostKeySize - (kConfig.channel_decay ? kConfig.key_size : 4));
-        copy_bytes<kBytes, 32>(stage.address(Stage::kAt.factors), parameters.factors + index(turn),
-                               lane());
+        copy_bytes<used_factor_bytes(kConfig), 32>(stage.address(Stage::kAt.factors),
+                                                   parameters.factors + index(turn), lane());
         tile::mbarrier_arrive_after_copies(full);
       }
     }

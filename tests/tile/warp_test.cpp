@@ -274,6 +274,12 @@ TEST(Warp, StoresMatrices) {
   EXPECT_TRUE(same(results.first, counting<u16>(256)));
 }
 
+TEST(Warp, TransposesMatrices) {
+  const auto results = run_action(doing(Action::kTransposeMatrices), {.threads = 32},
+                                  matrix_fragments(false), std::vector<u16>(256));
+  EXPECT_TRUE(same(results.first, matrix_fragments(true)));
+}
+
 TEST(Warp, MmaAddsAProduct) {
   const Matrix a = Matrix::random(16, 16, 7, 1);
   const Matrix b = Matrix::random(16, 8, 7, 2);

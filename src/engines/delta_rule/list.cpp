@@ -1,7 +1,7 @@
 #include <array>
 
+#include "engines/delta_rule/chunked.h"
 #include "engines/delta_rule/engines.h"
-#include "engines/delta_rule/sm90.h"
 
 namespace treadle::engines {
 namespace {
@@ -16,15 +16,17 @@ bool is_mostly_decode(const graph::DeltaRule& problem) {
 }  // namespace
 
 std::span<const DeltaRuleEngine* const> engines_for(const graph::DeltaRuleProblem& problem) {
-  static constexpr std::array kEngines = {&kSm90DeltaRule, &kCudaDeltaRule, &kCpuDeltaRule};
-  static constexpr std::array kForDecode = {&kCudaDeltaRule, &kSm90DeltaRule, &kCpuDeltaRule};
+  static constexpr std::array kEngines = {&kSm90DeltaRule, &kSm80DeltaRule, &kCudaDeltaRule,
+                                          &kCpuDeltaRule};
+  static constexpr std::array kForDecode = {&kCudaDeltaRule, &kSm90DeltaRule, &kSm80DeltaRule,
+                                            &kCpuDeltaRule};
   return is_mostly_decode(problem) ? kForDecode : kEngines;
 }
 
 std::span<const DeltaRuleBackwardEngine* const> engines_for(
     const graph::DeltaRuleBackwardProblem& /*problem*/) {
-  static constexpr std::array kEngines = {&kSm90DeltaRuleBackward, &kCudaDeltaRuleBackward,
-                                          &kCpuDeltaRuleBackward};
+  static constexpr std::array kEngines = {&kSm90DeltaRuleBackward, &kSm80DeltaRuleBackward,
+                                          &kCudaDeltaRuleBackward, &kCpuDeltaRuleBackward};
   return kEngines;
 }
 

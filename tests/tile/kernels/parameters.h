@@ -29,6 +29,7 @@ enum class Action {
   kArithmetic,
   kLoadMatrices,
   kStoreMatrices,
+  kTransposeMatrices,
   kMma,
   kMmaTf32,
   kMmaBytes,

@@ -5,6 +5,7 @@
 #include "tile/ptx/mbarrier.cuh"
 #include "tile/ptx/mma.cuh"
 #include "tile/ptx/thread.cuh"
+#include "tile/ptx/transpose.cuh"
 
 using namespace treadle::tile;
 
@@ -113,6 +114,10 @@ __forceinline__ void store_fragments(const Parameters& p) {
   for (int i = 0; i < 4; ++i) own_output<u32>(p, 4)[i] = own_shared(4)[i];
 }
 
+__forceinline__ void transpose_fragments(const Parameters& p) {
+  for (int i = 0; i < 4; ++i) own_output<u32>(p, 4)[i] = transpose_matrix(own_input<u32>(p, 4)[i]);
+}
+
 template <class Element>
 __forceinline__ void multiply(const Parameters& p) {
   mma<Element>(own_output<float>(p, 4), own_input<u32>(p, 6), own_input<u32>(p, 6) + 4);
@@ -198,6 +203,8 @@ extern "C" __global__ void test(const __grid_constant__ Parameters p) {
       return load_fragments(p);
     case Action::kStoreMatrices:
       return store_fragments(p);
+    case Action::kTransposeMatrices:
+      return transpose_fragments(p);
     case Action::kMma:
       return p.bfloat16 ? multiply<BFloat16>(p) : multiply<Float16>(p);
     case Action::kMmaTf32:

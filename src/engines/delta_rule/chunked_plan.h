@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "delta_rule/parameters.h"
-#include "engines/delta_rule/sm90_kernels.h"
+#include "engines/delta_rule/chunked_kernels.h"
 #include "treadle/plan.h"
 
 namespace treadle::engines::chunked {
@@ -16,6 +16,7 @@ struct Workspace {
   delta_rule::Saved forward, reverse;
   delta_rule::States transitions;
   float* gate_sums;
+  tile::u32* key_sums;
   std::size_t bytes;
 };
 
@@ -24,6 +25,8 @@ struct ChunkPlan {
   bool is_backward;
   bool has_gate_sums;
   int value_heads;
+  /// Value heads for each head of Q and K.
+  int group;
   int sm_count;
   /// Steps in a segment.
   int span;
@@ -31,8 +34,8 @@ struct ChunkPlan {
   std::int64_t chunks, segments;
 
   /// Takes the knob `segment_chunks`: the chunks in a segment, or 0 to cut nothing.
-  static ChunkPlan of(const graph::DeltaRule& problem, bool is_backward, int sm_count,
-                      Knobs& knobs);
+  static ChunkPlan of(const graph::DeltaRule& problem, const Variant& variant, bool is_backward,
+                      int sm_count, Knobs& knobs);
 
   [[nodiscard]] bool is_cut() const { return span != delta_rule::kUncut; }
   [[nodiscard]] Workspace workspace_at(void* start) const;

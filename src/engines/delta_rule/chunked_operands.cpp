@@ -1,11 +1,10 @@
-#include "engines/delta_rule/sm90_operands.h"
+#include "engines/delta_rule/chunked_operands.h"
 
 #include <algorithm>
 #include <limits>
 #include <vector>
 
-#include "engines/delta_rule/sm90_kernels.h"
-#include "engines/hopper.h"
+#include "engines/delta_rule/chunked_kernels.h"
 #include "engines/integers.h"
 #include "support/text.h"
 
@@ -54,8 +53,7 @@ bool is_among(const std::vector<Named>& all, const Operand& operand) {
 }
 
 std::optional<std::string> decline_shared(const graph::DeltaRule& problem,
-                                          const std::vector<Named>& rows, Device device) {
-  if (auto reason = sm90::decline_device(device)) return reason;
+                                          const std::vector<Named>& rows) {
   if (problem.q.type == DataType::kFloat32) {
     return "q, k and v are float32; it needs float16 or bfloat16";
   }
@@ -112,14 +110,17 @@ float range_of(BetaActivation activation) {
 
 }  // namespace
 
-std::optional<std::string> decline(const graph::DeltaRuleProblem& problem, Device device) {
-  return decline_shared(problem, in_rows(problem), device);
+std::optional<std::string> decline_operands(const graph::DeltaRuleProblem& problem,
+                                            bool /*is_portable*/) {
+  return decline_shared(problem, in_rows(problem));
 }
-std::optional<std::string> decline(const graph::DeltaRuleBackwardProblem& problem, Device device) {
-  if (auto reason = decline_shared(problem, in_rows(problem), device)) return reason;
+std::optional<std::string> decline_operands(const graph::DeltaRuleBackwardProblem& problem,
+                                            bool is_portable) {
+  if (auto reason = decline_shared(problem, in_rows(problem))) return reason;
   const int group = problem.value_heads() / problem.key_heads();
-  if (gradient_layout(variant_of(problem).config, delta_rule::planes_for(group)).bytes >
-      delta_rule::kMostSharedBytes) {
+  if (!is_portable &&
+      gradient_layout(variant_of(problem).config, delta_rule::planes_for(group)).bytes >
+          delta_rule::kMostSharedBytes) {
     return concat("a group of ", group,
                   " value heads of these sizes overflows shared memory; one of up to 4 would fit");
   }

@@ -11,10 +11,15 @@ namespace treadle::engines::chunked {
 struct Variant {
   DataType element;
   delta_rule::Config config;
+  /// What portable kernels are compiled for.
+  int capability = 0;
 };
 
 delta_rule::Type type_of(const graph::Operand& tensor);
+/// For Hopper's kernels.
 Variant variant_of(const graph::DeltaRule& problem);
+/// For those of any GPU whose blocks may have `shared_bytes`. Every size fits in 99 KB.
+Variant portable(Variant variant, int capability, int shared_bytes);
 
 runtime::KernelRequest prepare_kernel(const Variant& variant);
 runtime::KernelRequest scan_kernel(const Variant& variant, delta_rule::Scan scan);

@@ -1,8 +1,8 @@
-#include "engines/delta_rule/sm90_scan.h"
+#include "engines/delta_rule/chunked_scan.h"
 
 #include <utility>
 
-#include "engines/delta_rule/sm90_operands.h"
+#include "engines/delta_rule/chunked_operands.h"
 #include "engines/integers.h"
 
 namespace treadle::engines::chunked {
@@ -20,21 +20,29 @@ graph::SequenceOperand with_heads_before_rows(const graph::Operand& tensor) {
 
 }  // namespace
 
-ScanLaunch::Source::Source(const graph::Operand& tensor)
-    : tensor_(tensor), map_(with_heads_before_rows(tensor), {tensor.strides[1], kChunk}, 1) {}
+ScanLaunch::Source::Source(const ChunkPlan& plan, const graph::Operand& tensor) : tensor_(tensor) {
+  if (plan.variant.config.is_portable) return;
+  map_.emplace(with_heads_before_rows(tensor), tile::RowWindow{tensor.strides[1], kChunk}, 1);
+}
 
 ScanLaunch::Source ScanLaunch::Source::of_tiles(const ChunkPlan& plan, int columns) {
-  return Source({.type = plan.variant.element,
-                 .dims = {1, plan.chunks * kChunk, 1, columns},
-                 .strides = {0, columns, 0, 1}});
+  return Source(plan, {.type = plan.variant.element,
+                       .dims = {1, plan.chunks * kChunk, 1, columns},
+                       .strides = {0, columns, 0, 1}});
 }
 
 void ScanLaunch::Source::bind(delta_rule::TileRows& rows, const void* tiles,
                               const Execution& execution) const {
-  map_.encode(tensor_.id < 0 ? tiles : execution.addresses[tensor_.id], rows.map);
+  map_->encode(tensor_.id < 0 ? tiles : execution.addresses[tensor_.id], rows.map);
   rows.window = {tensor_.strides[1], kChunk};
   rows.batch = tensor_.strides[0];
   rows.head = tensor_.strides[2];
+}
+
+void ScanLaunch::Source::bind(delta_rule::Strided& rows, void* tiles,
+                              const Execution& execution) const {
+  rows = tensor_.id < 0 ? delta_rule::Strided{} : chunked::bind(tensor_, execution);
+  if (tensor_.id < 0) rows.data = tiles;
 }
 
 ScanLaunch::ScanLaunch(const graph::DeltaRule& problem, const ChunkPlan& plan, Scan scan,
@@ -42,16 +50,16 @@ ScanLaunch::ScanLaunch(const graph::DeltaRule& problem, const ChunkPlan& plan, S
     : plan_(plan),
       scan_(scan),
       ends_(std::move(ends)),
-      erasers_(problem.k),
-      queries_(problem.q),
+      erasers_(plan, problem.k),
+      queries_(plan, problem.q),
       keys_(Source::of_tiles(plan, problem.key_size())),
       scores_(Source::of_tiles(plan, kChunk)),
-      values_(problem.v) {
+      values_(plan, problem.v) {
   const delta_rule::Config& config = plan.variant.config;
   if (config.channel_decay) erasers_ = queries_ = keys_;
   if (config.channel_write) values_ = Source::of_tiles(plan, config.value_size);
-  if (ends_.output && is_reverse(scan)) values_ = Source(*ends_.output);
-  if (ends_.output && scan == Scan::kOutputs) output_.emplace(*ends_.output);
+  if (ends_.output && is_reverse(scan)) values_ = Source(plan, *ends_.output);
+  if (ends_.output && scan == Scan::kOutputs) output_.emplace(plan, *ends_.output);
 }
 
 std::vector<runtime::KernelRequest> ScanLaunch::requests() const {
@@ -67,9 +75,20 @@ std::vector<runtime::KernelRequest> ScanLaunch::requests() const {
 void ScanLaunch::run(std::span<const runtime::Kernel* const> kernels,
                      const delta_rule::Problem& problem, const Workspace& workspace,
                      const Execution& execution) const {
+  if (plan_.variant.config.is_portable) {
+    run_with<delta_rule::PortableScanParameters>(kernels, problem, workspace, execution);
+  } else {
+    run_with<delta_rule::ScanParameters>(kernels, problem, workspace, execution);
+  }
+}
+
+template <class Parameters>
+void ScanLaunch::run_with(std::span<const runtime::Kernel* const> kernels,
+                          const delta_rule::Problem& problem, const Workspace& workspace,
+                          const Execution& execution) const {
   const delta_rule::Config& config = plan_.variant.config;
   const delta_rule::Prepared& prepared = workspace.prepared;
-  delta_rule::ScanParameters p = {};
+  Parameters p = {};
   erasers_.bind(p.erasers, prepared.erasers, execution);
   queries_.bind(p.queries, prepared.queries, execution);
   keys_.bind(p.keys, prepared.keys, execution);
@@ -102,15 +121,18 @@ void ScanLaunch::run(std::span<const runtime::Kernel* const> kernels,
   launch(*kernels[0], p, config.value_size, execution.stream);
 }
 
-void ScanLaunch::launch(const runtime::Kernel& kernel, delta_rule::ScanParameters& parameters,
-                        int columns, void* stream) const {
+template <class Parameters>
+void ScanLaunch::launch(const runtime::Kernel& kernel, Parameters& parameters, int columns,
+                        void* stream) const {
   // A warpgroup alone on an SM is faster, and its results have the same bits.
   const int panels = tile::panel_count(columns);
   parameters.consumers =
       panels == 1 || plan_.segments * panels <= plan_.sm_count ? 1 : delta_rule::kScanConsumers;
   parameters.column_groups = tile::ceil_div(panels, parameters.consumers);
+  const int threads =
+      plan_.variant.config.is_portable ? 128 * parameters.consumers : delta_rule::kScanThreads;
   kernel.launch({.blocks = static_cast<unsigned>(plan_.segments * parameters.column_groups),
-                 .threads = delta_rule::kScanThreads},
+                 .threads = static_cast<unsigned>(threads)},
                 &parameters, stream);
 }
 

@@ -10,8 +10,10 @@
 
 namespace treadle::engines::chunked {
 
-std::optional<std::string> decline(const graph::DeltaRuleProblem& problem, Device device);
-std::optional<std::string> decline(const graph::DeltaRuleBackwardProblem& problem, Device device);
+std::optional<std::string> decline_operands(const graph::DeltaRuleProblem& problem,
+                                            bool is_portable);
+std::optional<std::string> decline_operands(const graph::DeltaRuleBackwardProblem& problem,
+                                            bool is_portable);
 
 /// Whether the operand is copied 16 bytes at a time.
 bool is_in_rows(const graph::DeltaRuleProblem& problem, const graph::Operand& operand);

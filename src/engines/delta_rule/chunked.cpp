@@ -1,14 +1,16 @@
-// The chunked delta rule on Hopper. Forward, it prepares the chunks and scans them. Backward, it
-// prepares them again, scans in both directions, and takes each chunk's gradients.
-#include "engines/delta_rule/sm90.h"
+// The chunked delta rule: the engines sm90 and sm80. Forward, they prepare the chunks and scan
+// them. Backward, they prepare them again, scan in both directions, and take each chunk's
+// gradients.
+#include "engines/delta_rule/chunked.h"
 
 #include <algorithm>
 #include <type_traits>
 #include <vector>
 
+#include "engines/delta_rule/chunked_operands.h"
+#include "engines/delta_rule/chunked_scan.h"
 #include "engines/delta_rule/margins.h"
-#include "engines/delta_rule/sm90_operands.h"
-#include "engines/delta_rule/sm90_scan.h"
+#include "engines/hopper.h"
 #include "engines/knobs.h"
 #include "runtime/device.h"
 
@@ -49,10 +51,7 @@ class Chunked final : public Executable {
       requests.insert(requests.end(), own.begin(), own.end());
       kernels_in_scan_ = own.size();
     }
-    if (kIsBackward) {
-      requests.push_back(
-          gradient_kernel(plan.variant, problem.value_heads() / problem.key_heads()));
-    }
+    if (kIsBackward) requests.push_back(gradient_kernel(plan.variant, plan.group));
     if (plan.has_gate_sums) requests.push_back(gate_sum_kernel(plan.variant));
     kernels_ = runtime::load_kernels(requests, device);
   }
@@ -91,7 +90,8 @@ class Chunked final : public Executable {
         .reverse = workspace.reverse,
         .output_gradient = chunked::bind(problem_.output_gradient, execution),
         .gradients = chunked::bind(problem_.gradients, execution),
-        .gate_sums = workspace.gate_sums};
+        .gate_sums = workspace.gate_sums,
+        .key_sums = workspace.key_sums};
     const auto groups = static_cast<unsigned>(plan_.chunks / problem.group);
     const runtime::LaunchShape shape =
         streams_gradients(plan_.variant.config)
@@ -114,22 +114,43 @@ class Chunked final : public Executable {
   std::vector<const runtime::Kernel*> kernels_;
 };
 
-template <class Problem>
+template <bool kPortable>
+Variant variant_on(const graph::DeltaRule& problem, Device device) {
+  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
+  return kPortable ? portable(variant_of(problem), facts.capability, facts.shared_bytes_per_block)
+                   : variant_of(problem);
+}
+
+template <class Problem, bool kPortable>
+std::optional<std::string> decline(const Problem& problem, Device device) {
+  if (device.kind != Device::Kind::kCuda) return "it needs tensors on a CUDA device";
+  if (auto reason = sm90::decline_device(device); reason && !kPortable) return reason;
+  return decline_operands(problem, kPortable);
+}
+
+template <class Problem, bool kPortable>
 std::unique_ptr<Executable> build(const Problem& problem, Device device, const Knobs& knobs) {
   Knobs unused = knobs;
-  const ChunkPlan plan = ChunkPlan::of(problem, Chunked<Problem>::kIsBackward,
-                                       runtime::device_facts(device.index).sm_count, unused);
-  refuse_unknown_knobs(unused, "sm90");
+  const ChunkPlan plan =
+      ChunkPlan::of(problem, variant_on<kPortable>(problem, device), Chunked<Problem>::kIsBackward,
+                    runtime::device_facts(device.index).sm_count, unused);
+  refuse_unknown_knobs(unused, kPortable ? "sm80" : "sm90");
   return with_margins_zeroed(problem, device,
                              std::make_unique<Chunked<Problem>>(problem, plan, device.index));
 }
 
+template <class Problem, bool kPortable>
+constexpr Engine<Problem> kEngine = {kPortable ? "sm80" : "sm90", decline<Problem, kPortable>,
+                                     build<Problem, kPortable>};
+
 }  // namespace
 }  // namespace chunked
 
-const DeltaRuleEngine kSm90DeltaRule = {"sm90", chunked::decline,
-                                        chunked::build<graph::DeltaRuleProblem>};
-const DeltaRuleBackwardEngine kSm90DeltaRuleBackward = {
-    "sm90", chunked::decline, chunked::build<graph::DeltaRuleBackwardProblem>};
+const DeltaRuleEngine kSm90DeltaRule = chunked::kEngine<graph::DeltaRuleProblem, false>;
+const DeltaRuleEngine kSm80DeltaRule = chunked::kEngine<graph::DeltaRuleProblem, true>;
+const DeltaRuleBackwardEngine kSm90DeltaRuleBackward =
+    chunked::kEngine<graph::DeltaRuleBackwardProblem, false>;
+const DeltaRuleBackwardEngine kSm80DeltaRuleBackward =
+    chunked::kEngine<graph::DeltaRuleBackwardProblem, true>;
 
 }  // namespace treadle::engines

@@ -1,4 +1,7 @@
-"""The chunked delta rule. A case compiles up to nine kernels, so the emulator gets few."""
+"""The chunked delta rule. A case compiles up to nine kernels, so the emulator gets few.
+
+These run on sm90, or on sm80 under TREADLE_TEST_SHARED_KIB. One names sm80, for every run.
+"""
 
 import math
 
@@ -9,6 +12,7 @@ from torch import bfloat16, float16
 import treadle
 from harness import delta_rule as rule
 from harness import device
+from harness.device import ENGINE
 
 pytestmark = pytest.mark.devices("emulator", "cuda")
 on_gpu = pytest.mark.devices("cuda")
@@ -24,7 +28,23 @@ def test_a_packed_batch_of_grouped_heads_with_every_activation():
     case = rule.draw(
         "kda", [70, 0, 3], packed=True, margins=(2, 1), heads=(1, 2), sizes=(32, 32), **FUSED
     )
-    rule.check(case, "sm90", force=False)
+    rule.check(case, ENGINE, force=False)
+
+
+def test_sm80():
+    """Its scans take keys wider than a slot in two, and go round their ring."""
+    case = rule.draw(
+        "kda", [43, 0, 3], packed=True, margins=(2, 1), heads=(1, 2), sizes=(144, 16),
+        updates_per_token=3, normalize_qk=True,
+    )  # fmt: skip
+    rule.check(case, "sm80")
+
+
+@on_gpu
+@pytest.mark.parametrize("variant", ["gdn", "gdn2"])
+def test_sm80_serves_a_large_group_of_the_widest_heads(variant):
+    case = rule.draw(variant, [100], heads=(1, 5), sizes=(256, 256), **FUSED)
+    rule.check(case, "sm80", forward=False, force=False)
 
 
 def test_the_stream_of_gradients():
@@ -33,7 +53,7 @@ def test_the_stream_of_gradients():
         "gdp", [30, 0, 3], packed=True, margins=(2, 1), heads=(2, 4), sizes=(80, 32),
         updates_per_token=3, **FUSED,
     )  # fmt: skip
-    rule.check(case, "sm90", forward=False)
+    rule.check(case, ENGINE, forward=False)
 
 
 @on_gpu
@@ -42,7 +62,7 @@ def test_the_stream_of_gradients():
 )
 def test_a_write_gate_per_head_in_a_large_group(sizes, dtype):
     case = rule.draw("gdn", [150], heads=(1, 6), sizes=sizes, dtype=dtype, **FUSED)
-    rule.check(case | {"write": case["beta"].flip(1)}, "sm90")
+    rule.check(case | {"write": case["beta"].flip(1)}, ENGINE)
 
 
 @on_gpu
@@ -50,7 +70,7 @@ def test_a_write_gate_per_head_in_a_large_group(sizes, dtype):
 def test_gradients_of_a_log_and_dt_bias_over_many_heads(variant):
     """One head's is a sum that may cancel to nothing. Over many, no allowance is made for that."""
     case = rule.draw(variant, [200], heads=(16, 16), sizes=(128, 128), **FUSED)
-    found, wanted = rule.run(case, "sm90"), rule.expected(case)
+    found, wanted = rule.run(case, ENGINE), rule.expected(case)
     for name in ("grad_a_log", "grad_dt_bias", "grad_decay"):
         assert (found[name] - wanted[name]).norm() <= 0.02 * wanted[name].norm(), name
 
@@ -68,28 +88,28 @@ def test_segments(variant):
     # A state that lasts, so that every segment depends on those before it.
     case["dt_bias"] -= 3
     case["beta"] -= 2
-    rule.check(case, "sm90", backward=not is_small, segment_chunks=1 if is_small else 2)
+    rule.check(case, ENGINE, backward=not is_small, segment_chunks=1 if is_small else 2)
 
 
 @on_gpu
 @pytest.mark.parametrize("seed", range(5))
 def test_any_combination(seed):
     case = rule.draw_any(seed, sizes=(32, 48, 64, 96))
-    rule.check(case, "sm90" if case["q"].numel() else "cuda")
+    rule.check(case, ENGINE if case["q"].numel() else "cuda")
 
 
 @on_gpu
 @pytest.mark.parametrize("variant", ["gdn", "kda"])
 def test_more_blocks_than_sms_and_more_chunks_than_stages(variant):
     case = rule.draw(variant, [270] * 2, heads=(1, 2), sizes=(128, 128), **FUSED)
-    found = rule.check(case, "sm90")
+    found = rule.check(case, ENGINE)
     copies = {
         name: x.repeat(40, *[1] * (x.dim() - 1))
         for name, x in case.items()
         if getattr(x, "ndim", 0) > 2
     }
     many = case | copies
-    assert_same_bits(rule.alone(many, 79, rule.run(many, "sm90")), rule.alone(case, 1, found))
+    assert_same_bits(rule.alone(many, 79, rule.run(many, ENGINE)), rule.alone(case, 1, found))
 
 
 @on_gpu
@@ -98,22 +118,22 @@ def test_more_blocks_than_sms_and_more_chunks_than_stages(variant):
     [("gdn", (256, 256)), ("kda", (192, 64)), ("gdn", (160, 64)), ("kda", (208, 48))],
 )
 def test_wide_keys(variant, sizes):
-    rule.check(rule.draw(variant, [200], sizes=sizes, normalize_qk=True), "sm90", segment_chunks=2)
+    rule.check(rule.draw(variant, [200], sizes=sizes, normalize_qk=True), ENGINE, segment_chunks=2)
 
 
 @on_gpu
 def test_wide_values_and_a_large_group():
     case = rule.draw("gdn", [100], heads=(1, 6), sizes=(32, 256), dtype=float16, normalize_qk=True)
-    rule.check(case | {"write": case["beta"].flip(1)}, "sm90")
+    rule.check(case | {"write": case["beta"].flip(1)}, ENGINE)
 
 
 @on_gpu
 @pytest.mark.parametrize("variant", ["gdn", "kda"])
 def test_alike_keys(variant):
-    rule.check(rule.alike_keys(variant, 200), "sm90")
+    rule.check(rule.alike_keys(variant, 200), ENGINE)
     case = rule.alike_keys(variant, 8192)
-    found = rule.run(case, "sm90")
-    rule.assert_close({"out": found["out"]}, {"out": case["v"].double()}, "sm90")
+    found = rule.run(case, ENGINE)
+    rule.assert_close({"out": found["out"]}, {"out": case["v"].double()}, ENGINE)
     assert all(x.isfinite().all() for x in found.values())
 
 
@@ -121,7 +141,7 @@ def test_alike_keys(variant):
 @pytest.mark.parametrize("variant", ["gdn", "kda"])
 @pytest.mark.parametrize("decays", [[-5.0], [-100.0], [0.0, -30.0], [0.0, -math.inf]])
 def test_strong_decay(variant, decays):
-    rule.check(rule.strong_decay(variant, decays, size=128), "sm90")
+    rule.check(rule.strong_decay(variant, decays, size=128), ENGINE)
 
 
 @on_gpu
@@ -133,7 +153,7 @@ def test_rare_strong_decays_keep_their_small_gradients(variant):
     case["decay"][lasts] = -1000
     case["a_log"].fill_(math.log(16))
     case["dt_bias"].fill_(1)
-    found, wanted = (x["grad_decay"] for x in (rule.run(case, "sm90"), rule.expected(case)))
+    found, wanted = (x["grad_decay"] for x in (rule.run(case, ENGINE), rule.expected(case)))
     assert (found - wanted).norm() <= 0.002 * wanted.norm()
 
 
@@ -142,10 +162,10 @@ def test_rare_strong_decays_keep_their_small_gradients(variant):
 def test_each_sequence_has_the_bits_that_it_has_alone(size):
     for lengths in ([64, 1, 0, 65, 3], [3, 65, 0, 1, 64]):
         case = rule.draw("gdn", lengths, packed=True, sizes=(size, size), batch_invariant=True)
-        found = rule.check(case, "sm90", force=False)
+        found = rule.check(case, ENGINE, force=False)
         assert torch.equal(found["final_state"][2], case["initial_state"][2])
         for index in (0, 1, 3, 4):
-            part = rule.run(rule.alone(case, index), "sm90", force=False)
+            part = rule.run(rule.alone(case, index), ENGINE, force=False)
             assert_same_bits(part, rule.alone(case, index, found))
 
 
@@ -170,13 +190,13 @@ def test_a_cuda_graph_reads_new_lengths_from_the_same_buffers():
     step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         found = step()
-    assert treadle.last_engine() == "sm90"
+    assert treadle.last_engine() == ENGINE
     for case in (first, second):
         for name, buffer in buffers.items():
             buffer.copy_(case[name])
         graph.replay()
         on_host = {name: x.detach().cpu() for name, x in found.items()}
-        rule.assert_close(on_host, rule.expected(case), "sm90")
+        rule.assert_close(on_host, rule.expected(case), ENGINE)
 
 
 @on_gpu
@@ -190,8 +210,8 @@ def test_prefill_updates_slots_of_a_pool(segment_chunks):
     wanted = rule.expected(case, backward=False)
     wanted["final_state"] = pool.double().index_copy(0, slots[kept], wanted["final_state"][kept])
     update = {"initial_state": pool, "state_slots": slots, "update_state": True}
-    found = rule.run(case | update, "sm90", backward=False, segment_chunks=segment_chunks)
-    rule.assert_close(found, wanted, "sm90")
+    found = rule.run(case | update, ENGINE, backward=False, segment_chunks=segment_chunks)
+    rule.assert_close(found, wanted, ENGINE)
 
 
 @on_gpu
@@ -205,8 +225,8 @@ def test_offsets_past_32_bits():
         wide[name] = memory.as_strided((17, *x.shape[1:]), (2**27, *x.stride()[1:]), i * x.numel())
         wide[name][16] = x[0]
     gates = {name: case[name].cuda().expand(17, -1, -1) for name in ("beta", "decay")}
-    out = treadle.delta_rule(**wide, **gates, engine="sm90")
-    rule.assert_close({"out": out[16:].cpu()}, rule.expected(case, backward=False), "sm90")
+    out = treadle.delta_rule(**wide, **gates, engine=ENGINE)
+    rule.assert_close({"out": out[16:].cpu()}, rule.expected(case, backward=False), ENGINE)
 
 
 @pytest.mark.parametrize(
@@ -219,4 +239,4 @@ def test_offsets_past_32_bits():
 )
 def test_declines_by_name(how, reason):
     with pytest.raises(treadle.UnsupportedError, match=reason):
-        rule.run(rule.draw("gdn", [5], **how), "sm90", backward=False)
+        rule.run(rule.draw("gdn", [5], **how), ENGINE, backward=False)

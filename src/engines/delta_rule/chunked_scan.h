@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "engines/delta_rule/sm90_plan.h"
+#include "engines/delta_rule/chunked_plan.h"
 #include "engines/engine.h"
 #include "engines/row_window_map.h"
 
@@ -35,18 +35,24 @@ class ScanLaunch {
   class Source {
    public:
     /// (B, T, H, D).
-    explicit Source(const graph::Operand& tensor);
+    Source(const ChunkPlan& plan, const graph::Operand& tensor);
     static Source of_tiles(const ChunkPlan& plan, int columns);
 
     /// `tiles` is where they are, if that is the workspace.
     void bind(delta_rule::TileRows& rows, const void* tiles, const Execution& execution) const;
+    void bind(delta_rule::Strided& rows, void* tiles, const Execution& execution) const;
 
    private:
     graph::Operand tensor_;
-    RowWindowMap map_;
+    /// For Hopper's kernels.
+    std::optional<RowWindowMap> map_;
   };
 
-  void launch(const runtime::Kernel& kernel, delta_rule::ScanParameters& parameters, int columns,
+  template <class Parameters>
+  void run_with(std::span<const runtime::Kernel* const> kernels, const delta_rule::Problem& problem,
+                const Workspace& workspace, const Execution& execution) const;
+  template <class Parameters>
+  void launch(const runtime::Kernel& kernel, Parameters& parameters, int columns,
               void* stream) const;
 
   ChunkPlan plan_;

@@ -1,8 +1,8 @@
-#include "engines/delta_rule/sm90_plan.h"
+#include "engines/delta_rule/chunked_plan.h"
 
 #include <algorithm>
 
-#include "engines/delta_rule/sm90_operands.h"
+#include "engines/delta_rule/chunked_operands.h"
 #include "engines/knobs.h"
 
 namespace treadle::engines::chunked {
@@ -52,17 +52,18 @@ class Allotter {
 
 }  // namespace
 
-ChunkPlan ChunkPlan::of(const graph::DeltaRule& problem, bool is_backward, int sm_count,
-                        Knobs& knobs) {
+ChunkPlan ChunkPlan::of(const graph::DeltaRule& problem, const Variant& variant, bool is_backward,
+                        int sm_count, Knobs& knobs) {
   std::int64_t segment_chunks = choose_segment_chunks(problem, sm_count);
   take_knob(knobs, "segment_chunks", segment_chunks, 0, delta_rule::kUncut / kChunk);
   const int span =
       segment_chunks == 0 ? delta_rule::kUncut : static_cast<int>(segment_chunks * kChunk);
   const delta_rule::Batch batch = batch_of(problem);
-  return {.variant = variant_of(problem),
+  return {.variant = variant,
           .is_backward = is_backward,
           .has_gate_sums = is_backward && (problem.a_log || problem.dt_bias),
           .value_heads = problem.value_heads(),
+          .group = problem.value_heads() / problem.key_heads(),
           .sm_count = sm_count,
           .span = span,
           .chunks = batch.slots(kChunk) * problem.value_heads(),
@@ -100,6 +101,8 @@ Workspace ChunkPlan::workspace_at(void* start) const {
                      .column = config.key_size};
   all.gate_sums = parts.take<float>(
       has_gate_sums, chunks * delta_rule::kChunkBlocks * config.gate_sums(), sizeof(float));
+  all.key_sums = parts.take<u32>(is_backward && config.is_portable, chunks / group,
+                                 key_sum_bytes(config, delta_rule::planes_for(group)));
   all.bytes = parts.bytes();
   return all;
 }

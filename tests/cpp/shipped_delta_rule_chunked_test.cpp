@@ -1,7 +1,8 @@
 // The delta rule's chunked kernels, through the real compiler.
 #include <gtest/gtest.h>
 
-#include "engines/delta_rule/sm90_kernels.h"
+#include "engines/delta_rule/chunked_kernels.h"
+#include "runtime/generations.h"
 #include "shipped.h"
 
 namespace treadle::engines::chunked {
@@ -45,6 +46,34 @@ TEST(ShippedChunkedDeltaRule, CompilesWithoutFaults) {
         Variant{DataType::kBFloat16, {144, 128}}}) {
     check_forward(variant);
     check_rest(variant);
+  }
+}
+
+// With keys wider than 128 and a decay per channel, the scans spill a few words.
+TEST(ShippedChunkedDeltaRule, PortableKernelsCompileWithoutFaults) {
+  const auto on_a100 = [](const delta_rule::Config& config) {
+    return portable({DataType::kBFloat16, config}, 80, runtime::shared_bytes_of(80));
+  };
+  check(scan_kernel(on_a100({128, 128}), Scan::kOutputs));
+  if (!shipped::wants_more_kernels()) return;
+  for (const Variant& variant : {on_a100({128, 128}), on_a100({128, 128, true})}) {
+    check_forward(variant);
+    check_rest(variant);
+  }
+}
+
+TEST(ShippedChunkedDeltaRule, PortableKernelsOfEverySizeFitTheSmallestGpu) {
+  constexpr int kLimit = runtime::shared_bytes_of(89);
+  for (int keys = 32; keys <= 256; keys += 16) {
+    for (int values = 16; values <= 256; values += 16) {
+      const Variant variant =
+          portable({DataType::kFloat16, {keys, values, true, true, true}}, 89, kLimit);
+      for (const runtime::KernelRequest& kernel :
+           {prepare_kernel(variant), scan_kernel(variant, Scan::kOutputs),
+            gradient_kernel(variant, 8)}) {
+        EXPECT_LE(kernel.shared_bytes, kLimit) << kernel.source.text;
+      }
+    }
   }
 }
 
