@@ -1,6 +1,6 @@
 """Train one Llama twice from the same seed: on PyTorch's attention, and on Treadle.
 
-The full size has the layers of Llama 3.2 1B and needs a Hopper GPU. `--tiny` runs on the CPU.
+The full size has the layers of Llama 3.2 1B and needs a GPU. `--tiny` runs on the CPU.
 """
 
 import argparse

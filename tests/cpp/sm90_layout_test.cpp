@@ -1,5 +1,6 @@
-// Layouts that only the C++ API can describe, through both passes of the sm90 engine. The reference
-// is the cpu engine on dense float32 tensors, so it shares no reading of offsets with them.
+// Layouts that only the C++ API can describe, through both passes of the sm90 engine, or of sm80
+// where that declines the device. The reference is the cpu engine on dense float32 tensors, so it
+// shares no reading of offsets with them.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -9,6 +10,7 @@
 #include <set>
 
 #include "../tile/harness.h"
+#include "engines/hopper.h"
 #include "treadle/treadle.h"
 
 namespace treadle::tests {
@@ -216,8 +218,9 @@ void check(const Layout& layout, const Knobs& backward_knobs) {
     buffers.emplace_back(to_words(role, values));
   }
   const auto type = DataType::kBFloat16;
-  Pass(Direction::kForward, layout, type, {Device::cuda(), "sm90"}).run_on_gpu(buffers);
-  Pass(Direction::kBackward, layout, type, {Device::cuda(), "sm90", backward_knobs})
+  const char* engine = engines::sm90::decline_device(Device::cuda()) ? "sm80" : "sm90";
+  Pass(Direction::kForward, layout, type, {Device::cuda(), engine}).run_on_gpu(buffers);
+  Pass(Direction::kBackward, layout, type, {Device::cuda(), engine, backward_knobs})
       .run_on_gpu(buffers);
   for (int role = 0; role < kRoles; ++role) {
     EXPECT_TRUE(agrees(role, buffers[role].read(), layout.place(role, kReference[role])));

@@ -16,6 +16,7 @@ struct Counters {
   Counter allocated_bytes;
   Counter synchronizations;
   Counter wgmmas;
+  Counter mmas;
   Counter tma_bytes;
   Counter last_blocks;
   Counter last_sms;

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "counters.h"
 #include "grid.h"
 #include "numbers.h"
 
@@ -65,6 +66,7 @@ void store_matrices(u32 row_address, const u32* fragment, bool transposed) {
 }
 
 void mma(Format format, float* d, const u32* a, const u32* b) {
+  if (this_thread().lane() == 0) ++counters.mmas;
   for_each_pair_of_words(a, b, [&](int i, u32 of_a, u32 of_b) {
     for (const int k : {0, 1}) {
       d[i] += widen(format, half_of(of_a, k)) * widen(format, half_of(of_b, k));

@@ -26,6 +26,7 @@ std::int64_t treadle_emulator_counter(const char* name) {
       {"allocated_bytes", &counters.allocated_bytes},
       {"synchronizations", &counters.synchronizations},
       {"wgmmas", &counters.wgmmas},
+      {"mmas", &counters.mmas},
       {"tma_bytes", &counters.tma_bytes},
       {"last_blocks", &counters.last_blocks},
       {"last_sms", &counters.last_sms},

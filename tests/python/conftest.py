@@ -32,6 +32,9 @@ if device.NAME != "cuda":
     ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
 
 DEADLINE_SECONDS = {"cuda": 30, "cpu": 300, "emulator": 600}[device.NAME]
+if device.GREEN_SMS:
+    # The references get those few SMs too.
+    DEADLINE_SECONDS *= 4
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -85,9 +88,14 @@ def pytest_runtest_teardown() -> None:
 if device.GREEN_SMS:
 
     @pytest.fixture(autouse=True)
-    def _green_context() -> Iterator[None]:
+    def _green_context(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+        # Inductor's code sets the device, which would make its primary context current.
+        monkeypatch.setattr(torch._C, "_cuda_setDevice", lambda _: None, raising=False)
         # A context is current to one thread, so backward passes must stay on this one.
         with green.current(device.GREEN_SMS), torch.autograd.set_multithreading_enabled(False):
+            if device.NAME == "cuda":
+                # PyTorch makes all its streams at once, in the context that is current.
+                torch.cuda.Stream()
             yield
 
 

@@ -130,9 +130,9 @@ def test_rows_that_see_no_key() -> None:
 def test_hidden_tiles_are_not_visited(deterministic: bool) -> None:
     def matrix_products(case: Case) -> int:
         arguments = backward_arguments(replace(case, heads=1, deterministic=deterministic))
-        before = emulator.counter("wgmmas")
+        before = emulator.matrix_instructions()
         run_backward(arguments)
-        return emulator.counter("wgmmas") - before
+        return emulator.matrix_instructions() - before
 
     short, long = (matrix_products(Case(sq=n, skv=n, window=(127, 0))) for n in (512, 2048))
     assert 3.5 * short < long < 5 * short

@@ -1,6 +1,5 @@
 """`treadle doctor` and `treadle cache`."""
 
-import os
 import re
 import sys
 from pathlib import Path
@@ -86,7 +85,7 @@ def test_cache_lists_and_clears_only_kernels(tmp_path: Path) -> None:
     process.output("-c", COMPILE_A_KERNEL, **cache)
 
     kernel, total = process.output(*COMMAND, "cache", "list", **cache).splitlines()
-    assert "sm_90a" in kernel.split()
+    assert ("sm_90a" if device.ENGINE == "sm90" else f"sm_{device.CAPABILITY}") in kernel.split()
     assert Path(kernel.split()[-1]).is_file()
     assert total.startswith("1 kernel ")
 
@@ -105,10 +104,8 @@ q, k = numpy.ones((1, 70, 2, 24), "float16"), numpy.ones((1, 150, 2, 24), "float
 out, lse = treadle.attention(q, k, k, softcap=9, return_lse=True)
 assert treadle.last_engine() != "cpu" and not out.any()
 """
-    gpu = ("--gpu", "sm_" + os.environ.get("TREADLE_EMULATOR_CAPABILITY", "90"), "--sms", "4")
-    if device.NAME == "cuda":
-        found = torch.cuda.get_device_properties()
-        gpu = ("--gpu", f"sm_{found.major}{found.minor}", "--sms", str(found.multi_processor_count))
+    sms = torch.cuda.get_device_properties().multi_processor_count if device.NAME == "cuda" else 4
+    gpu = ("--gpu", f"sm_{device.CAPABILITY}", "--sms", str(device.GREEN_SMS or sms))
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
     command = (*COMMAND, "cache", "warm", *gpu, sys.executable, "-c", program)
     printed = process.output(*command, TREADLE_CUDA_DRIVER=str(tmp_path / "absent.so"))

@@ -153,7 +153,7 @@ def test_many_sequences(batch: int, page_size: int | None, size: int) -> None:
         [
             {"teams": 3, "decode_block": 16, "decode_stages": 3, "least_keys": 1, "lanes": 1},
             {"team_warps": 4, "teams": 1, "decode_block": 128, "overhead_keys": 0},
-            {"teams": 1, "blocks_per_sm": 8, "overhead_keys": 1000},
+            {"teams": 1, "blocks_per_sm": 8, "decode_block": 16, "overhead_keys": 1000},
         ],
         emulator=[{"teams": 3, "decode_block": 16, "decode_stages": 3, "least_keys": 1}],
     ),

@@ -1,8 +1,8 @@
 """Reuse of plans and kernels, threads, streams and CUDA graphs."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +14,7 @@ from harness.case import Case
 from harness.check import assert_matches, attention, check, kernels_fetched, poisoned_results, run
 from harness.memory import placed
 from harness.reference import Arguments
+from harness.threads import on_new_threads
 
 REPEATS = {"cuda": 200, "cpu": 10, "emulator": 2}[device.NAME]
 VARIANTS = {
@@ -96,17 +97,16 @@ def test_threads_share_a_plan_on_their_own_streams() -> None:
         if device.NAME == "cpu":
             return [run(arguments)[0] for _ in range(5)]
         stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.default_stream())
         with torch.cuda.stream(stream):
             outs = [treadle.attention(**arguments) for _ in range(20)]
         stream.synchronize()
         assert treadle.last_engine() == device.ENGINE
         return outs
 
-    with ThreadPoolExecutor(len(calls)) as pool:
-        for arguments, outs in zip(calls, list(pool.map(work, calls)), strict=True):
-            assert_matches(arguments, outs[0])
-            assert all(torch.equal(out, outs[0]) for out in outs)
+    results = on_new_threads([partial(work, arguments) for arguments in calls])
+    for arguments, outs in zip(calls, results, strict=True):
+        assert_matches(arguments, outs[0])
+        assert all(torch.equal(out, outs[0]) for out in outs)
 
 
 @pytest.mark.devices("cuda")
@@ -176,10 +176,8 @@ def test_first_use_of_a_kernel_during_capture(
 @pytest.mark.devices("cuda")
 def test_warm_up_on_one_thread_and_capture_on_another() -> None:
     arguments = Case(sq=71, skv=151).arguments()
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(run, arguments).result()
-    with ThreadPoolExecutor(1) as pool:
-        graph, out, lse = pool.submit(capture, arguments).result()
+    on_new_threads([partial(run, arguments)])
+    graph, out, lse = on_new_threads([partial(capture, arguments)])[0]
     for _ in range(2):
         out.fill_(torch.nan)
         graph.replay()

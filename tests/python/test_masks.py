@@ -68,12 +68,11 @@ def test_the_diagonal_follows_the_length_and_not_the_capacity() -> None:
 
 
 @pytest.mark.devices("emulator")
-@pytest.mark.hopper
 def test_hidden_tiles_are_not_visited() -> None:
     def matrix_products(case: Case) -> int:
-        before = emulator.counter("wgmmas")
+        before = emulator.matrix_instructions()
         run(case.arguments())
-        return emulator.counter("wgmmas") - before
+        return emulator.matrix_instructions() - before
 
     full = matrix_products(Case(heads=1, sq=2048, skv=2048))
     assert 0 < matrix_products(Case(heads=1, sq=2048, skv=2048, causal=True)) < 0.65 * full

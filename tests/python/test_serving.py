@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from harness.case import Case, serving
 from harness.check import assert_matches, kernels_fetched, run
 from harness.memory import POISON, placed
 from harness.reference import Arguments
+from harness.threads import on_new_threads
 from treadle import flash_attn, flash_attn2
 
 DECODE = Case(heads=8, k_heads=2, sq=1, skv=4000, kv_lengths=(1, 1), page_size=16, causal=True)
@@ -100,8 +100,7 @@ def test_a_captured_step_advances_its_own_lengths(
     new = placed(torch.randn(2, 2, 1, 2, 88).half())
     step, eager = (step_of(x, x["kv_lengths"].sub_(25), new) for x in (ours, theirs))
     if warm_up != "none":
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(eager).result()
+        on_new_threads([eager])
         theirs["kv_lengths"].sub_(1)
     before = kernels_fetched()
     graph, out = capture(step)

@@ -56,6 +56,7 @@ def test_lengths_at_block_edges(indexer_topk: int) -> None:
     check(replace(BASE, slots=300, keys=2000, lengths=lengths, sinks=True), indexer_topk)
 
 
+@pytest.mark.hopper
 def test_claimed_tiles_give_the_bits_of_dealt_ones() -> None:
     lengths = [index * 37 % 270 for index in range(sample([700], emulator=[20])[0])]
     case, outputs = replace(BASE, slots=270, lengths=lengths), []

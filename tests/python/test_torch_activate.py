@@ -108,8 +108,10 @@ def test_deactivating_restores_everything() -> None:
 
 
 @pytest.mark.devices("cpu")
-@pytest.mark.parametrize(("capability", "is_served"), [((9, 0), True), ((8, 0), False)])
-def test_cuda_calls_reach_treadle_on_hopper_only(
+@pytest.mark.parametrize(
+    ("capability", "is_served"), [((7, 5), False), ((8, 0), True), ((9, 0), True), ((12, 1), True)]
+)
+def test_cuda_calls_reach_treadle_from_ampere_on(
     monkeypatch: pytest.MonkeyPatch, capability: tuple[int, int], is_served: bool
 ) -> None:
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)

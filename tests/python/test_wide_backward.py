@@ -33,8 +33,9 @@ BASE = Case(heads=1, **SIZES)
 
 
 def in_rounds_of(blocks: int, **others: int) -> contextlib.AbstractContextManager[None]:
-    """Small rounds cut short sequences as the default ones cut long sequences."""
-    return _tuning.knobs(round_blocks=blocks, **others)
+    """Small rounds cut short sequences as the default ones cut long ones. `sm80` has none."""
+    rounds = {"round_blocks": blocks} if device.ENGINE == "sm90" else {}
+    return _tuning.knobs(**rounds, **others)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,7 @@ def test_grouped_heads_with_sinks(k_heads: int, v_heads: int) -> None:
 
 
 @on_gpu_kernels
+@pytest.mark.hopper
 @pytest.mark.parametrize("unit_heads", sample([1, 2, 4], emulator=[2]))
 @pytest.mark.parametrize("blocks", sample([1, 3, 7], emulator=[3]))
 def test_sums_are_carried_from_round_to_round(blocks: int, unit_heads: int) -> None:
@@ -258,9 +260,9 @@ def test_many_tiles(blocks: int) -> None:
 def test_hidden_tiles_are_not_visited() -> None:
     def matrix_products(**options: object) -> int:
         arguments = backward_arguments(replace(BASE, sq=768, skv=768, **options))
-        before = emulator.counter("wgmmas")
+        before = emulator.matrix_instructions()
         run_backward(arguments)
-        return emulator.counter("wgmmas") - before
+        return emulator.matrix_instructions() - before
 
     full = matrix_products()
     assert 0 < matrix_products(window=(127, 0)) < 0.4 * full

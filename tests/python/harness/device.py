@@ -14,15 +14,19 @@ if NAME not in ("cpu", "emulator", "cuda"):
     raise ValueError(f"TREADLE_TEST_DEVICE is {NAME!r}; use cpu, emulator or cuda")
 
 
+def _capability() -> int:
+    if NAME == "cuda":
+        major, minor = torch.cuda.get_device_capability()
+        return 10 * major + minor
+    return int(os.environ.get("TREADLE_EMULATOR_CAPABILITY") or 90)
+
+
 def _is_hopper() -> bool:
     """Tells whether the `sm90` engines accept the device, as it is presented to Treadle."""
-    if int(os.environ.get("TREADLE_TEST_SHARED_KIB") or 227) < 227:
-        return False
-    if NAME == "cuda":
-        return torch.cuda.get_device_capability() == (9, 0)
-    return int(os.environ.get("TREADLE_EMULATOR_CAPABILITY") or 90) == 90
+    return CAPABILITY == 90 and int(os.environ.get("TREADLE_TEST_SHARED_KIB") or 227) >= 227
 
 
+CAPABILITY = _capability()
 GREEN_SMS = 0 if NAME == "cpu" else int(os.environ.get("TREADLE_TEST_GREEN_SMS") or 0)
 ENGINE = "cpu" if NAME == "cpu" else "sm90" if _is_hopper() else "sm80"
 DECODE_ENGINE = "sm90_decode" if ENGINE == "sm90" else ENGINE

@@ -35,6 +35,11 @@ def counter(name: str) -> int:
     return int(read(name.encode()))
 
 
+def matrix_instructions() -> int:
+    """Counts those of both engines, so it compares only calls of one."""
+    return counter("wgmmas") + counter("mmas")
+
+
 def set_seed(seed: int) -> None:
     """Chooses the order in which the next launches interleave their blocks and warps."""
     library().treadle_emulator_set_seed(ctypes.c_uint64(seed))

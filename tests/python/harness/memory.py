@@ -1,5 +1,6 @@
 """Tensors surrounded by poison, which shows both stray reads and stray writes."""
 
+import os
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,8 @@ from harness import device
 
 # NaN in every float type, and not the NaN that arithmetic produces.
 POISON = 0xFF
-GUARD_BYTES = 4096
+# A sanitizer sees only what leaves the allocation, so it needs none.
+GUARD_BYTES = int(os.environ.get("TREADLE_TEST_GUARD_BYTES") or 4096)
 
 
 def poisoned(
