@@ -38,7 +38,9 @@ __forceinline__ void for_each_step(const BackwardParameters& parameters,
 #pragma unroll 1
       for (int column = cursor.start(Shared::cell_ring()); column >= 0;
            column = cursor.next(Shared::cell_ring(), column)) {
-        if (kClaims && cursor.nears_end(column, Shared::streamed_heads(parameters))) {
+        // The scheduler reads the next tile's map too, so it starts sooner.
+        if (kClaims &&
+            cursor.nears_end(column, kClaimLead + 2, Shared::streamed_heads(parameters))) {
           tile::mbarrier_arrive(Shared::claim_barrier());
         }
         fill_block(column);

@@ -27,11 +27,11 @@ class BackwardScheduler {
         if (tile::elect_one()) describe_planned(parameters, next, work);
         tile::sync_warp();
         CellWalk<kConfig.block, kConfig.consumers, PlannedWork> walk({parameters, work});
-        walk.announce(Shared::work_ring().full(work_at), work.column_end);
-        walk.send(Shared::cell_ring(), cells_at, walk.kEarlyWords);
+        walk.start(Shared::work_ring().full(work_at), work.column_end, Shared::cell_ring(),
+                   cells_at);
         if (next.finished) return;
         load_held(parameters, held_part_of(work), held_at);
-        walk.send(Shared::cell_ring(), cells_at);
+        walk.finish(Shared::cell_ring(), cells_at);
       } else if (tile::elect_one()) {
         describe(parameters, next, work);
         tile::mbarrier_arrive(Shared::work_ring().full(work_at));

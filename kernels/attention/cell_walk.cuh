@@ -1,12 +1,12 @@
 // Under a mask plan, a tile visits the blocks that its map names, from the last to the first.
 //
-// The scheduler's warp reads the map, and passes each word that is not empty through a ring. The
+// One producer warp reads the map, and passes each word that is not empty through a ring. The
 // loaders and the consumers take a word's bits in turn, so a step costs them no access to memory.
 #pragma once
 
 #include "attention/mask_plan.h"
-#include "attention/tile_source.cuh"
 #include "tile/pipeline.cuh"
+#include "tile/tile.cuh"
 
 namespace treadle::attention {
 
@@ -22,6 +22,13 @@ struct TileWord {
   i32 later;
   u32 any[kConsumers], unmasked[kConsumers];
 };
+
+/// The first column of the last block in `visits`.
+template <int kBlock>
+__forceinline__ int top_column(u32 visits, int first_column) {
+  return first_column + (31 - tile::count_leading_zeros(visits)) * kCell +
+         tile::greater(kCell - kBlock, 0);
+}
 
 template <int kConsumers>
 struct CellRing : tile::Ring<kCellStages> {
@@ -41,7 +48,7 @@ struct ConsumerRows {
   ColumnRange unmasked;
 };
 
-/// The scheduler's side, for one tile. A whole warp calls each function. A `Tile` gives:
+/// The producer's side, for one tile. A whole warp calls each function. A `Tile` gives:
 ///
 ///   cells(), detail()   those of its sequence and head
 ///   columns()           the band, outside which it sees nothing
@@ -55,43 +62,56 @@ class CellWalk {
   static_assert(2 * kCell % kBlock == 0);
 
  public:
-  /// The words that can be sent before the tile's own rows are loaded, without waiting for those.
-  static constexpr int kEarlyWords = kCellStages / 2;
-
+  // The shuffles show the compiler that the warp stays together, so it can use uniform registers.
   __forceinline__ explicit CellWalk(const Tile& own)
-      : tile_(own), top_(tile::shuffle(tile::greater(own.columns().end - 1, 0) / kWordColumns, 0)) {
-    // The shuffles show the compiler that the warp stays together, so it can use uniform registers.
-    const int bottom = tile::shuffle(own.columns().begin / kWordColumns, 0);
-#pragma unroll 1
-    for (int word = top_; word >= bottom; word -= 32) {
-      left_ += static_cast<int>(
-          tile::warp_sum(tile::count_set_bits(read(word - tile::lane_index()).visits)));
-    }
-  }
+      : tile_(own),
+        top_(tile::shuffle(tile::greater(own.columns().end - 1, 0) / kWordColumns, 0)) {}
 
-  /// Arrives on the barrier that publishes the tile. An empty one visits a block all the same, so
-  /// its columns are cut off first, and that block is loaded as zeros.
-  __forceinline__ void announce(u32 barrier, i32& column_end) const {
+  /// Arrives on the barrier that publishes the tile, and sends its first words: few enough not to
+  /// wait for the tile's own rows. An empty tile visits a block all the same, so its columns are
+  /// cut off first, and that block is loaded as zeros.
+  __forceinline__ void start(u32 barrier, i32& column_end, Ring ring, typename Ring::Position& at) {
+    Word word = count_visits();
     tile::sync_warp();
     if (tile::lane_index() == 0) {
       if (left_ == 0) column_end = 0;
       tile::mbarrier_arrive(barrier);
     }
-    tile::sync_warp();
+    if (left_ == 0) word = {.visits = 1};
+    send(word, ring, at, kCellStages / 2);
   }
 
-  /// Sends up to `most` more words.
-  __forceinline__ void send(Ring ring, typename Ring::Position& at, int most = kUnbounded) {
+  __forceinline__ void finish(Ring ring, typename Ring::Position& at) {
 #pragma unroll 1
-    while (most > 0 && top_ >= 0) {
-      Word word = read(top_ - tile::lane_index());
-      if (left_ == 0) word = {.visits = 1};
-      const u32 lanes = tile::ballot(word.visits != 0);
-      if (lanes == 0) {
-        top_ -= 32;
-        continue;
-      }
+    while (left_ > 0 && top_ >= 0) send(read(top_ - tile::lane_index()), ring, at, 32);
+  }
+
+ private:
+  /// Returns the first 32 words that hold a visit, one to a lane. Most rows have no others.
+  __forceinline__ Word count_visits() {
+    const int bottom = tile::shuffle(tile_.columns().begin / kWordColumns, 0);
+    const int last = top_;
+#pragma unroll 1
+    for (int index = last - tile::greater(last - bottom, 0) / 32 * 32;; index += 32) {
+      const Word word = read(index - tile::lane_index());
+      const int count = static_cast<int>(tile::warp_sum(tile::count_set_bits(word.visits)));
+      left_ += count;
+      if (count > 0) top_ = index;
+      if (index == last) return top_ == last ? word : read(top_ - tile::lane_index());
+    }
+  }
+
+  /// Sends up to `most` of the lanes' words, which count down from `top_`.
+  __forceinline__ void send(Word word, Ring ring, typename Ring::Position& at, int most) {
+    const int top = top_;
+    top_ -= 32;
+#pragma unroll 1
+    for (u32 lanes = tile::ballot(word.visits != 0); lanes != 0; lanes &= lanes - 1) {
       const int owner = tile::count_set_bits((lanes - 1) & ~lanes);
+      if (most-- == 0) {
+        top_ = top - owner;
+        return;
+      }
       left_ = tile::greater(left_ - tile::count_set_bits(tile::shuffle(word.visits, owner)), 0);
       word.later = left_;
       ring.sleep_until_empty(at);
@@ -103,12 +123,10 @@ class CellWalk {
       }
       tile::sync_warp();
       at.advance();
-      top_ = left_ > 0 ? top_ - owner - 1 : -1;
-      --most;
+      if (left_ == 0) return;
     }
   }
 
- private:
   [[nodiscard]] __forceinline__ Word read(int index) const {
     Word word = {.first_column = index * kWordColumns};
     const u32 in_band = CellWord::of(tile_.columns(), index).any;
@@ -142,18 +160,23 @@ class CellCursor {
   /// Returns a tile's first column.
   __forceinline__ int start(Ring ring, int consumer = 0) {
     ring.wait_full(at());
+    take_word(ring, consumer);
+    return top_column<kBlock>(visits_, uniform(ring.word(at()).first_column));
+  }
+
+  /// In place of `start`, where the word is known to have come.
+  __forceinline__ void take_word(Ring ring, int consumer) {
     const auto& word = ring.word(at());
     visits_ = uniform(word.visits);
     later_ = uniform(word.later);
     unmasked_ = uniform(word.unmasked[consumer]);
-    return top_column(uniform(word.first_column));
   }
 
   /// Returns the column that follows `column`.
   __forceinline__ int next(Ring ring, int column, int consumer = 0) {
     if (!ends_cell(column)) return column - kBlock;
     visits_ ^= bit_of(column);
-    if (visits_ != 0) return top_column(column & -kWordColumns);
+    if (visits_ != 0) return top_column<kBlock>(visits_, column & -kWordColumns);
     if constexpr (kWholeWarp) tile::sync_warp();
     if (!kWholeWarp || tile::lane_index() == 0) tile::mbarrier_arrive(ring.empty(at()));
     ++words_;
@@ -178,10 +201,10 @@ class CellCursor {
     return later_ == 0 && visits_ == bit_of(column) && ends_cell(column);
   }
 
-  /// True once in each tile: when it is time to claim the next. Each block takes `steps` steps.
-  __forceinline__ bool nears_end(int column, int steps = 1) {
+  /// True once in each tile: when only `lead` steps are left to load. Each block takes `steps`.
+  __forceinline__ bool nears_end(int column, int lead, int steps = 1) {
     const int blocks_after = later_ + tile::count_set_bits(visits_) - 1;
-    const bool now = !claimed_ && i64{blocks_after} * steps <= kLead;
+    const bool now = !claimed_ && i64{blocks_after} * steps <= lead;
     claimed_ = (claimed_ || now) && !is_last(column);
     return now;
   }
@@ -195,9 +218,6 @@ class CellCursor {
   }
 
  private:
-  /// The next tile's map is one more trip to memory.
-  static constexpr int kLead = kClaimLead + 2;
-
   /// The shuffle shows the compiler that branches on the value do not diverge.
   template <class T>
   static __forceinline__ T uniform(T value) {
@@ -212,10 +232,6 @@ class CellCursor {
   }
   [[nodiscard]] __forceinline__ typename Ring::Position at() const {
     return {static_cast<int>(words_ % kCellStages), words_ / kCellStages % 2};
-  }
-  [[nodiscard]] __forceinline__ int top_column(int first_column) const {
-    return first_column + (31 - tile::count_leading_zeros(visits_)) * kCell +
-           tile::greater(kCell - kBlock, 0);
   }
 
   /// Those that it has finished with.

@@ -41,6 +41,8 @@ struct ForwardConfig {
   /// A plan needs `device_lengths`, since its tiles differ in cost, and a `key_block` that divides
   /// 128.
   MaskForm mask = MaskForm::kNone;
+  /// A query may have more than one interval. The code for those slows even the plans without.
+  bool more_intervals = false;
 
   [[nodiscard]] constexpr bool planned() const { return mask != MaskForm::kNone; }
   [[nodiscard]] constexpr int blocks_per_sm() const { return consumers == 1 ? 2 : 1; }
@@ -67,7 +69,7 @@ inline constexpr int kWorkBytes = 128;
 /// Offsets in bytes.
 struct ForwardSharedLayout {
   int q, k, v, output, work, q_rings, k_ring, v_ring, work_ring, claim_barrier, ready_ring,
-      cell_ring, ranges_read, first_ranges, bytes;
+      cell_ring, plan_barriers, first_ranges, bytes;
 };
 
 constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
@@ -86,8 +88,8 @@ constexpr ForwardSharedLayout shared_layout(const ForwardConfig& config) {
   at.claim_barrier = take(8);
   at.ready_ring = take(config.all_float8() ? config.kv_stages * 16 : 0);
   at.cell_ring = take(cell_ring_bytes(config.mask, config.consumers));
+  at.plan_barriers = take(config.planned() ? kWorkStages * 16 : 0);
   const bool intervals = config.mask == MaskForm::kIntervals;
-  at.ranges_read = take(intervals ? kWorkStages * 8 : 0);
   at.first_ranges = take(intervals ? kWorkStages * 64 * config.consumers * 8 : 0);
   return at;
 }

@@ -112,8 +112,8 @@ class Consumer {
           const ColumnRange keys = Shared::first_range(work_at_.stage, token);
           mask.set_row(half, keys.begin - key_, keys.end - key_);
         }
-        if (masked && parameters_.mask.detail.intervals() > 1) {
-          mask.find(planned_block(), thread_rows(), 1);
+        if constexpr (kConfig.more_intervals) {
+          if (masked) mask.find(planned_block(), thread_rows(), 1);
         }
       } else if (masked) {
         mask.find(planned_block(), thread_rows());
@@ -126,20 +126,18 @@ class Consumer {
   }
 
   __forceinline__ void start_tile() {
-    Shared::work_ring().wait_full(work_at_);
+    tile::mbarrier_wait(
+        kPlanned ? Shared::plan_read(work_at_.stage) : Shared::work_ring().full(work_at_),
+        work_at_.parity);
     // The shuffles show the compiler that branches on these do not diverge.
     finished_ = tile::shuffle(work().finished, 0) != 0;
     last_width_ = tile::shuffle(share().last_width, 0);
     unmasked_ = {tile::shuffle(share().unmasked.begin, 0), tile::shuffle(share().unmasked.end, 0)};
+    key_ = tile::shuffle(work().last_key, 0);
     if constexpr (kPlanned) {
-      key_ = cursor_.start(Shared::cell_ring(), consumer_);
-      last_width_ = (tile::shuffle(seen_cells(), 0) & 2) == 0 ? kCell : 2 * kCell;
+      cursor_.take_word(Shared::cell_ring(), consumer_);
     } else {
-      key_ = tile::shuffle(work().last_key, 0);
       key_begin_ = finished_ ? -1 : tile::shuffle(work().key_begin, 0);
-    }
-    if constexpr (kIntervals) {
-      tile::mbarrier_wait(Shared::ranges_read(work_at_.stage), work_at_.parity);
     }
     if (finished_) return;
 
@@ -189,7 +187,8 @@ class Consumer {
   __forceinline__ void edge_step(bool first, bool masked) {
     // A plan's detail comes from global memory, which P V should not wait for. Three consumers
     // have the registers to read it only ahead of the scores.
-    constexpr bool kMasksEarly = kPlanned && kConfig.consumers == 3;
+    constexpr bool kReadsDetail = kPlanned && (!kIntervals || kConfig.more_intervals);
+    constexpr bool kMasksEarly = kReadsDetail && kConfig.consumers == 3;
     decltype(find_mask<kWidth>(masked)) mask;
     if constexpr (kMasksEarly) mask = find_mask<kWidth>(masked);
     Scores scores;
@@ -200,9 +199,9 @@ class Consumer {
       writer.finish(softmax_);
       softmax_ = {};
     }
-    if constexpr (!kPlanned) mask = find_mask<kWidth>(masked);
+    if constexpr (!kReadsDetail) mask = find_mask<kWidth>(masked);
     issue_values();
-    if constexpr (kPlanned && !kMasksEarly) mask = find_mask<kWidth>(masked);
+    if constexpr (kReadsDetail && !kMasksEarly) mask = find_mask<kWidth>(masked);
     tile::wgmma_wait<1>();
     start_softmax<kWidth>(scores, [&] {
       if (masked) mask.apply(scores, hidden_score<kConfig.score>());

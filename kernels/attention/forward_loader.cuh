@@ -31,7 +31,8 @@ class Stream {
       const Work& work = Shared::work(work_at.stage);
       if (work.finished) break;
       const int key_begin = work.key_begin;
-      const int last_key = work.last_key;
+      // A plan's reader may still be writing it.
+      const int last_key = kConfig.planned() ? 0 : work.last_key;
       const int claim_key = tile::lesser(last_key, key_begin + kClaimLead * kBlock);
       move_to(work);
       arrive(Shared::work_ring().empty(work_at));
@@ -99,7 +100,7 @@ class Stream {
 #pragma unroll 1
     for (int key = cursor_.start(Shared::cell_ring()); key >= 0;
          key = cursor_.next(Shared::cell_ring(), key), at_.advance()) {
-      if (!kValues && cursor_.nears_end(key)) arrive(Shared::claim_barrier());
+      if (!kValues && cursor_.nears_end(key, kClaimLead)) arrive(Shared::claim_barrier());
       load(stages[at_.stage], key);
     }
   }

@@ -49,49 +49,13 @@ __forceinline__ void describe_work(const ForwardParameters& parameters,
   }
 }
 
-/// The `Tile` of a CellWalk.
-struct PlannedWork {
-  const PlannedMask& mask;
-  const Work& work;
-  i32 first_query;
-
-  [[nodiscard]] __forceinline__ int head() const {
-    return mask.query_heads.divide(work.first_head);
-  }
-  [[nodiscard]] __forceinline__ CellRows cells() const {
-    return mask.cells.of(work.batch, head(), first_query);
-  }
-  [[nodiscard]] __forceinline__ DetailStart detail() const {
-    return mask.detail.start(work.batch, head(), first_query);
-  }
-  [[nodiscard]] __forceinline__ ColumnRange columns() const {
-    return {work.key_begin, work.key_end};
-  }
-  [[nodiscard]] __forceinline__ ConsumerRows rows(int consumer) const {
-    const Share& share = work.shares[consumer];
-    return {share.unmasked.end < 0 ? -1 : share.first_token, share.unmasked};
-  }
-};
-
-/// Nothing without a plan.
-template <ForwardConfig kConfig>
-__forceinline__ auto walk_of(const PlannedMask& mask, const Work& work) {
-  if constexpr (kConfig.planned()) {
-    return CellWalk<kConfig.key_block, kConfig.consumers, PlannedWork>(
-        {mask, work, packed_start(mask.q_offsets, work.batch)});
-  } else {
-    return false;
-  }
-}
-
 template <ForwardConfig kConfig>
 __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
   using Shared = ForwardShared<kConfig>;
-  if constexpr (kConfig.device_lengths) tile::wait_for_previous_grid();
-  TileSource<kConfig.device_lengths> tiles;
+  if constexpr (kConfig.device_lengths && !kConfig.planned()) tile::wait_for_previous_grid();
+  TileSource<kConfig.device_lengths, kConfig.planned()> tiles;
   typename Shared::WorkRing::Position work_at;
   typename Shared::QRing::Position q_at;
-  [[maybe_unused]] tile::RingPosition<kCellStages> cells_at;
   for (;; work_at.advance(), q_at.advance()) {
     Shared::work_ring().sleep_until_empty(work_at);
     const NextTile<Sequence> next =
@@ -99,10 +63,11 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
     Work& work = Shared::work(work_at.stage);
     if (tile::elect_one()) {
       describe_work<kConfig>(parameters, next, work);
-      if constexpr (!kConfig.planned()) tile::mbarrier_arrive(Shared::work_ring().full(work_at));
+      tile::mbarrier_arrive(kConfig.planned() ? Shared::described(work_at.stage)
+                                              : Shared::work_ring().full(work_at));
     }
     tile::sync_warp();
-    if (!kConfig.planned() && next.finished) return;
+    if (next.finished) return;
 
     const i64 q_start =
         kConfig.columns(next.sequence.q_start + work.first_head * parameters.q.head_stride);
@@ -110,21 +75,14 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
       return tile::row_box(parameters.q.window, q_start, work.shares[consumer].first_token,
                            next.sequence.q_length);
     };
-    // A single stage frees up only a step before it is needed: too late for a trip to DRAM. A
-    // plan's walk also comes first.
-    if constexpr (kConfig.planned() || (kConfig.q_stages == 1 && !kConfig.q_in_registers)) {
+    // A single stage frees up only a step before it is needed: too late for a trip to DRAM.
+    if constexpr (kConfig.q_stages == 1 && !kConfig.q_in_registers) {
       for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
-        if ((kConfig.planned() && next.finished) || !tile::elect_one()) continue;
+        if (!tile::elect_one()) continue;
         tile::for_each_panel(q_box(consumer), Shared::q(0, 0), [&](const auto& at, u32 /*to*/) {
           tile::tma_prefetch(parameters.q_map, at);
         });
       }
-    }
-    [[maybe_unused]] auto walk = walk_of<kConfig>(parameters.mask, work);
-    if constexpr (kConfig.planned()) {
-      walk.announce(Shared::work_ring().full(work_at), work.key_end);
-      walk.send(Shared::cell_ring(), cells_at, walk.kEarlyWords);
-      if (next.finished) return;
     }
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
       Shared::q_ring(consumer).sleep_until_empty(q_at);
@@ -137,7 +95,6 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
       }
       tile::sync_warp();
     }
-    if constexpr (kConfig.planned()) walk.send(Shared::cell_ring(), cells_at);
   }
 }
 

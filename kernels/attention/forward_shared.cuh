@@ -21,7 +21,7 @@ struct alignas(16) Share {
 /// One tile, as the scheduler describes it to the other warps.
 struct alignas(16) Work {
   /// Blocks of keys are visited from `last_key` down to `key_begin`. There is always one. Under a
-  /// plan they come through the ring of cells instead.
+  /// plan the others come through the ring of cells.
   i32 key_begin, last_key, key_end;
   /// Set in the work that follows the last tile. It has no rows, and lets the pipeline run out.
   i32 finished;
@@ -74,7 +74,7 @@ struct ForwardShared {
     return {{address(kAt.cell_ring)}};
   }
 
-  /// See forward_ranges.cuh. `token` counts from the tile's first.
+  /// See forward_plan_reader.cuh. `token` counts from the tile's first.
   static __forceinline__ ColumnRange& first_range(int stage, int token) {
     struct alignas(8) Slot {
       ColumnRange keys;
@@ -82,7 +82,12 @@ struct ForwardShared {
     auto* const slots = reinterpret_cast<Slot*>(tile::shared_memory() + kAt.first_ranges);
     return slots[stage * 64 * kConfig.consumers + token].keys;
   }
-  static __forceinline__ u32 ranges_read(int stage) { return address(kAt.ranges_read + 8 * stage); }
+  /// Under a plan, the reader waits for the first in place of the work ring's `full`, and the
+  /// consumers for the second.
+  static __forceinline__ u32 described(int stage) {
+    return address(kAt.plan_barriers + 16 * stage);
+  }
+  static __forceinline__ u32 plan_read(int stage) { return described(stage) + 8; }
 
   static __forceinline__ int cluster(const ForwardParameters& parameters) {
     return kConfig.multicast ? parameters.cluster : 1;
@@ -104,9 +109,12 @@ struct ForwardShared {
     k_ring().initialise(kConsumerWarps * cluster(parameters));
     v_ring().initialise(kConsumerWarps * cluster(parameters));
     work_ring().initialise(kConsumerWarps + 2 + kConfig.transposers());
-    if constexpr (kConfig.planned()) cell_ring().initialise(kConsumerWarps + 2);
-    if constexpr (kConfig.mask == MaskForm::kIntervals) {
-      for (int stage = 0; stage < kWorkStages; ++stage) tile::mbarrier_init(ranges_read(stage), 1);
+    if constexpr (kConfig.planned()) {
+      cell_ring().initialise(kConsumerWarps + 2);
+      for (int stage = 0; stage < kWorkStages; ++stage) {
+        tile::mbarrier_init(described(stage), 1);
+        tile::mbarrier_init(plan_read(stage), 1);
+      }
     }
     tile::mbarrier_init(claim_barrier(), 1);
     tile::fence_mbarrier_init();

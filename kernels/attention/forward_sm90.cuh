@@ -2,7 +2,7 @@
 //
 //   warp 0       picks tiles, publishes them in the work ring, loads Q   forward_scheduler.cuh
 //   warps 1, 2   stream K and V                                          forward_loader.cuh
-//   warp 3       reads a plan's first intervals                          forward_ranges.cuh
+//   warp 3       reads the mask plan, if there is one                    forward_plan_reader.cuh
 //   warpgroups   64 rows of the tile each                                forward_consumer.cuh
 //
 // A consumer's step issues Q K^T of one block of keys and P V of the block before, and takes the
@@ -13,7 +13,7 @@
 //   work   scheduler         both loaders; each consumer warp, once it has written O
 //   Q      scheduler's TMA   the four warps of the consumer that owns the ring
 //   K, V   its loader        each consumer warp of the cluster
-//   cells  scheduler         both loaders; each consumer warp. Only under a plan: cell_walk.cuh
+//   cells  plan's reader     both loaders; each consumer warp. Only under a plan: cell_walk.cuh
 //
 // Registers: 24, 40 or 56 + 2 x 240, 232 or 224; 32 + 3 x 160; or twice 40 + 216.
 // Shared memory: forward_config.h.
@@ -21,7 +21,7 @@
 
 #include "attention/forward_consumer.cuh"
 #include "attention/forward_loader.cuh"
-#include "attention/forward_ranges.cuh"
+#include "attention/forward_plan_reader.cuh"
 #include "attention/forward_scheduler.cuh"
 #include "attention/forward_shared.cuh"
 
@@ -61,8 +61,8 @@ __forceinline__ void forward_sm90(const ForwardParameters& parameters) {
       Stream<kConfig, false>{parameters}.run(Shared::k());
     } else if (warp == 2) {
       Stream<kConfig, true>{parameters}.run(Shared::v());
-    } else if constexpr (kConfig.mask == MaskForm::kIntervals) {
-      read_first_ranges<kConfig>(parameters);
+    } else if constexpr (kConfig.planned()) {
+      PlanReader<kConfig>::run(parameters);
     }
   } else {
     tile::grow_registers<kConsumerRegisters>();

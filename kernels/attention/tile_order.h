@@ -81,6 +81,26 @@ inline TileExtent extent_of(const Sequence& sequence) {
   return {sequence.rows(), sequence.q_length, sequence.kv_length};
 }
 
+/// Makes a sequence's sections as large as L2 allows, and nearly equal.
+inline u32 units_in_section(const TileShape& shape, i32 columns) {
+  const i32 heads = shape.units / shape.sharing_units;
+  const i32 fitting = tile::greater(shape.section_rows / tile::greater(columns, 1), 1);
+  return tile::ceil_div(heads, tile::ceil_div(heads, fitting)) * shape.sharing_units;
+}
+
+/// Tile `index` of one sequence.
+inline TilePlace place_in_sequence(const TileShape& shape, u32 tiles_per_unit, u32 section_units,
+                                   u32 index) {
+  const u32 first_unit = index / (section_units * tiles_per_unit) * section_units;
+  return place_in_section(first_unit, tile::lesser(section_units, shape.units - first_unit),
+                          index - first_unit * tiles_per_unit);
+}
+
+/// For equal lengths under a mask plan: tiles are claimed as from a table, but need none.
+struct ClaimedOrder {
+  u32 sequences, tiles_per_unit, section_units;
+};
+
 /// One line of the table that orders a batch whose lengths are on the device.
 template <class Description>
 struct TableEntry {
@@ -89,12 +109,9 @@ struct TableEntry {
   /// Tiles up to and including this sequence's.
   u32 tile_end;
 
-  /// Makes the sections as large as L2 allows, and nearly equal.
   void divide(const TileShape& shape) {
     const TileExtent extent = extent_of(sequence);
-    const i32 heads = shape.units / shape.sharing_units;
-    const i32 fitting = tile::greater(shape.section_rows / tile::greater(extent.columns, 1), 1);
-    section_units = tile::ceil_div(heads, tile::ceil_div(heads, fitting)) * shape.sharing_units;
+    section_units = units_in_section(shape, extent.columns);
     tiles_per_unit = tile::ceil_div(extent.written_rows, shape.tokens);
   }
 
@@ -104,9 +121,7 @@ struct TableEntry {
     const u32 within = index - (tile_end - tiles);
     // Only nonsense offsets, whose tiles overflow the count, can put the index outside the entry.
     if (within >= tiles) return {-1, 0};
-    const u32 first_unit = within / (section_units * tiles_per_unit) * section_units;
-    return place_in_section(first_unit, tile::lesser(section_units, shape.units - first_unit),
-                            within - first_unit * tiles_per_unit);
+    return place_in_sequence(shape, tiles_per_unit, section_units, within);
   }
 };
 
@@ -118,8 +133,8 @@ struct SequenceTable {
   i32 count;
 };
 
-/// How a kernel finds its tiles: by `fixed` and `dense`, or where lengths are on the device by
-/// `table`.
+/// How a kernel finds its tiles: by `dense` with `fixed` or `claimed`, or where lengths are on the
+/// device by `table`.
 template <class Description>
 struct TileOrder {
   Band band;
@@ -128,6 +143,7 @@ struct TileOrder {
   /// Batch entry 1, whose starts are the batch strides.
   Description dense;
   SequenceTable<Description> table;
+  ClaimedOrder claimed;
 };
 
 /// Batch entry `batch` of a dense batch, from entry 1.

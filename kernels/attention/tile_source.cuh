@@ -22,6 +22,16 @@ struct NextTile {
             static_cast<i32>(order.fixed.tiles_per_unit) - 1 - place.rank};
   }
 
+  static __forceinline__ NextTile claimed(const TileOrder<Description>& order, u32 index) {
+    const auto [sequences, tiles_per_unit, section_units] = order.claimed;
+    const u32 tiles = order.shape.units * tiles_per_unit;
+    if (index >= sequences * tiles) return {.finished = true};
+    const TilePlace place =
+        place_in_sequence(order.shape, tiles_per_unit, section_units, index % tiles);
+    return {dense_entry(order.dense, static_cast<i32>(index / tiles)), place.unit, place.rank,
+            static_cast<i32>(tiles_per_unit) - 1 - place.rank};
+  }
+
   static __forceinline__ NextTile listed(const TileOrder<Description>& order, int entry,
                                          u32 index) {
     if (entry == order.table.count) return {.finished = true};
@@ -47,7 +57,9 @@ __forceinline__ void find_entry(const SequenceTable<Description>& table, u32 ind
 /// latency of the claim and of the tile's own rows. Claiming sooner would unbalance the end.
 inline constexpr int kClaimLead = 3;
 
-template <bool kDeviceLengths>
+/// With `kMayLackTable`, an empty table stands for `TileOrder::claimed`. The first tile then starts
+/// while the grid before still clears the counter.
+template <bool kDeviceLengths, bool kMayLackTable = false>
 class TileSource {
  public:
   /// Blocks of a cluster get the same tiles. With lengths on the device there is no cluster, and
@@ -62,6 +74,8 @@ class TileSource {
                                    tile::block_count() >> (cluster - 1)));
     } else {
       u32 index = tile::block_index();
+      const bool lacks_table = kMayLackTable && order.table.count == 0;
+      if (kMayLackTable && round == (lacks_table ? 1 : 0)) tile::wait_for_previous_grid();
       if (round > 0) {
         tile::mbarrier_sleep(claim_barrier, (round - 1) % 2);
         if (tile::lane_index() == 0) {
@@ -69,6 +83,7 @@ class TileSource {
         }
         index = tile::shuffle(index, 0);
       }
+      if (lacks_table) return NextTile<Description>::claimed(order, index);
       find_entry(order.table, index, entry_);
       return NextTile<Description>::listed(order, entry_, index);
     }

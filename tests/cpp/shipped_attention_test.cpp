@@ -47,6 +47,7 @@ struct Variant {
   bool silu = false;
   /// Of a mask plan: its lists' block size, or 0 for intervals.
   std::optional<std::int64_t> mask_block = {};
+  std::int64_t interval_ends = 4;
   double scale = 1;
   /// The head size of the quick sample.
   int size = 128;
@@ -78,6 +79,7 @@ constexpr Variant kVariants[] = {
     {.name = "Float8", .rounding = DataType::kFloat8E4M3},
     {.name = "Nvfp4", .rounding = DataType::kFloat4E2M1, .rare = true},
     {.name = "Intervals", .mask_block = 0},
+    {.name = "OneInterval", .mask_block = 0, .interval_ends = 2, .is_covered = true},
     {.name = "BlocksOf64", .mask_block = 64},
     {.name = "Silu", .lengths = true, .silu = true},
     {.name = "Everything",
@@ -125,7 +127,7 @@ graph::AttentionBackwardProblem problem_of(const Variant& variant, int qk_size, 
     graph::MaskOperands& plan = forward.mask.emplace();
     plan.by_queries.dims = {1, 8, 64, 4};
     plan.block_size = *variant.mask_block;
-    if (plan.block_size == 0) plan.detail.emplace();
+    if (plan.block_size == 0) plan.detail.emplace().dims = {1, 1, 1, variant.interval_ends};
   }
   if (variant.bias_gradient) problem.bias_gradient.emplace();
   forward.weight_rounding = variant.rounding;

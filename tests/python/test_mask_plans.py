@@ -145,6 +145,15 @@ def test_lists_that_span_many_words_of_the_map() -> None:
     check_masked(case, block_mask(case, (64, 64), slots=14))
 
 
+@pytest.mark.devices("emulator", "cuda")
+def test_lists_that_leave_the_last_32_words_empty_or_crowd_them() -> None:
+    case = replace(BASE, sq=128, skv=68000, batch=1, heads=1)
+    blocks = torch.tensor([[[[0, 1, 33, 40, 63], [5, 200, 600, 900, 1062]]]], dtype=torch.int32)
+    plan = MaskPlan.from_blocks(placed(blocks), case.sq, case.skv, block_size=64)
+    visible = listed(blocks, torch.full((1, 1, 2), 5), (64, 64), case.sq, case.skv)
+    check_masked(case, Mask(plan, visible))
+
+
 def test_nonsense_in_a_plan_reaches_nothing_outside_it() -> None:
     arguments, plan = PACKED.arguments(), interval_mask(PACKED).plan
     random = torch.Generator().manual_seed(0)

@@ -79,12 +79,18 @@ ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardCo
                    .units = static_cast<int>(problem.heads() >> shift),
                    .sharing_units = sm90::sharing_heads(problem) >> shift,
                    .section_rows = sm90::section_rows(problem, l2_bytes)};
-  if (config.device_lengths) {
+  if (config.planned() ? sm90::needs_table(problem) : config.device_lengths) {
     p.order.table.count = static_cast<int>(problem.batch()) + (problem.fill_unused_rows ? 2 : 0);
   } else {
     attention::BatchLayout layout = batch_layout(problem, {});
     layout.batch = 2;
     p.order.dense = attention::describe_sequence(layout, 1);
+    if (config.planned() && p.order.shape.units > 0) {
+      p.order.claimed = {
+          static_cast<unsigned>(problem.batch()),
+          static_cast<unsigned>(tile::ceil_div(layout.q_extent, p.order.shape.tokens)),
+          attention::units_in_section(p.order.shape, layout.kv_extent)};
+    }
   }
   return p;
 }

@@ -118,6 +118,10 @@ void apply_knobs(ForwardConfig& config, Knobs& knobs) {
 
 }  // namespace
 
+bool needs_table(const graph::AttentionProblem& problem) {
+  return has_device_lengths(problem) || has_cache_options(problem) || problem.batch_invariant;
+}
+
 ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs) {
   ForwardConfig config = {};
   config.score =
@@ -127,8 +131,9 @@ ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs
   config.sinks = problem.sinks.has_value();
   config.softmax_terms = problem.row_max || problem.row_sum;
   if (problem.mask) config.mask = mask_form(*problem.mask);
-  config.device_lengths = config.planned() || has_device_lengths(problem) ||
-                          has_cache_options(problem) || problem.batch_invariant;
+  config.more_intervals =
+      config.mask == attention::MaskForm::kIntervals && problem.mask->detail->dims[3] > 2;
+  config.device_lengths = config.planned() || needs_table(problem);
   config.loader = is_float8(config.score.cache) ? Loader::kRows : choose_loader(problem);
   choose_tiles(config, problem);
   apply_knobs(config, knobs);
@@ -158,7 +163,8 @@ runtime::KernelRequest forward_kernel(const ForwardConfig& config, const ScoreFu
       .add("overlap", config.overlap)
       .add("multicast", config.multicast);
   if (config.all_float8()) return float8_kernel(config, fields);
-  if (config.planned()) fields.add("mask", text_of(config.mask));
+  if (config.planned())
+    fields.add("mask", text_of(config.mask)).add("more_intervals", config.more_intervals);
   return {sm90_source(function.added_to(
               {.entry = "attention_forward_sm90",
                .header = "attention/forward_sm90.cuh",
