@@ -77,6 +77,7 @@ if(TREADLE_BUILD_TESTS)
   add_subdirectory(benchmarks)
 endif()
 if(TREADLE_BUILD_PYTHON)
+  add_subdirectory(adapters/xla)
   add_subdirectory(python)
 endif()
 

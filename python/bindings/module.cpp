@@ -28,6 +28,7 @@
 #include "selection.h"
 #include "sparse_attention.h"
 #include "treadle/treadle.h"
+#include "xla.h"
 
 namespace treadle::python {
 namespace {
@@ -106,5 +107,6 @@ NB_MODULE(_core, module) {
   treadle::python::bind_grouped_matmul(module);
   treadle::python::bind_moe(module);
   treadle::python::bind_quantized(module);
+  treadle::python::bind_xla(module);
   treadle::python::bind_cudnn(module);
 }

@@ -90,7 +90,7 @@ _system.register_nvrtc_wheels()
 
 
 def __getattr__(name: str) -> ModuleType:
-    # It imports PyTorch, so it waits until it is used.
-    if name == "torch":
-        return importlib.import_module("treadle.torch")
+    # Each imports its framework, so it waits until it is used.
+    if name in ("jax", "torch"):
+        return importlib.import_module(f"treadle.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from typing import NamedTuple
 
 from treadle import _core
@@ -29,7 +30,7 @@ def last_engine() -> str | None:
 
 def engine_calls() -> dict[tuple[str, str], int]:
     """Return how often each (operation, engine) has run in this process, on any thread."""
-    return _core.engine_calls()
+    return dict(Counter(_core.engine_calls()) + Counter(_core.xla_engine_calls()))
 
 
 def register_nvrtc_wheels() -> None:

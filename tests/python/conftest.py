@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 import pytest
 
@@ -30,6 +31,10 @@ if device.NAME != "cuda":
     M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
     ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+
+# XLA cannot run on the emulator, and runs on a GPU only through a plugin.
+if device.NAME == "emulator" or not find_spec("jax_plugins" if device.NAME == "cuda" else "jax"):
+    collect_ignore_glob = ["test_jax*.py"]
 
 DEADLINE_SECONDS = {"cuda": 30, "cpu": 300, "emulator": 600}[device.NAME]
 if device.GREEN_SMS:

@@ -8,7 +8,7 @@ from pathlib import Path
 _SUITES = (
     "listed", "random", "features", "score-functions", "accuracy", "overhead", "cpu",
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
-    "fp8", "fp8-random", "fp8-converted",
+    "fp8", "fp8-random", "fp8-converted", "jax",
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge",
     "mask-plans", "block-sparse", "hstu", "masks-random",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
@@ -33,6 +33,7 @@ _PEERS = (
     "compiled",
     "cublas",
     "fla",
+    "xla",
 )
 
 
@@ -92,6 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Run the command. The status is 1 if a row failed, and 2 if the request cannot be served."""
     needed = ["torch", "tqdm", *(["matplotlib"] if args.chart else [])]
+    needed += ["jax"] if "jax" in args.suites and args.from_json is None else []
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         print(
             f"treadle bench needs {' and '.join(missing)}: pip install {' '.join(missing)}",
