@@ -52,6 +52,7 @@ set_source_files_properties(src/runtime/system.cpp PROPERTIES
   COMPILE_DEFINITIONS TREADLE_VERSION="${PROJECT_VERSION}")
 
 add_subdirectory(adapters/cudnn)
+add_subdirectory(adapters/onnx)
 
 # A wheel holds the extension alone.
 if(NOT SKBUILD)

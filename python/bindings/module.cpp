@@ -23,6 +23,7 @@
 #include "matmul.h"
 #include "moe.h"
 #include "norm.h"
+#include "onnx_calls.h"
 #include "quantized.h"
 #include "rowwise.h"
 #include "selection.h"
@@ -71,6 +72,7 @@ void bind_system(nb::module_& module) {
   module.def("list_cache", &list_cache, WithoutGil());
   module.def("clear_cache", &clear_cache, WithoutGil());
   module.def("engine_calls", [] { return engine_calls(); });
+  module.def("onnx_calls", &onnx::engine_calls);
   module.def("kernel_counts", [] {
     const KernelCounts counts = kernel_counts();
     return nb::make_tuple(counts.compiled, counts.loaded_from_disk);

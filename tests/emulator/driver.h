@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <exception>
+#include <functional>
 #include <string>
 
 #include "fault.h"
@@ -41,6 +42,11 @@ int current_device();
 
 /// Reports unless `stream` is a default stream, or a live one of the current device.
 void check_stream(const void* stream);
+
+bool is_captured(const void* stream);
+
+/// Does `work` now, or if the stream is being captured, at each launch of that graph.
+void enqueue(const void* stream, std::function<void()> work);
 
 /// Those of the stream's context.
 int sm_count(const void* stream);

@@ -303,7 +303,10 @@ Result cuThreadExchangeStreamCaptureMode(int* mode) {
 
 Result cuStreamSynchronize(void* stream) {
   ++counters.synchronizations;
-  return guarded(Result::kInvalidHandle, [&] { stream_device(stream); });
+  return guarded(Result::kInvalidHandle, [&] {
+    stream_device(stream);
+    if (is_captured(stream)) fail(stream, " is being captured, so it cannot be waited for");
+  });
 }
 }
 

@@ -165,12 +165,17 @@ Result cuLaunchKernelEx(const LaunchConfig* config, const Function* function, vo
   const Result result =
       guarded(Result::kInvalidValue, [&] { launch = describe_launch(*config, *function); });
   if (result != Result::kSuccess) return result;
-  ++counters.launches;
   counters.last_blocks = launch.blocks;
   counters.last_sms = launch.sm_count;
   counters.last_device = launch.device;
   counters.last_stream = static_cast<std::int64_t>(address_of(config->stream));
-  return guarded(Result::kLaunchFailed, [&] { run(launch, *function, parameters[0]); });
+  const std::string parameter(static_cast<char*>(parameters[0]), function->entry.parameter_bytes);
+  return guarded(Result::kLaunchFailed, [&] {
+    enqueue(config->stream, [launch, function, parameter] {
+      ++counters.launches;
+      run(launch, *function, parameter.data());
+    });
+  });
 }
 }
 

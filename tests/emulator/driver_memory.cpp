@@ -76,6 +76,13 @@ Result cuMemcpyDtoH_v2(void* target, u64 source, std::size_t bytes) {
                  [&] { std::memcpy(target, device_bytes(source, bytes), bytes); });
 }
 
+Result cuMemcpyAsync(void* target, const void* source, std::size_t bytes, void* stream) {
+  return guarded(Result::kInvalidValue, [&] {
+    check_stream(stream);
+    enqueue(stream, [=] { std::memmove(target, source, bytes); });
+  });
+}
+
 Result cuTensorMapEncodeTiled(void* map, int type, u32 rank, const void* base, const u64* extents,
                               const u64* strides, const u32* box, const u32* element_strides,
                               int interleave, int swizzle, int l2_promotion, int fill) {

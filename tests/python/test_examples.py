@@ -46,6 +46,14 @@ def test_the_server_matches_its_reference() -> None:
     assert f"from a CUDA graph: {0 if device.NAME == 'cpu' else 39}\n" in printed
 
 
+def test_a_cache_in_onnx_runtime_matches_its_reference() -> None:
+    variables = {"CUDA_VISIBLE_DEVICES": ""} if device.NAME == "cpu" else {}
+    printed = process.output(str(ROOT / "examples" / "python" / "onnx_decode.py"), **variables)
+    replays = 0 if device.NAME == "cpu" else 7
+    assert "Treadle runs: attend write_k write_v\n" in printed
+    assert f"Attention on {device.DECODE_ENGINE}: 8 steps, {replays} of them replayed" in printed
+
+
 @pytest.mark.devices("cpu")
 def test_a_pretrained_model_fine_tunes_as_with_eager_attention() -> None:
     """The example downloads the model, and fails unless its logits and losses match."""

@@ -59,22 +59,11 @@ def _eviction_buffer() -> torch.Tensor:
     return torch.zeros(EVICTION_BYTES // 4, dtype=torch.float32, device="cuda")
 
 
-class GraphTimer:
-    """Times replays of a call, captured in a CUDA graph, on a cold L2 cache."""
+class ReplayTimer:
+    """Times replays of a CUDA graph on the current stream, on a cold L2 cache."""
 
-    def __init__(self, call: Call) -> None:
-        # The graph uses the call's tensors by address, so they must stay alive.
-        self._call = call
-        self._graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):
-            call()
-            torch.cuda.synchronize()
-            self._graph.capture_begin()
-            try:
-                self.output = call()
-            finally:
-                self._graph.capture_end()
+    def __init__(self, replay: Call, output: Any) -> None:
+        self._launch, self.output = replay, output
         # The first replay uploads the graph.
         self._replay(1)
         self._cycle_seconds = min(cycle for cycle, _ in self._replay(2)) * 1e-6
@@ -93,13 +82,32 @@ class GraphTimer:
             # busy while the host queues the replay, so that launch latency is not timed.
             buffer.sum()
             start.record(stream)
-            self._graph.replay()
+            self._launch()
             end.record(stream)
         torch.cuda.synchronize()
         return [
             (previous.elapsed_time(end) * 1e3, start.elapsed_time(end) * 1e3)
             for previous, start, end in zip(ends, starts, ends[1:], strict=False)
         ]
+
+
+class GraphTimer(ReplayTimer):
+    """Captures a call in a CUDA graph, and times its replays."""
+
+    def __init__(self, call: Call) -> None:
+        # The graph uses the call's tensors by address, so they must stay alive.
+        self._call = call
+        self._graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream()):
+            call()
+            torch.cuda.synchronize()
+            self._graph.capture_begin()
+            try:
+                output = call()
+            finally:
+                self._graph.capture_end()
+        super().__init__(self._graph.replay, output)
 
 
 def make_timer(call: Call, device: str) -> Timer:
