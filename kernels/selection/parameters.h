@@ -28,8 +28,14 @@ struct ScoreConfig {
   int stages;
   int pool;
   bool is_exponential, gathers, has_k_descale;
+  /// Launches that share out the heads, where their Q would not fit. Each adds to the last's
+  /// scores.
+  int passes = 1;
 
-  [[nodiscard]] constexpr int padded_heads() const { return tile::round_up(heads, 8); }
+  /// Of a pass.
+  [[nodiscard]] constexpr int padded_heads() const {
+    return tile::round_up(tile::ceil_div(heads, passes), 8);
+  }
   [[nodiscard]] constexpr int width() const { return tokens * padded_heads(); }
   /// The panels of a stage. A row of K takes `slabs` stages.
   [[nodiscard]] constexpr int slab() const {
@@ -67,6 +73,8 @@ struct ScoreParameters {
   i32 reserved_first, reserved_last;
   /// A block takes so many steps of one run of tokens.
   i32 split_steps, splits;
+  /// Of the pass, within a group.
+  i32 first_head = 0;
 };
 
 /// Gradients of K or V that many blocks add to: rows of floats, or of 64-bit fixed point. Each 16

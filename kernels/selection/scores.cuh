@@ -76,13 +76,17 @@ class Scores {
     return &tile::shared_object<float>(stage(kStages) + Ring::kBytes) + warpgroup_ * kWidth;
   }
 
+  [[nodiscard]] __forceinline__ int first_head() const {
+    return kConfig.passes > 1 ? p_.first_head : 0;
+  }
   [[nodiscard]] __forceinline__ bool has_column(int column) const {
-    return first_token_ + column / kHeads < run_.end && column % kHeads < kConfig.heads;
+    return first_token_ + column / kHeads < run_.end &&
+           first_head() + column % kHeads < kConfig.heads;
   }
   template <class T>
   [[nodiscard]] __forceinline__ const T* of_column(const Strided& tensor, int column) const {
     return tensor.at<T>(run_.sequence.batch, first_token_ + column / kHeads,
-                        group_ * kConfig.heads + column % kHeads);
+                        group_ * kConfig.heads + first_head() + column % kHeads);
   }
 
   [[nodiscard]] __forceinline__ float factor_of(int column) const {
@@ -305,7 +309,8 @@ class Scores {
         }
         if (column < p_.reserved_first) score = minus_infinity();
         if (writes && token + 2 * pair < end_token) {
-          scores[2 * pair * p_.scores.strides[1] + column] = score;
+          float& total = scores[2 * pair * p_.scores.strides[1] + column];
+          total = first_head() > 0 ? total + score : score;
         }
       }
     }

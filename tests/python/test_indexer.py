@@ -291,7 +291,7 @@ def test_bad_arguments(change, message):
     [
         ({"heads": 8, "size": 20}, "multiple of 8"),
         ({"heads": 8, "size": 256, "dtype": FLOAT8}, "up to 128"),
-        ({"heads": 256, "size": 576}, "fit the GPU.s shared memory"),
+        ({"heads": 264, "size": 576}, "at most 256"),
         ({"heads": 8, "size": 8, "dtype": float32}, "float16 or bfloat16"),
     ],
 )

@@ -35,12 +35,19 @@ def test_sparse_attention(case: SparseCase) -> None:
     check_sparse_backward(case)
 
 
+@pytest.mark.parametrize("parts", [1, 3, 11])
+def test_parts_of_the_slots_are_merged(parts: int) -> None:
+    with _tuning.knobs(parts=parts):
+        check_sparse(SMALL.arguments(), engine="sm80")
+
+
 def test_selected_attention() -> None:
     selected.check(selected.draw(12, 2, (80, 48), 64, "packed"))
 
 
-def test_scores_in_float8() -> None:
-    indexer.check_scores(indexer.draw(20, 48, "packed", dtype=torch.float8_e4m3fn))
+def test_scores_in_float8_in_passes_over_the_heads() -> None:
+    with _tuning.knobs(passes=2):
+        indexer.check_scores(indexer.draw(20, 48, "packed", dtype=torch.float8_e4m3fn))
 
 
 @pytest.mark.devices("cuda")

@@ -52,6 +52,10 @@ ScoreConfig config_of(const Problem& problem, Knobs& knobs) {
   const auto fits = [&](int blocks) {
     return (config.shared_bytes() + 1024) * blocks <= problem.target.shared_bytes + 1024;
   };
+  if (problem.target.portable) {
+    while (config.padded_heads() > 8 && !fits(1)) ++config.passes;
+    take_knob(knobs, "passes", config.passes, 1, ceil_div(config.heads, 8));
+  }
   if (!config.gathers) {
     // A step of decoding has few queries in each sequence, and would multiply mostly zeros.
     const int64_t queries = int64_t{problem.batch} * problem.queries;
@@ -89,6 +93,7 @@ Requests requests_of(const Problem& problem, const ScoreConfig& config) {
                                  .add("is_exponential", config.is_exponential)
                                  .add("gathers", config.gathers)
                                  .add("has_k_descale", config.has_k_descale)
+                                 .add("passes", config.passes)
                                  .text();
   const int blocks = std::clamp(problem.target.shared_bytes / config.shared_bytes(), 1,
                                 std::min(resident_blocks(config), most_blocks(problem, config)));
@@ -161,7 +166,9 @@ class ScoreStep final : public Step {
         p.scores = rows_from(chunk, placed<float>(execution, scores_), pitch());
         p.lengths = rows_from(chunk, placed<int>(execution, lengths_), 1);
       }
-      launch(0, tasks(chunk) * splits_, config_.warpgroups * kWarpgroupThreads, &p, execution);
+      for (p.first_head = 0; p.first_head < config_.heads; p.first_head += config_.padded_heads()) {
+        launch(0, tasks(chunk) * splits_, config_.warpgroups * kWarpgroupThreads, &p, execution);
+      }
       if (given.has(kChosen)) choose(chunk, execution);
     }
   }
