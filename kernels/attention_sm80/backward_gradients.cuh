@@ -110,7 +110,11 @@ __forceinline__ void add_to_query_sums(const Parameters& p, const Work& work, St
   constexpr int kPanel = QuerySums::kPanelColumns;
   constexpr int kPanels = tile::ceil_div(kConfig.qk_size, kPanel);
   constexpr int kQueries = kPanels * (kConfig.block / 32) >= kConfig.warps ? 32 : 16;
-  constexpr int kPieces = kPanels * kConfig.block / kQueries;
+  // Two panels at a time read a quarter less, if they leave most warps a piece.
+  constexpr bool kFillsWarps = 4 * (kPanels / 2) * (kConfig.block / 32) >= 3 * kConfig.warps;
+  constexpr int kAtOnce = sizeof(Element) == 2 && kPanels % 2 == 0 && kFillsWarps ? 2 : 1;
+  constexpr int kAcross = kPanels / kAtOnce;
+  constexpr int kPieces = kAcross * kConfig.block / kQueries;
   const u32 lane = tile::lane_index();
   float* const first =
       p.query_sums.data +
@@ -118,11 +122,12 @@ __forceinline__ void add_to_query_sums(const Parameters& p, const Work& work, St
   const int count = work.column_end - step.column;
 
   const auto add_piece = [&](u32 piece) {
-    const int column = piece % kPanels * kPanel;
-    const int first_query = piece / kPanels * kQueries;
-    tile::Accumulator<kQueries> sums[2] = {};
+    const int column = piece % kAcross * kAtOnce * kPanel;
+    const int first_query = piece / kAcross * kQueries;
+    if (first_query >= count) return;
+    tile::Accumulator<kQueries> sums[2 * kAtOnce] = {};
     multiply<Element, kConfig.rows>(
-        Operand<Element, Side::kLeft, Over::kRows, 2>(Memory::held_qk(), column),
+        Operand<Element, Side::kLeft, Over::kRows, 2 * kAtOnce>(Memory::held_qk(), column),
         Operand<Element, Side::kRight, Over::kRows, kQueries / 16>(Memory::terms(), first_query),
         [&](int row, int group) { return sums[row].values + 8 * group; });
 
@@ -134,15 +139,19 @@ __forceinline__ void add_to_query_sums(const Parameters& p, const Work& work, St
       for (int i = 0; i < kQueries / 4; ++i) {
         const int query = i / 2 * 8 + i % 2;
         if (!is_whole && own_query + query >= count) continue;
-        tile::Floats<4> four;
 #pragma unroll
-        for (int j = 0; j < 4; ++j) four.values[j] = sums[j / 2].values[sums[0].index(j % 2, i)];
-        float* const to = own + query * kPanels * kPanel;
-        if constexpr (kConfig.since_hopper) {
-          tile::atomic_accumulate(to, four);
-        } else {
+        for (int panel = 0; panel < kAtOnce; ++panel) {
+          tile::Floats<4> four;
 #pragma unroll
-          for (int j = 0; j < 4; ++j) tile::atomic_accumulate(to + 8 * j, four.values[j]);
+          for (int j = 0; j < 4; ++j)
+            four.values[j] = sums[2 * panel + j / 2].values[sums[0].index(j % 2, i)];
+          float* const to = own + (query * kPanels + panel) * kPanel;
+          if constexpr (kConfig.since_hopper) {
+            tile::atomic_accumulate(to, four);
+          } else {
+#pragma unroll
+            for (int j = 0; j < 4; ++j) tile::atomic_accumulate(to + 8 * j, four.values[j]);
+          }
         }
       }
     };

@@ -49,7 +49,12 @@ class Terms {
       meanwhile();
 #pragma unroll 1
       for (int offset = offset_; offset < kConfig.block; offset += kAtOnce) {
-        write_piece({{step.column + offset, step.head}, work, stage, offset}, [] {});
+        const Place at = {{step.column + offset, step.head}, work, stage, offset};
+        if (is_hidden(at)) {
+          write_zeros(at);
+        } else {
+          write_piece(at, [] {});
+        }
       }
     }
   }
@@ -84,6 +89,27 @@ class Terms {
         [&](int strip, int group) { return sums[strip].values + 8 * group; }, chore);
   }
 
+  [[nodiscard]] __forceinline__ bool is_inside(const Place& at) const {
+    return at.column >= unmasked_.begin && at.column + kWidth <= unmasked_.end;
+  }
+
+  /// Whether the band shows none of the piece.
+  [[nodiscard]] __forceinline__ bool is_hidden(const Place& at) const {
+    if (is_inside(at)) return false;
+    const int tokens = kConfig.piece_rows >> Memory::pack_shift(p_);
+    const ColumnRange seen = at.work.visibility.any(p_.order.band, first_token_, tokens);
+    return at.column >= seen.end || at.column + kWidth <= seen.begin;
+  }
+
+  __forceinline__ void write_zeros(const Place& at) const {
+    const float zeros[8] = {};
+#pragma unroll
+    for (int i = 0; i < kStrips * kSquares; ++i) {
+      store(zeros, i / kSquares, at.offset, i % kSquares);
+      if constexpr (kByKeys) store(zeros, i / kSquares, kConfig.block + at.offset, i % kSquares);
+    }
+  }
+
   template <class Meanwhile>
   __forceinline__ void write_piece(const Place& at, Meanwhile meanwhile) {
     Piece scores = {};
@@ -106,9 +132,10 @@ class Terms {
     mask(scores, at);
 
     Piece gradients = {};
+    float lse[8];
     add_products<kConfig.v_size, kStrips * kSquares>(
         gradients, Memory::held_v(), Memory::streamed_v(at.stage), at,
-        [&](int i) { weigh(scores[i / kSquares], at, i / kSquares, i % kSquares); });
+        [&](int i) { weigh(scores[i % kStrips], lse, at, i % kStrips, i / kStrips); });
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       differentiate(gradients[strip], scores[strip], at, strip);
@@ -122,11 +149,10 @@ class Terms {
   }
 
   __forceinline__ void mask(Piece& scores, const Place& at) const {
-    const bool is_inside = at.column >= unmasked_.begin && at.column + kWidth <= unmasked_.end;
     if constexpr (kConfig.planned()) {
       const CellWord cells = at.work.cells.at(first_token_ / kCell, at.column / kWordColumns);
       const int cell = at.column / kCell % 32;
-      if (is_inside && (cells.all >> cell & 1) != 0) return;
+      if (is_inside(at) && (cells.all >> cell & 1) != 0) return;
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         auto visible = blank_cell_mask<kConfig.mask, kWidth, kByKeys>();
@@ -135,7 +161,7 @@ class Terms {
                      rows_of(strip));
         visible.apply(scores[strip], hidden_score<kScore>());
       }
-    } else if (!is_inside) {
+    } else if (!is_inside(at)) {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         RunMask<kWidth>::template of_band<kByKeys>(p_.order.band, at.work.visibility,
@@ -161,8 +187,10 @@ class Terms {
   }
 
   /// Stores a square of P, and leaves in `scores` what dP is multiplied by: the weights, negated
-  /// where they are dropped, or else twice the slope of SiLU.
-  __forceinline__ void weigh(Strip& scores, const Place& at, int strip, int square) const {
+  /// where they are dropped, or else twice the slope of SiLU. By keys, the first strip leaves its
+  /// queries' LSE in `given` for the others.
+  __forceinline__ void weigh(Strip& scores, float (&given)[8], const Place& at, int strip,
+                             int square) const {
     const ThreadRows rows = rows_of(strip);
     tile::Accumulator<16> weights;
 #pragma unroll
@@ -175,8 +203,10 @@ class Terms {
         weight = tile::multiply_add(score, tanh, score);
         score = tile::multiply_add(score, tile::multiply_add(-tanh, tanh, 1.0F), tanh + 1);
       } else {
-        const float given = of_query(Memory::queries(at.stage).lse, at, strip, i);
-        const float lse = kByKeys || token < at.work.visibility.rows ? given : -minus_infinity();
+        if (!kByKeys || strip == 0)
+          given[i % 8] = of_query(Memory::queries(at.stage).lse, at, strip, i);
+        const float lse =
+            kByKeys || token < at.work.visibility.rows ? given[i % 8] : -minus_infinity();
         score = weight =
             tile::fast_exp2(kScore.natural() ? (score - lse) * kLog2E
                                              : tile::multiply_add(score, p_.score.to_log2, -lse));

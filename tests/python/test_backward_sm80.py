@@ -25,7 +25,7 @@ from treadle import _tuning
 pytestmark = pytest.mark.devices("emulator", "cuda")
 
 PINNED = {"engine": "sm80"}
-DENSE = Case(heads=2, k_heads=1, sq=140, skv=200, d=72, dv=40, causal=True, lse_gradient=True)
+DENSE = Case(heads=2, k_heads=1, sq=140, skv=200, d=104, dv=40, causal=True, lse_gradient=True)
 PACKED = replace(packed([70, 0, 33], [90, 7, 140]), heads=4, k_heads=2, d=24, gaps=True)
 FEATURES = {"softcap": 3.0, "dropout": 0.3, "bias": "hqk", "alibi": "h", "sinks": True}
 LONG = Case(batch=2, heads=4, k_heads=2, sq=700, skv=650, d=128, causal=True)
@@ -76,7 +76,7 @@ def test_a_plan_of_several_words_in_little_shared_memory(make_mask) -> None:
     "knobs",
     [
         AS_ON_ADA,
-        {"dk_rows": 64, "dk_block": 128, "dk_stages": 1, "unit_heads": 1},
+        {"dk_rows": 32, "dk_block": 128, "dk_stages": 1, "single_pass": 1, "unit_heads": 1},
         {"single_pass": 0, "dq_rows": 32, "dq_block": 16, "dk_piece_rows": 16},
     ],
     ids=str,
@@ -98,7 +98,7 @@ def test_the_deterministic_mode_repeats() -> None:
         (DENSE, {"dk_consumers": 2}, "no knob named dk_consumers"),
         (DENSE, {"dk_block": 48}, "power of 2"),
         (replace(DENSE, deterministic=True), {"single_pass": 1}, "single_pass is 1"),
-        (replace(DENSE, d=256), {"dk_rows": 128, "dk_block": 16}, "registers"),
+        (replace(DENSE, d=192), {"dk_rows": 128, "dk_block": 16, "dk_piece_rows": 64}, "registers"),
         (replace(DENSE, d=512), {"dk_block": 128, "dk_stages": 2}, "shared memory"),
         (replace(DENSE, dtype=torch.float64), {}, "float64"),
     ],

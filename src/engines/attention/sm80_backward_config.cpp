@@ -44,8 +44,8 @@ void choose_pieces(BackwardConfig& config) {
   config.piece_columns = std::clamp(area / config.piece_rows, 16, config.block);
 }
 
-/// From counts of the traffic to shared memory and L2, not from timings. More held rows mean fewer
-/// loads and fewer additions to dQ; a wider block means squarer pieces and fewer barriers.
+/// On an H200 the time follows the traffic to shared memory and L2. More held rows mean fewer loads
+/// and fewer additions to dQ; a wider block means squarer pieces and fewer barriers.
 void choose_backward_tiles(BackwardConfig& config, int most_rows,
                            const runtime::DeviceFacts& facts) {
   const auto fits = [&](const BackwardConfig& c, int blocks) {
@@ -64,7 +64,9 @@ void choose_backward_tiles(BackwardConfig& config, int most_rows,
   // Two blocks on an SM fill each other's barriers and exponentials.
   if (try_tiles(4, most_rows, 64) && most_piece_scores(config) >= 16 * most_rows / 4) return;
   for (int rows = most_rows; rows >= 16; rows /= 2) {
-    for (int block = 64; block >= std::max(rows / 4, 16); block /= 2) {
+    // A second stage matters little where the next rows can arrive under the product for dQ.
+    const bool is_wide = config.sums_queries && rows >= 64 && !config.planned();
+    for (int block = is_wide ? 128 : 64; block >= std::max(rows / 4, 16); block /= 2) {
       if (try_tiles(8, rows, block)) return;
     }
   }
@@ -126,10 +128,12 @@ std::vector<BackwardConfig> choose_backward_passes(const graph::AttentionBackwar
                                                    Knobs& knobs) {
   bool since_hopper = facts.capability >= 90;
   take_knob(knobs, "since_hopper", since_hopper, 0, since_hopper ? 1 : 0);
+  const bool may_sum = !problem.deterministic && !problem.bias_gradient;
   const auto tiled = [&](bool by_keys) {
     BackwardConfig config = untiled_config(problem);
     config.by_keys = by_keys;
     config.since_hopper = since_hopper;
+    config.sums_queries = by_keys && may_sum;
     config.bias_gradient = !by_keys && problem.bias_gradient;
     // Rows with different lists would each pay for the others' blocks.
     const bool is_narrow = sm90::has_narrow_blocks(problem.forward) &&
@@ -140,7 +144,6 @@ std::vector<BackwardConfig> choose_backward_passes(const graph::AttentionBackwar
     return config;
   };
   BackwardConfig by_keys = tiled(true);
-  const bool may_sum = !problem.deterministic && !problem.bias_gradient;
   // With fewer keys in a tile, the additions take longer than computing the scores again.
   by_keys.sums_queries = may_sum && by_keys.rows >= 64;
   take_knob(knobs, "single_pass", by_keys.sums_queries, 0, may_sum ? 1 : 0);
