@@ -33,13 +33,15 @@ class AttentionGraph {
         sum_type_(type_ == DataType::kFloat64 ? type_ : DataType::kFloat32) {}
 
   void describe() {
-    k_ = all_rows(kKey, kPastKey, kPresentKey);
-    v_ = all_rows(kValue, kPastValue, kPresentValue);
-    if (!has(kOutput) && !has(kScores)) return;
+    // A graph may hold nothing that no output needs.
+    const bool needs_scores = has(kOutput) || has(kScores);
+    if (needs_scores || has(kPresentKey)) k_ = all_rows(kKey, kPastKey, kPresentKey);
+    if (has(kOutput) || has(kPresentValue)) v_ = all_rows(kValue, kPastValue, kPresentValue);
+    if (!needs_scores) return;
     q_ = as(input(kQuery), spec(kQuery).type, type_);
     k_ = as(k_, spec(kKey).type, type_);
-    v_ = as(v_, spec(kValue).type, type_);
-    if (has(kMask)) mask_ = read_mask();
+    if (has(kOutput)) v_ = as(v_, spec(kValue).type, type_);
+    if (has(kMask) && (has(kOutput) || problem_.stage >= ScoreStage::kMasked)) mask_ = read_mask();
     if (has(kLengths)) lengths_ = input(kLengths);
 
     const bool has_kernel = !on_gpu_ || (type_ != DataType::kFloat64 && qk_size_ <= kWidestKeys &&

@@ -74,13 +74,17 @@ def draw_attention(seed: int) -> tuple[dict[str, Tensor], list[str], dict[str, A
     if random.random() < 0.4:
         inputs |= {name: rows_first(inputs[name]) for name in "qkv"}
         attributes |= {"q_num_heads": kv_heads * group, "kv_num_heads": kv_heads}
+    if random.random() < 0.25:
+        outputs = random.sample(outputs, random.randint(1, len(outputs)))
     return inputs, outputs, attributes, opset
 
 
 def check_attention(
     inputs: dict[str, Tensor], outputs: list[str], attributes: dict[str, Any], opset: int = 24
 ) -> dict[str, Tensor]:
-    nodes = [attention_node(inputs, outputs, **attributes)]
+    """The node has a Y, and both presents or neither, whichever of them the model uses."""
+    presents = ["present_k", "present_v"] if any("present" in x for x in outputs) else []
+    nodes = [attention_node(inputs, ["y", *presents, *outputs], **attributes)]
     wanted = expected(nodes, inputs, opset)
     like = {x: wanted[x].to(inputs["v" if x == "present_v" else "q"].dtype) for x in outputs}
     with onnx_models.counted() as calls:

@@ -276,6 +276,16 @@ def test_runs_keep_the_order_of_a_given_stream(captured_by: str | None) -> None:
             assert_close(server.outputs, wanted)
 
 
+@pytest.mark.devices("cpu", "cuda")
+def test_a_badly_bound_result_is_refused() -> None:
+    session, server = session_of(decode_model()), Server([3, 17])
+    q = server.inputs["q"]
+    for y, message in [(q, "overlaps"), (server.outputs["y"][:1], "shape")]:
+        refused = pytest.raises(RuntimeError, match=message)
+        with bound(session, server.inputs, server.outputs | {"y": y}) as binding, refused:
+            session.run_with_iobinding(binding)
+
+
 def test_a_result_outlives_its_session() -> None:
     session, inputs = session_of(decode_model(("y",))), decode_inputs([5])
     binding = session.io_binding()
