@@ -204,4 +204,7 @@ def _parts(qkv: Any, q_heads: int | None) -> Parts:
 
 def _refuse_unserved(sm_margin: int) -> None:
     if sm_margin != 0:
-        raise UnsupportedError(f"sm_margin is {sm_margin!r}, but only 0 is supported")
+        raise UnsupportedError(
+            f"sm_margin is {sm_margin!r}, but only 0 is supported; to leave SMs to other work, "
+            "call on a stream of a green context"
+        )
