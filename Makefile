@@ -25,7 +25,7 @@ CXX_FILES = $(shell find $(wildcard adapters) benchmarks examples include kernel
 	tools -name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: run test configure setup build lint lint-cpp lint-python check check-cpp $(PYTHON_CHECKS) \
-	format api wheel clean
+	memcheck format api wheel clean
 
 run:
 	tools/setup.sh run
@@ -67,6 +67,9 @@ check-cpp: setup build
 
 $(PYTHON_CHECKS): check-%: setup build
 	TREADLE_TEST_DEVICE=$* $(PYTEST) --numprocesses $(if $(filter cpu,$*),$(CPU_WORKERS),$(JOBS))
+
+memcheck: setup build
+	$(BIN)/python tools/memcheck.py --numprocesses $(JOBS) --maxprocesses 4
 
 format: setup
 	@$(CLANG_FORMAT) -i $(CXX_FILES)

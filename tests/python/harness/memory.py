@@ -32,7 +32,8 @@ def poisoned(
         strides[axis] = size
         gap = (1 if depth else row_gap) if gaps else 0
         size *= max(shape[axis], 1) + gap
-    total = size * dtype.itemsize + 2 * GUARD_BYTES
+    # compute-sanitizer takes a cp.async of a few last bytes for one of all 4, 8 or 16.
+    total = -(-size * dtype.itemsize // 16) * 16 + 2 * GUARD_BYTES
     buffer = torch.full((total,), POISON, dtype=torch.uint8, device=device.MEMORY)
     return buffer.view(dtype).as_strided(tuple(shape), strides, GUARD_BYTES // dtype.itemsize)
 
