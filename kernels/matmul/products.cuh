@@ -3,6 +3,7 @@
 
 #include "matmul/stages.cuh"
 #include "matmul/sums.h"
+#include "matmul/unset_sums.cuh"
 #include "tile/ptx/wgmma_float8.cuh"
 #include "tile/ptx/wgmma_int8_tf32.cuh"
 #include "tile/tile.cuh"
@@ -59,6 +60,8 @@ __forceinline__ void sum_in_place(Sums<kConfig>& sums, u32 own_rows, int stages,
   using Shared = Stages<kConfig>;
   Position previous;
   int done = 0;
+#pragma unroll
+  for (auto& block : sums) define_if_needed(block);
 #pragma unroll 1
   do {
     Shared::acquire(at);

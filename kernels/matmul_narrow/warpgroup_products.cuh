@@ -4,6 +4,7 @@
 // The tensor cores read A from shared memory, so another warpgroup puts it in that order there.
 #pragma once
 
+#include "matmul/unset_sums.cuh"
 #include "matmul_narrow/consumer.cuh"
 #include "tile/tile.cuh"
 
@@ -69,6 +70,7 @@ class WarpgroupProducts {
   /// A slice is widened while the one before is multiplied.
   __forceinline__ void sum(Sums<kConfig>& sums, tile::RingPosition<kConfig.stages>& at) const {
     float values[4 * kConfig.row_blocks];
+    matmul::define_if_needed(values);
     u32 weights[2][16];
     const tile::u64 first_rows =
         Rows{tile::shared_address(tile::shared_memory()) + kConfig.rows_at()}
