@@ -239,8 +239,10 @@ void describe_like(TensorTable& tensors, Tensor result, std::string_view role, D
   element_count(label, dims);
   if (layout.strides.empty()) {
     layout.strides = strides_like(label, dims, model);
-    // The GPU engines of other operations need the last axis innermost.
-    if (record.is_read) {
+    // The GPU engines of other operations need the last axis innermost, but images stay
+    // channels-last.
+    const bool is_channels_last = dims.size() > 2 && dims[1] > 1 && layout.strides[1] == 1;
+    if (record.is_read_by_rows || (record.is_read && !is_channels_last)) {
       layout.strides = compact_strides(label, dims, dimension_order({type, dims, layout.strides}));
     }
   }
