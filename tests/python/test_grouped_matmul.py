@@ -13,6 +13,7 @@ from harness import device, fusion
 from harness.device import sample
 from harness.fusion import Value
 from harness.groups import Grouped, rows_are_untouched
+from harness.tilings import marking_hoppers
 
 on_gpus = pytest.mark.devices("emulator", "cuda")
 BF16 = torch.bfloat16
@@ -105,6 +106,7 @@ def unshared(knobs: dict[str, int], gathers: str) -> dict[str, int]:
     ),
     ids=str,
 )
+@pytest.mark.hopper
 def test_tiles_along_the_rows(f: Grouped, knobs: dict, order: str, gathers: bool) -> None:
     check_one_step(
         f, product(f, *WIDE, "r" + order, gathers=gathers), **unshared(knobs, "a" * gathers)
@@ -119,6 +121,7 @@ def test_tiles_along_the_rows(f: Grouped, knobs: dict, order: str, gathers: bool
     ),
     ids=str,
 )
+@pytest.mark.hopper
 def test_tiles_along_the_depth(f: Grouped, knobs: dict, gathers: str) -> None:
     check_one_step(f, gradient(f, *WIDE, gathers=gathers), **unshared(knobs, gathers))
 
@@ -152,7 +155,9 @@ def test_scatter_moves_the_whole_epilogue(f: Grouped, dtype: torch.dtype) -> Non
 
 
 @pytest.mark.parametrize(
-    "knobs", sample([TILES[0], TILES[2], TILES[9]], emulator=[TILES[2]], cpu=[{}]), ids=str
+    "knobs",
+    marking_hoppers(sample([TILES[0], TILES[2], TILES[9]], emulator=[TILES[2]], cpu=[{}])),
+    ids=str,
 )
 def test_scattered_rows_and_their_totals(f: Grouped, knobs: dict) -> None:
     scatter = f.indices(torch.randperm(sum(SIZES)))
@@ -298,19 +303,21 @@ GATED_TILES = [TILES[0], tiles(1, 2, 32, swapped=1), tiles(3, 1, 128)]
 
 @pytest.mark.parametrize(
     ("knobs", "order", "interleaved", "kept"),
-    sample(
-        [
-            (x, *y)
-            for x in [{}, *GATED_TILES]
-            for y in [
-                ("r", False, True),
-                ("c", True, True),
-                ("c", False, False),
-                ("r", True, False),
-            ]
-        ],
-        emulator=[(GATED_TILES[0], "r", False, True), (GATED_TILES[1], "c", True, False)],
-        cpu=list(itertools.product([{}], "rc", [False, True], [False, True])),
+    marking_hoppers(
+        sample(
+            [
+                (x, *y)
+                for x in [{}, *GATED_TILES]
+                for y in [
+                    ("r", False, True),
+                    ("c", True, True),
+                    ("c", False, False),
+                    ("r", True, False),
+                ]
+            ],
+            emulator=[(GATED_TILES[0], "r", False, True), (GATED_TILES[1], "c", True, False)],
+            cpu=list(itertools.product([{}], "rc", [False, True], [False, True])),
+        )
     ),
     ids=str,
 )

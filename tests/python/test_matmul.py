@@ -11,6 +11,7 @@ import treadle
 from harness import device, fusion
 from harness.device import sample
 from harness.fusion import Fusion, Value
+from harness.tilings import marking_hoppers
 
 on_gpus = pytest.mark.devices("emulator", "cuda")
 BF16 = torch.bfloat16
@@ -68,6 +69,7 @@ TILES = [
     ),
     ids=str,
 )
+@pytest.mark.hopper
 def test_tiles_in_every_order(knobs: dict[str, int], orders: str) -> None:
     f, c = product(*sample([2312, 2200, 328], emulator=[264, 328, 200]), orders)
     f.output(c)
@@ -147,6 +149,7 @@ FLOAT8_TILES = [tiles(2, 1, 256, share=2), tiles(2, 2, 48, swapped=1, parts=2), 
     ),
     ids=str,
 )
+@pytest.mark.hopper
 def test_float8_along_the_depth_is_read_where_it_lies(knobs: dict, types: tuple) -> None:
     f = Fusion()
     a, b = small(f, (2, 150, 304), types[0]), small(f, (304, 280), types[1], by_columns=True)
@@ -174,7 +177,9 @@ def test_fusion_keeps_to_the_strides() -> None:
 
 
 @pytest.mark.parametrize(
-    "knobs", sample([{}, *TILES[2:5], TILES[6]], emulator=[TILES[4]], cpu=[{}]), ids=str
+    "knobs",
+    marking_hoppers(sample([{}, *TILES[2:5], TILES[6]], emulator=[TILES[4]], cpu=[{}])),
+    ids=str,
 )
 def test_an_epilogue_with_many_inputs_and_outputs(knobs: dict[str, int]) -> None:
     f, c = product(150, 136, 130)
@@ -206,10 +211,12 @@ GATED_TILES = [
 
 @pytest.mark.parametrize(
     ("knobs", "orders", "interleaved", "kept"),
-    sample(
-        list(itertools.product([{}, *GATED_TILES], ["rr", "rc"], [False, True], [False, True])),
-        emulator=[(GATED_TILES[0], "rr", False, True), (GATED_TILES[1], "rc", True, False)],
-        cpu=list(itertools.product([{}], ["rr", "rc"], [False, True], [False, True])),
+    marking_hoppers(
+        sample(
+            list(itertools.product([{}, *GATED_TILES], ["rr", "rc"], [False, True], [False, True])),
+            emulator=[(GATED_TILES[0], "rr", False, True), (GATED_TILES[1], "rc", True, False)],
+            cpu=list(itertools.product([{}], ["rr", "rc"], [False, True], [False, True])),
+        )
     ),
     ids=str,
 )

@@ -26,7 +26,7 @@ from harness.quantization import (
     is_packed,
 )
 
-pytestmark = pytest.mark.devices("emulator", "cuda")
+pytestmark = [pytest.mark.devices("emulator", "cuda"), pytest.mark.hopper]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 NVFP4, FP8_BLOCKS = quantization.NVFP4, quantization.FP8_TILES
 INT4 = Format("int4", "float16", (1, 64))

@@ -36,6 +36,7 @@ def test_an_operand_that_is_needed_in_memory_is_stored(use: str) -> None:
 
 
 @pytest.mark.devices("emulator", "cuda")
+@pytest.mark.hopper
 @pytest.mark.parametrize(("columns", "engine"), [(64, "sm80"), (512, "sm90")])
 def test_hopper_fuses_a_large_prologue_that_one_tile_needs(columns: int, engine: str) -> None:
     graph = Fusion().graph

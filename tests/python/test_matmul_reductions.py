@@ -8,6 +8,7 @@ import torch
 
 from harness.device import sample
 from harness.fusion import Fusion
+from harness.tilings import marking_hoppers
 from test_matmul import BF16, check_one_step, product, small, tiles
 
 TILES = [
@@ -22,10 +23,12 @@ AXES = [[0], [1], [0, 1]]
 
 @pytest.mark.parametrize(
     ("knobs", "axes"),
-    sample(
-        list(itertools.product(TILES, AXES)),
-        emulator=[(TILES[0], [1]), (TILES[0], [0]), (TILES[1], [0, 1])],
-        cpu=[({}, axes) for axes in AXES],
+    marking_hoppers(
+        sample(
+            list(itertools.product([{}, *TILES], AXES)),
+            emulator=[(TILES[0], [1]), (TILES[0], [0]), (TILES[1], [0, 1])],
+            cpu=[({}, axes) for axes in AXES],
+        )
     ),
     ids=str,
 )

@@ -17,6 +17,7 @@ from harness import device, fusion
 from harness.device import sample
 from harness.fusion import Fusion
 from harness.groups import Grouped
+from harness.tilings import WIDEST
 from test_matmul import check_one_step, small
 
 pytestmark = pytest.mark.devices("emulator", "cuda")
@@ -48,7 +49,7 @@ def any_candidate(f: Fusion, draw: random.Random) -> dict[str, int]:
 
 
 TILES = [
-    (bfloat16, tiles(128, 256, 8, depth_bytes=128)),
+    (bfloat16, tiles(128, WIDEST, 8, depth_bytes=128)),
     (float16, tiles(64, 16, swapped=1, depth_bytes=64, parts=2)),
     (float32, tiles(128, 128, 8, depth_bytes=64, band_rows=1)),
     (TF32, tiles(64, 32, depth_bytes=128, stages=2)),
@@ -57,8 +58,8 @@ TILES = [
     (bfloat16, tiles(128, 128, depth_bytes=64, swapped=1)),
     (bfloat16, tiles(128, 32, depth_bytes=128)),
     (float32, tiles(128, 16, swapped=1, parts=3)),
-    (TF32, tiles(128, 256, 8, depth_bytes=64)),
-    (uint8, tiles(128, 256, 8, depth_bytes=128, parts=2)),
+    (TF32, tiles(128, WIDEST, 8, depth_bytes=64)),
+    (uint8, tiles(128, WIDEST, 8, depth_bytes=128, parts=2)),
 ]
 
 
@@ -116,7 +117,7 @@ def test_random_types_layouts_and_tiles(seed: int) -> None:
             (shared.test_sums_are_as_close_as_float32_allows, [bfloat16]),
             (shared.test_a_long_float8_sum_keeps_its_small_terms, []),
             (shared.test_fusion_keeps_to_the_strides, []),
-            (shared.test_an_epilogue_with_many_inputs_and_outputs, [tiles(128, 256, 8)]),
+            (shared.test_an_epilogue_with_many_inputs_and_outputs, [tiles(128, WIDEST, 8)]),
             (shared.test_an_epilogue_with_many_inputs_and_outputs, [tiles(64, 16, swapped=1)]),
             (shared.test_the_epilogue_runs_once_however_the_depth_is_split, []),
             (shared.test_what_cannot_be_fused_is_another_step, []),
@@ -133,7 +134,7 @@ def test_what_every_engine_does(test, arguments: list) -> None:
     test(*arguments)
 
 
-GATED_TILES = [tiles(64, 16), tiles(128, 256, 8), tiles(128, 32, swapped=1, parts=2)]
+GATED_TILES = [tiles(64, 16), tiles(128, WIDEST, 8), tiles(128, 32, swapped=1, parts=2)]
 
 
 @pytest.mark.parametrize(
@@ -289,7 +290,7 @@ def test_random_prologues_and_views_of_them(seed: int) -> None:
     f.check(exact=True, **any_candidate(f, draw))
 
 
-GROUPED_TILES = [tiles(64, 16, swapped=1), tiles(128, 256, 8), tiles(64, 64, depth_bytes=64)]
+GROUPED_TILES = [tiles(64, 16, swapped=1), tiles(128, WIDEST, 8), tiles(64, 64, depth_bytes=64)]
 
 
 @pytest.mark.parametrize(
@@ -343,7 +344,7 @@ def test_knobs_that_do_not_fit_are_refused() -> None:
     f.output(product(f, (16, 16, 16), "rc", bfloat16))
     for knobs, message in [
         ({"rows": 48}, "no tiling"),
-        (tiles(128, 256, 8, depth_bytes=128, stages=5), "from 2 to 4"),
+        (tiles(128, WIDEST, 8, depth_bytes=128, stages=5), "from 2 to [34]"),
         ({"share": 1}, "no knob named share"),
     ]:
         with pytest.raises(treadle.InvalidArgumentError, match=message):

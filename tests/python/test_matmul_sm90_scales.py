@@ -21,7 +21,7 @@ from harness.quantization import (
 )
 from test_matmul import BF16, small, tiles
 
-pytestmark = pytest.mark.devices("emulator", "cuda")
+pytestmark = [pytest.mark.devices("emulator", "cuda"), pytest.mark.hopper]
 TILES = [
     tiles(2, 1, 256, share=2),
     tiles(2, 2, 48, swapped=1),

@@ -9,7 +9,7 @@ from harness.device import sample
 from harness.fusion import Fusion, Value
 from test_matmul import check_one_step, tiles
 
-pytestmark = pytest.mark.devices("emulator", "cuda")
+pytestmark = [pytest.mark.devices("emulator", "cuda"), pytest.mark.hopper]
 TILES = [
     {},
     tiles(2, 1, 256, share=2),
