@@ -54,7 +54,7 @@ enum class Grouped { kNothing, kLeft, kRight, kDepth };
 struct Config {
   Side left, right;
   Grouped grouped;
-  /// Indices give the epilogue's rows.
+  /// Indices, or a convolution's phase, give the epilogue's rows.
   bool scatters;
   /// Of each line in a stage.
   int depth_bytes;
@@ -65,12 +65,21 @@ struct Config {
   bool stores_along_left;
   /// Units of the epilogue that a thread loads before it uses the first.
   int unroll;
+  /// Unless it is 0, a stage of the right side is square, and only blocks of this size along its
+  /// diagonal count. The others hold zeros.
+  int diagonal;
 
   [[nodiscard]] constexpr int threads() const { return 32 * left.warps * right.warps; }
   [[nodiscard]] constexpr int element_bytes() const { return bytes_of(left.format); }
   [[nodiscard]] constexpr int depth() const { return depth_bytes / element_bytes(); }
   [[nodiscard]] constexpr bool uses_tensor_cores() const { return left.format < Format::kFloat32; }
   [[nodiscard]] constexpr int sum_bytes() const { return tile::greater(element_bytes(), 4); }
+
+  /// Whether a step of 16-bit elements has any use for these lines of the right side.
+  [[nodiscard]] constexpr bool needs(int step, int line) const {
+    const int block = tile::greater(diagonal, 16);
+    return diagonal == 0 || 16 * step / block == line / block;
+  }
 
   /// The chunks of a side that each thread brings for a stage.
   [[nodiscard]] constexpr int chunks(const Side& side) const {

@@ -27,8 +27,10 @@ __forceinline__ void share_sums(const Products& products) {
   });
 }
 
-template <Config kConfig, class Program, class Sum, int kOperands, int kBatchDims>
-__forceinline__ void run_epilogue(const Launch<kOperands>& parameters, const Tile<kBatchDims>& at) {
+/// If the kernel scatters, `targets` gives each row's place, or -1.
+template <Config kConfig, class Program, class Sum, int kOperands, int kBatchDims, class Targets>
+__forceinline__ void run_epilogue(const Launch<kOperands>& parameters, const Tile<kBatchDims>& at,
+                                  const Targets& targets) {
   constexpr Side kInner = kConfig.inner();
   constexpr Side kOuter = kConfig.outer();
   constexpr int kWidth = Program::kConfig.width;
@@ -56,7 +58,7 @@ __forceinline__ void run_epilogue(const Launch<kOperands>& parameters, const Til
       // A unit past the edge repeats the first, stores included: see `pointwise::run_units`.
       const i32 row = first + i * kPassRows < rows.count ? first + i * kPassRows : first;
       i32 target = rows.first + row;
-      if constexpr (kConfig.scatters) target = parameters.scatter[target];
+      if constexpr (kConfig.scatters) target = targets[target];
       is_stored[i] = !kConfig.scatters || target >= 0;
       places[i] = at.template place<Program>(is_stored[i] ? target : 0, columns.first + column);
       units[i].load({}, operands, places[i]);

@@ -39,33 +39,38 @@ __forceinline__ auto make_loader(const Launch<kOperands>& parameters, const Tile
   }
 }
 
-template <Config kConfig, bool kIsLeft, class Program, int kOperands, int kBatchDims>
+template <Config kConfig, bool kIsLeft, class Program, int kOperands, int kBatchDims, class Walk>
 __forceinline__ auto make_loader(const Launch<kOperands>& parameters, const Tile<kBatchDims>& at,
-                                 const Windows& windows) {
-  if constexpr (kConfig.left.is_computed) {
-    using Places = WindowPlaces<kConfig>;
-    return Prologue<kConfig, kIsLeft, Program, Places>(parameters.operands, Places(windows, at));
+                                 const Walk& walk) {
+  if constexpr (!kIsLeft && kConfig.scatters) {
+    return PhaseFilterLoader<kConfig, Walk>(parameters, at, walk);
+  } else if constexpr (!kIsLeft) {
+    return Loader<kConfig, false>(parameters, at);
+  } else if constexpr (kConfig.left.is_computed) {
+    using Places = WindowPlaces<kConfig, Walk>;
+    return Prologue<kConfig, kIsLeft, Program, Places>(parameters.operands, Places(walk, at));
   } else {
-    return WindowLoader<kConfig>(parameters, at, windows);
+    return WindowLoader<kConfig, Walk>(parameters, at, walk);
   }
 }
 
 /// Left, Right and Epilogue are Programs, or void for a side without a prologue. A convolution
-/// passes its Windows too.
+/// passes its WindowWalk too.
 template <Config kConfig, class Sum, class Left, class Right, class Epilogue, int kOperands,
           class... Optional>
-__forceinline__ void multiply_tile(const Launch<kOperands>& parameters,
-                                   const Optional&... windows) {
+__forceinline__ void multiply_tile(const Launch<kOperands>& parameters, Optional... walk) {
+  constexpr bool kHasPhases = kConfig.scatters && sizeof...(walk) > 0;
   constexpr u32 kStage = kConfig.stage_bytes();
   constexpr u32 kLastStage = (kConfig.stages - 1) * kStage;
   constexpr u32 kLeftSlot = kConfig.bytes(kConfig.left);
   constexpr u32 kRightSlot = kConfig.bytes(kConfig.right);
 
   tile::wait_for_previous_grid();
-  const auto at = own_tile<kConfig, Epilogue::kConfig.kept_loops - 2>(parameters);
+  auto at = own_tile<kConfig, Epilogue::kConfig.kept_loops - 2>(parameters);
   if (at.left.count == 0 || at.right.count == 0) return;
-  auto left = make_loader<kConfig, true, Left>(parameters, at, windows...);
-  auto right = make_loader<kConfig, false, Right>(parameters, at);
+  if constexpr (kHasPhases) at.depth.count = (walk.enter_phase(at.batch[1]), ...);
+  auto left = make_loader<kConfig, true, Left>(parameters, at, walk...);
+  auto right = make_loader<kConfig, false, Right>(parameters, at, walk...);
   auto products = make_products<kConfig, Sum>();
   constexpr int kSteps = decltype(products)::kSteps;
 
@@ -123,7 +128,11 @@ __forceinline__ void multiply_tile(const Launch<kOperands>& parameters,
   tile::sync_block();
   share_sums<kConfig>(products);
   tile::sync_block();
-  run_epilogue<kConfig, Epilogue, Sum>(parameters, at);
+  if constexpr (kHasPhases) {
+    run_epilogue<kConfig, Epilogue, Sum>(parameters, at, walk...);
+  } else {
+    run_epilogue<kConfig, Epilogue, Sum>(parameters, at, parameters.scatter);
+  }
 }
 
 }  // namespace treadle::matmul_sm80

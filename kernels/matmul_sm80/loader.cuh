@@ -31,6 +31,13 @@ struct Chunks : Layout<kConfig, kIsLeft> {
 
   static __forceinline__ i32 row() { return static_cast<u32>(tile::thread_index()) / kPerRow; }
   static __forceinline__ i32 column() { return tile::thread_index() % kPerRow * kChunk; }
+  /// In the tile, once `depth` has gone by. A neighbour is so many chunks along the row.
+  static __forceinline__ i32 row_of(int chunk, i32 depth) {
+    return row() + chunk % kPasses * kPassRows + (kSide.along_depth ? 0 : depth);
+  }
+  static __forceinline__ i32 column_of(i32 depth, i32 neighbour) {
+    return column() + neighbour * kChunk + (kSide.along_depth ? depth : 0);
+  }
 
   /// Whether this thread has the chunk, and brings it in this one of `parts` shares.
   static __forceinline__ bool is_due(int chunk, int part, int parts) {
@@ -70,8 +77,8 @@ class Loader {
   }
 
   /// Starts one of `parts` shares of the copies that fill the stage at this offset. After the last
-  /// it moves on along the depth.
-  __forceinline__ void fill(u32 stage, int part, int parts) {
+  /// it moves on along the depth. These copies read `skipped` bytes further on.
+  __forceinline__ void fill(u32 stage, int part, int parts, i64 skipped = 0) {
     const u32 shared = tile::shared_address(tile::shared_memory());
     const int bytes =
         kSide.is_ragged ? tile::lesser(columns_left_, Own::kChunk) * Own::kBytes : kChunkBytes;
@@ -83,9 +90,10 @@ class Loader {
       const Index index = indices_[kGathers ? pass : 0];
       const i32 row = kGathers ? static_cast<i32>(index) : pass * Own::kPassRows;
       const bool has_row = kGathers ? index >= 0 && index < matrix_.gather.rows : row < rows_left_;
-      tile::copy_async<kChunkBytes>(shared + Own::offset_of(stage + first_, chunk),
-                                    source_ + row * matrix_.row_stride + view * matrix_.view_stride,
-                                    has_row && columns_left_ > 0 ? bytes : 0);
+      tile::copy_async<kChunkBytes>(
+          shared + Own::offset_of(stage + first_, chunk),
+          source_ + skipped + row * matrix_.row_stride + view * matrix_.view_stride,
+          has_row && columns_left_ > 0 ? bytes : 0);
       if (kGathers && !kSide.along_depth && view + 1 == kSide.views) {
         fetch_index(pass, kConfig.depth());
       }

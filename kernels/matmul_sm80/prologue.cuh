@@ -18,8 +18,8 @@ class MatrixPlaces {
   __forceinline__ explicit MatrixPlaces(const Tile<kBatchDims>& at) : at_(at) {}
 
   [[nodiscard]] __forceinline__ bool is_inside(int chunk, i32 depth, i32 neighbour = 0) const {
-    return row_of(chunk, depth) < Own::rows_of(at_).count &&
-           column_of(depth, neighbour) < Own::columns_of(at_).count;
+    return Own::row_of(chunk, depth) < Own::rows_of(at_).count &&
+           Own::column_of(depth, neighbour) < Own::columns_of(at_).count;
   }
 
   /// A chunk past an edge has the place of the last one inside.
@@ -28,20 +28,13 @@ class MatrixPlaces {
     const Range rows = Own::rows_of(at_);
     const Range columns = Own::columns_of(at_);
     auto place = at_.template place<Program>(
-        rows.first + tile::lesser(row_of(chunk, depth), rows.count - 1),
-        columns.first + tile::lesser(column_of(depth, neighbour), columns.count - kWidth));
+        rows.first + tile::lesser(Own::row_of(chunk, depth), rows.count - 1),
+        columns.first + tile::lesser(Own::column_of(depth, neighbour), columns.count - kWidth));
     if constexpr (kSide.views > 1) place.at[2 + kBatchDims] = chunk / Own::kPasses;
     return place;
   }
 
  private:
-  static __forceinline__ i32 row_of(int chunk, i32 depth) {
-    return Own::row() + chunk % Own::kPasses * Own::kPassRows + (kSide.along_depth ? 0 : depth);
-  }
-  static __forceinline__ i32 column_of(i32 depth, i32 neighbour) {
-    return Own::column() + neighbour * kWidth + (kSide.along_depth ? depth : 0);
-  }
-
   const Tile<kBatchDims>& at_;
 };
 

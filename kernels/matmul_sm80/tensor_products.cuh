@@ -47,6 +47,7 @@ class Fragments {
     const u32 depth = 2 * Own::kChunk * step;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
+      if (!kIsLeft && !kConfig.needs(step, 16 * block)) continue;
       if constexpr (kByElements) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -101,8 +102,13 @@ class TensorProducts {
       for (int i = 0; i < Left::kBlocks; ++i) {
         // Back and forth, so that each instruction shares an operand with the one before.
         const int row = column % 2 == 0 ? i : Left::kBlocks - 1 - i;
-        add_product(sums_[row][column], left.registers[row],
-                    right.registers[column / 2] + column % 2 * 2);
+        if (!kConfig.needs(step, 8 * column)) continue;
+        const u32* const lines = right.registers[column / 2] + column % 2 * 2;
+        if constexpr (kConfig.diagonal > 0 && kConfig.diagonal < 16) {
+          add_blocks(sums_[row][column], left.registers[row], lines, column % 2);
+        } else {
+          add_product(sums_[row][column], left.registers[row], lines);
+        }
       }
     }
   }
@@ -134,6 +140,26 @@ class TensorProducts {
     } else {
       tile::mma_bytes<kFormat == Format::kInt8, kConfig.right.format == Format::kInt8>(sums, left,
                                                                                        right);
+    }
+  }
+
+  /// Takes in turn the diagonal's blocks in one half of a step. A lane has the same block's depths
+  /// and columns. The zeros beside a block do not keep a NaN in it, so the lanes must.
+  static __forceinline__ void add_blocks(Sum* sums, const u32* left, const u32* right, int half) {
+    const int own_block = tile::thread_index() % 4 * 2 / kConfig.diagonal;
+#pragma unroll
+    for (int block = 0; block < 8 / kConfig.diagonal; ++block) {
+      const bool is_own = kConfig.diagonal == 8 || block == own_block;
+      u32 factors[4];
+      Sum found[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        factors[i] = is_own && i / 2 == half ? left[i] : 0;
+        found[i] = sums[i];
+      }
+      add_product(found, factors, right);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = is_own ? found[i] : sums[i];
     }
   }
 

@@ -24,9 +24,14 @@ void absorb_conv_prologues(const graph::TensorTable& tensors, std::vector<Step>&
                            const PlanOptions& options) {
   for (int step = 0; step < std::ssize(steps); ++step) {
     auto* const problem = std::get_if<graph::ConvProblem>(&steps[step].problem);
-    if (problem == nullptr || !runs_on_sm80(*problem, options)) continue;
+    if (problem == nullptr) continue;
     Neighbours neighbours(tensors, steps, step);
-    problem->prologue = take_source(problem->source(), neighbours);
+    const codegen::Region* const region = source_of(problem->source(), neighbours);
+    if (region == nullptr) continue;
+    // The work itself may be what puts sm80 first.
+    graph::ConvProblem fused = *problem;
+    fused.prologue = *region;
+    if (runs_on_sm80(fused, options)) problem->prologue = neighbours.take(region);
   }
   std::erase_if(steps, [](const Step& step) { return step.written.empty(); });
 }

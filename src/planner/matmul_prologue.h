@@ -5,8 +5,8 @@
 
 namespace treadle::planner {
 
-/// Takes over the region that only makes this operand, if there is one.
-std::optional<codegen::Region> take_source(const graph::Operand& operand, Neighbours& neighbours);
+/// The region that only makes this operand, and that its reader can take over; else null.
+const codegen::Region* source_of(const graph::Operand& operand, const Neighbours& neighbours);
 
 /// Takes over the regions that only make an operand. It comes after any other absorbing.
 void absorb_prologues(graph::MatmulProblem& problem, Neighbours& neighbours);

@@ -67,7 +67,8 @@ void check_portable(const Layer& layer, ConvPass pass, int capability, int fuses
   graph::ConvProblem problem = problem_of(layer, pass);
   add_prologue(problem);
   const runtime::DeviceFacts device = {"", capability, 108, runtime::shared_bytes_of(capability)};
-  const auto source = sm80_kernel(problem, device, {{"fuses_a", fuses}});
+  const auto source = sm80_kernel(
+      problem, device, {{pass == ConvPass::kWeightGradient ? "fuses_b" : "fuses_a", fuses}});
   shipped::expect_no_faults(source.text, source);
 }
 
@@ -78,6 +79,7 @@ TEST(ShippedConvKernels, PortableOnesCompileWithoutFaults) {
     for (const int fuses : {0, 1}) {
       check_portable(layer, ConvPass::kForward, 89, fuses);
       check_portable(layer, ConvPass::kDataGradient, 80, fuses);
+      check_portable(layer, ConvPass::kWeightGradient, 120, fuses);
     }
   }
 }

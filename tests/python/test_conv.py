@@ -41,7 +41,7 @@ def tiles(consumers: int, row_blocks: int, columns: int, **others: int) -> dict[
     ids=str,
 )
 def test_layers(layer: Layer, which: str) -> None:
-    check(layer, which, "sm90")
+    check(layer, which, device.ENGINE)
 
 
 TILES = [
@@ -54,6 +54,7 @@ TILES = [
 
 
 @pytest.mark.devices("cuda", "emulator")
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("which", "knobs"),
     sample(
@@ -71,7 +72,33 @@ def test_random_layers(seed: int) -> None:
     layer, which = random_layer(seed), PASSES[seed % 3]
     is_depthwise = layer.groups == layer.channels == layer.filters > 1 and len(layer.size) < 3
     dtype, layout = [BF16, torch.float16][seed % 2], ["last", "first", "gaps"][seed // 3 % 3]
-    check(layer, which, "depthwise" if is_depthwise else "sm90", dtype, layout)
+    check(layer, which, "depthwise" if is_depthwise else device.ENGINE, dtype, layout)
+
+
+@pytest.mark.parametrize(
+    ("width", "which"),
+    sample(
+        list(itertools.product([2, 4, 8, 16, 32], PASSES)),
+        emulator=[(4, "data")],
+        cpu=[(4, "forward")],
+    ),
+)
+def test_narrow_groups_keep_a_nan_to_themselves(width: int, which: str) -> None:
+    def with_nan(f: Fusion, image: Value) -> Value:
+        values = image.wanted.to(BF16)
+        values[1, 37, 2, 2] = math.nan
+        return f.input(values, **laid_out(4, "last"))
+
+    stride = (2, 2) if width in (4, 16) else ()
+    layer = Layer(
+        2, 128, 128, (9, 10), (3, 3), stride, groups=128 // width, flip=width == 8, **SAME
+    )
+    f, y = convolution(layer, which, prologue=with_nan)
+    if which != "weight":
+        y = f.call("add", y, f.index(y, 1))
+    f.output(y, **laid_out(4, "last"))
+    engine = device.ENGINE if which == "weight" or device.NAME == "cpu" else "sm80"
+    assert f.check(exact=True).engines() == [engine]
 
 
 @pytest.mark.parametrize("seed", sample(range(24), emulator=[1, 2], cpu=range(6)))
@@ -92,14 +119,14 @@ def test_random_depthwise_layers(seed: int) -> None:
     ids=str,
 )
 def test_eight_bits(layer: Layer, dtype: torch.dtype) -> None:
-    check(layer, "forward", "sm90", dtype)
+    check(layer, "forward", device.ENGINE, dtype)
 
 
 @pytest.mark.parametrize("which", sample(PASSES, emulator=["data"]))
 def test_tf32(which: str) -> None:
     f, y = convolution(STRIDED, which, torch.float32, allow_tf32=True)
     f.output(y, **laid_out(4, "last"))
-    on_gpu = "cuda" if which == "weight" else "sm90"
+    on_gpu = "sm80" if which == "weight" else device.ENGINE
     assert f.check(exact=True).engines() == ["cpu" if device.NAME == "cpu" else on_gpu]
 
 
@@ -107,7 +134,7 @@ def test_tf32(which: str) -> None:
 def test_tf32_takes_a_narrower_filter() -> None:
     f, y = convolution(STEM, "forward", torch.float32, allow_tf32=True, other_dtype=torch.float16)
     f.output(y, **laid_out(4, "last"))
-    assert f.check(exact=True).engines() == ["sm90"]
+    assert f.check(exact=True).engines() == [device.ENGINE]
 
 
 @pytest.mark.parametrize("which", sample(PASSES, emulator=["weight"]))
@@ -128,8 +155,7 @@ def test_wide_floats_in_several_chunks(which: str, dtype: torch.dtype) -> None:
     ids=str,
 )
 def test_windows_beyond_tma_and_empty_batches(layer: Layer, which: str) -> None:
-    has_sm80 = device.ENGINE == "sm80" and which != "weight" and layer.images > 0
-    check(layer, which, "sm80" if has_sm80 else "cuda")
+    check(layer, which, "sm80" if layer.images > 0 else "cuda")
 
 
 @pytest.mark.parametrize(
@@ -163,6 +189,19 @@ def test_statistics_fuse(layer: Layer, axes: list[int]) -> None:
     f.output(f.reduce("sum", y, axes))
     f.output(f.reduce("abs_max", y, axes))
     assert len(f.check(exact=True).engines()) == 1
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("layout", ["last", "first"])
+def test_work_before_a_convolution_keeps_the_layout(layout: str) -> None:
+    images = []
+
+    def rectified(f: Fusion, image: Value) -> Value:
+        images.extend([image, f.call("relu", image, dtype=BF16)])
+        return images[-1]
+
+    f, y = convolution(PLAIN, "forward", layout=layout, prologue=rectified)
+    assert [f.graph.describe(x.handle)[2][1] == 1 for x in [*images, y]] == [layout == "last"] * 3
 
 
 @pytest.mark.parametrize("which", sample(PASSES, emulator=["forward"], cpu=["forward"]))

@@ -49,7 +49,6 @@ def test_bias_and_relu_join_the_kernel() -> None:
 
 
 @pytest.mark.devices("cuda", "emulator")
-@pytest.mark.hopper
 def test_every_engine_has_an_id() -> None:
     session = Session()
     graph = session.graph
@@ -58,12 +57,13 @@ def test_every_engine_has_an_id() -> None:
     graph.validate()
     graph.create_execution_plans([cudnn.heur_mode.A])
     plans = map(graph.get_engine_and_knobs_at_index, range(graph.get_execution_plan_count()))
-    assert list(dict.fromkeys(engine for engine, _ in plans)) == [10, 2, 4]
+    assert list(dict.fromkeys(engine for engine, _ in plans)) == (
+        [10, 2, 5, 4] if device.ENGINE == "sm90" else [10, 5, 4]
+    )
 
 
 @pytest.mark.devices("cuda", "emulator")
 @pytest.mark.parametrize("is_deselected", [False, True])
-@pytest.mark.hopper
 def test_float32_is_tf32_unless_its_note_is_deselected(is_deselected: bool) -> None:
     x = torch.full((1, 32, 8), 1 + 2**-12, device=device.MEMORY)
     weight = torch.eye(32, device=device.MEMORY)[..., None]
@@ -75,7 +75,7 @@ def test_float32_is_tf32_unless_its_note_is_deselected(is_deselected: bool) -> N
     if is_deselected:
         graph.deselect_numeric_notes([cudnn.numerical_note.TENSOR_CORE])
     graph.check_support()
-    assert graph.get_plan_name_at_index(0) == ("cuda_cfg0" if is_deselected else "sm90_cfg0")
+    assert graph.get_plan_name_at_index(0) == ("sm80" if is_deselected else device.ENGINE) + "_cfg0"
     if device.NAME == "cuda":
         assert torch.equal(session.run(y)[0], x if is_deselected else torch.ones_like(x))
         session.assert_survives_serialisation(y)

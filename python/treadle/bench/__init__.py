@@ -15,7 +15,7 @@ _SUITES = (
     "matmul", "matmul-random", "matmul-types", "matmul-prologues",
     "wide", "wide-random", "mla", "mla-random",
     "wide-train", "wide-train-random", "sparse", "sparse-random",
-    "conv", "conv-resnet", "conv-fused", "conv-random",
+    "conv", "conv-resnet", "conv-fused", "conv-prologues", "conv-random",
     "conv1d", "conv1d-kinds", "conv1d-random",
     "quantize", "matmul-quantized",
     "moe", "moe-train", "moe-random", "moe-fp8",

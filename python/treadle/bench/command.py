@@ -105,6 +105,7 @@ SUITES = {
     "conv": Suite(conv.listed_rows, remarks=conv.dense_mean),
     "conv-resnet": Suite(conv.resnet_rows, remarks=conv.total_time),
     "conv-fused": Suite(conv.fused_rows),
+    "conv-prologues": Suite(conv.prologue_rows),
     "conv-random": Suite(conv.random_rows),
     "conv1d": Suite(conv1d.listed_rows, remarks=floor.remarks),
     "conv1d-kinds": Suite(conv1d.kind_rows, remarks=floor.remarks),

@@ -13,12 +13,20 @@ from torch import Tensor
 from torch.nn import functional
 
 import treadle
+from treadle import _core, _tuning
 from treadle.bench import floor
 from treadle.bench.contest import differentiated, not_a_peer, time_contenders
+from treadle.bench.graphs import Handle, planned
 from treadle.bench.results import TREADLE, Result, Row, summarise
 from treadle.bench.timing import Call, Schedule
 
 Inputs = dict[str, Tensor]
+
+
+def _normalized(graph: _core.Graph, x: Handle, scale: Handle, shift: Handle) -> Handle:
+    scaled = graph.pointwise("mul", [x, scale], None, {})
+    shifted = graph.pointwise("add", [scaled, shift], None, {})
+    return graph.pointwise("relu", [shifted], "bfloat16", {})
 
 
 @dataclass(frozen=True)
@@ -35,10 +43,14 @@ class Work:
     backward: bool = False
     # With a bias and ReLU.
     is_fused: bool = False
+    # With a scale, a bias and ReLU on the image, as batch norm leaves them.
+    has_prologue: bool = False
+    engine: str = ""
 
     @property
     def name(self) -> str:
         kind = "depthwise" if self.groups == self.channels else "conv2d"
+        kind = "scale+bias+ReLU+" * self.has_prologue + kind
         words = [f"{kind} N{self.batch} C{self.channels} K{self.filters}"]
         words += [f"{self.size}x{self.size} {self.taps}x{self.taps}"]
         words += [f"stride {self.stride}"] * (self.stride > 1) + ["bias ReLU"] * self.is_fused
@@ -71,6 +83,8 @@ class Work:
             if self.backward or name != "grad_out"
         }
         inputs["weight"] *= math.prod(self.shapes["weight"][1:]) ** -0.5
+        if self.has_prologue:
+            return inputs | {name: draw(1, self.channels, 1, 1) for name in ("scale", "shift")}
         return inputs | ({"bias": draw(self.filters)} if self.is_fused else {})
 
     def with_pytorch(self, inputs: Inputs) -> Call:
@@ -78,7 +92,13 @@ class Work:
             y = functional.conv2d(x, weight, bias, self.stride, self.taps // 2, 1, self.groups)
             return y.relu_() if self.is_fused else y
 
-        step = differentiated(convolve, inputs)
+        if self.has_prologue:
+            # The peer gets one pass too, by Treadle's pointwise kernel.
+            x, weight, *rest = inputs.values()
+            run, (image,) = planned(lambda graph, x: [_normalized(graph, *x)], [x, *rest], {})
+            step: Call = lambda: (run(), {"out": convolve(image, weight)})[1]  # noqa: E731
+        else:
+            step = differentiated(convolve, inputs)
 
         def with_timed_algorithms() -> Any:
             with torch.backends.cudnn.flags(enabled=True, benchmark=True):
@@ -86,10 +106,26 @@ class Work:
 
         return with_timed_algorithms
 
-    def with_treadle(self, inputs: Inputs) -> Call:
+    def _describe(self, graph: _core.Graph, inputs: Sequence[Handle]) -> list[Handle]:
+        x, weight, *rest = inputs
+        window = ([self.stride] * 2, [], [self.taps // 2] * 2, [self.taps // 2] * 2)
+        image = _normalized(graph, x, *rest)
+        return [graph.conv("forward", image, weight, [], window, False, "bfloat16", False)]
+
+    def with_treadle(self, inputs: Inputs, **knobs: int) -> Call:
+        if self.has_prologue:
+            run, (out,) = planned(self._describe, list(inputs.values()), knobs, self.engine)
+            return lambda: (run(), {"out": out})[1]
         activation = "relu" if self.is_fused else None
         options: dict[str, Any] = {"stride": self.stride, "padding": self.taps // 2}
-        return differentiated(partial(treadle.conv, activation=activation, **options), inputs)
+        step = differentiated(partial(treadle.conv, activation=activation, **options), inputs)
+
+        def pinned() -> Any:
+            # Autograd's own thread would not see the pin, and would compile all rows in turn.
+            with _tuning.engine(self.engine), torch.autograd.set_multithreading_enabled(False):
+                return step()
+
+        return pinned
 
 
 DENSE = (
@@ -99,6 +135,15 @@ DENSE = (
     Work(128, 512, 512, 28, 1),
 )
 DEPTHWISE = Work(128, 384, 384, 28, 3, groups=384)
+# Layers of ResNet and DenseNet.
+AFTER_NORMS = (
+    Work(128, 256, 64, 56, 1),
+    Work(128, 512, 128, 28, 1),
+    Work(128, 64, 256, 56, 1),
+    Work(128, 256, 512, 56, 1, 2),
+    Work(128, 128, 32, 56, 3),
+    Work(128, 256, 256, 14, 3),
+)
 
 
 def resnet50(batch: int = 128) -> list[Work]:
@@ -134,6 +179,8 @@ def random_work(seed: int) -> list[Work]:
 
 
 def _row(work: Work, args: argparse.Namespace) -> Row:
+    work = replace(work, engine=args.engine if work.groups == 1 else "")
+
     def fill(result: Result) -> None:
         if work.groups > 1:
             result.bytes, result.limits = work.bytes, floor.limits(args.rounds)
@@ -147,9 +194,7 @@ def _row(work: Work, args: argparse.Namespace) -> Row:
         time_contenders(result, entries, Schedule(args.rounds), "cuda", reference=reference)
 
     def warm_up() -> None:
-        # Autograd's one thread would compile all the rows' gradients in turn.
-        with torch.autograd.set_multithreading_enabled(False):
-            work.with_treadle(work.inputs("cuda", args.seed))()
+        work.with_treadle(work.inputs("cuda", args.seed))()
 
     return Row(work.name, fill, warm_up)
 
@@ -181,6 +226,10 @@ def resnet_rows(args: argparse.Namespace) -> list[Row]:
 
 def fused_rows(args: argparse.Namespace) -> list[Row]:
     return [_row(replace(work, is_fused=True), args) for work in [*DENSE, DEPTHWISE]]
+
+
+def prologue_rows(args: argparse.Namespace) -> list[Row]:
+    return [_row(replace(work, has_prologue=True), args) for work in AFTER_NORMS]
 
 
 def random_rows(args: argparse.Namespace) -> list[Row]:

@@ -10,9 +10,10 @@ using ConvEngine = Engine<graph::ConvProblem>;
 using PoolEngine = Engine<graph::PoolProblem>;
 
 extern const ConvEngine kDepthwiseConv, kSm90Conv, kSm80Conv, kCudaConv, kCpuConv;
-/// Ranks below `cuda` and offers nothing to time, so that it runs only when it is named.
-extern const ConvEngine kSm80ConvOnHopper;
 extern const PoolEngine kCudaPool, kCpuPool;
+
+/// Whether `sm80` beats `sm90`: on narrow groups, or by saving the prologue's pass.
+bool suits_sm80(const graph::ConvProblem& problem);
 
 std::span<const ConvEngine* const> engines_for(const graph::ConvProblem& problem);
 std::span<const PoolEngine* const> engines_for(const graph::PoolProblem& problem);

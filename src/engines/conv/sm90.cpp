@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "engines/conv/kernels.h"
+#include "engines/conv/merged_groups.h"
 #include "engines/conv/sm90_windows.h"
 #include "engines/hopper.h"
 #include "engines/knobs.h"
@@ -86,11 +87,6 @@ bool can_fold(const Region& epilogue) {
   return rows && (*rows || epilogue.reduced[kChannel]);
 }
 
-void add_batch_dim(graph::Operand& operand, int64_t size) {
-  operand.dims.insert(operand.dims.begin(), size);
-  operand.strides.insert(operand.strides.begin(), 0);
-}
-
 /// A convolution rewritten as the matmul that the kernel runs, and the regions around that.
 class ImplicitMatmul {
  public:
@@ -154,7 +150,10 @@ class ImplicitMatmul {
     MatmulStages& stages = staging_.stages();
     if (is_weight_gradient()) {
       stages.defer_epilogue(matmul_, tiling.parts);
-      staging_.finish_from_parts(as_filters(matmul_.epilogue.outputs[0]), given_.epilogue);
+      const int64_t row = tap_pitch() * problem_.axes[2].taps;
+      staging_.finish_from_parts(as_filters(matmul_.epilogue.outputs[0], given_.weight.dims, row,
+                                            joined_ > 0 ? joined_ : tap_pitch()),
+                                 given_.epilogue);
     } else if (tiling.parts > 1) {
       staging_.finish_with(stages.defer_epilogue(matmul_, tiling.parts));
     } else if (auto totals = peel_folds(matmul_, stages, sm90::strip_of(tiling.config))) {
@@ -282,24 +281,11 @@ class ImplicitMatmul {
     if (!is_readable(gradient, types_[1], kChannel) || !pixel_stride(gradient)) {
       gradient = staging_.copied(gradient, types_[1], kChannelsLast, chunk());
     }
-    const int64_t windows = count_pixels(gradient.dims);
-    matmul_.a = {gradient.id,
-                 gradient.type,
-                 {problem_.groups(), gradient.dims[kChannel], windows},
-                 {gradient.strides[kGroup], 1, *pixel_stride(gradient)}};
+    matmul_.a = to_transposed_matrices(gradient);
+    const int64_t windows = matmul_.depth();
     matmul_.b = window_matrix(windows, problem_.taps());
     const Dims dims = {problem_.groups(), matmul_.rows(), matmul_.columns()};
     matmul_.epilogue = store_of_sums({{graph::kUnstored, DataType::kFloat32, dims, {0, 0, 0}}});
-  }
-
-  /// The (parts, G, K / G, columns) that the kernel leaves of a weight gradient, in its own dims.
-  [[nodiscard]] Access as_filters(Access sums) const {
-    const int64_t row = tap_pitch() * problem_.axes[2].taps;
-    sums.dims.resize(1);
-    sums.dims.insert(sums.dims.end(), given_.weight.dims.begin(), given_.weight.dims.end());
-    sums.strides.insert(sums.strides.end(),
-                        {row * problem_.axes[1].taps, row, joined_ > 0 ? joined_ : tap_pitch()});
-    return sums;
   }
 
   [[nodiscard]] std::vector<int> parts_for(const matmul::Config& tile, int sm_count) const {
@@ -314,13 +300,7 @@ class ImplicitMatmul {
     const auto [rows, columns] = sm90::count_tiles(matmul_, tile);
     const int64_t blocks = rows * columns * problem_.groups() * tile.cluster();
     const int64_t steps = ceil_div<int64_t>(matmul_.depth(), kDepth);
-    std::vector<int> parts = {1};
-    for (int64_t waves = 1; waves <= 4; ++waves) {
-      const int64_t wanted = std::max<int64_t>(waves * sm_count / blocks, 1);
-      const auto count = static_cast<int>(ceil_div(steps, ceil_div(steps, wanted)));
-      if (count != parts.back()) parts.push_back(count);
-    }
-    return parts;
+    return parts_that_fill(blocks, steps, sm_count, 4);
   }
 
   const ConvProblem& given_;
@@ -331,6 +311,11 @@ class ImplicitMatmul {
   MatmulProblem matmul_;
   std::optional<sm90::ImageWindows> windows_;
 };
+
+/// The kernel cannot skip the blocks beside a filter's diagonal.
+MergedGroups merged_for_sm90(const ConvProblem& problem) {
+  return {problem, problem.pass == ConvPass::kWeightGradient ? groups_to_merge(problem) : 1};
+}
 
 std::optional<std::string> decline_sm90(const ConvProblem& problem, Device device) {
   if (auto reason = sm90::decline_device(device)) return reason;
@@ -357,16 +342,19 @@ std::optional<std::string> decline_sm90(const ConvProblem& problem, Device devic
 
 std::unique_ptr<Executable> build_sm90(const ConvProblem& problem, Device device,
                                        const Knobs& knobs) {
-  ImplicitMatmul product(problem);
+  MergedGroups merged = merged_for_sm90(problem);
+  ImplicitMatmul product(merged.problem());
   Knobs unused = knobs;
   const sm90::Tiling tiling =
       sm90::choose_tiling(product.ranked(runtime::device_facts(device.index).sm_count), unused);
   refuse_unknown_knobs(unused, "sm90");
-  return std::move(product).build(tiling, device);
+  return std::move(merged).around(std::move(product).build(tiling, device), device);
 }
 
 std::vector<Knobs> offer_sm90(const ConvProblem& problem, Device device) {
-  const auto ranked = ImplicitMatmul(problem).ranked(runtime::device_facts(device.index).sm_count);
+  const MergedGroups merged = merged_for_sm90(problem);
+  const auto ranked =
+      ImplicitMatmul(merged.problem()).ranked(runtime::device_facts(device.index).sm_count);
   std::vector<Knobs> offers = {{}};
   while (offers.size() < std::min(kOffered, ranked.size())) {
     offers.push_back(ranked[offers.size()].knobs());

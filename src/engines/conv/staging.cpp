@@ -7,7 +7,6 @@
 #include "runtime/device.h"
 
 namespace treadle::engines::convolution {
-namespace {
 
 using codegen::Fold;
 using std::int64_t;
@@ -17,8 +16,6 @@ Region copy_of(const Access& from, const Access& to) {
   region.expression.add_result(convert(region.expression.input(0, from.type), to.type));
   return region;
 }
-
-}  // namespace
 
 std::optional<int64_t> pixel_stride(const graph::Operand& image) {
   int64_t stride = 0;
@@ -39,6 +36,35 @@ int64_t count_pixels(const Dims& image) {
 void to_matrices(graph::Operand& image) {
   image.strides = {image.strides[kGroup], pixel_stride(image).value_or(0), image.strides[kChannel]};
   image.dims = {image.dims[kGroup], count_pixels(image.dims), image.dims[kChannel]};
+}
+
+graph::Operand to_transposed_matrices(graph::Operand image) {
+  to_matrices(image);
+  image.dims = {image.dims[0], image.dims[2], image.dims[1]};
+  image.strides = {image.strides[0], 1, image.strides[1]};
+  return image;
+}
+
+void add_batch_dim(graph::Operand& operand, int64_t size) {
+  operand.dims.insert(operand.dims.begin(), size);
+  operand.strides.insert(operand.strides.begin(), 0);
+}
+
+Access as_filters(Access sums, const Dims& dims, int64_t row_pitch, int64_t tap_pitch) {
+  sums.dims.resize(1);
+  sums.dims.insert(sums.dims.end(), dims.begin(), dims.end());
+  sums.strides.insert(sums.strides.end(), {row_pitch * dims[kHigh], row_pitch, tap_pitch});
+  return sums;
+}
+
+std::vector<int> parts_that_fill(int64_t blocks, int64_t steps, int sm_count, int waves) {
+  std::vector<int> parts = {1};
+  for (int64_t wave = 1; wave <= waves; ++wave) {
+    const int64_t wanted = std::max<int64_t>(wave * sm_count / blocks, 1);
+    const auto count = static_cast<int>(tile::ceil_div(steps, tile::ceil_div(steps, wanted)));
+    if (count != parts.back()) parts.push_back(count);
+  }
+  return parts;
 }
 
 conv::Taps taps_of(const graph::WindowAxes& axes, bool is_transposed) {

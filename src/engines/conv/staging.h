@@ -49,8 +49,23 @@ std::int64_t count_pixels(const Dims& image);
 /// An image as (G, pixels, C / G).
 void to_matrices(graph::Operand& image);
 
+/// As (G, C / G, pixels).
+graph::Operand to_transposed_matrices(graph::Operand image);
+
+void add_batch_dim(graph::Operand& operand, std::int64_t size);
+
+/// The (parts, G, K / G, columns) that a kernel leaves of a weight gradient, as the parts and then
+/// the filter's `dims`. The pitches count columns.
+Access as_filters(Access sums, const Dims& dims, std::int64_t row_pitch, std::int64_t tap_pitch);
+
+/// Ways to share out `steps` of depth, none empty, so that `blocks` for each part fill up to so
+/// many waves.
+std::vector<int> parts_that_fill(std::int64_t blocks, std::int64_t steps, int sm_count, int waves);
+
 /// The pixel at each tap of a window, or else the window that has a pixel at each tap.
 conv::Taps taps_of(const graph::WindowAxes& axes, bool is_transposed);
+
+Region copy_of(const Access& from, const Access& to);
 
 /// Has the sums of `dims` as its input, and stores them.
 Region store_of_sums(const Access& to);

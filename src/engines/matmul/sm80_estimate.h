@@ -14,6 +14,8 @@ class Estimator {
   static bool saves_a_pass(const graph::MatmulProblem& problem);
 
   [[nodiscard]] bool can_compute(bool is_b) const { return (is_b ? b_ : a_).has_prologue; }
+  /// For each element of an operand that is computed.
+  [[nodiscard]] double instructions(bool is_b) const { return (is_b ? b_ : a_).instructions; }
   /// What `Side::input_bytes` is if the operand is computed.
   [[nodiscard]] int staged_bytes(bool is_b) const { return (is_b ? b_ : a_).staged_bytes; }
   /// Of a thread in the main loop.

@@ -40,28 +40,29 @@ std::string text_of(const Config& config) {
       .add("is_split", config.is_split)
       .add("stores_along_left", config.stores_along_left)
       .add("unroll", config.unroll)
+      .add("diagonal", config.diagonal)
       .text();
 }
 
-/// A group's rows may begin anywhere, so no vector runs along those.
-bool stores_by_columns(const graph::MatmulProblem& problem) {
+/// A group's or a phase's rows may begin anywhere, so no vector runs along those.
+bool stores_by_columns(const graph::MatmulProblem& problem, const Config& config) {
   const std::vector<std::int64_t>& strides = problem.epilogue.outputs[0].strides;
   return strides.end()[-2] == 1 && strides.back() != 1 && problem.rows() > 1 &&
-         !problem.groups_rows();
+         !problem.groups_rows() && !config.scatters;
 }
 
-std::string arguments_for(const conv::Taps& taps) {
-  int rank = 1;
-  bool divides = false;
+std::string arguments_for(const matmul_sm80::Windows& windows) {
+  int rank = 0;
   for (int i = 2; i >= 0; --i) {
-    const conv::TapAxis& axis = taps.axes[i];
-    if (axis.size > 1 || axis.windows.value > 1 || axis.taps.value > 1 || axis.steps.start != 0) {
+    const conv::TapAxis& axis = windows.taps.axes[i];
+    const matmul_sm80::PhaseAxis& phase = windows.phases[i];
+    if (axis.size > 1 || axis.windows.value > 1 || axis.taps.value > 1 || axis.steps.start != 0 ||
+        phase.result_size > 1 || phase.filter_taps > 1) {
       rank = 3 - i;
     }
-    divides = divides || axis.divisor.value > 1;
   }
-  return concat("parameters.product, simplified<", rank, divides ? ", true" : ", false",
-                ">(parameters.windows)");
+  return concat("parameters.product, WindowWalk<", rank,
+                windows.taps.count > 1 ? ", true" : ", false", ">(parameters.windows)");
 }
 
 }  // namespace
@@ -69,7 +70,7 @@ std::string arguments_for(const conv::Taps& taps) {
 MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Tiling& tiling,
                            int capability, const ImageWindows* windows)
     : config(tiling.config) {
-  const bool by_columns = stores_by_columns(problem);
+  const bool by_columns = stores_by_columns(problem, config);
   config.stores_along_left = by_columns != tiling.swapped;
   const Region epilogue = by_columns ? with_last_axes_swapped(problem.epilogue) : problem.epilogue;
   const int width = epilogue.dims.back() % 4 == 0 ? 4 : epilogue.dims.back() % 2 == 0 ? 2 : 1;
@@ -98,6 +99,7 @@ MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Tiling& ti
   };
   describe(config.left, Factor(problem, tiling.swapped), "Left");
   describe(config.right, Factor(problem, !tiling.swapped), "Right");
+  if (windows != nullptr) config.left.along_depth = windows->along_depth;
 
   const KernelText text = {
       .entry = windows != nullptr ? "conv_sm80" : "matmul_sm80",
@@ -108,8 +110,7 @@ MatmulKernel::MatmulKernel(const graph::MatmulProblem& problem, const Tiling& ti
       .launch_bounds = "kConfig.threads(), 1",
       .body = concat("multiply_tile<kConfig, ", codegen::device_type(problem.sum_type()),
                      ", Left, Right, Epilogue>(",
-                     windows != nullptr ? arguments_for(windows->parameters.taps) : "parameters",
-                     ");")};
+                     windows != nullptr ? arguments_for(windows->parameters) : "parameters", ");")};
   request = {portable_source(text, capability), config.shared_bytes()};
 }
 

@@ -8,11 +8,12 @@
 
 namespace treadle::engines::sm80 {
 
-/// Makes A, which must be the left side, the windows of an image. Of its strides only the batch's
-/// count.
+/// Makes the left side the windows of an image. Of its strides only the batch's count.
 struct ImageWindows {
   matmul_sm80::Windows parameters;
-  /// Makes the image, if the tiling computes A.
+  /// Whether a window is a line.
+  bool along_depth;
+  /// Makes the image, if the tiling computes that side.
   std::optional<Prologue> prologue;
 };
 

@@ -32,6 +32,11 @@ constexpr Shape kShapes[] = {{128, 256, 2, 4, 1}, {128, 128, 2, 2, 2}, {128, 128
                              {128, 64, 2, 2, 2},  {128, 64, 4, 2, 1},  {64, 64, 2, 2, 3},
                              {128, 32, 4, 1, 2},  {128, 16, 4, 1, 2},  {64, 32, 2, 2, 3},
                              {64, 16, 4, 1, 3}};
+constexpr Shape kTallShapes[] = {{256, 128, 4, 2, 1},
+                                 {256, 64, 4, 1, 2},
+                                 {256, 64, 4, 2, 1},
+                                 {256, 64, 8, 1, 1},
+                                 {128, 64, 4, 1, 2}};
 
 Format format_of(const Factor& factor) {
   switch (factor.type) {
@@ -89,7 +94,8 @@ bool is_possible(const Config& config, const DeviceFacts& device) {
          (config.uses_tensor_cores() || config.left.warp_lines() >= 32);
 }
 
-/// Every count of parts that leaves none of them empty.
+}  // namespace
+
 std::vector<int> splits_of(const MatmulProblem& problem, const Config& config) {
   // The parts are one more loop of each program, and so are the views in a prologue.
   const bool has_room =
@@ -103,8 +109,6 @@ std::vector<int> splits_of(const MatmulProblem& problem, const Config& config) {
   return counts;
 }
 
-}  // namespace
-
 Knobs Tiling::knobs() const {
   return {{"swapped", swapped ? 1 : 0},        {"rows", config.left.lines},
           {"columns", config.right.lines},     {"warps", config.threads() / 32},
@@ -112,7 +116,8 @@ Knobs Tiling::knobs() const {
           {"fuses_a", computes_a() ? 1 : 0},   {"fuses_b", computes_b() ? 1 : 0}};
 }
 
-std::vector<Tiling> rank_tilings(const MatmulProblem& problem, const DeviceFacts& device) {
+std::vector<Tiling> rank_tilings(const MatmulProblem& problem, const DeviceFacts& device,
+                                 const Splits& splits) {
   const Estimator estimator(problem, device);
   std::vector<std::pair<double, Tiling>> found;
   const auto add = [&](const Shape& shape, Tiling tiling) {
@@ -121,7 +126,7 @@ std::vector<Tiling> rank_tilings(const MatmulProblem& problem, const DeviceFacts
     config.stages =
         count_stages(config, share - kReservedBytes, 3, config.uses_tensor_cores() ? 5 : 4);
     if (!is_possible(config, device) || estimator.registers(tiling) > kMostRegisters) return;
-    for (const int parts : splits_of(problem, config)) {
+    for (const int parts : splits ? splits(tiling) : splits_of(problem, config)) {
       tiling.parts = parts;
       config.is_split = parts > 1;
       found.emplace_back(estimator.cycles(tiling), tiling);
@@ -134,8 +139,10 @@ std::vector<Tiling> rank_tilings(const MatmulProblem& problem, const DeviceFacts
     if (estimator.can_compute(is_b)) forms.push_back(side);
     return forms;
   };
+  std::vector shapes(std::begin(kShapes), std::end(kShapes));
+  if (splits) shapes.insert(shapes.end(), std::begin(kTallShapes), std::end(kTallShapes));
   for (const bool swapped : {false, true}) {
-    for (const Shape& shape : kShapes) {
+    for (const Shape& shape : shapes) {
       for (const int depth_bytes : {128, 64}) {
         Config config = config_of(problem, swapped, shape, depth_bytes);
         const std::vector<Side> rights = forms_of(config.right, !swapped);

@@ -1,6 +1,7 @@
 // Chooses the portable kernel's tiles for a problem and a device.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "graph/matmul_node.h"
@@ -30,9 +31,16 @@ struct Tiling {
   [[nodiscard]] Knobs knobs() const;
 };
 
-/// Every tiling that the device has room for, the fastest first by an estimate.
+/// The counts of parts to try with a tiling. None rules it out.
+using Splits = std::function<std::vector<int>(const Tiling&)>;
+
+/// Those that leave no part empty, and that the epilogue can add up.
+std::vector<int> splits_of(const graph::MatmulProblem& problem, const matmul_sm80::Config& config);
+
+/// Every tiling that the device has room for, the fastest first by an estimate. A caller that has
+/// its own splits may rule out swapping, so it gets tall tiles too.
 std::vector<Tiling> rank_tilings(const graph::MatmulProblem& problem,
-                                 const runtime::DeviceFacts& device);
+                                 const runtime::DeviceFacts& device, const Splits& splits = {});
 
 /// The best that agrees with the knobs, which it removes.
 Tiling choose_tiling(const graph::MatmulProblem& problem, const runtime::DeviceFacts& device,

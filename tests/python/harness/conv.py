@@ -100,8 +100,9 @@ def convolution(
         wanted = layer.apply(a.wanted.double(), b.wanted.double())
     else:
         own = PASSES.index(which) - 1
-        a = prologue(f, integers(f, tuple(layer.apply(*zeros).shape), dtype, layout))
+        a = integers(f, tuple(layer.apply(*zeros).shape), dtype, layout)
         b = integers(f, layer.shapes[1 - own], other_dtype or dtype, layout)
+        a, b = (prologue(f, a), b) if which == "data" else (a, prologue(f, b))
         zeros[1 - own] = b.wanted
         wanted = torch.autograd.grad(layer.apply(*zeros), zeros[own], a.wanted)[0]
     window = (layer.stride, layer.dilation, layer.before, layer.after)
