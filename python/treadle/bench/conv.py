@@ -108,7 +108,7 @@ class Work:
 
     def _describe(self, graph: _core.Graph, inputs: Sequence[Handle]) -> list[Handle]:
         x, weight, *rest = inputs
-        window = ([self.stride] * 2, [], [self.taps // 2] * 2, [self.taps // 2] * 2)
+        window = ([self.stride] * 2, [1, 1], [self.taps // 2] * 2, [self.taps // 2] * 2)
         image = _normalized(graph, x, *rest)
         return [graph.conv("forward", image, weight, [], window, False, "bfloat16", False)]
 
