@@ -5,6 +5,8 @@ option(TREADLE_BUILD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
 option(TREADLE_BUILD_EMULATOR "Build the stand-in driver that runs kernels on the CPU" OFF)
 option(TREADLE_BUILD_PYTHON "Build the Python extension" OFF)
 option(TREADLE_QUICK_BUILD "Precompile headers and join sources, in place of using ccache" OFF)
+set(TREADLE_HOST_OPTIMIZATION "" CACHE STRING
+    "In a quick build, a level such as -Og for all but the CPU engines")
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

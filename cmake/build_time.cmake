@@ -46,26 +46,21 @@ function(treadle_join target)
     return()
   endif()
 
-  set(tools ${PROJECT_SOURCE_DIR}/tools)
-  execute_process(COMMAND ${Python_EXECUTABLE} -IS ${tools}/join.py ${written}
+  execute_process(COMMAND ${Python_EXECUTABLE} -IS ${PROJECT_SOURCE_DIR}/tools/join.py ${written}
                   OUTPUT_VARIABLE output COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL "[^\n]+" groups "${output}")
   set(ordered "")
-  set(number 0)
   foreach(line IN LISTS groups)
     string(REPLACE "\t" ";" group "${line}")
+    list(POP_FRONT group name)
     list(APPEND ordered ${group})
-    if(line MATCHES "\t")
-      math(EXPR number "${number} + 1")
+    if(group MATCHES ";")
       set_source_files_properties(${group} TARGET_DIRECTORY ${target}
-                                  PROPERTIES UNITY_GROUP ${number})
+                                  PROPERTIES UNITY_GROUP ${name})
     endif()
   endforeach()
-  set(launcher ${Python_EXECUTABLE} -IS ${tools}/compile_joined.py ${CMAKE_CXX_COMPILER}
-               ${CMAKE_CXX_COMPILER_LAUNCHER})
   set_property(TARGET ${target} PROPERTY SOURCES ${ordered} ${generated})
-  set_target_properties(${target} PROPERTIES
-    UNITY_BUILD ON UNITY_BUILD_MODE GROUP CXX_COMPILER_LAUNCHER "${launcher}")
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endfunction()
 
 if(TREADLE_QUICK_BUILD)
@@ -122,4 +117,9 @@ foreach(target IN LISTS targets)
     treadle_precompile(${target})
   endif()
   treadle_join(${target})
+  if(Python_Interpreter_FOUND AND NOT target STREQUAL "treadle_emulator")
+    set_property(TARGET ${target} PROPERTY CXX_COMPILER_LAUNCHER
+      ${Python_EXECUTABLE} -IS ${PROJECT_SOURCE_DIR}/tools/compile_joined.py
+      ${TREADLE_HOST_OPTIMIZATION} ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILER_LAUNCHER})
+  endif()
 endforeach()

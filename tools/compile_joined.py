@@ -1,7 +1,8 @@
 """A compiler launcher that compiles a joined file's sources one by one if they clash.
 
-Usage: compile_joined.py COMPILER COMMAND... join.py does not read headers, whose names can clash
-too. With this a clash costs time, and an error is reported only if the source has it alone.
+Usage: compile_joined.py [-OLEVEL] COMPILER COMMAND..., where the level replaces -O3 outside the CPU
+engines. join.py does not read headers, whose names can clash too. With this a clash costs time, and
+an error is reported only if the source has it alone.
 """
 
 import os
@@ -32,8 +33,20 @@ def compile_apart(compiler: str, command: list[str], parts: list[Path]) -> int:
     return subprocess.call([compiler, "-r", "-nostdlib", "-o", output, *objects])
 
 
+def takes_host_level(command: list[str]) -> bool:
+    output = command[command.index("-o") + 1]
+    levels = [word for word in command if word.startswith("-O")]
+    # The CPU engines read the precompiled header too.
+    return levels[-1:] == ["-O3"] and "cpu" not in output and not output.endswith(".gch")
+
+
 def main() -> int:
-    compiler, *command = sys.argv[1:]
+    words = sys.argv[1:]
+    level = words.pop(0) if words[0].startswith("-O") else None
+    compiler, *command = words
+    if level and takes_host_level(command):
+        command[command.index("-O3")] = level
+        command.append("-Wno-maybe-uninitialized")  # Mostly false without full optimisation.
     parts = parts_of(Path(command[command.index("-c") + 1]))
     if len(parts) == 1:
         os.execvp(command[0], command)

@@ -2,7 +2,8 @@
 
 Joined sources share their unnamed namespaces. So a source joins a group only if it mentions none of
 the private names that it would see there, and it means the same as when compiled alone. The
-patterns rely on clang-format's layout. Each line of the output is a group, with tabs between paths.
+patterns rely on clang-format's layout. Each line of the output is a group: its name and its
+paths, with tabs between them.
 """
 
 import os
@@ -84,30 +85,39 @@ def read(path: Path) -> Source:
     )
 
 
-def groups_of(sources: list[Source]) -> list[list[Source]]:
+def groups_of(sources: list[Source]) -> dict[str, list[Source]]:
+    """Each family numbers its own groups, so a new source renames none of the others'."""
     root = os.path.commonpath([source.path.parent for source in sources])
 
-    def folder(source: Source) -> tuple[str, ...]:
-        """Sources of one folder instantiate the same templates, which is what joining saves."""
-        return source.path.parent.relative_to(root).parts[:1]
+    def family(source: Source) -> str:
+        """Sources of one folder instantiate the same templates, which is what joining saves.
+
+        The CPU engines stay apart, since compile_joined.py may optimise the rest less.
+        """
+        path = source.path.relative_to(root)
+        return "".join(path.parent.parts[:1]) + "_cpu" * ("cpu" in str(path))
 
     def order(source: Source) -> tuple[int, int, Path]:
         """Those that can disturb more come later."""
         return -min(x.count("::") for x in source.namespaces), len(source.usings), source.path
 
-    groups: list[list[Source]] = []
+    families: dict[str, list[list[Source]]] = {}
     for source in sorted(sources, key=order):
+        groups = families.setdefault(family(source), [])
         for group in groups:
             fits = sum(x.size for x in group) + source.size <= MOST_BYTES
-            is_kin = folder(group[0]) == folder(source)
-            if fits and is_kin and not any(x.disturbs(source) for x in group):
+            if fits and not any(x.disturbs(source) for x in group):
                 group.append(source)
                 break
         else:
             groups.append([source])
-    return groups
+    return {
+        f"{name}{number}": group
+        for name, groups in families.items()
+        for number, group in enumerate(groups, 1)
+    }
 
 
 if __name__ == "__main__":
-    for group in groups_of([read(Path(name)) for name in sys.argv[1:]]):
-        print(*(source.path for source in group), sep="\t")
+    for name, group in groups_of([read(Path(path)) for path in sys.argv[1:]]).items():
+        print(name, *(source.path for source in group), sep="\t")

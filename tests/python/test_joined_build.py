@@ -68,3 +68,15 @@ def test_an_error_of_one_source_fails_the_joined_file(tmp_path: Path) -> None:
     result = compile_joined(tmp_path, ["int x;", "int y = undeclared;"])
     assert result.returncode != 0
     assert "1.cpp:1:9: error" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "output", "used"),
+    [("-O3", "plan.o", "-Og"), ("-O3", "cpu/plan.o", "-O3"), ("-O3 -O0", "plan.o", "-O3 -O0")],
+)
+def test_the_host_level_replaces_only_full_optimisation_outside_the_cpu_engines(
+    given: str, output: str, used: str
+) -> None:
+    arguments = f"-Og c++ echo {given} -o {output} -c plan.cpp".split()
+    printed = process.output("-IS", str(TOOLS / "compile_joined.py"), *arguments)
+    assert printed.startswith(f"{used} -o {output} -c plan.cpp")
