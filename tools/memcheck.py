@@ -20,7 +20,7 @@ OTHER_KERNELS = """
 attention_prepare_conversions attention_prepare_fp8 attention_unpack_page_table
 sparse_attention_backward_write_sink_gradient treadle_all_gather treadle_conv_totals
 treadle_delta_rule_compose treadle_delta_rule_gate_sums treadle_delta_rule_margins
-treadle_dropout_mask
+treadle_dropout_mask conv_unfold
 """
 
 # PyTorch's kernels compute the references, and would take most of the time.
