@@ -36,7 +36,9 @@ _OPTIONS = (
     "int mask_block, float? silu_divisor, str? score_program, Tensor[]? score_arrays"
 )
 # The results follow the inputs' strides, so a compiler must keep those as it traced them.
-_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+# Older releases of PyTorch can keep only their order.
+_STRIDES = getattr(torch.Tag, "needs_exact_strides", None) or torch.Tag.needs_fixed_stride_order
+_TAGS = (_STRIDES, torch.Tag.pt2_compliant_tag)
 
 _library = torch.library.Library("treadle", "DEF")
 _library.define(
