@@ -184,7 +184,7 @@ def test_the_code_in_the_manual_runs():
 
 def test_the_benchmark_times_and_compares_a_step():
     args = argparse.Namespace(seed=0, rounds=1, peers=["xla", "fa2"], engine="")
-    work = Work(2, 40, 4, 2, 32, causal=True, window=9, backward=True)
+    work = Work(2, 40, 4, 2, 32, 16, causal=True, window=9, backward=True)
     result = command.run_row(in_jax.timed_row(work, args, device.NAME))
     assert result.error is None
     assert result.measured.keys() == {"treadle", "xla"} and result.refused.keys() == {"fa2"}

@@ -46,7 +46,13 @@ def _step(work: Work, contender: str, engine: str = "") -> Callable[..., Any]:
     from treadle.jax import dot_product_attention
 
     window = (work.window - 1, 0) if work.window else None
-    theirs = functools.partial(jax.nn.dot_product_attention, implementation=contender)
+
+    def theirs(q: Any, k: Any, v: Any, **options: Any) -> Any:
+        # JAX takes only values that are as wide as the keys.
+        v = jax.numpy.pad(v, [(0, 0)] * 3 + [(0, work.size - work.v_size)])
+        out = jax.nn.dot_product_attention(q, k, v, implementation=contender, **options)
+        return out[..., : work.v_size]
+
     ours = functools.partial(dot_product_attention, engine=engine or None)
     attend = ours if contender == TREADLE else theirs
 
