@@ -91,6 +91,6 @@ _system.register_nvrtc_wheels()
 
 def __getattr__(name: str) -> ModuleType:
     # Each imports its framework, so it waits until it is used.
-    if name in ("jax", "torch"):
+    if name in ("distributed", "jax", "torch"):
         return importlib.import_module(f"treadle.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

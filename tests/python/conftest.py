@@ -110,3 +110,12 @@ def _dirty_workspace(monkeypatch: pytest.MonkeyPatch) -> None:
     adapter = type(_frameworks.framework_of(torch.Tensor))
     allocate = vars(adapter)["workspace"]
     monkeypatch.setattr(adapter, "workspace", lambda *arguments: allocate(*arguments).fill_(-1))
+
+
+@pytest.fixture(scope="session")
+def pool() -> Iterator[object]:
+    """Processes that form a group, for the tests of treadle.distributed."""
+    from harness import distributed, ranks
+
+    with ranks.Ranks(max(distributed.SIZES), distributed.ON_GPU) as processes:
+        yield processes

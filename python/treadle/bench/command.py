@@ -28,6 +28,7 @@ from treadle.bench import (
     pointwise,
     quantization,
     report,
+    scaling,
     selection,
     sparse,
 )
@@ -131,6 +132,7 @@ SUITES = {
     "delta-decode": Suite(delta_rule.decode_rows, remarks=floor.remarks),
     "delta-accuracy": Suite(delta_accuracy.rows, comparable=False),
     "delta-random": Suite(delta_rule.random_rows, remarks=floor.remarks),
+    "scaling": Suite(scaling.rows, comparable=False, remarks=scaling.remarks),
     "top-k": Suite(selection.top_k_rows, remarks=floor.remarks),
     "indexer": Suite(selection.indexer_rows, remarks=floor.remarks),
     "indexer-random": Suite(selection.random_indexer_rows),

@@ -27,6 +27,9 @@ class Result:
     limits: Limits | None = None
     # Where the row lies on a curve of time against length.
     length: int | None = None
+    # For one rank of many, by estimate: its links' busy time, and the part that no kernel covers.
+    transfers: float | None = None
+    exposed: float | None = None
     measured: dict[str, float] = field(default_factory=dict)
     # Peers' times on an H100, from an earlier run.
     recorded: dict[str, float] = field(default_factory=dict)

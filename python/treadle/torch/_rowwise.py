@@ -70,11 +70,15 @@ def _run_merge(outputs: list[Tensor], lses: list[Tensor], layout: str) -> Any:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     outputs, lses, ctx.layout = inputs
     ctx.save_for_backward(*outputs, *lses)
+    # Autograd's zeros would be plain tensors, even beside a DTensor.
+    ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, grad_out: Any, grad_lse: Any) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     outputs, lses = saved[: len(saved) // 2], torch.stack(saved[len(saved) // 2 :])
+    grad_out = torch.zeros_like(outputs[0]) if grad_out is None else grad_out
+    grad_lse = 0 if grad_lse is None else grad_lse
 
     def swapped(rows: Tensor) -> Tensor:
         """Go between the order of an LSE's dims and that of an output's."""
