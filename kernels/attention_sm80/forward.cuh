@@ -8,7 +8,6 @@
 #pragma once
 
 #include "attention/decode_partial.cuh"
-#include "attention/nvfp4.h"
 #include "attention/tile_source.cuh"
 #include "attention_sm80/forward_warp.cuh"
 
@@ -22,9 +21,7 @@ __forceinline__ Job job_of_tile(const WarpForwardParameters& parameters,
   Job job = job_of<kConfig>(parameters, next.sequence, next.unit * parameters.shares.group.value,
                             next.reverse_rank * kConfig.rows());
   job.keys = job.visibility.any(parameters.band, next.reverse_rank * tokens, tokens);
-  // An even start lets the bias be read in pairs.
-  if constexpr (kConfig.score.bias != Scalar::kNone) job.keys.begin &= ~1;
-  if constexpr (kConfig.score.rounding.any()) job.keys.begin &= -kNvfp4Block;
+  job.keys.begin &= parameters.shares.first_key_mask;
   if constexpr (kConfig.planned()) {
     const PlannedMask& mask = parameters.mask;
     const i32 batch = next.sequence.batch;
@@ -36,14 +33,14 @@ __forceinline__ Job job_of_tile(const WarpForwardParameters& parameters,
 
 /// For equal lengths: a block for each tile, section by section, the dearest of each first.
 __forceinline__ NextTile<Sequence> own_dense_tile(const WarpForwardParameters& parameters) {
-  const TileOrder<Sequence>& order = parameters.order;
-  const u32 index = tile::block_index();
-  const u32 size = order.fixed.section_units;
-  const u32 first = index / (size * order.fixed.tiles_per_unit) * size;
-  const u32 units = order.shape.units * parameters.layout.batch;
-  return NextTile<Sequence>::dense(order,
-                                   place_in_section(first, tile::lesser(size, units - first),
-                                                    index - first * order.fixed.tiles_per_unit));
+  const DenseSections& sections = parameters.sections;
+  const i32 section = sections.tiles.divide(tile::block_index());
+  const i32 within = sections.tiles.remainder(tile::block_index());
+  const tile::Divisor units = section == sections.last ? sections.last_units : sections.units;
+  const i32 unit = section * sections.units.value + units.remainder(within);
+  const i32 rank = units.divide(within);
+  return {dense_entry(parameters.order.dense, sections.sequence_units.divide(unit)),
+          sections.sequence_units.remainder(unit), rank, sections.tiles_per_unit - 1 - rank};
 }
 
 /// A whole warp calls it. A block's first tile needs no claim.
@@ -60,7 +57,7 @@ __forceinline__ NextTile<Sequence> claim_tile(const TileOrder<Sequence>& order, 
 template <WarpForwardConfig kConfig>
 __forceinline__ void forward_sm80(const WarpForwardParameters& parameters) {
   static_assert(!kConfig.planned() || kCell % kConfig.key_block == 0);
-  static_assert(!kConfig.latent || kConfig.stages == 2);
+  static_assert(kConfig.stages == 2 || !(kConfig.latent || kConfig.interleaves));
   Job& job = WarpForwardShared<kConfig>::job();
   const int warp = tile::warp_index();
   if constexpr (kConfig.device_lengths) tile::wait_for_previous_grid();

@@ -30,8 +30,9 @@ struct WarpForwardConfig {
   int key_block;
   /// With 1, K and V each arrive during the other's product. With 2, a step has one barrier less.
   int stages;
-  /// With two stages: a step starts the next one's copies before Q K^T, not after it.
-  bool early_copies;
+  /// With two stages: ptxas may spread the softmax over P V. That takes the registers in which it
+  /// would read V ahead.
+  bool interleaves;
   bool q_in_registers;
   /// The blocks that are to fit an SM, which bounds the registers.
   int blocks_per_sm;

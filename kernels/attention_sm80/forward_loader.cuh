@@ -16,9 +16,20 @@ __forceinline__ void send_queries(const WarpForwardParameters& parameters) {
     const auto* const first = static_cast<const typename Shared::Element*>(data) + start +
                               job.first_head * layout.head_stride;
     const int first_row = job.first_row;
-    copy_tile<kConfig.threads(), kSize>(to, tokens * group.value - first_row, [&](int row) {
+    const auto row_at = [&](int row) {
       return first + layout.offset(group.remainder(first_row + row), group.divide(first_row + row));
-    });
+    };
+    const int real_rows = tokens * group.value - first_row;
+    using Share = CopyShare<kConfig.threads()>;
+    if constexpr (kConfig.splits_keys || Share::kPassRows % 16 != 0) {
+      copy_tile<kConfig.threads(), kSize>(to, real_rows, row_at);
+    } else {
+      // The group divides 16, so all of a thread's rows are of one head.
+      const Share own;
+      const i64 step = group.divide(Share::kPassRows) * layout.row_stride * sizeof(*first);
+      const char* from = reinterpret_cast<const char*>(row_at(own.row)) + 16 * own.chunk - step;
+      own.template copy<kSize>(to, real_rows, [&](int /*ahead*/) { return from += step; });
+    }
   };
   const Sequence& sequence = job.sequence;
   send.template operator()<kConfig.qk_size>(Shared::q(), parameters.q_data, parameters.layout.q,

@@ -8,14 +8,26 @@
 
 namespace treadle::attention {
 
+/// For equal lengths. The units of the whole batch are cut into sections, as in `TableEntry`.
+struct DenseSections {
+  /// In a section; the last may have fewer.
+  tile::Divisor tiles, units, last_units;
+  i32 last;
+  tile::Divisor sequence_units;
+  i32 tiles_per_unit;
+};
+
 /// The base describes the tensors, and serves decode_merge.cuh where keys are split. Row r of a
 /// unit is head r % group of token r / group, with the group of `shares`.
 struct WarpForwardParameters : DecodeParameters {
-  /// Of `fixed`, only the tiles of a unit and the units of a section are used.
+  /// `sections` takes the place of its `fixed`.
   TileOrder<Sequence> order;
+  DenseSections sections;
   PlannedMask mask;
   const void* qv_data;
   RowLayout qv;
+  /// See forward_peaks.cuh.
+  float slack;
 };
 
 }  // namespace treadle::attention

@@ -5,8 +5,10 @@
 #include "attention/rounding.cuh"
 #include "attention_sm80/forward_loader.cuh"
 #include "attention_sm80/forward_output.cuh"
+#include "attention_sm80/forward_peaks.cuh"
 #include "attention_sm80/forward_walk.cuh"
 #include "attention_sm80/products.cuh"
+#include "tile/either.h"
 
 namespace treadle::attention {
 
@@ -14,10 +16,14 @@ template <WarpForwardConfig kConfig>
 class ForwardWarp {
   static constexpr int kBlock = kConfig.key_block;
   static constexpr int kStrips = kConfig.strips;
+  static constexpr bool kOneStage = kConfig.stages == 1;
   using Shared = WarpForwardShared<kConfig>;
   using Keys = BlockLoader<kConfig, false>;
   using Values = BlockLoader<kConfig, true>;
   using Scores = tile::Accumulator<kBlock>;
+  static constexpr bool kRounds = sizeof(typename Shared::Element) == 2;
+  using Weights =
+      tile::Either<kRounds, tile::RegisterTile<typename Shared::Element, kBlock>, Scores>;
 
  public:
   __forceinline__ ForwardWarp(const WarpForwardParameters& parameters, int warp)
@@ -27,16 +33,11 @@ class ForwardWarp {
         walk_(parameters, job().first_row + tile_row_) {}
 
   __forceinline__ void run() {
-    if (int key = walk_.first(); key >= 0) {
+    if (const int key = walk_.first(); key >= 0) {
       start(key);
-#pragma unroll 1
-      for (int stage = 0; key >= 0; stage ^= kConfig.stages - 1) key = step(key, stage);
+      visit_blocks(key);
     }
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      write_strip<kConfig>(parameters_, tile_row_ + 16 * strip, part_, softmax_[strip],
-                           output_[strip]);
-    }
+    RowWriter<kConfig>(parameters_, tile_row_, part_).write(softmax_, output_);
   }
 
  private:
@@ -48,7 +49,7 @@ class ForwardWarp {
 
   __forceinline__ void start(int key) {
     const Keys keys(parameters_, key);
-    const Values values(parameters_, kConfig.stages == 2 ? key : -1);
+    const Values values(parameters_, kOneStage ? -1 : key);
     send_queries<kConfig>(parameters_);
     tile::copy_commit();
     keys.send(0);
@@ -78,46 +79,52 @@ class ForwardWarp {
     }
   }
 
-  /// Returns the next key. A barrier both publishes what has landed and frees what was read.
-  __forceinline__ int step(int key, int stage) {
-    constexpr bool kOneStage = kConfig.stages == 1;
-    const bool is_seen = walk_.sees(key);
-    const bool is_masked = walk_.masks(key);
-    const int next = walk_.after(key);
-    const Keys keys(parameters_, next);
-    const Values values(parameters_, kOneStage ? key : next);
+  /// Unless they are to interleave, the loop's end keeps a block's softmax apart from its P V.
+  __forceinline__ void visit_blocks(int key) {
+    Weights weights[kStrips];
+    bool is_seen = false;
+#pragma unroll 1
+    for (int stage = 0;; stage ^= kConfig.stages - 1) {
+      const int other = kOneStage ? 0 : stage ^ 1;
+      const bool sees = walk_.sees(key);
+      const bool masks = walk_.masks(key);
+      const int next = key < 0 ? -1 : walk_.after(key);
+      const Keys keys(parameters_, next);
+      const Values values(parameters_, kOneStage ? key : next);
+      if (is_seen && !kConfig.interleaves)
+        add_weighted_rows(output_, weights, Shared::v_part(other, part_));
+      if (key < 0) return;
 
-    tile::copy_wait<0>();
-    Keys::widen(stage);
-    if constexpr (!kOneStage) Values::widen(stage);
-    tile::sync_block();
-    const int other = kOneStage ? 0 : stage ^ 1;
-    if constexpr (!kOneStage && kConfig.early_copies) keys.send(other);
-    if constexpr (kOneStage || kConfig.early_copies) values.send(other);
-    tile::copy_commit();
-
-    // Scores that may be left unset hold their registers all round the loop. Large tiles need them
-    // nearly that long anyway, but with smaller ones ptxas then spills.
-    Scores scores[kStrips];
-    if (is_seen || kStrips * (kBlock + kConfig.part_size()) / 2 < 192) multiply_keys(scores, stage);
-
-    if constexpr (kOneStage) {
-      tile::copy_wait<0>();
-      Values::widen(0);
-      tile::sync_block();
-    }
-    if constexpr (kOneStage || !kConfig.early_copies) {
-      keys.send(other);
-      if constexpr (!kOneStage) values.send(other);
+      publish<true, !kOneStage>(stage);
+      if constexpr (!kOneStage) keys.send(other);
+      values.send(other);
       tile::copy_commit();
-    }
 
-    if (is_seen) {
-      finish_scores(scores, key, is_masked);
-      weigh(scores, key);
-      add_weighted_rows(output_, scores, Shared::v_part(stage, part_));
+      is_seen = sees;
+      if (is_seen) {
+        Scores scores[kStrips];
+        multiply_keys(scores, stage);
+        finish_scores(scores, key, masks);
+        weigh(weights, scores, key);
+        if constexpr (kConfig.interleaves)
+          add_weighted_rows(output_, weights, Shared::v_part(stage, part_));
+      }
+      if constexpr (kOneStage) {
+        publish<false, true>(0);
+        keys.send(0);
+        tile::copy_commit();
+      }
+      key = next;
     }
-    return next;
+  }
+
+  /// The barrier also frees what was read before it.
+  template <bool kKeys, bool kValues>
+  static __forceinline__ void publish(int stage) {
+    tile::copy_wait<0>();
+    if constexpr (kKeys) Keys::widen(stage);
+    if constexpr (kValues) Values::widen(stage);
+    tile::sync_block();
   }
 
   __forceinline__ void multiply_keys(Scores (&scores)[kStrips], int stage) const {
@@ -164,24 +171,11 @@ class ForwardWarp {
     }
   }
 
-  /// Turns scores into weights, and rescales O if a maximum has risen.
-  __forceinline__ void weigh(Scores (&scores)[kStrips], int key) {
+  /// Turns scores into weights, and rescales O if a peak moves.
+  __forceinline__ void weigh(Weights (&weights)[kStrips], Scores (&scores)[kStrips], int key) {
     const ScoreParameters& score = parameters_.score;
-    float rescale[kStrips][2];
-    bool has_risen = false;
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      softmax_[strip].template raise_peak<kBlock>(scores[strip], score.to_log2, rescale[strip]);
-      has_risen |= (rescale[strip][0] != 1) | (rescale[strip][1] != 1);
-    }
-    if (!kConfig.score.silu && tile::any_lane(has_risen)) {
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-#pragma unroll
-        for (int i = 0; i < output_[0].kCount; ++i)
-          output_[strip].values[i] *= rescale[strip][Scores::half(i)];
-      }
-    }
+    if constexpr (!kConfig.score.silu)
+      follow_peaks(softmax_, output_, scores, score.to_log2, parameters_.slack);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       softmax_[strip].template exponentiate<kBlock, 0, kBlock / 2>(scores[strip], score.to_log2);
@@ -189,6 +183,12 @@ class ForwardWarp {
         drop_weights<kBlock>(scores[strip], dropout_[strip], score, key);
       if constexpr (kConfig.score.rounding.any())
         rounding_[strip].template apply<kBlock>(scores[strip], softmax_[strip]);
+      if constexpr (kRounds) {
+        tile::convert<kBlock>(weights[strip], scores[strip]);
+      } else {
+        weights[strip] = scores[strip];
+      }
+      if constexpr (!kConfig.interleaves) tile::pin(weights[strip]);
     }
   }
 

@@ -62,6 +62,16 @@ def test_a_plan_of_several_words(make_mask) -> None:
     assert_matches(mask.as_bias(arguments), *results)
 
 
+@pytest.mark.parametrize("rise", [1.0, 2.5, 30.0])
+def test_scores_that_keep_rising_pass_the_lagging_peaks(rise: float) -> None:
+    """Blocks go from the last to the first. Each lifts a row's scores by up to `rise`."""
+    arguments = DENSE.arguments()
+    q, k = arguments["q"], arguments["k"]
+    q[..., 0] = torch.linspace(-1, 1, DENSE.sq).roll(50)[:, None]
+    k[..., 0] = torch.arange(DENSE.skv, 0, -1)[:, None] * (rise / 64 * DENSE.d**0.5)
+    check(arguments | PINNED)
+
+
 ONE_STAGE = {"stages": 1, "key_block": 32, "q_in_registers": 1}
 
 
@@ -70,7 +80,7 @@ ONE_STAGE = {"stages": 1, "key_block": 32, "q_in_registers": 1}
     device.sample(
         [
             ONE_STAGE,
-            {"strips": 1, "row_warps": 8, "key_block": 16, "early_copies": 1},
+            {"strips": 1, "row_warps": 8, "key_block": 16, "slack": 0, "interleaves": 0},
             {"row_warps": 2, "key_block": 64, "pack_shift": 0, "resident_blocks": 4},
         ],
         emulator=[ONE_STAGE],

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attention/forward_parameters.h"
+#include "attention/nvfp4.h"
 #include "attention_sm80/forward_parameters.h"
 #include "engines/attention/batch_layout.h"
 #include "engines/attention/ragged_tables.h"
@@ -29,6 +30,15 @@ using support::concat;
 constexpr int kWidestPortableHead = 576;
 constexpr int kWidestPortableValues = 512;
 
+// What a tile's first key is rounded down to a multiple of.
+int first_key_step(const AttentionProblem& problem, const WarpForwardConfig& config) {
+  // A decoded token's blocks of keys must not depend on the token that leads its tile.
+  if (problem.batch_invariant && !sm80::suits_decode_kernel(problem)) return config.key_block;
+  if (problem.weight_rounding) return attention::kNvfp4Block;
+  // A bias is read in pairs.
+  return problem.bias ? 2 : 1;
+}
+
 class Sm80Forward final : public Executable {
  public:
   /// Sequences with fewer queries than `least_tokens` are left to the decode kernel.
@@ -48,6 +58,9 @@ class Sm80Forward final : public Executable {
     } else {
       lay_out_tiles(config, facts, knobs);
     }
+    // These need the true maximum, or weights of at most 1.
+    if (problem.row_max || problem.row_sum || problem.weight_rounding) slack_ = 0;
+    take_knob(knobs, "slack", slack_, 0, slack_);
     refuse_unknown_knobs(knobs, "sm80");
     shape_.threads = config.threads();
     if (has_table()) {
@@ -72,9 +85,11 @@ class Sm80Forward final : public Executable {
         {split_ ? split_->parameters(problem_, execution)
                 : sm90::with_tensors(whole_, problem_, execution),
          order_,
+         sections_,
          planned_mask(problem_, execution),
          nullptr,
-         {}},
+         {},
+         static_cast<float>(slack_)},
         {}};
     if (const auto& qv = problem_.qv) {
       p.qv_data = execution.addresses[qv->id];
@@ -100,6 +115,7 @@ class Sm80Forward final : public Executable {
     take_knob(knobs, "pack_shift", shift, 0, shift);
     whole_ = sm90::head_parameters(problem_);
     whole_.shares.group = tile::Divisor::of(1 << shift);
+    whole_.shares.first_key_mask = -first_key_step(problem_, config);
     order_.band = whole_.band;
     order_.shape = {.tokens = config.rows() >> shift,
                     .units = static_cast<int>(problem_.heads() >> shift),
@@ -120,8 +136,14 @@ class Sm80Forward final : public Executable {
       all.units *= batch;
       attention::TableEntry<attention::Sequence> entry = {order_.dense, 0, 0, 0};
       entry.divide(all);
-      order_.fixed.tiles_per_unit = entry.tiles_per_unit;
-      order_.fixed.section_units = entry.section_units;
+      const auto units = static_cast<int>(entry.section_units);
+      const auto tiles = static_cast<int>(entry.tiles_per_unit);
+      sections_ = {.tiles = tile::Divisor::of(std::max(units * tiles, 1)),
+                   .units = tile::Divisor::of(units),
+                   .last_units = tile::Divisor::of((all.units - 1) % units + 1),
+                   .last = (all.units - 1) / units,
+                   .sequence_units = tile::Divisor::of(order_.shape.units),
+                   .tiles_per_unit = tiles};
       shape_.blocks = all.units * entry.tiles_per_unit;
     }
   }
@@ -129,10 +151,13 @@ class Sm80Forward final : public Executable {
   AttentionProblem problem_;
   sm90::ScoreFunction function_;
   int least_tokens_;
+  /// See forward_peaks.cuh. Weights stay under e^4, which float16 holds.
+  int slack_ = 4;
   std::optional<sm90::KeySplit> split_;
-  /// These two are for tiles that have all their keys.
+  /// These three are for tiles that have all their keys.
   attention::DecodeParameters whole_ = {};
   attention::TileOrder<attention::Sequence> order_ = {};
+  attention::DenseSections sections_ = {};
   std::vector<const runtime::Kernel*> kernels_;
   runtime::LaunchShape shape_ = {.blocks = 0};
 };

@@ -22,9 +22,8 @@ struct ForwardShape {
 };
 
 // The best first. Two strips halve the reads of shared memory, and two blocks hide each other's
-// softmax and barriers. None has been chosen by timing.
-constexpr auto kForwardShapes = std::to_array<ForwardShape>({{4, 2, 128, 2},
-                                                             {4, 2, 64, 2},
+// softmax and barriers. From sweeps on an H200.
+constexpr auto kForwardShapes = std::to_array<ForwardShape>({{4, 2, 64, 2},
                                                              {4, 2, 32, 2},
                                                              {8, 1, 64, 1},
                                                              {4, 1, 64, 2},
@@ -94,9 +93,6 @@ std::optional<WarpForwardConfig> choose_forward(const AttentionProblem& problem,
   // Invariance must not let the pages decide the blocks of keys.
   const bool may_copy_rows =
       config.paged || is_float8(config.score.cache) || problem.batch_invariant;
-  const bool is_narrow =
-      problem.window_left.value_or(1024) + problem.window_right.value_or(1024) < 1024;
-  const int most_keys = is_narrow || config.planned() ? attention::kCell : 128;
   std::int64_t most_rows = 256;
   if (config.splits_keys) {
     const std::int64_t rows = sm90::expected_tokens(problem) * problem.sharing_heads();
@@ -116,13 +112,12 @@ std::optional<WarpForwardConfig> choose_forward(const AttentionProblem& problem,
     config.key_block = shape.key_block;
     config.blocks_per_sm = shape.blocks_per_sm;
     config.stages = config.latent ? 2 : 1;
-    // Memory bounds these, so their copies cannot wait.
-    config.early_copies = config.splits_keys;
-    if (config.key_block > most_keys || config.rows() > most_rows || !fits(config)) continue;
+    if (config.rows() > most_rows || !fits(config)) continue;
     const auto try_to = sm90::changer_of(config, fits);
     try_to([](WarpForwardConfig& c) { c.stages = 2; });
     if (config.score.element != Scalar::kFloat32)
       try_to([](WarpForwardConfig& c) { c.q_in_registers = true; });
+    config.interleaves = config.stages == 2 && config.v_size <= 64;
     return config;
   }
   return std::nullopt;
@@ -131,10 +126,12 @@ std::optional<WarpForwardConfig> choose_forward(const AttentionProblem& problem,
 void apply_forward_knobs(WarpForwardConfig& config, const runtime::DeviceFacts& facts,
                          Knobs& knobs) {
   take_knob(knobs, "row_warps", config.row_warps, 2 / config.parts(), 8 / config.parts());
-  take_knob(knobs, "strips", config.strips, 1, config.splits_keys ? 1 : 2);
+  // The merge kernel has room for 128 rows.
+  take_knob(knobs, "strips", config.strips, 1, config.splits_keys && config.row_warps > 4 ? 1 : 2);
   take_knob(knobs, "key_block", config.key_block, 16, config.planned() ? attention::kCell : 128);
   take_knob(knobs, "stages", config.stages, config.latent ? 2 : 1, 2);
-  take_knob(knobs, "early_copies", config.early_copies, 0, 1);
+  config.interleaves &= config.stages == 2;
+  take_knob(knobs, "interleaves", config.interleaves, 0, config.stages - 1);
   take_knob(knobs, "q_in_registers", config.q_in_registers, 0, 1);
   config.blocks_per_sm =
       std::clamp(blocks_that_fit(config, facts), 1, std::max(8 / config.warps(), 1));
@@ -179,7 +176,7 @@ runtime::KernelRequest forward_kernel(const AttentionProblem& problem,
       .add("strips", config.strips)
       .add("key_block", config.key_block)
       .add("stages", config.stages)
-      .add("early_copies", config.early_copies)
+      .add("interleaves", config.interleaves)
       .add("q_in_registers", config.q_in_registers)
       .add("blocks_per_sm", config.blocks_per_sm);
   KernelText text = {.entry = "attention_forward_sm80",

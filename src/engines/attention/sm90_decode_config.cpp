@@ -69,7 +69,8 @@ void choose_teams(DecodeLayout& layout, const AttentionProblem& problem, int sm_
   const std::int64_t tiles =
       problem.batch_invariant ? 0 : problem.batch() * problem.heads() / sharing_heads(problem);
   const bool crowded = tiles > sm_count;
-  const bool slow_copies = config.loader == attention::Loader::kRows && !problem.batch_invariant;
+  const bool slow_copies =
+      config.loader == attention::Loader::kRows && config.paged && !problem.batch_invariant;
 
   config.stages = 2;
   config.key_block = std::clamp(16 * config.team_warps, 32, 64);
