@@ -13,6 +13,8 @@ from harness.case import Case
 from harness.check import check
 from treadle import _cli
 
+# A new process that imports PyTorch is slow on a busy machine.
+pytestmark = pytest.mark.timeout(300, method="thread")
 on_cpu = pytest.mark.devices("cpu")
 on_gpu = pytest.mark.devices("emulator", "cuda")
 

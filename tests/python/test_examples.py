@@ -15,7 +15,7 @@ import pytest
 import treadle
 from harness import delta_rule, device, process, rowwise
 
-pytestmark = pytest.mark.devices("cpu", "cuda")
+pytestmark = [pytest.mark.devices("cpu", "cuda"), pytest.mark.timeout(300, method="thread")]
 
 ROOT = Path(__file__).resolve().parents[2]
 

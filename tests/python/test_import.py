@@ -6,6 +6,9 @@ import pytest
 
 from harness import device, process
 
+# A new process that imports PyTorch is slow on a busy machine.
+pytestmark = pytest.mark.timeout(300, method="thread")
+
 # Prints the engine that a forked child used. `before` runs in the parent.
 FORK = """
 import os, numpy, treadle
