@@ -1,6 +1,7 @@
 """Treadle's functions on DTensors, against plain tensors in one process."""
 
 import re
+from contextlib import nullcontext
 from functools import cache, partial
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import float32, float64
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 
 import treadle
 from harness import device
@@ -16,13 +18,15 @@ from harness.distributed import DTYPE, ON_GPU, assert_as_one_process, normal
 
 pytestmark = [pytest.mark.devices("cpu", "cuda"), pytest.mark.timeout(300, method="thread")]
 
+# These need no transfer in either pass.
+IN_PLACE = ["attention", "norm"]
 FUSED = {"normalize_qk": True, "decay_activation": "softplus", "beta_activation": "sigmoid"}
 
 
 def dtensor_on_a_rank(name):
     """Returns the results, and where the output lay."""
     function, tensors, dims, _ = DTENSOR[name]()
-    mesh = mesh_of(dist.get_world_size() // 2, 2)
+    mesh = mesh_on(device.MEMORY.type)
     placed = {}
     for key, x in tensors.items():
         placements = [
@@ -31,17 +35,26 @@ def dtensor_on_a_rank(name):
         placed[key] = distribute_tensor(x, mesh, placements, src_data_rank=None)
     grad = placed.pop("grad")
     leaves = {key: x.requires_grad_() for key, x in placed.items() if x.is_floating_point()}
-    out = function(**placed)
-    gradients = torch.autograd.grad(out, list(leaves.values()), grad)
+    with CommDebugMode() if name in IN_PLACE else nullcontext() as transfers:
+        out = function(**placed)
+        gradients = torch.autograd.grad(out, list(leaves.values()), grad)
+    assert transfers is None or transfers.get_total_counts() == 0
     found = zip(("out", *leaves), (out, *gradients), strict=True)
-    return {key: x.detach().full_tensor().cpu() for key, x in found}, "".join(
-        map(str, out.placements)
-    )
+    return {key: whole(x) for key, x in found}, "".join(map(str, out.placements))
 
 
 @cache
-def mesh_of(*shape):
-    return init_device_mesh(device.MEMORY.type, shape)
+def mesh_on(kind):
+    return init_device_mesh(kind, (dist.get_world_size() // 2, 2))
+
+
+def whole(x):
+    """Gathers on the CPU: with Gloo, full_tensor on CUDA ends the process."""
+    strides = torch.empty(x.shape, device="meta").stride()
+    local, mesh = x.detach().to_local().cpu().contiguous(), mesh_on("cpu")
+    return DTensor.from_local(
+        local, mesh, x.placements, shape=x.shape, stride=strides
+    ).full_tensor()
 
 
 def sharded(function, placed, dtype=DTYPE, integers=None, **tensors):
@@ -142,7 +155,7 @@ DTENSOR = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", ["attention", "norm"] if ON_GPU else DTENSOR)
+@pytest.mark.parametrize("name", IN_PLACE if ON_GPU else DTENSOR)
 def test_dtensors(pool, name):
     function, tensors, _, wanted = DTENSOR[name]()
     for found, placed in pool.run(dtensor_on_a_rank, name)[:: pool.size - 1]:

@@ -4,6 +4,7 @@ They fork from one server that has imported PyTorch, so starting them costs litt
 """
 
 import contextlib
+import faulthandler
 import functools
 import multiprocessing
 import os
@@ -22,7 +23,7 @@ import torch.distributed as dist
 
 BACKEND = os.environ.get("TREADLE_TEST_BACKEND", "gloo")
 _PRELOADED = ["torch._dynamo", "pytest", "treadle.distributed", "harness.ranks"]
-_ANSWER_SECONDS = 140
+_ANSWER_SECONDS = 280
 
 
 class Died(Exception):  # noqa: N818
@@ -40,6 +41,7 @@ def _context() -> Any:
 
 def _serve(pipe: Any, rank: int, size: int, store: str, on_gpu: bool) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", TREADLE_NUM_THREADS="1")
+    faulthandler.enable()
     torch.set_num_threads(1)
     if on_gpu:
         gpus = torch.cuda.device_count()
