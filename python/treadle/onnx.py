@@ -44,7 +44,8 @@ def add_provider(
 
     `device` is "cpu", "cuda" or "cuda:N"; by default the first GPU if there is one. With
     `cuda_graph`, the first run is captured and later ones replay it. With `stream`, a CUDA stream's
-    handle, runs put their work there and do not wait for it.
+    handle, runs put their work there and do not wait for it; ONNX Runtime still waits after a
+    replay, unless the run option `disable_synchronize_execution_providers` is "1".
     """
     devices = register()
     if device is None:

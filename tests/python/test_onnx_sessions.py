@@ -220,14 +220,19 @@ def test_a_run_that_fails_is_not_replayed() -> None:
 
 
 @pytest.mark.devices("emulator")
-def test_a_run_on_a_given_stream_neither_waits_nor_allocates() -> None:
-    session, server = session_of(decode_model(), stream=0), Server([3, 17])
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_a_run_on_a_given_stream_neither_waits_nor_allocates(cuda_graph: bool) -> None:
+    session, server = session_of(decode_model(), stream=0, cuda_graph=cuda_graph), Server([3, 17])
+    options = onnxruntime.RunOptions()
+    if cuda_graph:
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     with bound(session, server.inputs, server.outputs) as binding:
         session.run_with_iobinding(binding)
         before = [emulator.counter(name) for name in ("synchronizations", "allocations")]
-        session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding, options)
         assert [emulator.counter(name) for name in ("synchronizations", "allocations")] == before
-    assert emulator.counter("last_stream") == 0
+    # The counter has the stream that a launch was captured on, which is the session's own.
+    assert (emulator.counter("last_stream") == 0) != cuda_graph
 
 
 @pytest.mark.devices("emulator")

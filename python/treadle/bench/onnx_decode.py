@@ -69,6 +69,8 @@ class OnnxStep:
     """On a GPU, each call after the first replays the session's own CUDA graph."""
 
     def __init__(self, inputs: dict[str, Tensor]) -> None:
+        import onnxruntime
+
         import treadle.onnx
 
         self.out = torch.empty_like(inputs["q"])
@@ -79,13 +81,16 @@ class OnnxStep:
         self._session = treadle.onnx.session(
             _model(inputs, outputs), str(device), cuda_graph=on_gpu, stream=stream
         )
+        # Otherwise the runtime waits after a replay, and the host's waking up would be timed.
+        self._options = onnxruntime.RunOptions()
+        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self._binding = binding = self._session.io_binding()
         for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
             for name, x in tensors.items():
                 bind(name, device.type, device.index or 0, _TYPES[x.dtype], x.shape, x.data_ptr())
 
     def __call__(self) -> Tensor:
-        self._session.run_with_iobinding(self._binding)
+        self._session.run_with_iobinding(self._binding, self._options)
         return self.out
 
 
@@ -119,4 +124,4 @@ def rows(args: argparse.Namespace) -> list[Row]:
 
 def remarks(results: Sequence[Result]) -> list[str]:
     gaps = [x.measured[TREADLE] - x.measured[DIRECT] for x in results if x.measured]
-    return [f"ONNX Runtime's step takes at most {max(gaps):+.2f} us beside it"] if gaps else []
+    return [f"largest difference from {DIRECT}: {max(gaps):+.2f} us"] if gaps else []
