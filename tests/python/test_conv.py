@@ -11,7 +11,7 @@ from harness import device
 from harness.conv import PASSES, Layer, check, convolution, integers, laid_out, random_layer
 from harness.device import sample
 from harness.fusion import GPU, Fusion, Value
-from treadle import _core
+from treadle import _core, _tuning
 
 BF16 = torch.bfloat16
 SAME = {"before": (1, 1), "after": (1, 1)}
@@ -230,14 +230,32 @@ def test_depthwise_sizes_in_turn() -> None:
 
 
 @pytest.mark.devices("cuda")
-def test_volume_of_more_than_2_to_the_30_elements() -> None:
+@pytest.mark.parametrize("engine", sorted({device.ENGINE, "sm80"}))
+def test_volume_of_more_than_2_to_the_30_elements(engine: str) -> None:
     """H51."""
     x = torch.randn(1, 124, 1282, 722, 16, dtype=BF16, device="cuda").movedim(-1, 1)
     weight = torch.randn(16, 16, 1, 3, 3, dtype=BF16, device="cuda")
-    y = treadle.conv(x, weight)
-    for depth in range(x.shape[2]):
-        alone = treadle.conv(x[:, :, depth : depth + 1], weight)
-        torch.testing.assert_close(y[:, :, depth : depth + 1], alone)
+    with _tuning.engine(engine):
+        y = treadle.conv(x, weight)
+        for depth in range(x.shape[2]):
+            alone = treadle.conv(x[:, :, depth : depth + 1], weight)
+            torch.testing.assert_close(y[:, :, depth : depth + 1], alone)
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("stride", [1, 2])
+def test_large_layer_whose_filter_has_unaligned_runs(stride: int) -> None:
+    x, weight = (
+        torch.randint(-1, 2, shape, device="cuda").to(BF16).movedim(-1, 1)
+        for shape in [(8, 64 * stride, 64 * stride, 440), (336, 3, 3, 440)]
+    )
+    wide = x.double().requires_grad_()
+    y = treadle.conv(x.requires_grad_(), weight, stride=stride, padding=1)
+    wanted = torch.conv2d(wide, weight.double(), None, stride, 1)
+    assert treadle.last_engine() == device.ENGINE and torch.equal(y, wanted.to(BF16))
+    dy = wanted.detach().sign()
+    found = torch.autograd.grad(y, x, dy.to(BF16))[0]
+    assert torch.equal(found, torch.autograd.grad(wanted, wide, dy)[0].to(BF16))
 
 
 @pytest.mark.devices("cuda")

@@ -139,20 +139,26 @@ def test_weight_gradient_in_many_parts_is_the_same_each_time() -> None:
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("x", "weight", "engine"),
+    ("x", "weight", "has_prologue", "engine"),
     [
-        ((64, 256, 56, 56), (64, 256, 1, 1), "sm80"),
-        ((64, 256, 56, 56), (1024, 256, 1, 1), "sm90"),
-        ((64, 256, 56, 56), (64, 256, 3, 3), "sm90"),
-        ((1, 256, 7, 7), (64, 256, 1, 1), "sm90"),
+        ((64, 256, 56, 56), (64, 256, 1, 1), True, "sm80"),
+        ((64, 256, 56, 56), (64, 256, 1, 1), False, "sm90"),
+        ((64, 256, 56, 56), (256, 256, 1, 1), True, "sm90"),
+        ((64, 256, 56, 56), (64, 256, 3, 3), True, "sm90"),
+        ((4, 256, 56, 56), (64, 256, 1, 1), True, "sm90"),
+        ((64, 32, 56, 56), (32, 32, 3, 3), False, "sm80"),
+        ((64, 64, 56, 56), (32, 64, 3, 3), False, "sm90"),
     ],
 )
-def test_hopper_fuses_a_large_prologue_that_runs_once(x: tuple, weight: tuple, engine: str) -> None:
+def test_hopper_takes_it_for_few_channels_or_a_large_prologue_that_runs_once(
+    x: tuple, weight: tuple, has_prologue: bool, engine: str
+) -> None:
     graph = _core.Graph()
     image, filters = (
         graph.input("bfloat16", (n, c, h, w), (h * w * c, 1, w * c, c), "")
         for n, c, h, w in (x, weight)
     )
-    image = graph.pointwise("relu", [image], "bfloat16", {})
+    if has_prologue:
+        image = graph.pointwise("relu", [image], "bfloat16", {})
     graph.output(graph.conv("forward", image, filters, [], ([],) * 4, False, None, False), [])
     assert graph.candidates(GPU)[0][0] == engine

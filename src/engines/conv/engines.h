@@ -12,7 +12,7 @@ using PoolEngine = Engine<graph::PoolProblem>;
 extern const ConvEngine kDepthwiseConv, kSm90Conv, kSm80Conv, kCudaConv, kCpuConv;
 extern const PoolEngine kCudaPool, kCpuPool;
 
-/// Whether `sm80` beats `sm90`: on narrow groups, or by saving the prologue's pass.
+/// Whether `sm80` beats `sm90`: on few channels or narrow groups, or by saving the prologue's pass.
 bool suits_sm80(const graph::ConvProblem& problem);
 
 std::span<const ConvEngine* const> engines_for(const graph::ConvProblem& problem);

@@ -303,6 +303,31 @@ std::vector<sm80::Tiling> rank_window_tilings(const ConvProblem& given,
   return ranked;
 }
 
+// The next two are fitted to timings on an H200.
+
+/// TMA is slow to fill a stage with zeros past the last channel, and few products cannot hide that.
+bool has_few_channels(const ConvProblem& problem) {
+  const int64_t channels = problem.source().dims[kChannel];
+  const int64_t results = problem.epilogue.dims[kChannel];
+  const int64_t runs = count_pixels(problem.y.dims) * problem.taps();
+  // Here reductions take a second pass.
+  if (!problem.epilogue.reduced.empty() && results > channels) return false;
+  return !std::ranges::all_of(problem.axes, &WindowAxis::is_pointwise) &&
+         runs >= (1 << 18) / problem.groups() &&
+         (channels <= 32 || (channels % 64 != 0 && channels * results <= 64 * 96));
+}
+
+/// A pass over a smaller image stays in L2.
+bool saves_a_pass(const ConvProblem& problem) {
+  const Dims& image = problem.source().dims;
+  if (!problem.prologue || !problem.epilogue.reduced.empty() || repeats_of(problem, 64) > 1 ||
+      count_pixels(image) * image[kGroup] * image[kChannel] < 1 << 24) {
+    return false;
+  }
+  const MatmulProblem pixels = over_pixels(problem);
+  return can_fuse(pixels) && sm80::Estimator::has_light_prologue({pixels, false});
+}
+
 std::optional<std::string> decline_sm80(const ConvProblem& problem, Device device) {
   if (auto reason = decline_gpu(device)) return reason;
   if (problem.images() == 0) return "the batch is empty";
@@ -364,9 +389,8 @@ bool suits_sm80(const graph::ConvProblem& problem) {
   using namespace convolution;
   if (problem.pass == ConvPass::kWeightGradient) return false;
   if (groups_to_merge(problem) > 1) return true;
-  if (!problem.prologue) return false;
-  return can_fuse(over_pixels(problem)) && repeats_of(problem, 128) <= 1 &&
-         count_pixels(problem.source().dims) * problem.source().dims[kChannel] >= 1 << 22;
+  return is_half(problem.source().type) && problem.weight.type == problem.source().type &&
+         (has_few_channels(problem) || saves_a_pass(problem));
 }
 
 const ConvEngine kSm80Conv = {"sm80", convolution::decline_sm80, convolution::build_sm80,

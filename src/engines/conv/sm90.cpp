@@ -221,9 +221,24 @@ class ImplicitMatmul {
     }
   }
 
+  /// Every tile of windows reads the whole filter, and runs that straddle L2's sectors come slowly.
+  /// On an H200 the copy gains up to a quarter.
+  [[nodiscard]] bool repays_aligned_filter() const {
+    const Dims& dims = problem_.weight.dims;
+    const int64_t windows = count_pixels(problem_.y.dims);
+    const int64_t elements = dims[kFilterOut] * dims[kFilterIn] * problem_.taps();
+    return is_half(types_[1]) && joined_ == 0 && problem_.groups() == 1 && problem_.taps() > 1 &&
+           dims[kFilterIn] % 16 != 0 && windows >= 8192 && elements >= (int64_t{1} << 35) / windows;
+  }
+
   void make_filter_readable() {
     Access& filter = problem_.weight;
     const auto [summed, kept] = filter_axes(problem_.pass);
+    if (repays_aligned_filter()) {
+      filter = staging_.copied(filter, types_[1], filter_order(problem_.pass), matmul::kDepth,
+                               filter.dims[summed] != tap_pitch());
+      return;
+    }
     const bool is_padded = filter.dims[summed] != problem_.source().dims[kChannel];
     const bool lies_across = is_half(types_[1]) && is_readable(filter, types_[1], kept);
     if (is_padded || !(lies_across || is_readable(filter, types_[1], summed))) {

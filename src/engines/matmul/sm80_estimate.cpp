@@ -75,6 +75,11 @@ Estimator::Side::Side(const Factor& factor)
   }
 }
 
+bool Estimator::has_light_prologue(const Factor& factor) {
+  const Side side(factor);
+  return side.has_prologue && side.instructions <= 40;
+}
+
 bool Estimator::saves_a_pass(const graph::MatmulProblem& problem) {
   if (problem.a_prologue.has_value() == problem.b_prologue.has_value() || problem.groups ||
       problem.a_scales || problem.b_scales || problem.quantized ||
@@ -87,8 +92,8 @@ bool Estimator::saves_a_pass(const graph::MatmulProblem& problem) {
   const double needed = side.lines * static_cast<double>(made.offsets.size()) *
                         static_cast<double>(problem.depth() * problem.batch());
   // One tile spans the other operand, and no batch repeats the work.
-  return side.has_prologue && side.instructions <= 40 && side.elements >= 0x1p22 &&
-         side.elements >= needed && size_of(made.type) == 2 && other.operand.type == other.type &&
+  return has_light_prologue(made) && side.elements >= 0x1p22 && side.elements >= needed &&
+         size_of(made.type) == 2 && other.operand.type == other.type &&
          other.operand.dims[other.line_axis] * std::ssize(other.offsets) <= 128;
 }
 

@@ -13,9 +13,10 @@ class Estimator {
   /// Whether fusing the problem's prologue beats a pass and then Hopper's own kernel.
   static bool saves_a_pass(const graph::MatmulProblem& problem);
 
+  /// Whether the kernel can run the operand's prologue, in fewer instructions than a pass is worth.
+  static bool has_light_prologue(const Factor& factor);
+
   [[nodiscard]] bool can_compute(bool is_b) const { return (is_b ? b_ : a_).has_prologue; }
-  /// For each element of an operand that is computed.
-  [[nodiscard]] double instructions(bool is_b) const { return (is_b ? b_ : a_).instructions; }
   /// What `Side::input_bytes` is if the operand is computed.
   [[nodiscard]] int staged_bytes(bool is_b) const { return (is_b ? b_ : a_).staged_bytes; }
   /// Of a thread in the main loop.

@@ -35,7 +35,7 @@ constexpr Shape kShapes[] = {{128, 256, 2, 4, 1}, {128, 128, 2, 2, 2}, {128, 128
 constexpr Shape kTallShapes[] = {{256, 128, 4, 2, 1},
                                  {256, 64, 4, 1, 2},
                                  {256, 64, 4, 2, 1},
-                                 {256, 64, 8, 1, 1},
+
                                  {128, 64, 4, 1, 2}};
 
 Format format_of(const Factor& factor) {
