@@ -17,7 +17,7 @@ bool groups_depth(const MatmulProblem& problem) {
 }
 
 /// From so many lines of the other operand on, transposing one costs less than it gains.
-constexpr int64_t kLinesWorthACopy = 1024;
+constexpr int64_t kLinesWorthACopy = 384;
 
 bool lies_along_depth(const Operand& operand, const Offsets& offsets, std::size_t from_last) {
   return !is_too_small(operand) &&
