@@ -23,7 +23,9 @@ struct ForwardShape {
 
 // The best first. Two strips halve the reads of shared memory, and two blocks hide each other's
 // softmax and barriers. From sweeps on an H200.
-constexpr auto kForwardShapes = std::to_array<ForwardShape>({{4, 2, 64, 2},
+constexpr auto kForwardShapes = std::to_array<ForwardShape>({{4, 2, 64, 3},
+                                                             {4, 2, 32, 3},
+                                                             {4, 2, 64, 2},
                                                              {4, 2, 32, 2},
                                                              {8, 1, 64, 1},
                                                              {4, 1, 64, 2},
@@ -52,6 +54,18 @@ int registers_of_features(const WarpForwardConfig& config, bool may_copy_rows) {
   }
   if (score.element == Scalar::kFloat32) each_strip += config.key_block / 2 + 16;
   return config.strips * each_strip + (may_copy_rows ? 8 : 0) + (config.splits_keys ? 16 : 0);
+}
+
+// Negative if the kernel would spill. A third block leaves a thread 168, and no room for features.
+int spare_registers(const WarpForwardConfig& config, bool may_copy_rows) {
+  const int features = registers_of_features(config, may_copy_rows);
+  if (config.blocks_per_sm > 2) {
+    const bool is_small = features == 0 && std::max(config.qk_size, config.v_size) <= 64;
+    return is_small ? 128 - registers_of_tiles(config) : -1;
+  }
+  // One strip has half as many fragments and peaks.
+  const bool is_lean = features == 0 && config.strips == 1 && config.key_block == 32;
+  return (is_lean ? 208 : 192) - registers_of_tiles(config) - features;
 }
 
 // The driver keeps 1 KB for each block.
@@ -93,6 +107,9 @@ std::optional<WarpForwardConfig> choose_forward(const AttentionProblem& problem,
   // Invariance must not let the pages decide the blocks of keys.
   const bool may_copy_rows =
       config.paged || is_float8(config.score.cache) || problem.batch_invariant;
+  // Short blocks waste less at a window's edges.
+  const bool is_narrow =
+      problem.window_left.value_or(256) + problem.window_right.value_or(256) < 256;
   std::int64_t most_rows = 256;
   if (config.splits_keys) {
     const std::int64_t rows = sm90::expected_tokens(problem) * problem.sharing_heads();
@@ -103,7 +120,7 @@ std::optional<WarpForwardConfig> choose_forward(const AttentionProblem& problem,
   }
 
   const auto fits = [&](const WarpForwardConfig& candidate) {
-    return registers_of_tiles(candidate) + registers_of_features(candidate, may_copy_rows) <= 192 &&
+    return spare_registers(candidate, may_copy_rows) >= 0 &&
            blocks_that_fit(candidate, facts) >= candidate.blocks_per_sm;
   };
   for (const ForwardShape& shape : kForwardShapes) {
@@ -112,12 +129,23 @@ std::optional<WarpForwardConfig> choose_forward(const AttentionProblem& problem,
     config.key_block = shape.key_block;
     config.blocks_per_sm = shape.blocks_per_sm;
     config.stages = config.latent ? 2 : 1;
+    if (shape.blocks_per_sm > 2 && is_narrow != (shape.key_block == 32)) continue;
     if (config.rows() > most_rows || !fits(config)) continue;
     const auto try_to = sm90::changer_of(config, fits);
     try_to([](WarpForwardConfig& c) { c.stages = 2; });
-    if (config.score.element != Scalar::kFloat32)
+    const bool has_room = config.blocks_per_sm <= 2 && spare_registers(config, may_copy_rows) > 0;
+    if (config.score.element != Scalar::kFloat32) {
       try_to([](WarpForwardConfig& c) { c.q_in_registers = true; });
-    config.interleaves = config.stages == 2 && config.v_size <= 64;
+      // Shared memory bounds one strip, which gains more from holding Q than from long blocks.
+      if (!config.q_in_registers && config.strips == 1 && config.key_block > 32) {
+        try_to([](WarpForwardConfig& c) {
+          c.key_block = 32;
+          c.stages = 2;
+          c.q_in_registers = true;
+        });
+      }
+      config.interleaves = config.stages == 2 && has_room;
+    }
     return config;
   }
   return std::nullopt;
@@ -133,8 +161,9 @@ void apply_forward_knobs(WarpForwardConfig& config, const runtime::DeviceFacts& 
   config.interleaves &= config.stages == 2;
   take_knob(knobs, "interleaves", config.interleaves, 0, config.stages - 1);
   take_knob(knobs, "q_in_registers", config.q_in_registers, 0, 1);
+  const int most_warps = config.blocks_per_sm > 2 && registers_of_tiles(config) <= 128 ? 12 : 8;
   config.blocks_per_sm =
-      std::clamp(blocks_that_fit(config, facts), 1, std::max(8 / config.warps(), 1));
+      std::clamp(blocks_that_fit(config, facts), 1, std::clamp(most_warps / config.warps(), 1, 4));
   take_knob(knobs, "resident_blocks", config.blocks_per_sm, 1, 4);
   if (!std::has_single_bit(static_cast<unsigned>(config.row_warps * config.key_block)) ||
       config.key_block > 32 * config.warps() || registers_of_tiles(config) > 224 ||
