@@ -30,9 +30,14 @@ def _engines(root: Path) -> Iterator[Entry]:
     return (Entry(name, f"engine {number}") for number, name in enumerate(names) if name)
 
 
+def _released() -> list[Entry]:
+    lines = [line for line in INDEX.read_text().splitlines() if not line.startswith("#")]
+    return [Entry(*line.split("\t")) for line in lines]
+
+
 def current_sections() -> Sections:
     found: dict[str, Iterable[Entry]] = {
-        "Python": python_entries(),
+        "Python": python_entries(_released()),
         "C++": cpp_entries(ROOT),
         "Commands": command_entries(),
         "Environment variables": _variables(ROOT),
@@ -48,9 +53,7 @@ def files_of(sections: Sections) -> dict[Path, str]:
 
 def lost(sections: Sections) -> list[str]:
     """Return the lines of the index whose callers would no longer work."""
-    lines = [line for line in INDEX.read_text().splitlines() if not line.startswith("#")]
-    released = [Entry(*line.split("\t")) for line in lines]
-    return [str(x) for x in broken(released, (x for part in sections.values() for x in part))]
+    return [str(x) for x in broken(_released(), (x for part in sections.values() for x in part))]
 
 
 def main() -> int:

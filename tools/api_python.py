@@ -3,6 +3,7 @@
 import argparse
 import enum
 import importlib
+import importlib.util
 import inspect
 import re
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from api_entries import Entry
 
 # Only `treadle bench` is public, and not the code behind it.
 INTERNAL = re.compile(r"\._|^treadle\.bench\b")
+# What these modules import cannot be installed on every Python that Treadle supports.
+OPTIONAL = {"treadle.jax": "jax", "treadle.onnx": "onnxruntime"}
 
 
 def _module_names(package: Path) -> list[str]:
@@ -83,9 +86,13 @@ def _class_entries(name: str, kind: type) -> Iterator[Entry]:
         yield Entry(f"{name}.{member}", bound.get(member, text))
 
 
-def python_entries() -> Iterator[Entry]:
+def python_entries(released: list[Entry]) -> Iterator[Entry]:
+    """A module whose optional dependency is absent keeps its released entries."""
     package = Path(str(importlib.import_module("treadle").__file__)).parent
     for module_name in _module_names(package):
+        if module_name in OPTIONAL and importlib.util.find_spec(OPTIONAL[module_name]) is None:
+            yield from (x for x in released if f"{x.name}.".startswith(f"{module_name}."))
+            continue
         module = importlib.import_module(module_name)
         yield Entry(module_name, "module")
         for short_name in _public_names(module):

@@ -32,9 +32,10 @@ if device.NAME != "cuda":
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
     ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
 
+collect_ignore_glob = [] if find_spec("onnxruntime") else ["test_onnx*.py"]
 # XLA cannot run on the emulator, and runs on a GPU only through a plugin.
 if device.NAME == "emulator" or not find_spec("jax_plugins" if device.NAME == "cuda" else "jax"):
-    collect_ignore_glob = ["test_jax*.py"]
+    collect_ignore_glob.append("test_jax*.py")
 
 DEADLINE_SECONDS = {"cuda": 30, "cpu": 300, "emulator": 600}[device.NAME]
 if device.GREEN_SMS:

@@ -1,5 +1,7 @@
 """The index of the public API, which keeps what was released from disappearing."""
 
+import sys
+
 import pytest
 
 import api_index
@@ -9,7 +11,13 @@ from api_entries import Entry, broken
 pytestmark = pytest.mark.devices("cpu")
 
 
-def test_nothing_released_is_lost_and_nothing_is_added_unawares() -> None:
+@pytest.mark.parametrize("absent", [(), ("jax", "onnxruntime")])
+def test_nothing_released_is_lost_and_nothing_is_added_unawares(
+    absent: tuple[str, ...], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    for name in absent:
+        monkeypatch.setitem(sys.modules, name, None)
+        monkeypatch.delitem(sys.modules, f"treadle.{name.removesuffix('runtime')}", raising=False)
     sections = api_index.current_sections()
     assert api_index.lost(sections) == []
     for path, text in api_index.files_of(sections).items():

@@ -47,6 +47,7 @@ def test_the_server_matches_its_reference() -> None:
 
 
 def test_a_cache_in_onnx_runtime_matches_its_reference() -> None:
+    pytest.importorskip("onnxruntime", reason="ONNX Runtime needs Python 3.11")
     variables = {"CUDA_VISIBLE_DEVICES": ""} if device.NAME == "cpu" else {}
     printed = process.output(str(ROOT / "examples" / "python" / "onnx_decode.py"), **variables)
     replays = 0 if device.NAME == "cpu" else 7
