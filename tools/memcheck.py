@@ -1,7 +1,7 @@
 """Runs the tests of tests/python/memcheck.txt on a GPU, under compute-sanitizer's memcheck.
 
-It fails unless the sanitizer finds a fault planted for it, finds none in the tests, and has seen
-every kernel. Arguments go to pytest.
+It fails unless the sanitizer finds a fault planted for it, finds none in the tests, and the tests
+load every kernel. Arguments go to pytest.
 """
 
 import os
@@ -82,12 +82,12 @@ def find_problem() -> str | None:
         return "a test failed, or the sanitizer found a fault"
     loaded = cached_kernels()
     if missed := shipped_kernels() - loaded:
-        return f"no test of {TESTS.name} uses {', '.join(sorted(missed))}"
+        return f"no test of {TESTS.name} loads {', '.join(sorted(missed))}"
     if ignored := [name for name in sorted(loaded) if not re.match(OUR_KERNELS, name)]:
         return f"OUR_KERNELS does not match {', '.join(ignored)}"
     if not sees_a_planted_fault():
         return "the sanitizer missed a read past the end of a tensor"
-    print(f"memcheck: {len(loaded)} kernels are clean")
+    print(f"memcheck: no fault in tests that load {len(loaded)} kernels")
     return None
 
 

@@ -39,6 +39,23 @@ std::string header_of(const runtime::KernelSource& kernel) {
   return kernel.text.substr(start, kernel.text.find('"', start) - start);
 }
 
+/// Its function's name, which opens a line.
+std::string entry_of(const runtime::KernelSource& kernel) {
+  const std::size_t end = kernel.text.find("(const __grid_constant__");
+  const std::size_t start = kernel.text.rfind('\n', end) + 1;
+  return kernel.text.substr(start, end - start);
+}
+
+/// One kernel of each group is compiled. In the quick sample most groups are whole folders.
+std::string group_of(const runtime::KernelSource& kernel) {
+  const std::set<std::string> apart = {"conv_sm80", "attention_backward_by_keys_sm80",
+                                       "treadle_delta_rule_gradients"};
+  std::string entry = entry_of(kernel);
+  if (wants_more_kernels() || apart.contains(entry)) return entry;
+  const std::string header = header_of(kernel);
+  return header.substr(0, header.find('/'));
+}
+
 /// These are slow to compile, or only assist a family whose main kernel lies in another folder.
 bool stands_for_family(const std::string& header) {
   return std::ranges::none_of(
@@ -51,17 +68,16 @@ class ShippedTargets : public testing::TestWithParam<int> {};
 TEST_P(ShippedTargets, CompileAKernelOfEachFamily) {
   std::set<std::string> compiled_groups;
   for (const runtime::KernelSource& kernel : kernels_planned_for(GetParam())) {
-    const std::string header = header_of(kernel);
-    if (!stands_for_family(header) && !wants_more_kernels()) continue;
-    const std::string group = wants_more_kernels() ? header : header.substr(0, header.find('/'));
-    if (!compiled_groups.insert(group).second && !wants_all_kernels()) continue;
+    if (!stands_for_family(header_of(kernel)) && !wants_more_kernels()) continue;
+    if (!compiled_groups.insert(group_of(kernel)).second && !wants_all_kernels()) continue;
     try {
       EXPECT_EQ(compiled(kernel).cubin.substr(1, 3), "ELF") << kernel.text;
     } catch (const std::exception& error) {
       ADD_FAILURE() << kernel.text << error.what();
     }
   }
-  EXPECT_GE(compiled_groups.size(), 10);
+  EXPECT_GE(compiled_groups.size(), 13);
+  EXPECT_THAT(compiled_groups, testing::Contains("conv_sm80"));
 }
 
 /// The other tests of shipped kernels cover Hopper.

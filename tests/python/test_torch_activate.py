@@ -109,11 +109,13 @@ def test_deactivating_restores_everything() -> None:
 
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize(
-    ("capability", "is_served"), [((7, 5), False), ((8, 0), True), ((9, 0), True), ((12, 1), True)]
+    ("capability", "rocm", "is_served"),
+    [((7, 5), None, False), ((8, 0), None, True), ((12, 1), None, True), ((9, 4), "7.0", False)],
 )
 def test_cuda_calls_reach_treadle_from_ampere_on(
-    monkeypatch: pytest.MonkeyPatch, capability: tuple[int, int], is_served: bool
+    monkeypatch: pytest.MonkeyPatch, capability: tuple[int, int], rocm: str | None, is_served: bool
 ) -> None:
+    monkeypatch.setattr(torch.version, "hip", rocm)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(_stock_calls, "_has_engine", _stock_calls._has_engine.__wrapped__)
     treadle.torch.activate()

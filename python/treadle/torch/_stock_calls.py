@@ -23,7 +23,10 @@ _TENSOR_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 @functools.cache
 def _has_engine(device: torch.device) -> bool:
-    return bool(device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0))
+    if device.type == "cpu":
+        return True
+    # Under ROCm, AMD's GPUs are of the type "cuda" too.
+    return bool(torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0))
 
 
 def _is_servable(q: Tensor, k: Tensor, v: Tensor, scale: float | None, *others: Tensor) -> bool:
