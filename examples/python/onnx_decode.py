@@ -75,7 +75,7 @@ def main() -> int:
         wanted = reference(host["q"], host["k_cache"], host["v_cache"], host["lengths"])
         error = np.maximum(error, np.abs(out.numpy() - wanted).max())
 
-    for (operator, engine), count in treadle.onnx.engine_calls().items():
+    for (operator, engine), count in treadle.engine_calls().items():
         print(f"{operator} on {engine}: {STEPS} steps, {STEPS - count} of them replayed")
     print(f"largest error: {error:.1e}")
     return 0 if error < 4e-3 else 1

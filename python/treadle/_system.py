@@ -30,7 +30,8 @@ def last_engine() -> str | None:
 
 def engine_calls() -> dict[tuple[str, str], int]:
     """Return how often each (operation, engine) has run in this process, on any thread."""
-    return dict(Counter(_core.engine_calls()) + Counter(_core.xla_engine_calls()))
+    counts = (_core.engine_calls(), _core.xla_engine_calls(), _core.onnx_calls())
+    return dict(sum(map(Counter, counts), Counter[tuple[str, str]]()))
 
 
 def register_nvrtc_wheels() -> None:

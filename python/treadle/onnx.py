@@ -9,7 +9,7 @@ import onnxruntime
 from treadle import _core
 from treadle._errors import InvalidArgumentError
 
-__all__ = ["PROVIDER", "add_provider", "engine_calls", "register", "session", "taken_nodes"]
+__all__ = ["PROVIDER", "add_provider", "register", "session", "taken_nodes"]
 
 PROVIDER = "TreadleExecutionProvider"
 
@@ -81,8 +81,3 @@ def taken_nodes(session: onnxruntime.InferenceSession) -> list[tuple[str, str]]:
     """Return the (operator, name) of each node that Treadle runs in the session."""
     parts = (x for x in session.get_provider_graph_assignment_info() if x.ep_name == PROVIDER)
     return [(node.op_type, node.name) for part in parts for node in part.get_nodes()]
-
-
-def engine_calls() -> dict[tuple[str, str], int]:
-    """Return how many steps each (operator, engine) has run in all sessions, replays aside."""
-    return _core.onnx_calls()

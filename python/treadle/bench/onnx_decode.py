@@ -84,6 +84,8 @@ class OnnxStep:
         # Otherwise the runtime waits after a replay, and the host's waking up would be timed.
         self._options = onnxruntime.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        # The default, but Python's session looks for it, and its absence costs a C++ exception.
+        self._options.add_run_config_entry("gpu_graph_id", "0")
         self._binding = binding = self._session.io_binding()
         for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
             for name, x in tensors.items():

@@ -106,9 +106,9 @@ def run(session: Any, inputs: Tensors, like: Tensors) -> dict[str, Tensor]:
 @contextlib.contextmanager
 def counted() -> Iterator[Counter[tuple[str, str]]]:
     """Yields what holds, after the block, the steps that each (operator, engine) ran in it."""
-    before, calls = Counter(treadle.onnx.engine_calls()), Counter[tuple[str, str]]()
+    before, calls = Counter(treadle.engine_calls()), Counter[tuple[str, str]]()
     yield calls
-    calls.update(Counter(treadle.onnx.engine_calls()) - before)
+    calls.update(Counter(treadle.engine_calls()) - before)
 
 
 def expected(
