@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import bfloat16, float32, float64
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import treadle
 from harness import delta_rule, device, process, ranks
@@ -173,7 +173,7 @@ def test_ranks_share_a_head_of_keys(pool, size):
 
 
 def modes_on_a_rank():
-    """One fused float32 tensor without a batch dim, under autocast and in three modes."""
+    """One fused float32 tensor without a batch dim, under autocast and in several modes."""
     shards, where = Shards(DOCUMENTS), device.MEMORY.type
     whole = normal(0, float32, qkv=(sum(DOCUMENTS), 3, 4, HEAD))["qkv"]
     fused = shards.shard(whole.to(where), 0).requires_grad_()
@@ -185,16 +185,22 @@ def modes_on_a_rank():
     # What the first call keeps must serve the later ones.
     with torch.inference_mode():
         first = attend(fused)
-    outs = [attend(fused), torch.compile(attend, backend="eager")(fused)]
+    saved = [torch.ops.treadle.attention.default]
+    selective = functools.partial(create_selective_checkpoint_contexts, saved)
+    outs = [
+        attend(fused),
+        torch.compile(attend, backend="eager")(fused),
+        checkpoint(attend, fused, use_reentrant=False, context_fn=selective),
+    ]
     gradients = [torch.autograd.grad(out.sum(), fused)[0] for out in outs]
     assert first.dtype == bfloat16
     assert all(torch.equal(out, first) for out in outs)
-    assert torch.equal(*gradients)
+    assert all(torch.equal(x, gradients[0]) for x in gradients)
     assert gradients[0].dtype == float32
 
 
 @on_cpu
-def test_autocast_inference_mode_and_compilation(pool):
+def test_autocast_inference_compilation_and_selective_checkpoints(pool):
     pool.run(modes_on_a_rank)
 
 
@@ -312,7 +318,7 @@ def test_experts(pool, routing, size):
         experts = torch.randint(-1, 8, (59, 3), generator=torch.Generator().manual_seed(0))
         tensors |= normal(1, wide, scores=(59, 3), bias1=(7, 64), bias2=(7, 64))
         tensors["experts"] = experts.where(experts != 3, 5)
-    parts = pool.run(experts_on_a_rank, tensors, options, tokens, held, routing == "given")
+    parts = pool.run(experts_on_a_rank, tensors, options, tokens, held, routing != "logits")
     found = {name: torch.cat([x[name] for x in parts[:: pool.size // size]]) for name in parts[0]}
     assert_as_one_process(found, functools.partial(treadle.moe, **options), tensors)
     assert routing != "given" or not found["w1"][3].any()
@@ -418,7 +424,7 @@ def test_the_suite_prints_an_estimate_for_each_kind_of_layer(monkeypatch):
         assert 0 <= results[-1].exposed <= results[-1].transfers > 0
     printed = "\n".join(scaling.remarks(results))
     assert "ESTIMATE" in printed
-    assert re.search(r"ring of teams of 8, 16 GPUs, T32 +(\S+ ms *){4}\S+%", printed)
+    assert re.search(r"ring of teams of 8, 16 GPUs, T32 +(\S+ ms *){5}", printed)
 
 
 def test_the_example_runs_under_torchrun():

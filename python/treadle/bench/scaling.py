@@ -283,12 +283,12 @@ def remarks(results: Sequence[Result]) -> list[str]:
         f"ESTIMATE, not run on several GPUs. Links: {NVLINK / 1e3:.0f} GB/s within a node of "
         f"{GPUS_IN_A_NODE} and {NETWORK / 1e3:.0f} GB/s between nodes,",
         f"of which a transfer gets {EFFICIENCY:.0%} after {LATENCY:.0f} us.",
-        f"{'':40}{'kernels':>12}{'transfers':>12}{'exposed':>12}{'step':>12}  efficiency",
+        f"{'':40}{'kernels':>12}{'transfers':>12}{'exposed':>12}{'step':>12}{'no overlap':>12}",
     ]
     for x in results:
         if x.transfers is not None and x.exposed is not None:
             kernels = x.measured[TREADLE]
-            times = (kernels, x.transfers, x.exposed, kernels + x.exposed)
+            times = (kernels, x.transfers, x.exposed, kernels + x.exposed, kernels + x.transfers)
             cells = "".join(f"{time / 1e3:9.2f} ms" for time in times)
-            lines.append(f"{x.name:40}{cells}{kernels / times[3]:12.1%}")
+            lines.append(f"{x.name:40}{cells}")
     return lines

@@ -1,5 +1,6 @@
 """What the public functions share in taking their arguments."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from treadle._errors import InvalidArgumentError
 
@@ -15,12 +17,20 @@ _Result = TypeVar("_Result")
 
 
 def eager(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Keep a function out of compiled graphs. Unlike `disable`, this imports no compiler."""
+    """Keep a function out of compiled graphs, and its inner calls from dispatch modes.
+
+    Unlike `disable`, this imports no compiler. A selective checkpoint would otherwise keep every
+    partial result, and find some of them changed.
+    """
     outside_graph: Callable[_Parameters, _Result] = torch._disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        return (outside_graph if torch.compiler.is_compiling() else function)(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return outside_graph(*args, **kwargs)
+        has_modes = torch._C._len_torch_dispatch_stack()
+        with _disable_current_modes() if has_modes else contextlib.nullcontext():
+            return function(*args, **kwargs)
 
     return call
 

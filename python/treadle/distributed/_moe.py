@@ -75,21 +75,21 @@ def moe(
         }
 
     held = peers.agree("moe", x, check, next(iter(getattr(w1, "shape", ())), 0))
-    if logits is not None:
-        if logits.shape[-1] != sum(held):
-            raise InvalidArgumentError(
-                f"logits has {logits.shape[-1]} columns, but the ranks hold {held} experts"
-            )
-        values, experts = treadle.top_k(logits, top_k or 0)
-        scores = values.softmax(-1, dtype=torch.promote_types(values.dtype, torch.float32))
+    if logits is not None and logits.shape[-1] != sum(held):
+        raise InvalidArgumentError(
+            f"logits has {logits.shape[-1]} columns, but the ranks hold {held} experts"
+        )
     # A Quantized cannot be sliced by expert.
     is_whole = isinstance(w1, Quantized) or isinstance(w2, Quantized)
     stages = 1 if is_whole else min(max(*held, 1), _MOST_STAGES)
     with peers.transferring():
+        if logits is not None:
+            values, experts = treadle.top_k(logits, top_k or 0)
+            scores = values.softmax(-1, dtype=torch.promote_types(values.dtype, torch.float32))
         routes = Routes(peers, _rows(experts), held, stages)
-    out = _Experts.apply(
-        routes, options(), torch.is_grad_enabled(), _rows(x), _rows(scores), *weights
-    )
+        inputs = (_rows(x), _rows(scores), *weights)
+    # Outside the block, since a checkpoint stops its recomputation by raising as this returns.
+    out = _Experts.apply(routes, options(), torch.is_grad_enabled(), *inputs)
     return out.view(*x.shape[:-1], out.shape[1])
 
 

@@ -227,7 +227,9 @@ class Peers:
         """Return every rank's numbers, of which all have as many."""
         on_gpu = isinstance(like, Tensor) and like.is_cuda
         device, stream = "cpu", contextlib.nullcontext()
-        if self._backends.get("cuda", "gloo") != "gloo" and (on_gpu or "cpu" not in self._backends):
+        # By the group alone, so that ranks meet even if their tensors' devices differ. This is also
+        # the collective that NCCL needs before an exchange among only some ranks.
+        if self._backends.get("cuda", "gloo") != "gloo":
             device = like.device if on_gpu else torch.device("cuda", torch.cuda.current_device())
             # On the current stream, the host would wait for all the kernels that it has queued.
             stream = torch.cuda.stream(_idle_stream(device))
