@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import treadle
+from harness import device
 from harness.conv import PASSES, Layer, convolution, integers, laid_out, random_layer
 from harness.device import sample
 from harness.fusion import GPU, Fusion, Value
@@ -93,6 +94,15 @@ def test_large_tiles(which: str, rows: int, columns: int) -> None:
     f, y = convolution(Layer(3, 136, 264, (19, 18), (3, 3), (2, 2), (), (1, 1), (1, 1)), which)
     f.output(y, **laid_out(4, "last"))
     check(f, rows=rows, columns=columns)
+
+
+def test_one_channels_first_image_gets_no_tile_with_more_windows_than_threads() -> None:
+    f, y = convolution(Layer(1, 8, 64, (15, 15), (3, 3)), "forward", layout="first")
+    f.output(y)
+    with pytest.raises(treadle.InvalidArgumentError, match="no tiling"):
+        f.run("sm80", rows=256, columns=64, warps=4)
+    if device.NAME == "cuda":
+        check(f, rows=256, columns=64, warps=8, parts=1)
 
 
 @pytest.mark.parametrize("layer", sample(PHASED, emulator=PHASED[:1]), ids=str)

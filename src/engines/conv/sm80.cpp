@@ -269,7 +269,10 @@ std::vector<sm80::Tiling> rank_window_tilings(const ConvProblem& given,
   const WindowProduct product(problem, false);
   const MatmulProblem pixels = over_pixels(problem);
   const sm80::Estimator estimator(pixels, device);
+  // The epilogue may then run along the windows, and needs a thread for each.
+  const bool has_dense_pixels = product.matmul().epilogue.outputs[0].strides.end()[-2] == 1;
   const auto fits = [&](const matmul_sm80::Config& config) {
+    if (has_dense_pixels && config.left.lines > config.threads()) return false;
     // A thread keeps a pixel's number and the coordinates of each of its windows. In a weight
     // gradient it finds them anew, which takes no less.
     const int kept = product.is_weight_gradient() || problem.axes[0].size > 1 ? 4 : 3;
