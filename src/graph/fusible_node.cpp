@@ -136,6 +136,17 @@ bool is_well_placed(const TensorRecord& record, const Placement& placement) {
          std::all_of(strides.begin() + 1, strides.end(), is_aligned);
 }
 
+/// False while there is no output.
+bool outputs_have_strides(const TensorTable& tensors) {
+  bool has_output = false;
+  for (int id = 0; id < tensors.size(); ++id) {
+    if (tensors[id].storage != Storage::kOutput) continue;
+    if (tensors[id].layout.strides.empty()) return false;
+    has_output = true;
+  }
+  return has_output;
+}
+
 /// Gives a view the strides that it has within its argument, where that can spare a copy.
 void fold_view(const View& view, int argument_id, TensorTable& tensors, TensorRecord& result) {
   const TensorRecord& argument = tensors[argument_id];
@@ -239,10 +250,11 @@ void describe_like(TensorTable& tensors, Tensor result, std::string_view role, D
   element_count(label, dims);
   if (layout.strides.empty()) {
     layout.strides = strides_like(label, dims, model);
-    // The GPU engines of other operations need the last axis innermost, but images stay
-    // channels-last.
+    // The GPU engines of other operations need the last axis innermost, but images are best left
+    // channels-last. Outputs would inherit that, so it needs all of them to have their strides.
     const bool is_channels_last = dims.size() > 2 && dims[1] > 1 && layout.strides[1] == 1;
-    if (record.is_read_by_rows || (record.is_read && !is_channels_last)) {
+    if (record.is_read_by_rows ||
+        (record.is_read && !(is_channels_last && outputs_have_strides(tensors)))) {
       layout.strides = compact_strides(label, dims, dimension_order({type, dims, layout.strides}));
     }
   }

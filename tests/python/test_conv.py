@@ -192,16 +192,18 @@ def test_statistics_fuse(layer: Layer, axes: list[int]) -> None:
 
 
 @pytest.mark.devices("cpu")
-@pytest.mark.parametrize("layout", ["last", "first"])
-def test_work_before_a_convolution_keeps_the_layout(layout: str) -> None:
+@pytest.mark.parametrize("has_strides", [False, True])
+def test_image_stays_channels_last_only_where_no_output_would_show_it(has_strides: bool) -> None:
     images = []
 
     def rectified(f: Fusion, image: Value) -> Value:
-        images.extend([image, f.call("relu", image, dtype=BF16)])
+        images.append(f.call("relu", image, dtype=BF16))
         return images[-1]
 
-    f, y = convolution(PLAIN, "forward", layout=layout, prologue=rectified)
-    assert [f.graph.describe(x.handle)[2][1] == 1 for x in [*images, y]] == [layout == "last"] * 3
+    f, y = convolution(PLAIN, "forward", prologue=rectified)
+    assert f.graph.describe(y.handle)[2][-1] == 1
+    f.graph.output(y.handle, [9 * 7 * 80, 1, 7 * 80, 80] * has_strides)
+    assert [f.graph.describe(x.handle)[2][1] == 1 for x in [*images, y]] == [has_strides] * 2
 
 
 @pytest.mark.parametrize("which", sample(PASSES, emulator=["forward"], cpu=["forward"]))

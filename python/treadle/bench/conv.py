@@ -114,7 +114,9 @@ class Work:
 
     def with_treadle(self, inputs: Inputs, **knobs: int) -> Call:
         if self.has_prologue:
-            run, (out,) = planned(self._describe, list(inputs.values()), knobs, self.engine)
+            _, filters, side, _ = self.shapes["grad_out"]
+            strides = (side * side * filters, 1, side * filters, filters)
+            run, (out,) = planned(self._describe, [*inputs.values()], knobs, self.engine, strides)
             return lambda: (run(), {"out": out})[1]
         activation = "relu" if self.is_fused else None
         options: dict[str, Any] = {"stride": self.stride, "padding": self.taps // 2}

@@ -19,13 +19,14 @@ def planned(
     inputs: Sequence[Tensor],
     knobs: Mapping[str, int],
     engine: str = "",
+    result_strides: Sequence[int] = (),
 ) -> tuple[Callable[[], None], list[Tensor]]:
     """Return a call that runs the graph, and the tensors that it writes the results to."""
     graph, device = _core.Graph(), inputs[0].device
     handles = [graph.input(name_of(x.dtype), x.shape, x.stride(), "") for x in inputs]
     results = []
     for handle in describe(graph, tuple(handles)):
-        graph.output(handle, [])
+        graph.output(handle, result_strides)
         dtype, dims, strides = graph.describe(handle)
         handles.append(handle)
         results.append(
