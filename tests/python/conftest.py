@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
+from functools import partialmethod
 from importlib.util import find_spec
 
 import pytest
@@ -103,6 +104,14 @@ if device.GREEN_SMS:
                 # PyTorch makes all its streams at once, in the context that is current.
                 torch.cuda.Stream()
             yield
+
+
+@pytest.fixture(autouse=True)
+def _captures_beside_jax(monkeypatch: pytest.MonkeyPatch) -> None:
+    """A thread of JAX polls its streams, which would spoil a capture that binds all threads."""
+    if device.NAME == "cuda" and "jax" in sys.modules:
+        start = partialmethod(torch.cuda.graph.__init__, capture_error_mode="thread_local")
+        monkeypatch.setattr(torch.cuda.graph, "__init__", start)
 
 
 @pytest.fixture(autouse=True)

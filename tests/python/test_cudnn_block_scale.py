@@ -83,7 +83,7 @@ def test_a_matmul_takes_in_the_scales_of_its_operands(form: Format) -> None:
     c = session.graph.matmul(a, b)
     # Every product is a multiple of 2^-4, and no sum needs more than 24 bits.
     assert torch.equal(session.run(c)[0].double().cpu(), left @ right)
-    assert engines(session.graph) == ["cpu" if device.NAME == "cpu" else "narrow"]
+    assert engines(session.graph) == ["narrow" if device.ENGINE == "sm90" else device.ENGINE]
     session.assert_survives_serialisation(c)
 
 

@@ -185,8 +185,7 @@ def linear_attention(*arguments: Any, **options: Any) -> Problem:
     arrays = {name: np.asarray(to_jax(x)) for name, x in case.items() if isinstance(x, Tensor)}
     options = {name: x for name, x in case.items() if name not in arrays}
     cotangents = tuple(arrays.pop(x) for x in ("grad_out", "grad_final_state") if x in arrays)
-    is_chunked = device.ENGINE == "sm90" and case["q"].dtype != torch.float32
-    engine = "sm90" if is_chunked else delta_rule.RECURRENT
+    engine = delta_rule.RECURRENT if case["q"].dtype == torch.float32 else device.ENGINE
     options["return_state"] = len(cotangents) == 2
     return Problem("delta_rule", engine, arrays, cotangents, options)
 
