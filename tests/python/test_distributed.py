@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 import re
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -55,6 +56,7 @@ class Case:
     balanced: bool = True
     how: dict = field(default_factory=dict)
     checkpointed: bool = False
+    overlapped: bool = False
 
     def alone(self, **tensors):
         function, options = getattr(treadle, self.operation), self.options
@@ -74,6 +76,12 @@ class Case:
         return self.dims[name], (tokens[:, None] * each + torch.arange(each)).flatten()
 
 
+def overlapping(operation):
+    """Makes work of any size overlap its transfers."""
+    module = sys.modules[getattr(distributed, operation).__wrapped__.__module__]
+    return mock.patch.object(module, "_OVERLAP_FROM", 0)
+
+
 def on_a_rank(case, size, in_order):
     shards = Shards(case.lengths, ranks.group_of(size), balanced=case.balanced)
     tokens = shards.shard(torch.arange(sum(case.lengths)), 0)
@@ -86,7 +94,10 @@ def on_a_rank(case, size, in_order):
     if case.checkpointed:
         function = functools.partial(checkpoint, function, use_reentrant=False)
     before = Counter(treadle.engine_calls())
-    with ranks.in_order() if in_order else contextlib.nullcontext():
+    with (
+        ranks.in_order() if in_order else contextlib.nullcontext(),
+        overlapping(case.operation) if case.overlapped else contextlib.nullcontext(),
+    ):
         return tokens, both_passes(function, tensors), Counter(treadle.engine_calls()) - before
 
 
@@ -266,7 +277,32 @@ CONV = {
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", few_on_a_gpu(CONV, "balanced", "packed", "empty shards"))
 def test_conv1d(pool, name, size):
-    check(pool, conv_case(**CONV[name]), size)
+    for overlapped in (False, True):
+        check(pool, conv_case(**CONV[name], overlapped=overlapped), size)
+
+
+def kernels_under_transfers(case):
+    """Returns how many kernels a middle rank launches between each transfer's start and wait."""
+    rank = scaling.SimulatedRank(2, 4, "cpu")
+    shards = Shards(case.lengths, rank, balanced=False)
+    tensors = {
+        name: shards.shard(x, case.dims[name]) if name in case.dims else x
+        for name, x in case.tensors.items()
+    }
+    function = getattr(distributed, case.operation)
+    function = functools.partial(function, shards=shards, **case.options)
+    with mock.patch.object(rank, "_now", lambda: sum(treadle.engine_calls().values())):
+        events = rank.record(lambda: both_passes(function, tensors))[1]
+    waits = {x.transfer: x.moment for x in events if x.duration is None}
+    return [round((waits[x.transfer] - x.moment) / 1e6) for x in events if x.duration is not None]
+
+
+@on_cpu
+def test_a_large_conv1d_has_a_kernel_under_both_transfers():
+    case = conv_case([32])
+    assert kernels_under_transfers(case) == [0, 0]
+    with overlapping(case.operation):
+        assert kernels_under_transfers(case) == [1, 1]
 
 
 @on_cpu
