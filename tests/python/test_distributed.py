@@ -222,7 +222,7 @@ def delta_case(variant, lengths, batch=1, **options):
     drawn = delta_rule.draw(
         variant,
         [sum(lengths)] * batch,
-        heads=(1, 2),
+        heads=options.pop("heads", (1, 2)),
         sizes=sizes,
         dtype=dtype,
         states=False,
@@ -253,6 +253,22 @@ DELTA = {
 def test_linear_attention(pool, name, size):
     ran = check(pool, delta_case(**DELTA[name]), size)
     assert ("delta_rule", device.ENGINE) in ran or "empty" in name
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("name", few_on_a_gpu(DELTA, "gdn packed"))
+def test_linear_attention_in_two_stages(pool, name, size):
+    case = delta_case(**DELTA[name], heads=(2, 4) if ON_GPU else (3, 6))
+    ran = check(pool, replace(case, overlapped=True), size, in_order=not ON_GPU)
+    assert ("delta_rule_backward", device.ENGINE) in ran or "empty" in name
+
+
+@on_cpu
+def test_large_linear_attention_has_kernels_under_its_first_and_last_transfers():
+    case = delta_case("gdn", [32], heads=(2, 2), **FUSED)
+    assert kernels_under_transfers(case) == [0] * 6
+    with overlapping(case.operation):
+        assert kernels_under_transfers(case) == [2, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 1]
 
 
 def conv_case(lengths, batch=1, width=4, **own):
@@ -315,10 +331,11 @@ def test_random_layouts_never_wait_out_of_order(pool, seed):
     softcap = dice.choice([None, 2.0])
     for case in (
         attention_case(lengths, window=window, softcap=softcap, head_parallel=team, sinks=seed % 2),
-        delta_case("kda", lengths),
+        delta_case("kda", lengths, heads=(2, 2)),
         conv_case(lengths, width=dice.randint(2, 9)),
     ):
-        check(pool, replace(case, balanced=balanced), 4, in_order=True)
+        overlapped = seed % 2 == 1 and case.operation != "attention"
+        check(pool, replace(case, balanced=balanced, overlapped=overlapped), 4, in_order=True)
 
 
 ROUTINGS = ["logits", "given", "one rank's experts"]

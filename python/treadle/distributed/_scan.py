@@ -1,6 +1,6 @@
 """The state before each piece of a document, in a logarithmic number of exchanges."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -14,8 +14,10 @@ def scan(
     chains: Sequence[Sequence[Piece]],
     transitions: Mapping[Piece, Transition],
     like: Tensor,
-) -> dict[Piece, Tensor]:
+) -> Generator[None, None, dict[Piece, Tensor]]:
     """Return the state before each of this rank's pieces, but for a chain's first, which has zeros.
+
+    It yields between the start of each exchange and the wait for it.
 
     Args:
         chains: The pieces of each document, in the direction in which the state flows.
@@ -39,7 +41,9 @@ def scan(
         for chain, i in waiting:
             sizes = [matrix_shape, like.shape] if i >= 2 * distance else [like.shape]
             shapes += [(chain[i - distance].rank, size) for size in sizes]
-        received = iter(peers.exchange(sends, shapes, like).wait())
+        transfer = peers.exchange(sends, shapes, like)
+        yield
+        received = iter(transfer.wait())
         for chain, i in waiting:
             later = spans[chain[i]]
             if i >= 2 * distance:
@@ -50,5 +54,6 @@ def scan(
 
     sends = [(c[i + 1].rank, spans[c[i]].offset) for c, i in own if i + 1 < len(c)]
     shapes = [(chain[i - 1].rank, like.shape) for chain, i in own if i]
-    states = peers.exchange(sends, shapes, like).wait()
-    return dict(zip((chain[i] for chain, i in own if i), states, strict=True))
+    transfer = peers.exchange(sends, shapes, like)
+    yield
+    return dict(zip((chain[i] for chain, i in own if i), transfer.wait(), strict=True))
