@@ -95,14 +95,21 @@ def pytest_runtest_teardown() -> None:
 if device.GREEN_SMS:
 
     @pytest.fixture(autouse=True)
-    def _green_context(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    def _green_context(
+        monkeypatch: pytest.MonkeyPatch, request: pytest.FixtureRequest
+    ) -> Iterator[None]:
         # Inductor's code sets the device, which would make its primary context current.
         monkeypatch.setattr(torch._C, "_cuda_setDevice", lambda _: None, raising=False)
+        if device.NAME == "cuda":
+            # PyTorch makes all its streams at once, in the context that is current.
+            with green.current(device.GREEN_SMS):
+                torch.cuda.Stream()
+        # These runtimes work in the primary context, whichever is current.
+        if request.path.name.startswith(("test_jax", "test_onnx")):
+            yield
+            return
         # A context is current to one thread, so backward passes must stay on this one.
         with green.current(device.GREEN_SMS), torch.autograd.set_multithreading_enabled(False):
-            if device.NAME == "cuda":
-                # PyTorch makes all its streams at once, in the context that is current.
-                torch.cuda.Stream()
             yield
 
 

@@ -95,9 +95,10 @@ def test_a_captured_step_advances_its_own_lengths(
 ) -> None:
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
     # No other test has this decode kernel.
-    case = replace(DECODE, d=88, dv=88, dtype=torch.float16, heads=2, kv_lengths=(600, 120))
+    d = 88 if warm_up == "none" else 104
+    case = replace(DECODE, d=d, dv=d, dtype=torch.float16, heads=2, kv_lengths=(600, 120))
     ours, theirs = case.arguments(), case.arguments()
-    new = placed(torch.randn(2, 2, 1, 2, 88).half())
+    new = placed(torch.randn(2, 2, 1, 2, d).half())
     step, eager = (step_of(x, x["kv_lengths"].sub_(25), new) for x in (ours, theirs))
     if warm_up != "none":
         on_new_threads([eager])
