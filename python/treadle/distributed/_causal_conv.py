@@ -16,7 +16,7 @@ from treadle.distributed._layout import Layout, Piece
 from treadle.distributed._peers import Facts
 from treadle.distributed._shards import Shards, require_shards
 from treadle.torch._causal_conv import _run_backward
-from treadle.torch._norm import _with_gaps
+from treadle.torch._wanted import with_gaps
 
 # With fewer elements of x on a rank, the launches that overlap adds would outlast the kernel.
 _OVERLAP_FROM = 1 << 27
@@ -156,7 +156,7 @@ class _Convolution(torch.autograd.Function):  # type: ignore[misc]
 
         def gradients(x: Tensor, state: Tensor, offsets: Any, grad: Tensor, *wanted: bool) -> Any:
             inputs = x, weight, bias, None, state, None, offsets, "direct", ctx.silu
-            return _with_gaps(_run_backward(*inputs, grad, None, wanted), wanted)
+            return with_gaps(_run_backward(*inputs, grad, None, wanted), wanted)
 
         def of_all_tokens(wants_states: bool) -> Any:
             wanted = *ctx.needs_input_grad[:3], False, wants_states

@@ -17,8 +17,9 @@ from treadle.distributed._arguments import describe, eager, require_tensors
 from treadle.distributed._peers import Facts, Transfer, peers_of
 from treadle.distributed._pipeline import pipeline
 from treadle.distributed._routes import Routes
-from treadle.torch._grouped_matmul import check_arrays, lies_by_columns, with_gaps
+from treadle.torch._grouped_matmul import check_arrays, lies_by_columns
 from treadle.torch._operators import autocast
+from treadle.torch._wanted import with_gaps
 
 # More would hide more of the all-to-all, but in smaller kernels.
 _MOST_STAGES = 4
@@ -180,12 +181,11 @@ class _Experts(torch.autograd.Function):  # type: ignore[misc]
 
         def work(stage: int, received: list[Tensor]) -> Transfer | None:
             rows, scores, *kept = saved[stage]
-            found = [rows, 0, 0, 0, 0, scores]
+            found: list[Any] = [rows, 0, 0, 0, 0, scores]
             if len(rows):
                 inputs = (*received, rows, *_of_stage(weights, routes, stage), scores, kept)
-                found = with_gaps(
-                    _core.moe_backward(*inputs, *ctx.options, wanted, transposed), wanted
-                )
+                gradients = _core.moe_backward(*inputs, *ctx.options, wanted, transposed)
+                found = list(with_gaps(gradients, wanted))
                 for number, flag in enumerate(transposed, 1):
                     if flag and wanted[number]:
                         found[number] = found[number].mT

@@ -10,7 +10,8 @@ from treadle import _core
 from treadle._causal_conv import Arrays
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._torch_state import is_differentiated, is_intercepted
-from treadle.torch._norm import _TAGS, _with_gaps
+from treadle.torch._norm import _TAGS
+from treadle.torch._wanted import with_gaps
 
 _INPUTS = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor? mixer, Tensor? state, Tensor? sequence_ids, "
@@ -103,7 +104,7 @@ def _empty_gradients(*arguments: Any) -> list[Tensor]:
 def _run_backward(*arguments: Any) -> list[Tensor]:
     form, silu, grad_out, grad_state, wanted = arguments[_TENSORS:]
     gradients = _empty_gradients(*arguments)
-    results = (None, None, *_with_gaps(gradients, wanted))
+    results = (None, None, *with_gaps(gradients, wanted))
     arrays = (*arguments[:_TENSORS], None, grad_out, grad_state, *results)
     _core.causal_conv(form, arrays, silu, None, False, None)
     return gradients
@@ -142,7 +143,7 @@ def _differentiate(ctx: Any, grad_out: Any, grad_state: Any) -> tuple[Any, ...]:
     found = (_backward if is_seen else _run_backward)(
         *inputs, ctx.form, ctx.silu, *gradients, wanted
     )
-    return *_with_gaps(found, wanted), *[None] * (len(ctx.needs_input_grad) - _FLOATS)
+    return *with_gaps(found, wanted), *[None] * (len(ctx.needs_input_grad) - _FLOATS)
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:

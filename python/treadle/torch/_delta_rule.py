@@ -10,6 +10,7 @@ from treadle import _core
 from treadle._delta_rule import Arrays, Options
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._torch_state import is_differentiated, is_intercepted
+from treadle.torch._wanted import with_gaps
 
 # The results are contiguous whatever the inputs' strides.
 _TAGS = (torch.Tag.pt2_compliant_tag,)
@@ -130,15 +131,11 @@ def _empty_gradients(*arguments: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, is_wanted in pairs if is_wanted]
 
 
-def _with_gaps(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Any, ...]:
-    return tuple(gradients[sum(wanted[:i])] if wanted[i] else None for i in range(len(wanted)))
-
-
 def _run_backward(*arguments: Any) -> list[Tensor]:
     arrays, options, (engine, grad_out, grad_state, wanted) = _split(arguments)
     gradients = _empty_gradients(*arguments)
     _core.delta_rule_backward(
-        arrays, options, grad_out, grad_state, _with_gaps(gradients, wanted), engine
+        arrays, options, grad_out, grad_state, with_gaps(gradients, wanted), engine
     )
     return gradients
 
@@ -159,7 +156,7 @@ def _differentiate(ctx: Any, grad_out: Any, grad_state: Any) -> tuple[Any, ...]:
     tensors = (*arrays, *given)
     is_seen = is_intercepted(torch, tensors) or is_differentiated(torch, tensors)
     gradients = (_backward if is_seen else _run_backward)(*arrays, *ctx.settings, *given, wanted)
-    return *_with_gaps(gradients, wanted), *[None] * (len(ctx.needs_input_grad) - len(wanted))
+    return *with_gaps(gradients, wanted), *[None] * (len(ctx.needs_input_grad) - len(wanted))
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:

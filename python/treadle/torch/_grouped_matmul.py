@@ -13,6 +13,7 @@ from treadle._torch_state import is_differentiated
 from treadle.torch import _matmul
 from treadle.torch._operators import autocast
 from treadle.torch._quantized import WIDTH, flattened, restored, schema_of, stand_in
+from treadle.torch._wanted import with_gaps
 
 # The results are contiguous whatever the inputs' strides.
 _TAGS = (torch.Tag.pt2_compliant_tag,)
@@ -57,12 +58,6 @@ def check_arrays(required: Mapping[str, Any], optional: Mapping[str, Any]) -> bo
 def lies_by_columns(weights: Tensor) -> bool:
     """Tell whether the gradient is best made as its transpose."""
     return bool(weights.stride(1) < weights.stride(2))
-
-
-def with_gaps(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
-    """Return the gradients with None for each that is not wanted."""
-    found = iter(gradients)
-    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 def refuse_second_derivative(ctx: Any, *gradients: Any) -> None:

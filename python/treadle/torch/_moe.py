@@ -13,10 +13,10 @@ from treadle.torch._grouped_matmul import (
     check_arrays,
     lies_by_columns,
     refuse_second_derivative,
-    with_gaps,
 )
 from treadle.torch._operators import autocast
 from treadle.torch._quantized import WIDTH, flattened, restored, schema_of
+from treadle.torch._wanted import with_gaps
 
 # The results are contiguous whatever the inputs' strides.
 _TAGS = (torch.Tag.pt2_compliant_tag,)

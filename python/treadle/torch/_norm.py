@@ -10,6 +10,7 @@ from torch import Tensor
 from treadle import _core
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._torch_state import is_differentiated, is_intercepted
+from treadle.torch._wanted import with_gaps
 
 # The results are contiguous whatever the inputs' strides.
 _TAGS = (torch.Tag.pt2_compliant_tag,)
@@ -63,14 +64,10 @@ def _empty_gradients(*arguments: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, is_wanted in pairs if is_wanted]
 
 
-def _with_gaps(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Any, ...]:
-    return tuple(gradients[sum(wanted[:i])] if wanted[i] else None for i in range(len(wanted)))
-
-
 def _run_backward(*arguments: Any) -> list[Tensor]:
     x, weight, _bias, *others, wanted = arguments
     gradients = _empty_gradients(*arguments)
-    _core.norm_backward(x, weight, *others, _with_gaps(gradients, wanted))
+    _core.norm_backward(x, weight, *others, with_gaps(gradients, wanted))
     return gradients
 
 
@@ -92,7 +89,7 @@ def _differentiate(ctx: Any, grad_out: Any, grad_total: Any, *_: Any) -> tuple[A
         wanted = [for_x or for_residual, for_weight, for_bias]
         is_seen = is_intercepted(torch, tensors) or is_differentiated(torch, tensors)
         gradients = (_backward if is_seen else _run_backward)(*tensors, wanted)
-        grad, grad_weight, grad_bias = _with_gaps(gradients, wanted)
+        grad, grad_weight, grad_bias = with_gaps(gradients, wanted)
     grad_x = grad.to(ctx.x_type) if for_x and grad is not None else None
     return grad_x, grad_weight, grad_bias, grad if for_residual else None, None, None
 
