@@ -5,6 +5,7 @@ import sys
 from typing import Any, Literal, NamedTuple
 
 from treadle import _core
+from treadle._dtensors import is_dtensor, on_shards, row_letters
 from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array, use_stream
 from treadle._torch_state import is_differentiated, is_intercepted
@@ -141,6 +142,9 @@ def delta_rule(
 
 def _product(left: Any, right: Any) -> Any:
     """Multiply matrices in float64, which neither autocast nor TF32 makes coarser than a state."""
+    if is_dtensor(left) and is_dtensor(right) and left.shape[:-2] == right.shape[:-2]:
+        letters = row_letters(left)[:-2] + ".."
+        return on_shards(_product, f"{letters},{letters}->{letters}", left, right)
     return (left.double() @ right.double()).to(left.dtype)
 
 

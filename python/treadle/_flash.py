@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle._append import append_kv
 from treadle._attention import attend
+from treadle._dtensors import beside, is_dtensor, whole
 from treadle._errors import InvalidArgumentError
 from treadle._options import Options, Parts, type_name
 
@@ -81,6 +82,8 @@ def attend_to_cache(
         check_rank("k_cache", k_cache, 4)
         check_rank("v_cache", v_cache, 4)
         if k_cache.shape[0] > batch:
+            if k is not None:
+                _refuse_cut_rows(k_cache=k_cache, v_cache=v_cache)
             k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     if lengths is not None and not getattr(lengths, "ndim", 0):
         lengths = _for_each_sequence(lengths, batch, q)
@@ -134,6 +137,16 @@ def _check_companions(**arguments: Any) -> None:
             raise InvalidArgumentError(f"{name} is given without {needed}; it needs that too")
 
 
+def _refuse_cut_rows(**caches: Any) -> None:
+    """A slice of a DTensor along a dim that is cut is a copy."""
+    for name, cache in caches.items():
+        if is_dtensor(cache) and any(getattr(x, "dim", None) == 0 for x in cache.placements):
+            raise InvalidArgumentError(
+                f"{name} is sharded by sequences and has more of them than q, so it cannot be "
+                "updated in place; replicate it, or shard it by heads"
+            )
+
+
 def check_rank(name: str, array: Any, rank: int) -> None:
     if not hasattr(array, "shape"):
         raise InvalidArgumentError(f"{name} is a {type(array).__name__}, but must be an array")
@@ -155,6 +168,8 @@ def _check_integers(name: str, array: Any, batch: int) -> None:
 def _rows_of(table: Any, rows: Any) -> Any:
     """Return table[rows], with pages of -1 for a row outside it, which would wrap or fault."""
     check_rank("the page table", table, 2)
+    if is_dtensor(table):
+        return beside(table, _rows_of(whole(table), whole(rows)))
     if table.shape[0] == 0:
         return table
     inside = rows.clip(0, table.shape[0] - 1)
@@ -189,4 +204,4 @@ def _for_each_sequence(length: Any, batch: int, q: Any) -> Any:
             f"cache_seqlens is {length!r}, but must be an array, or an integer from 0 to 2^31 - 1"
         )
     place = {"device": q.device} if hasattr(q, "new_full") else {}
-    return library.full((batch,), length, dtype=library.int32, **place)
+    return beside(q, library.full((batch,), length, dtype=library.int32, **place))

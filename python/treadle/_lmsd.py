@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from treadle import _core
+from treadle._dtensors import draw_rng_state
 from treadle._frameworks import Array
 from treadle._matmul import needs_operator
 
@@ -43,10 +44,25 @@ def lmsd(
     """
     torch = sys.modules.get("torch")
     if dropout and rng_state is None and torch is not None and isinstance(x, torch.Tensor):
-        rng_state = torch.randint(2**62, (2,), device=x.device)
-    arrays, options = (x, u, weight, bias, rng_state), (eps, dropout, silu, concat_u, concat_x)
+        rng_state = draw_rng_state(x)
+    return run((x, u, weight, bias, rng_state), (eps, dropout, silu, concat_u, concat_x))[0]
+
+
+def run(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> list[Any]:
+    """Return the result, each row's mean and inverse deviation, and with dropout the mask."""
     if needs_operator(arrays):
         import treadle.torch._lmsd as operators
 
         return operators.lmsd(arrays, options)
-    return _core.lmsd(arrays, options)[0]
+    return _core.lmsd(arrays, options)
+
+
+def run_backward(
+    arrays: tuple[Any, ...], options: tuple[Any, ...], buffers: tuple[Any, ...]
+) -> list[Any]:
+    """Return the gradients of x, u, the bias and, if `buffers` has a fourth entry, the weight."""
+    if needs_operator(arrays):
+        import treadle.torch._lmsd as operators
+
+        return operators.backward(arrays, options, buffers)
+    return _core.lmsd_backward(arrays, options, buffers)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import _core, _mask_picture
+from treadle._dtensors import beside, is_dtensor, whole
 from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array, framework_of
 from treadle._mask_picture import CELL, WORD_CELLS
@@ -184,15 +185,16 @@ class MaskPlan:
         for name, index, count in (("batch", batch, sequences), ("head", head, heads)):
             if type(index) is not int or not 0 <= index < count:
                 raise InvalidArgumentError(f"{name} is {index!r}, but the plan has {count}")
+        maps, kv_offsets = whole(self._by_queries), whole(self._kv_offsets)
         if not packed:
-            words = self._by_queries[batch, head].tolist()
+            words = maps[batch, head].tolist()
             return _mask_picture.cells_of(words, self.kv_length)
-        start, end = self._q_offsets[batch : batch + 2].tolist()
+        start, end = whole(self._q_offsets)[batch : batch + 2].tolist()
         first = start // CELL + batch
-        words = self._by_queries[head, first : first + _ceil_div(end - start, CELL)].tolist()
+        words = maps[head, first : first + _ceil_div(end - start, CELL)].tolist()
         keys = self.kv_length
-        if self._kv_offsets is not None:
-            keys = int(self._kv_offsets[batch + 1] - self._kv_offsets[batch])
+        if kv_offsets is not None:
+            keys = int(kv_offsets[batch + 1] - kv_offsets[batch])
         return _mask_picture.cells_of(words, keys)
 
     def to_svg(self, batch: int = 0, head: int = 0) -> str:
@@ -225,6 +227,9 @@ def plan(
         for total, limit in zip(totals, most, strict=True)
     ]
     arrays = (intervals, bits, *lists, *offsets)
+    for model in arrays:
+        if is_dtensor(model):
+            arrays = tuple(beside(model, array) for array in arrays)
     sizes = (*extents, *block_sizes, *totals)
     parts = [array for array in arrays[:3] if array is not None]
     torch = sys.modules.get("torch")
@@ -280,19 +285,21 @@ def with_mask(options: Options, mask: Any, q: Any, k: Any, stream: int | None = 
                 f"q_offsets has shape {tuple(given)}, but mask is a plan for {planned[0]} offsets"
             )
     elif mask._q_offsets is not None:
-        options = options._replace(q_offsets=mask._q_offsets)
+        options = options._replace(q_offsets=beside(q, mask._q_offsets))
         if options.max_q_length is None:
             options = options._replace(max_q_length=mask._max_q_length)
     if options.kv_offsets is None and options.page_table is None:
-        options = options._replace(kv_offsets=mask._kv_offsets)
+        options = options._replace(kv_offsets=beside(q, mask._kv_offsets))
     _check_length("q", q, mask.q_length, mask._q_offsets is not None, options.layout)
     if options.page_table is None and options.kv_starts is None:
         _check_length("k", k, mask.kv_length, mask._kv_offsets is not None, options.layout)
-    arrays = (mask._by_queries, mask._by_keys, mask._intervals, mask._bits)
+    arrays: tuple[Any, ...] = (mask._by_queries, mask._by_keys, mask._intervals, mask._bits)
     if mask._stream is not None and not sys.modules["torch"].compiler.is_dynamo_compiling():
         _sources().share_with_stream(
             (*arrays, mask._q_offsets, mask._kv_offsets), mask._stream, stream
         )
+    if is_dtensor(q):
+        arrays = tuple(beside(q, array) for array in arrays)
     return options._replace(
         mask_by_queries=arrays[0],
         mask_by_keys=arrays[1],

@@ -3,6 +3,7 @@
 from typing import Any
 
 from treadle._attention import attention
+from treadle._dtensors import beside, whole
 from treadle._errors import InvalidArgumentError
 from treadle._mask import MaskPlan
 from treadle._selection import Request, run, selected_attention
@@ -18,6 +19,7 @@ def places_of(q: Any, offsets: Any) -> tuple[Any, Any]:
     rows = torch.arange(q.shape[-3], dtype=torch.int32, device=q.device)
     if offsets is None:
         return rows, None
+    offsets = whole(offsets)
     numbers = torch.searchsorted(offsets[1:-1].int(), rows, right=True)
     return rows - offsets[numbers].int(), numbers
 
@@ -156,11 +158,12 @@ def native_sparse_attention(
     # From one token back, or a block's last token could choose one of its near blocks again.
     behind = positions.new_full((len(q) if offsets is None else len(offsets) - 1,), -1)
     choice = choice._replace(
-        q=q.detach(), k=k_compressed.detach(), lse=lse.detach().mT, scale=scale, q_positions=behind,
-        q_offsets=offsets, kv_offsets=compressed_offsets, max_kv_length=most_keys,
+        q=q.detach(), k=k_compressed.detach(), lse=lse.detach().mT, scale=scale,
+        q_positions=beside(q, behind), q_offsets=offsets, kv_offsets=compressed_offsets,
+        max_kv_length=most_keys,
     )  # fmt: skip
     best = run(choice)[1]
-    own = (positions // block_size)[:, None, None].expand(*best.shape[:-1], 1)
+    own = beside(q, positions // block_size)[:, None, None].expand(*best.shape[:-1], 1)
     blocks = torch.cat([own * 0, best, *(own - back for back in range(_NEAR_BLOCKS))], -1)
 
     options |= {"q_offsets": offsets, "kv_offsets": offsets}

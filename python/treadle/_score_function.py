@@ -72,6 +72,14 @@ def _run(score_type: str, function: ScoreMod, gradient: ScoreMod | None) -> Trac
     return "\n".join([*program.steps, *ends]), tuple(program.arrays)
 
 
+def positions_read(program: str) -> list[int]:
+    """Return the axes, from 0 for b to 3 for kv_idx, on which a program without arrays depends."""
+    uses = [x for x in program.splitlines() if not x.startswith(("position", "constant"))]
+    numbers = {word for step in uses for word in step.split()}
+    # The positions are the steps after the score.
+    return [axis for axis in range(4) if str(axis + 1) in numbers]
+
+
 def _snapshot(value: Any, depth: int) -> Any:
     """Return something that is equal for two values only if they trace alike."""
     kind = type(value)

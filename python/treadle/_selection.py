@@ -40,12 +40,13 @@ class Request(NamedTuple):
     deterministic: bool = False
 
 
-def run(request: Request) -> list[Any]:
+def run(request: Request, out: Any = None) -> list[Any]:
+    """Return the results, of which the first is written to `out` if there is one."""
     if needs_operator(request[:ARRAY_COUNT]):
         import treadle.torch._selection as operators
 
-        return operators.run(request)
-    return _core.selection(request, ())
+        return operators.run(request, out)
+    return _core.selection(request, (out,))
 
 
 def top_k(scores: Array, k: int, *, lengths: Array | None = None) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from treadle._dtensors import plain_as_replicated
 from treadle._errors import InvalidArgumentError
 from treadle._frameworks import use_stream
 from treadle.cudnn.api_base import TupleDict
@@ -16,10 +17,11 @@ from treadle.cudnn.api_base import TupleDict
 def on_stream(like: Any, stream: Any) -> Iterator[None]:
     """Make a PyTorch stream, a CUDA handle or None the current stream.
 
-    Autograd and autocast are off, so that the results have the inputs' types.
+    Autograd and autocast are off, so that the results have the inputs' types. The tensors that a
+    wrapper makes may meet DTensors.
     """
     handle = None if stream is None else int(getattr(stream, "cuda_stream", stream))
-    with torch.no_grad(), contextlib.ExitStack() as stack:
+    with torch.no_grad(), plain_as_replicated(like), contextlib.ExitStack() as stack:
         if handle is not None:
             stack.enter_context(use_stream(like, handle))
         if torch._C._is_any_autocast_enabled() and isinstance(like, torch.Tensor):

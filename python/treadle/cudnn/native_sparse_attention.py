@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle import _core
+from treadle import _selection
 from treadle._attention import attention
+from treadle._dtensors import whole
 from treadle._errors import InvalidArgumentError
 from treadle._native_sparse import block_choice, compressed_attention, places_of
 from treadle._selection import selected_attention
@@ -74,9 +75,8 @@ def compression_attention_wrapper(
         positions, numbers = places_of(q, offsets[0])
         stride: Any = max(q.shape[-3] // max(k.shape[-3], 1), 1)
         if numbers is not None:
-            stride = (
-                (offsets[0].diff() // offsets[1].diff().clamp(min=1)).clamp(min=1).int()[numbers]
-            )
+            queries, keys = (whole(x).diff() for x in offsets)
+            stride = (queries // keys.clamp(min=1)).clamp(min=1).int()[numbers]
         scale = q.shape[-1] ** -0.5 if scale_softmax is None else scale_softmax
         out, lse = compressed_attention(
             q, k, v, (positions + 1) // stride, offsets, scale=scale * scale_q * scale_k
@@ -117,7 +117,7 @@ def topk_reduction_wrapper(
         )  # fmt: skip
         if not is_causal:
             request = request._replace(causal=False, ratio=1, reserved_last=0)
-        scores, indices = (_swapped(x, q) for x in _core.selection(request, ()))
+        scores, indices = (_swapped(x, q) for x in _selection.run(request))
         return TupleDict(topk_scores_tensor=scores, topk_indices_tensor=indices)
 
 
@@ -197,7 +197,9 @@ def sliding_window_attention_wrapper(
             if offsets is not None:
                 options[f"{name}_offsets"] = offsets.flatten() // x.stride(0)
             elif x.ndim == 3:
-                options[f"{name}_offsets"] = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+                options[f"{name}_offsets"] = torch.nn.functional.pad(
+                    whole(lengths).cumsum(0), (1, 0)
+                )
         out, lse = attention(
             q_tensor, k_tensor, v_tensor, layout="bhsd", scale=attn_scale, diagonal="top_left",
             window=(left_bound - 1, right_bound), return_lse=True, **options,

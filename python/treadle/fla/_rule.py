@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle._delta_rule import Transition, delta_rule, delta_rule_transition
+from treadle._dtensors import beside, is_dtensor, whole
 from treadle._errors import InvalidArgumentError, UnsupportedError
 
 Keywords = dict[str, Any]
@@ -114,6 +115,11 @@ def chunk_states(
     k: Tensor, v: Tensor, beta: Tensor, initial_state: Tensor | None, size: int, keywords: Keywords
 ) -> Tensor:
     """Return the state before each chunk, (B, chunks, HV, K, V). The host reads the offsets."""
+    if is_dtensor(k):
+        plain = {name: whole(x) for name, x in keywords.items()}
+        return beside(
+            k, chunk_states(whole(k), whole(v), whole(beta), whole(initial_state), size, plain)
+        )
     batch, tokens = k.shape[0], k.shape[1] // keywords.get("updates_per_token", 1)
     offsets, transposed = keywords["offsets"], keywords["transposed_states"]
     bounds = [i * tokens for i in range(batch + 1)]

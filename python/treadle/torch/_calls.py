@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle import _core
+from treadle._dtensors import draw_rng_state
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._options import ARRAY_COUNT, CACHE_ARRAYS, Options, Parts, cut
 from treadle._score_function import trace_eagerly
@@ -115,8 +116,7 @@ def _check_score_arrays(arrays: tuple[Any, ...], differentiated: bool) -> None:
 def _with_rng_state(options: Options, like: Tensor) -> Options:
     if not options.dropout or options.rng_state is not None:
         return options
-    # As a random operator on the device, it follows seeding, checkpointing and graph replays.
-    return options._replace(rng_state=torch.randint(2**62, (2,), device=like.device))
+    return options._replace(rng_state=draw_rng_state(like))
 
 
 def _is_differentiated(arrays: tuple[Any, ...]) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treadle import _core
 from treadle._causal_conv import Arrays
+from treadle._dtensors import mark_written
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._torch_state import is_differentiated, is_intercepted
 from treadle.torch._norm import _TAGS
@@ -57,7 +58,9 @@ def run(
             "causal_conv1d_update has no backward pass; call it under torch.no_grad(), or use "
             "causal_conv1d with initial_state"
         )
-    return _update(arrays.x, arrays.weight, arrays.bias, arrays.state, arrays.slots, silu), None
+    out = _update(arrays.x, arrays.weight, arrays.bias, arrays.state, arrays.slots, silu)
+    mark_written(arrays.state)
+    return out, None
 
 
 def _laid_out_like(x: Tensor, divisor: int = 1) -> Tensor:

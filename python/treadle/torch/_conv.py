@@ -24,9 +24,10 @@ _library.define(
     "float[] constants, str? dtype, bool allow_tf32, bool channels_last, bool keeps) -> Tensor[]",
     tags=_TAGS,
 )
+# `shape` is that of the result if grad_out has all `filters`, and not a shard's.
 _library.define(
-    "conv_gradient(Tensor grad_out, Tensor other, SymInt[] shape, int[] window, bool is_of_weight, "
-    "str dtype, bool allow_tf32, bool channels_last) -> Tensor",
+    "conv_gradient(Tensor grad_out, Tensor other, SymInt[] shape, SymInt filters, "
+    "bool is_of_weight, int[] window, str dtype, bool allow_tf32, bool channels_last) -> Tensor",
     tags=_TAGS,
 )
 # With grad_out, it returns the gradient of x.
@@ -104,13 +105,28 @@ def _fake_conv(x: Tensor, weight: Tensor, bias: Any, residual: Any, *rest: Any) 
     return [_empty(x, shape, one, channels_last) for one in types]
 
 
-def _run_gradient(grad: Tensor, other: Tensor, shape: Any, window: Any, *rest: Any) -> Any:
-    return _core.conv_gradient(grad, other, shape, _split(grad, window), *rest)
+def _gradient_shape(
+    grad: Tensor, other: Tensor, shape: Sequence[int], filters: int, is_of_weight: bool
+) -> list[int]:
+    """Return the result's shape where grad may have only some of the batch and of the filters."""
+    if is_of_weight:
+        return [grad.shape[1], *shape[1:]]
+    has_all_groups = shape[1] == other.shape[1] or grad.shape[1] == filters
+    channels = shape[1] if has_all_groups else shape[1] * grad.shape[1] // filters
+    return [grad.shape[0], channels, *shape[2:]]
 
 
-def _fake_gradient(grad: Tensor, other: Tensor, shape: Any, *rest: Any) -> Tensor:
+def _run_gradient(grad: Tensor, other: Tensor, *rest: Any) -> Any:
+    is_of_weight, window, *options = rest[2:]
+    shape = _gradient_shape(grad, other, *rest[:3])
+    return _core.conv_gradient(grad, other, shape, _split(grad, window), is_of_weight, *options)
+
+
+def _fake_gradient(grad: Tensor, other: Tensor, *rest: Any) -> Tensor:
     *_, dtype, _allow_tf32, channels_last = rest
-    return _empty(grad, shape, getattr(torch, dtype), channels_last)
+    return _empty(
+        grad, _gradient_shape(grad, other, *rest[:3]), getattr(torch, dtype), channels_last
+    )
 
 
 def _run_pool(x: Tensor, grad: Any, window: Any, *rest: Any) -> Any:
@@ -151,8 +167,8 @@ def _differentiate_conv(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
     for i, other in enumerate((weight, x)):
         if ctx.needs_input_grad[i]:
             shape, layout = ctx.operands[i]
-            options = (i == 1, name_of(ctx.types[i]), ctx.allow_tf32, layout)
-            found[i] = _gradient(grad.to(ctx.wide_type), other, shape, ctx.window, *options)
+            options = (i == 1, ctx.window, name_of(ctx.types[i]), ctx.allow_tf32, layout)
+            found[i] = _gradient(grad.to(ctx.wide_type), other, shape, grad.shape[1], *options)
     if ctx.needs_input_grad[2]:
         widest = torch.promote_types(grad.dtype, ctx.types[2])
         found[2] = grad.sum([0, *range(2, grad.ndim)], dtype=widest).to(ctx.types[2])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treadle import _core
 from treadle._delta_rule import Arrays, Options
+from treadle._dtensors import beside, mark_written
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._torch_state import is_differentiated, is_intercepted
 from treadle.torch._wanted import with_gaps
@@ -69,7 +70,9 @@ def delta_rule(
             "autograd follows an argument, but update_state has no backward pass; call it under "
             "torch.no_grad(), or use return_state"
         )
-    return _update(*arrays, *options, engine), arrays.initial_state
+    out = _update(*arrays, *options, engine)
+    mark_written(arrays.initial_state)
+    return out, arrays.initial_state
 
 
 def transition(arrays: Arrays, options: Options, engine: str | None) -> tuple[Tensor, Tensor]:
@@ -80,7 +83,8 @@ def transition(arrays: Arrays, options: Options, engine: str | None) -> tuple[Te
     arrays = arrays._replace(q=k.detach()[:, :: max(options.updates_per_token, 1)])
     offset = _forward(*arrays, *options, engine, [False, True])[1]
     size = k.shape[3]
-    identity = torch.eye(size, dtype=offset.dtype, device=k.device).expand(*offset.shape[:3], size)
+    eye = beside(k, torch.eye(size, dtype=offset.dtype, device=k.device))
+    identity = eye.expand(*offset.shape[:3], size)
     zeros = v.new_zeros(*v.shape[:3], size)
     write = None if arrays.write is None else zeros[..., 0]
     arrays = arrays._replace(v=zeros, write=write, initial_state=identity)

@@ -1,12 +1,14 @@
 """The operators treadle::grouped_matmul and its backward, and the former's derivative."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle import _core
+from treadle._dtensors import on_shards
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._quantized import Quantized, arrays_of
 from treadle._torch_state import is_differentiated
@@ -115,12 +117,12 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(*_restored(inputs)[:-1])
 
 
-def _summed_by_source(grad_rows: Tensor, gather: Tensor, a: Tensor) -> Tensor:
-    """Add up the gradients of the rows that each row of `a` gave. A spare row takes the others."""
-    count, wide = a.shape[0], torch.promote_types(a.dtype, torch.float32)
+def _summed_by_source(count: int, grad_rows: Tensor, gather: Tensor) -> Tensor:
+    """Add up the gradients of the rows that each source gave. A spare row takes the others."""
+    wide = torch.promote_types(grad_rows.dtype, torch.float32)
     sources = torch.where((gather >= 0) & (gather < count), gather, count)
-    sums = a.new_zeros(count + 1, a.shape[1], dtype=wide)
-    return sums.index_add_(0, sources, grad_rows.to(wide))[:count].to(a.dtype)
+    sums = grad_rows.new_zeros(count + 1, grad_rows.shape[1], dtype=wide)
+    return sums.index_add_(0, sources, grad_rows.to(wide))[:count].to(grad_rows.dtype)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
@@ -130,7 +132,7 @@ def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
     grad_out = grad_out.to(_matmul.wide_type(a, b))
     grad_a, grad_b, grad_bias = with_gaps(_backward(grad_out, *saved, wanted, transposes), wanted)
     if wanted[0] and gather is not None:
-        grad_a = _summed_by_source(grad_a, gather, a)
+        grad_a = on_shards(partial(_summed_by_source, a.shape[0]), ".k,.->.k", grad_a, gather)
     if wanted[1] and transposes:
         grad_b = grad_b.mT
     if wanted[2]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treadle import _core
 from treadle._errors import UnsupportedError
+from treadle.torch._operators import deliver
 from treadle.torch._selection import require_tensors
 
 # The results are contiguous whatever the inputs' strides.
@@ -28,10 +29,19 @@ _forward = torch.ops.treadle.lmsd.default
 _backward = torch.ops.treadle.lmsd_backward.default
 
 
-def lmsd(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
+def lmsd(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> list[Tensor]:
     """Serve `treadle.lmsd` where PyTorch has to see the call."""
     require_tensors(("x", "u", "weight", "bias", "rng_state"), arrays)
-    return _forward(*arrays, *options)[0]
+    return list(_forward(*arrays, *options))
+
+
+def backward(
+    arrays: tuple[Any, ...], options: tuple[Any, ...], buffers: tuple[Any, ...]
+) -> list[Any]:
+    """Serve `run_backward` likewise."""
+    gradients = _backward(*arrays, *options, len(buffers) == 4)
+    names = ("grad_x", "grad_u", "grad_bias", "grad_weight")
+    return [deliver(*each) for each in zip(names, gradients, buffers, strict=False)]
 
 
 def _run_forward(*arguments: Any) -> list[Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle import _core
+from treadle._dtensors import beside, is_dtensor, on_shards, row_letters, whole
 from treadle._errors import InvalidArgumentError
 from treadle._mask import map_shapes, plan, with_mask
 from treadle._options import Options
@@ -85,6 +86,8 @@ def _checked(name: str, tensor: Any, ranks: Sequence[int], is_boolean: bool) -> 
 
 def _packed(visible: Tensor) -> Tensor:
     """Turn booleans into words of 32 bits along the last dim."""
+    if is_dtensor(visible):
+        return on_shards(_packed, f"{row_letters(visible)}->{row_letters(visible)}", visible)
     *outer, keys = visible.shape
     if visible.numel() == 0:
         return visible.new_empty((*outer, (keys + 31) // 32), dtype=torch.int32)
@@ -166,7 +169,7 @@ def bits_of_filled(filled: Any, block: int, keys: int) -> Tensor:
             f"filled has shape {tuple(filled.shape)}, but must have an entry for each block of "
             f"{block} in {keys} keys"
         )
-    visible = torch.arange(block, device=filled.device) < filled[..., None]
+    visible = beside(filled, torch.arange(block, device=filled.device)) < filled[..., None]
     bits = _packed(visible.flatten(-2))
     return bits.view(*bits.shape[:-1], *(1,) * (4 - filled.dim()), bits.shape[-1])
 
@@ -182,10 +185,9 @@ def intervals_of_targets(
     q_offsets: Any, kv_offsets: Any, total: int, contexts: Any, targets: Any, group: int
 ) -> Tensor:
     """Serve `MaskPlan.from_targets`: a query sees a run of the history, and one of its group."""
-    q_offsets, kv_offsets = (
-        _given("q_offsets", q_offsets, (1,)),
-        _given("kv_offsets", kv_offsets, (1,)),
-    )
+    q_offsets = _given("q_offsets", whole(q_offsets), (1,))
+    kv_offsets = _given("kv_offsets", whole(kv_offsets), (1,))
+    contexts, targets = whole(contexts), whole(targets)
     if type(group) is not int or group < 1:
         raise InvalidArgumentError(f"target_group is {group!r}, but must be a positive integer")
     if len(q_offsets) == 0:
@@ -209,7 +211,8 @@ def intervals_of_targets(
 
 def with_chunks(options: Options, chunk: int, q: Any, k: Any) -> Options:
     """Limit each query, BSHD or packed, to the run of `chunk` keys that holds its diagonal."""
-    q_offsets, kv_offsets, table = options.q_offsets, options.kv_offsets, options.page_table
+    q_offsets, kv_offsets = whole(options.q_offsets), whole(options.kv_offsets)
+    table = options.page_table
     for name, tensor, offsets in (("q", q, q_offsets), ("k", k, kv_offsets)):
         if not isinstance(tensor, Tensor) or tensor.dim() != (4 if offsets is None else 3):
             raise InvalidArgumentError(
@@ -221,11 +224,11 @@ def with_chunks(options: Options, chunk: int, q: Any, k: Any) -> Options:
     def lengths(given: Any, offsets: Any, extent: int) -> Any:
         if given is None and offsets is None:
             return torch.full((1,), extent, device=q.device)
-        return (offsets.diff() if given is None else given).clamp(0, extent)
+        return (offsets.diff() if given is None else whole(given)).clamp(0, extent)
 
     shift = lengths(options.kv_lengths, kv_offsets, skv) - lengths(options.q_lengths, q_offsets, sq)
     if options.kv_starts is not None:
-        shift = shift - options.kv_starts
+        shift = shift - whole(options.kv_starts)
     own = (
         torch.arange(sq, device=q.device) + shift[:, None, None]
         if q_offsets is None

@@ -1,12 +1,14 @@
 """The operators treadle::matmul and treadle::activation_backward, and the former's derivative."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle import _core
+from treadle._dtensors import is_dtensor, on_shards, row_letters
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._matmul import GATED, NO_CONSTANTS
 from treadle._quantized import arrays_of
@@ -125,6 +127,11 @@ def _summed_product(
     left: Tensor, right: Tensor, shape: torch.Size, dtype: torch.dtype, allow_tf32: bool
 ) -> Tensor:
     """Return left @ right as the gradient of an operand, which has this shape as a matrix."""
+    if len(shape) == 2 and left.ndim > 2 and is_dtensor(left):
+        # PyTorch cannot join dims that are cut without a transfer.
+        batch = row_letters(left)[:-2]
+        local = partial(_summed_product, shape=shape, dtype=dtype, allow_tf32=allow_tf32)
+        return on_shards(local, f"{batch}mk,{batch}kn->mn", left, right)
     if len(shape) == 2 and left.ndim > 2:
         # The batch joins the depth, which spares a product for each of its entries.
         left, right = left.mT.flatten(0, -2).mT, right.flatten(0, -2)

@@ -7,8 +7,16 @@ import torch
 from torch import Tensor
 
 from treadle import _core
+from treadle._dtensors import is_dtensor
 from treadle._errors import InvalidArgumentError
-from treadle._quantized import Quantized, arrays_of, refuse_gradients, run_quantize, torch_type
+from treadle._quantized import (
+    Quantized,
+    arrays_of,
+    refuse_gradients,
+    run_quantize,
+    torch_type,
+    type_name,
+)
 from treadle.torch import _matmul
 
 # The results are contiguous whatever the inputs' strides.
@@ -36,7 +44,22 @@ def flattened(x: Any) -> tuple[Any, ...]:
                 "follows the call"
             )
     layout = [*(side or 0 for side in x.block), int(x.swizzled), int(x.transposed)]
-    return *arrays_of(x), layout, x.dtype, x.scale_dtype
+    values, dtype = _movable(x.values, x.dtype)
+    scales, scale_dtype = _movable(x.scales, x.scale_dtype)
+    return values, scales, x.global_scale, layout, dtype, scale_dtype
+
+
+def _movable(array: Tensor, dtype: str | None) -> tuple[Tensor, str | None]:
+    """Return a DTensor of narrow floats as bytes: PyTorch cannot pad FP4, nor Gloo send FP8."""
+    own = type_name(array.dtype)
+    if (
+        is_dtensor(array)
+        and array.is_floating_point()
+        and array.itemsize == 1
+        and dtype in (None, own)
+    ):
+        return array.view(torch.uint8), own
+    return array, dtype
 
 
 def restored(arguments: Sequence[Any]) -> Any:

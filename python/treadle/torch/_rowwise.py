@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treadle import _core
 from treadle._append import Arrays
+from treadle._dtensors import mark_written
 from treadle._errors import UnsupportedError
 from treadle._torch_state import is_differentiated
 from treadle.torch._operators import _TAGS, _rows_like
@@ -36,6 +37,7 @@ def append_kv(arrays: Arrays, layout: str, interleaved: bool) -> Any:
                 "torch.no_grad()"
             )
     lengths, q = _append_kv(*arrays, layout, interleaved)
+    mark_written(arrays.k_cache, arrays.v_cache)
     return lengths if arrays.q is None else (lengths, q)
 
 

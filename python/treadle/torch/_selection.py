@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from treadle import _core
+from treadle._dtensors import on_shards, row_letters
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._selection import ARRAY_COUNT, Request
-from treadle.torch._operators import autocast
+from treadle.torch._operators import autocast, deliver
 
 # The results are contiguous whatever the inputs' strides.
 _TAGS = (torch.Tag.pt2_compliant_tag,)
@@ -56,19 +57,24 @@ def _empty_top_k(scores: Tensor, k: int, _lengths: Tensor | None) -> tuple[Tenso
 
 
 def _save_top_k(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.shape = inputs[0].shape
+    ctx.columns = inputs[0].shape[-1]
     ctx.save_for_backward(output[1])
 
 
 def _differentiate_top_k(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
-    # The spare slots go to one more column, on the left.
-    wider = gradient.new_zeros(*ctx.shape[:-1], ctx.shape[-1] + 1)
-    return wider.scatter(-1, ctx.saved_tensors[0].long() + 1, gradient)[..., 1:], None, None
+    def spread(indices: Tensor, values: Tensor) -> Tensor:
+        # The spare slots go to one more column, on the left.
+        wider = values.new_zeros(*values.shape[:-1], ctx.columns + 1)
+        return wider.scatter(-1, indices.long() + 1, values)[..., 1:]
+
+    rows = row_letters(gradient)
+    return on_shards(spread, f"{rows},{rows}->{rows}", *ctx.saved_tensors, gradient), None, None
 
 
-def run(request: Request) -> list[Tensor]:
+def run(request: Request, out: Tensor | None) -> list[Any]:
     require_tensors(_FIELDS, request[:ARRAY_COUNT])
-    return list(_selection(*map(autocast, request[:3]), *request[3:]))
+    first, *others = _selection(*map(autocast, request[:3]), *request[3:])
+    return [deliver("out", first, out), *others]
 
 
 def _empty_results(*arguments: Any) -> list[Tensor]:

@@ -17,7 +17,7 @@ from treadle._attention import attend
 from treadle._options import Options
 from treadle.torch import _operators
 
-# Other subclasses, such as DTensor, have rules for PyTorch's operators but none for Treadle's.
+# Other subclasses have rules for PyTorch's operators, but need not have any for Treadle's.
 _TENSOR_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle import _core
+from treadle import _selection
+from treadle._dtensors import beside, whole
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._selection import Request
 from treadle.cudnn._operation import delivered, on_stream
@@ -34,7 +35,7 @@ def dense_request(
     if cu_seqlens_k is None:
         max_seqlen_k = None
     elif max_seqlen_k is None:
-        max_seqlen_k = max(cu_seqlens_k.diff().tolist(), default=0)
+        max_seqlen_k = max(whole(cu_seqlens_k).diff().tolist(), default=0)
     return Request(
         q, k, ratio=ratio, max_kv_length=max_seqlen_k,
         q_positions=q_causal_offsets, q_offsets=cu_seqlens_q, kv_offsets=cu_seqlens_k,
@@ -102,7 +103,7 @@ def indexer_forward_wrapper(
             q_causal_offsets,
         )
         request = with_weights(request, w, sm_scale, precision, q_scale, k_scale)
-        results = TupleDict(scores=_core.selection(request, (out,))[0])
+        results = TupleDict(scores=_selection.run(request, out)[0])
         if return_lse or lse_out is not None:
             results["lse"] = delivered(results["scores"].logsumexp(-1), lse_out)
         return results
@@ -159,11 +160,11 @@ def indexer_forward_top_k_wrapper(
         request = with_weights(request, w, sm_scale, precision, q_scale, k_scale)
         scores = None
         if return_lse or lse_out is not None:
-            (scores,) = _core.selection(request, ())
-            logits, indices = _core.top_k(scores, top_k, None)
+            (scores,) = _selection.run(request)
+            logits, indices = _selection.top_k(scores, top_k)
         else:
             request = request._replace(form="top_keys", top_k=top_k)
-            logits, indices = _core.selection(request, ())
+            logits, indices = _selection.run(request)
         if topk_indices_global:
             keys = request.k.shape[-2]
             (indices,) = local_to_global_wrapper(indices, keys, cu_seqlens_q, cu_seqlens_k)
@@ -191,7 +192,7 @@ def indexer_top_k_wrapper(
         if next_n != 1:
             behind = torch.arange(1 - next_n, 1, device=seq_lens.device)
             seq_lens = (seq_lens[:, None] + behind).flatten()
-        values, indices = _core.top_k(input_values, top_k, seq_lens)
+        values, indices = _selection.top_k(input_values, top_k, lengths=seq_lens)
         return TupleDict(indices=indices, values=values if return_val else None)
 
 
@@ -223,7 +224,8 @@ def local_to_global_wrapper(
         if cu_seqlens_q is None or cu_seqlens_k is None:
             starts = (places * seqlen_k)[:, None, None]
         else:
-            starts = cu_seqlens_k[torch.searchsorted(cu_seqlens_q[1:-1], places, right=True), None]
+            sequences = torch.searchsorted(whole(cu_seqlens_q)[1:-1], places, right=True)
+            starts = whole(cu_seqlens_k)[sequences, None]
         return TupleDict(indices=(local_indices + starts).int().masked_fill_(local_indices < 0, -1))
 
 
@@ -234,9 +236,10 @@ def compactify_wrapper(indices: Tensor, stream: Any = None) -> TupleDict:
             f"indices has shape {tuple(indices.shape)}, but must be (..., rows, k) with k above 0"
         )
     with on_stream(indices, stream):
-        indices = indices.flatten(0, -2)
+        if indices.ndim > 2:
+            indices = beside(indices, whole(indices).flatten(0, -2))
         is_valid = indices >= 0
         # A top-k as wide as the row lists its finite scores in order.
-        _, slots = _core.top_k(torch.where(is_valid, 0.0, -torch.inf), indices.shape[-1], None)
+        _, slots = _selection.top_k(torch.where(is_valid, 0.0, -torch.inf), indices.shape[-1])
         packed = indices.gather(-1, slots.clamp(min=0).long()).masked_fill_(slots < 0, -1)
         return TupleDict(indices=packed, topk_length=is_valid.sum(-1, dtype=torch.int32))

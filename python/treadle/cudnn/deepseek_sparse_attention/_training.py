@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle import _core
+from treadle import _selection
 from treadle._errors import InvalidArgumentError, UnsupportedError
 from treadle._selection import Request
 from treadle.cudnn._operation import delivered, on_stream
@@ -51,7 +51,7 @@ def _gradients(
     gradient = (predict * target.sum(-1, keepdim=True)).sub_(target)
     gradient *= factor.reshape(()) / max(gradient.shape[:-1].numel(), 1)
     request = request._replace(form="key_scores_backward", gradient=gradient)
-    q, k, weights = _core.selection(request, ())
+    q, k, weights = _selection.run(request)
     found = map(delivered, (q, weights, k), buffers)
     return TupleDict(zip(("d_index_q", "d_weights", "d_index_k"), found, strict=True))
 
@@ -72,7 +72,7 @@ def sparse_indexer_score_recompute_wrapper(
         request = _sparse_request(
             q_indexer, k_indexer, qhead_per_kv_head, topk_indices, topk_length, topk_indices_global
         )
-        (scores,) = _core.selection(request._replace(weights=weights), ())
+        (scores,) = _selection.run(request._replace(weights=weights))
         return TupleDict(predict=delivered(softmax_of_visible(scores), out))
 
 
@@ -93,7 +93,7 @@ def sparse_attn_score_recompute_wrapper(
         request = _sparse_request(
             q_attn, k_attn, qhead_per_kv_head, topk_indices, topk_length, topk_indices_global
         )
-        (sums,) = _core.selection(request._replace(lse=lse, scale=softmax_scale), ())
+        (sums,) = _selection.run(request._replace(lse=lse, scale=softmax_scale))
         return TupleDict(target=delivered(_normalised(sums, sums.sum(-1)), out))
 
 
@@ -165,7 +165,7 @@ def dense_attn_score_recompute_wrapper(
             max_seqlen_k,
             q_causal_offsets,
         )
-        (sums,) = _core.selection(request._replace(lse=lse, scale=softmax_scale), (out,))
+        (sums,) = _selection.run(request._replace(lse=lse, scale=softmax_scale), out)
         return TupleDict(out=sums, denom=delivered(sums.sum(-1), denom_out))
 
 
@@ -230,6 +230,6 @@ def dense_indexer_backward_wrapper(
         request = request._replace(weights=weights, scale=sm_scale)
         # An empty row's is NaN, and is never read.
         predict = (index_score - index_lse[..., None]).exp_()
-        target = _normalised(attn_score, attn_l1norm).clamp_(min=0)
+        target = _normalised(attn_score, attn_l1norm).clamp(min=0)
         buffers = (d_index_q, d_weights, d_index_k)
         return _gradients(request, predict, target, grad_loss * loss_coeff, buffers)

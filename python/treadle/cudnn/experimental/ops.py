@@ -1,6 +1,7 @@
 """The operator cudnn::moe_grouped_matmul. Importing this registers it."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -68,6 +69,9 @@ def _run(
 
 _operator = torch.library.custom_op("cudnn::moe_grouped_matmul", _run, mutates_args=())
 _operator.register_fake(_new_result)
+# If that is imported later, it finds the operator here.
+if (_rules := sys.modules.get("treadle.distributed._dtensor")) is not None:
+    _rules.add_rule("cudnn::moe_grouped_matmul")
 
 
 def moe_grouped_matmul(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle import _flash, _hstu
+from treadle._dtensors import whole
 from treadle._errors import InvalidArgumentError
 from treadle._mask import MaskPlan
 from treadle.cudnn._operation import on_stream
@@ -262,8 +263,9 @@ def _attend(
             "page_ids_tensor, and page_indptrs_tensor"
         )
     columns = torch.arange(-(-numbers[1] // pool.shape[2]), device=ids.device)
-    table = ids[(starts[:-1, None] + columns).clamp(0, len(ids) - 1)]
+    table = whole(ids)[(whole(starts)[:-1, None] + columns).clamp(0, len(ids) - 1)]
     options = _options(tensors, numbers, func, paged=True)
+    k, v = pool[:, 0], pool[:, 1]
     return _hstu.hstu_attention(
-        q, *pool.unbind(1), page_table=table, kv_lengths=kv_offsets.diff(), out=out, **options
+        q, k, v, page_table=table, kv_lengths=kv_offsets.diff(), out=out, **options
     )

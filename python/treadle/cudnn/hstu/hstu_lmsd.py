@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle import _core
+from treadle import _lmsd
 from treadle._errors import InvalidArgumentError
 from treadle.cudnn._operation import Operation, on_stream, samples, tensors
 from treadle.cudnn.api_base import TupleDict
@@ -37,7 +37,7 @@ def hstu_lmsd_forward(
         signed = (seed + 2**63) % 2**64 - 2**63
         rng_state = x_tensor.new_full((2,), signed, dtype=torch.int64) if dropout_ratio else None
         arrays = (x_tensor, u_tensor, weight_tensor, bias_tensor, rng_state)
-        results = _core.lmsd(arrays, (eps, dropout_ratio, apply_u_silu, concat_u, concat_x))
+        results = _lmsd.run(arrays, (eps, dropout_ratio, apply_u_silu, concat_u, concat_x))
     return TupleDict(zip(tensors("y mean rstd mask").split(), [*results, None], strict=False))
 
 
@@ -71,7 +71,7 @@ def hstu_lmsd_backward(
     buffers = (dx_tensor, du_tensor, dbias_tensor, dweight_tensor)[: 3 + bool(compute_dweight)]
     with on_stream(x_tensor, stream):
         arrays = (*inputs, mean_tensor, rstd_tensor, mask_tensor, dy_tensor)
-        dx, du, dbias, dweight = [*_core.lmsd_backward(arrays, options, buffers), None][:4]
+        dx, du, dbias, dweight = [*_lmsd.run_backward(arrays, options, buffers), None][:4]
     return TupleDict(dx_tensor=dx, du_tensor=du, dweight_tensor=dweight, dbias_tensor=dbias)
 
 

@@ -149,7 +149,7 @@ class Call:
             self.keywords["write"] = v[None, ..., 0]
         shape = (len(self.keywords["offsets"]) - 1, *d_out.shape[1:], self.k.shape[2])
         with torch.enable_grad():
-            state = torch.zeros(shape, dtype=torch.float32, device=q.device, requires_grad=True)
+            state = q.new_zeros(shape, dtype=torch.float32).requires_grad_()
             results = self.run(q, v, scale, state, True)[:2]
             given = (d_out, torch.zeros_like(state) if d_state is None else d_state)
             (gradient,) = torch.autograd.grad(results, state, given)

@@ -3,12 +3,14 @@
 Both are composites of Treadle's own operators, from which they have autograd and tracing.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import treadle
+from treadle._dtensors import is_dtensor, on_shards, whole
 from treadle._errors import InvalidArgumentError
 
 _BAND = (
@@ -120,10 +122,11 @@ def _backward(
     options = _options(attn_scale, *band, sinks, cu_seqlens_q, cu_seqlens_kv)
     lse = lse.squeeze(-1)
     if cu_seqlens_q is not None:
-        starts = cu_seqlens_q.reshape(-1)[:-1].long()
+        starts = whole(cu_seqlens_q).reshape(-1)[:-1].long()
         tokens = torch.arange(q.shape[0], device=q.device)
         batch = (torch.searchsorted(starts, tokens, right=True) - 1).clamp(min=0)
-        lse = lse[batch, :, (tokens - starts[batch]).clamp(0, lse.shape[2] - 1)].T
+        rows = (tokens - starts[batch]).clamp(0, lse.shape[2] - 1)
+        lse = on_shards(lambda padded: padded[batch, :, rows].T, ".h.->h.", lse)
     gradients = treadle.attention_backward(
         q, k, v, out=o, lse=lse, grad_out=grad_out, deterministic=is_deterministic, **options
     )
@@ -136,6 +139,11 @@ _library.impl("sdpa_bwd", _backward, "CompositeImplicitAutograd")
 
 def thd_lse_to_padded(lse_th: Tensor, cu_seqlens_q: Tensor, max_seqlen_q: int) -> Tensor:
     """Turn a packed (T, H) into (B, H, max_seqlen_q, 1) with zeros for padding, on the device."""
+    if is_dtensor(lse_th):
+        pad = partial(
+            thd_lse_to_padded, cu_seqlens_q=whole(cu_seqlens_q), max_seqlen_q=max_seqlen_q
+        )
+        return on_shards(pad, ".h->.h..", lse_th.flatten(1))
     offsets = cu_seqlens_q.reshape(-1, 1).long()
     tokens = offsets[:-1] + torch.arange(max_seqlen_q, device=lse_th.device)
     # Padding reads a row of zeros after the last token.
