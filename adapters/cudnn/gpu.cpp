@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/capture.h"
 #include "runtime/context.h"
 #include "runtime/library.h"
 #include "runtime/partition.h"
@@ -28,47 +29,22 @@ struct KernelNode {
 
 /// Bound on first use, since nothing else in Treadle needs them.
 struct GraphFunctions {
-  cu::Result (*begin_capture)(cu::Stream stream, cu::CaptureMode mode) = nullptr;
-  cu::Result (*end_capture)(cu::Stream stream, void** graph) = nullptr;
   cu::Result (*list_nodes)(void* graph, void** nodes, std::size_t* count) = nullptr;
   cu::Result (*add_child)(void** node, void* graph, void* const* dependencies, std::size_t count,
                           void* child) = nullptr;
   cu::Result (*child_of)(void* node, void** graph) = nullptr;
   cu::Result (*read_kernel)(void* node, KernelNode* launch) = nullptr;
   cu::Result (*write_kernel)(void* node, const KernelNode* launch) = nullptr;
-  cu::Result (*destroy)(void* graph) = nullptr;
 
   GraphFunctions() {
     const runtime::Library library(runtime::driver().path);
-    library.bind(begin_capture, "cuStreamBeginCapture_v2");
-    library.bind(end_capture, "cuStreamEndCapture");
     library.bind(list_nodes, "cuGraphGetNodes");
     library.bind(add_child, "cuGraphAddChildGraphNode");
     library.bind(child_of, "cuGraphChildGraphNodeGetGraph");
     library.bind(read_kernel, "cuGraphKernelNodeGetParams_v2");
     library.bind(write_kernel, "cuGraphKernelNodeSetParams_v2");
-    library.bind(destroy, "cuGraphDestroy");
   }
 };
-
-using OwnedHandle = std::unique_ptr<void, cu::Result (*)(void*)>;
-
-OwnedHandle capture(const GraphFunctions& api, const std::function<void(void*)>& launch) {
-  constexpr unsigned kNonBlocking = 1;
-  cu::Stream stream = nullptr;
-  check(runtime::driver().create_stream(&stream, kNonBlocking), "creating a stream");
-  const OwnedHandle owned_stream(stream, runtime::driver().destroy_stream);
-  check(api.begin_capture(stream, cu::CaptureMode::kRelaxed), "starting a capture");
-  void* graph = nullptr;
-  try {
-    launch(stream);
-  } catch (...) {
-    if (api.end_capture(stream, &graph) == cu::kSuccess) api.destroy(graph);
-    throw;
-  }
-  check(api.end_capture(stream, &graph), "ending a capture");
-  return {graph, api.destroy};
-}
 
 std::vector<void*> nodes_of(const GraphFunctions& api, void* graph) {
   std::size_t count = 0;
@@ -128,7 +104,9 @@ void capture_into(void* cuda_graph, bool replace, int device,
     support::refuse("the CUDA graph has ", nodes.size(), " nodes; it must ",
                     replace ? "come from populate_cuda_graph" : "be empty");
   }
-  const OwnedHandle captured = capture(kApi, launch);
+  runtime::Capture capture;
+  launch(capture.stream());
+  const std::shared_ptr<void> captured = capture.finish();
   if (replace) {
     void* child = nullptr;
     check(kApi.child_of(nodes[0], &child), "reading the CUDA graph's node");

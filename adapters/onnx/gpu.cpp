@@ -16,28 +16,21 @@ namespace {
 namespace cu = runtime::cu;
 using runtime::check;
 using runtime::ContextScope;
+using runtime::is_being_captured;
 using runtime::primary_context;
 
 /// What a Plan does not need of the driver.
 struct StreamFunctions {
   cu::Result (*copy)(void* to, const void* from, std::size_t bytes, cu::Stream stream) = nullptr;
-  cu::Result (*capture_status)(cu::Stream stream, int* status) = nullptr;
-  cu::Result (*begin_capture)(cu::Stream stream, cu::CaptureMode mode) = nullptr;
-  cu::Result (*end_capture)(cu::Stream stream, void** graph) = nullptr;
   cu::Result (*instantiate)(void** executable, void* graph, unsigned long long flags) = nullptr;
   cu::Result (*launch)(void* executable, cu::Stream stream) = nullptr;
-  cu::Result (*destroy_graph)(void* graph) = nullptr;
   cu::Result (*destroy_executable)(void* executable) = nullptr;
 
   StreamFunctions() {
     const runtime::Library library(runtime::driver().path);
     library.bind(copy, "cuMemcpyAsync");
-    library.bind(capture_status, "cuStreamIsCapturing");
-    library.bind(begin_capture, "cuStreamBeginCapture_v2");
-    library.bind(end_capture, "cuStreamEndCapture");
     library.bind(instantiate, "cuGraphInstantiateWithFlags");
     library.bind(launch, "cuGraphLaunch");
-    library.bind(destroy_graph, "cuGraphDestroy");
     library.bind(destroy_executable, "cuGraphExecDestroy");
   }
 };
@@ -47,20 +40,10 @@ const StreamFunctions& stream_functions() {
   return kFunctions;
 }
 
-bool is_being_captured(cu::Stream stream) {
-  int status = 0;
-  if (stream != nullptr) {
-    check(stream_functions().capture_status(stream, &status), "asking about the stream");
-  }
-  return status != 0;
-}
-
-/// A blocking stream takes turns with the default one, and so with `copy_and_wait`.
-enum class StreamKind : unsigned { kBlocking = 0, kIndependent = 1 };
-
-std::shared_ptr<void> new_stream(StreamKind kind) {
+/// It takes turns with the default one, and so with `copy_and_wait`.
+std::shared_ptr<void> new_blocking_stream() {
   cu::Stream stream = nullptr;
-  check(runtime::driver().create_stream(&stream, static_cast<unsigned>(kind)), "creating a stream");
+  check(runtime::driver().create_stream(&stream, 0), "creating a stream");
   return {stream, runtime::driver().destroy_stream};
 }
 
@@ -137,12 +120,13 @@ Queue::Queue(int gpu, std::optional<void*> given)
     const std::lock_guard lock(given_streams().mutex);
     given_streams().all.emplace(gpu_, stream_);
   } else {
-    own_stream_ = new_stream(StreamKind::kBlocking);
+    own_stream_ = new_blocking_stream();
     stream_ = own_stream_.get();
   }
 }
 
 Queue::~Queue() {
+  capture_.reset();
   pool_->stop_reusing();
   if (own_stream_) return;
   GivenStreams& given = given_streams();
@@ -153,47 +137,35 @@ Queue::~Queue() {
 void Queue::start_run(std::optional<int> graph) {
   const ContextScope scope(primary_context(gpu_));
   // The runtime does not end a run that an exception left.
-  if (capture_id_) end_capture();
+  capture_.reset();
   const bool caller_captures = !own_stream_ && is_being_captured(stream_);
   if (graph && !caller_captures && !has_graph(*graph)) {
-    // Capturing a blocking stream would make every use of the default one an error meanwhile.
-    if (!capture_stream_) capture_stream_ = new_stream(StreamKind::kIndependent);
-    check(stream_functions().begin_capture(capture_stream_.get(), cu::CaptureMode::kRelaxed),
-          "starting a capture");
-    capture_id_ = graph;
+    capture_ = std::make_unique<runtime::Capture>();
+    capture_id_ = *graph;
   }
-  const bool is_captured = caller_captures || capture_id_;
+  const bool is_captured = caller_captures || capture_;
   pool_->set_capturing(is_captured);
   run_state = is_captured ? RunState::kCaptured : RunState::kOrdinary;
-}
-
-std::shared_ptr<void> Queue::end_capture() {
-  capture_id_.reset();
-  const StreamFunctions& api = stream_functions();
-  void* graph = nullptr;
-  check(api.end_capture(capture_stream_.get(), &graph), "ending a capture");
-  return {graph, api.destroy_graph};
 }
 
 void Queue::end_run(bool is_whole, bool waits) {
   const bool is_spoiled = std::exchange(run_state, RunState::kOrdinary) == RunState::kSpoiled;
   pool_->set_capturing(false);
-  if (!capture_id_) {
+  if (!capture_) {
     if (waits && own_stream_) wait();
     return;
   }
   const ContextScope scope(primary_context(gpu_));
-  const int id = *capture_id_;
-  const std::shared_ptr<void> graph = end_capture();
+  const std::shared_ptr<void> graph = std::exchange(capture_, nullptr)->finish();
   if (!is_whole || is_spoiled) return;
   const StreamFunctions& api = stream_functions();
   void* executable = nullptr;
   check(api.instantiate(&executable, graph.get(), 0), "instantiating the CUDA graph");
   {
     const std::lock_guard lock(graphs_mutex_);
-    graphs_[id] = {executable, api.destroy_executable};
+    graphs_[capture_id_] = {executable, api.destroy_executable};
   }
-  replay(id);
+  replay(capture_id_);
 }
 
 bool Queue::has_graph(int id) const {

@@ -8,6 +8,8 @@
 #include <optional>
 #include <unordered_map>
 
+#include "runtime/capture.h"
+
 namespace treadle::onnx {
 
 /// Memory that is reused without waiting for the GPU, so all its users must be on one stream.
@@ -55,7 +57,7 @@ class Queue {
   /// It may outlive the session, as results do.
   [[nodiscard]] const std::shared_ptr<Pool>& pool() const { return pool_; }
   /// For the work of the current run.
-  [[nodiscard]] void* stream() const { return capture_id_ ? capture_stream_.get() : stream_; }
+  [[nodiscard]] void* stream() const { return capture_ ? capture_->stream() : stream_; }
 
   /// With `graph`, the run is captured under that id unless one already is.
   void start_run(std::optional<int> graph);
@@ -68,15 +70,13 @@ class Queue {
   void copy(void* to, const void* from, std::size_t bytes, void* stream) const;
 
  private:
-  std::shared_ptr<void> end_capture();
-
   int gpu_;
   std::shared_ptr<Pool> pool_;
   /// Null if the stream is the caller's.
   std::shared_ptr<void> own_stream_;
   void* stream_;
-  std::shared_ptr<void> capture_stream_;
-  std::optional<int> capture_id_;
+  std::unique_ptr<runtime::Capture> capture_;
+  int capture_id_ = 0;
   mutable std::mutex graphs_mutex_;
   std::map<int, std::shared_ptr<void>> graphs_;
 };
