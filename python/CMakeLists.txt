@@ -21,7 +21,7 @@ set_target_properties(treadle_python PROPERTIES OUTPUT_NAME _core)
 target_link_libraries(treadle_python PRIVATE treadle treadle::cudnn_frontend treadle_xla)
 # It is ONNX Runtime's plugin as well.
 target_link_libraries(treadle_python PRIVATE treadle_onnx)
-# Only for runtime/memory.h: the public API allocates nothing.
+# For what the public API leaves to its callers: memory, and the count of calls.
 target_include_directories(treadle_python PRIVATE "${PROJECT_SOURCE_DIR}/src")
 # Another copy of Treadle in the process must not be mixed with this one.
 target_link_options(treadle_python PRIVATE "LINKER:--exclude-libs,ALL")

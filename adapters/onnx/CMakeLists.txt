@@ -5,7 +5,7 @@ add_library(treadle_onnx OBJECT ${onnx_sources})
 set_target_properties(treadle_onnx PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON
                       UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(treadle_onnx PUBLIC treadle)
-target_include_directories(treadle_onnx PUBLIC include PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(treadle_onnx PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # It only hands over shapes and addresses, and this builds in half the time.
 target_compile_options(treadle_onnx PRIVATE -O1)
 

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "allocator.h"
-#include "onnx_calls.h"
+#include "support/call_counts.h"
 #include "treadle/error.h"
 
 namespace treadle::onnx {
@@ -19,16 +19,6 @@ namespace {
 
 // A past that grows makes a new plan at each token. Kernels are cached apart, so plans are cheap.
 constexpr std::size_t kMostPrograms = 256;
-
-struct CallCounts {
-  std::mutex mutex;
-  EngineCalls calls;
-};
-
-CallCounts& call_counts() {
-  static auto* const counts = new CallCounts;
-  return *counts;
-}
 
 std::shared_ptr<void> workspace_of(const Session& session, std::size_t bytes) {
   if (bytes == 0) return nullptr;
@@ -48,11 +38,6 @@ void* address_on(Device device, const ort::Value* value) {
 }
 
 }  // namespace
-
-EngineCalls engine_calls() {
-  const std::lock_guard lock(call_counts().mutex);
-  return call_counts().calls;
-}
 
 std::int64_t product(std::span<const std::int64_t> dims) {
   return std::accumulate(dims.begin(), dims.end(), std::int64_t{1}, std::multiplies());
@@ -154,9 +139,7 @@ void Call::run(const char* op, const PlanKey& key, std::span<void* const> addres
   const std::size_t bytes = program->plan.workspace_bytes();
   const std::shared_ptr<void> workspace = workspace_of(session_, bytes);
   program->plan.execute(bindings, {workspace.get(), bytes}, stream_);
-
-  const std::lock_guard lock(call_counts().mutex);
-  for (const std::string& engine : program->plan.engines()) ++call_counts().calls[{op, engine}];
+  for (const std::string& engine : program->plan.engines()) support::call_counts().add(op, engine);
 }
 
 }  // namespace treadle::onnx

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "support/call_counts.h"
 #include "treadle/error.h"
 #include "xla/plans.h"
 
@@ -85,7 +86,7 @@ void run(const ffi::Call& call, Device device, void* stream) {
   bind(planned->inputs, call.arguments, bindings);
   bind(planned->results, call.results, bindings);
   planned->plan.execute(bindings, workspace_of(*planned, call.results), stream);
-  ++*planned->calls;
+  support::call_counts().add(planned->operation, planned->plan.engines().front());
 }
 
 ffi::Failure fail(const ffi::Call& call, ffi::Code code, const std::exception& error) {

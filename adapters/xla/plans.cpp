@@ -1,7 +1,9 @@
 #include "xla/plans.h"
 
 #include <functional>
+#include <map>
 #include <mutex>
+#include <utility>
 
 namespace treadle::xla {
 namespace {
@@ -15,7 +17,6 @@ struct Registry {
 
   std::mutex mutex;
   std::map<std::pair<Device::Kind, int>, Plans> by_device;
-  std::map<std::pair<std::string, std::string>, std::atomic<std::int64_t>> calls;
 };
 
 Registry& registry() {
@@ -37,19 +38,9 @@ std::shared_ptr<const PlannedRequest> plan_for(std::string_view request, Device 
   const Plan plan = call.graph.build({.device = device, .engine = call.engine});
   lock.lock();
   if (plans.size() >= kMostPlans) plans.clear();
-  auto planned = std::make_shared<const PlannedRequest>(
-      PlannedRequest{plan, std::move(call.inputs), std::move(call.results),
-                     &known.calls[{call.request.operation, plan.engines().front()}]});
+  auto planned = std::make_shared<const PlannedRequest>(PlannedRequest{
+      plan, std::move(call.inputs), std::move(call.results), call.request.operation});
   return plans.emplace(request, std::move(planned)).first->second;
-}
-
-std::map<std::pair<std::string, std::string>, std::int64_t> engine_calls() {
-  const std::lock_guard lock(registry().mutex);
-  std::map<std::pair<std::string, std::string>, std::int64_t> counts;
-  for (const auto& [key, count] : registry().calls) {
-    if (count > 0) counts[key] = count;
-  }
-  return counts;
 }
 
 }  // namespace treadle::xla

@@ -11,6 +11,7 @@
 #include "runtime/memory.h"
 #include "runtime/partition.h"
 #include "runtime/stand_in.h"
+#include "support/call_counts.h"
 #include "torch.h"
 #include "treadle/error.h"
 
@@ -82,11 +83,6 @@ std::optional<std::string> layout_obstacle(const Array& array, Access access) {
            std::to_string(alignment) + ", but must be aligned to that many bytes";
   }
   return std::nullopt;
-}
-
-EngineCalls& engine_calls() {
-  static EngineCalls calls;
-  return calls;
 }
 
 ThreadState& this_thread() {
@@ -207,7 +203,7 @@ void Call::run(std::string_view operation, PlanKey key, Arrays arrays, nb::handl
   thread.bindings = std::move(bindings);
   const std::string& chosen = cached->plan.engines().front();
   thread.last_engine = chosen;
-  ++engine_calls()[{operation, chosen}];
+  support::call_counts().add(operation, chosen);
 }
 
 void Call::execute(const Plan& plan, const std::vector<Binding>& bindings) const {

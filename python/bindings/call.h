@@ -4,7 +4,6 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -48,11 +47,6 @@ struct ThreadState {
 };
 
 ThreadState& this_thread();
-
-/// How often each operation has run on each engine, in any thread. Guarded by the GIL.
-using EngineCalls = std::map<std::pair<std::string_view, std::string>, std::int64_t>;
-
-EngineCalls& engine_calls();
 
 /// One call of an operation. Its first array decides the device, the default stream and the
 /// library of the results.

@@ -23,11 +23,11 @@
 #include "matmul.h"
 #include "moe.h"
 #include "norm.h"
-#include "onnx_calls.h"
 #include "quantized.h"
 #include "rowwise.h"
 #include "selection.h"
 #include "sparse_attention.h"
+#include "support/call_counts.h"
 #include "treadle/treadle.h"
 #include "xla.h"
 
@@ -71,8 +71,7 @@ void bind_system(nb::module_& module) {
   module.def("cache_directory", &cache_directory);
   module.def("list_cache", &list_cache, WithoutGil());
   module.def("clear_cache", &clear_cache, WithoutGil());
-  module.def("engine_calls", [] { return engine_calls(); });
-  module.def("onnx_calls", &onnx::engine_calls);
+  module.def("engine_calls", [] { return support::call_counts().read(); });
   module.def("kernel_counts", [] {
     const KernelCounts counts = kernel_counts();
     return nb::make_tuple(counts.compiled, counts.loaded_from_disk);

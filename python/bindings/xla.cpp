@@ -1,8 +1,6 @@
 // What treadle.jax needs of adapters/xla.
 #include "xla.h"
 
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -37,7 +35,6 @@ void bind_xla(nanobind::module_& module) {
   module.def("xla_handler", &xla_handler);
   module.def("xla_results", &xla_results);
   module.def("xla_workspace_bytes", &xla_workspace_bytes);
-  module.def("xla_engine_calls", &xla::engine_calls);
 }
 
 }  // namespace treadle::python

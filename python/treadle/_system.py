@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections import Counter
 from typing import NamedTuple
 
 from treadle import _core
@@ -30,8 +29,7 @@ def last_engine() -> str | None:
 
 def engine_calls() -> dict[tuple[str, str], int]:
     """Return how often each (operation, engine) has run in this process, on any thread."""
-    counts = (_core.engine_calls(), _core.xla_engine_calls(), _core.onnx_calls())
-    return dict(sum(map(Counter, counts), Counter[tuple[str, str]]()))
+    return _core.engine_calls()
 
 
 def register_nvrtc_wheels() -> None:
