@@ -215,7 +215,7 @@ void attend(const Call& call, const AttentionNode& node) {
   make(kScores, q.type, {batch, q.dims[1], q.dims[2], problem.total});
   if (!has_work) return;
   call.run(kAttention, key, addresses,
-           [&](Recipe& recipe) { describe_attention(recipe, problem, call.on_gpu()); });
+           [&](Recipe& recipe) { describe_attention(recipe, problem, call.device()); });
 }
 
 }  // namespace

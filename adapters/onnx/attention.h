@@ -43,6 +43,6 @@ struct AttentionProblem {
   ScoreStage stage = ScoreStage::kScaled;
 };
 
-void describe_attention(Recipe& recipe, const AttentionProblem& problem, bool on_gpu);
+void describe_attention(Recipe& recipe, const AttentionProblem& problem, Device device);
 
 }  // namespace treadle::onnx

@@ -5,24 +5,23 @@
 #include <limits>
 
 #include "attention.h"
+#include "treadle/error.h"
 
 namespace treadle::onnx {
 namespace {
 
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
-// What the GPU's attention kernels take.
+// On a GPU, heads are padded to a multiple of it.
 constexpr std::int64_t kHeadStep = 8;
-constexpr std::int64_t kWidestKeys = 576;
-constexpr std::int64_t kWidestValues = 512;
 
 class AttentionGraph {
  public:
-  AttentionGraph(Recipe& recipe, const AttentionProblem& problem, bool on_gpu)
+  AttentionGraph(Recipe& recipe, const AttentionProblem& problem, Device device)
       : recipe_(recipe),
         graph_(recipe.graph),
         problem_(problem),
-        on_gpu_(on_gpu),
+        device_(device),
         batch_(spec(kQuery).dims[0]),
         heads_(spec(kQuery).dims[1]),
         rows_(spec(kQuery).dims[2]),
@@ -44,10 +43,9 @@ class AttentionGraph {
     if (has(kMask) && (has(kOutput) || problem_.stage >= ScoreStage::kMasked)) mask_ = read_mask();
     if (has(kLengths)) lengths_ = input(kLengths);
 
-    const bool has_kernel = !on_gpu_ || (type_ != DataType::kFloat64 && qk_size_ <= kWidestKeys &&
-                                         v_size_ <= kWidestValues);
-    if (has(kOutput) && has_kernel) add_attention();
-    if (has(kScores) || !has_kernel) add_scores(has(kOutput) && !has_kernel);
+    const bool by_matmuls = has(kOutput) && !has_engine();
+    if (has(kOutput) && !by_matmuls) add_attention();
+    if (has(kScores) || by_matmuls) add_scores(by_matmuls);
   }
 
  private:
@@ -61,6 +59,26 @@ class AttentionGraph {
       return DataType::kFloat64;
     }
     return q == v ? q : DataType::kFloat32;
+  }
+
+  [[nodiscard]] std::int64_t widened(std::int64_t size) const {
+    const bool on_gpu = device_.kind == Device::Kind::kCuda;
+    return on_gpu ? (size + kHeadStep - 1) / kHeadStep * kHeadStep : size;
+  }
+
+  /// Whether the device has attention for the type and the head sizes.
+  [[nodiscard]] bool has_engine() const {
+    Graph probe;
+    const auto row = [&](std::int64_t size) {
+      return probe.input({type_, {1, 1, 1, widened(size)}});
+    };
+    probe.output(probe.attention(row(qk_size_), row(qk_size_), row(v_size_)).output);
+    try {
+      probe.check_support({.device = device_});
+      return true;
+    } catch (const Unsupported&) {
+      return false;
+    }
   }
 
   Tensor input(int port) { return recipe_.input(port, spec(port)); }
@@ -181,9 +199,6 @@ class AttentionGraph {
                      : mask_is_boolean() ? apply(Pointwise::kLogicalAnd, {*mask_, visible})
                                          : hide(*mask_, visible);
     }
-    const auto widened = [this](std::int64_t size) {
-      return on_gpu_ ? (size + kHeadStep - 1) / kHeadStep * kHeadStep : size;
-    };
     const auto operand = [&](Tensor tensor, const Dims& dims) {
       return pad(tensor, type_, dims, widened(dims[3]), 0);
     };
@@ -259,7 +274,7 @@ class AttentionGraph {
   Recipe& recipe_;
   Graph& graph_;
   const AttentionProblem& problem_;
-  bool on_gpu_;
+  Device device_;
   std::int64_t batch_, heads_, rows_, qk_size_, kv_heads_, v_size_;
   /// That of `q_`, `k_` and `v_`, and that of their products.
   DataType type_, sum_type_;
@@ -269,8 +284,8 @@ class AttentionGraph {
 
 }  // namespace
 
-void describe_attention(Recipe& recipe, const AttentionProblem& problem, bool on_gpu) {
-  AttentionGraph(recipe, problem, on_gpu).describe();
+void describe_attention(Recipe& recipe, const AttentionProblem& problem, Device device) {
+  AttentionGraph(recipe, problem, device).describe();
 }
 
 }  // namespace treadle::onnx

@@ -83,6 +83,7 @@ class Call {
  public:
   Call(Session& session, ort::KernelContext* context);
 
+  [[nodiscard]] Device device() const { return session_.device; }
   [[nodiscard]] bool on_gpu() const { return session_.queue != nullptr; }
   [[nodiscard]] std::optional<Array> input(Place place) const;
   /// Null if it is not wanted, or empty.
