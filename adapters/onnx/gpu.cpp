@@ -71,9 +71,17 @@ std::size_t block_bytes(std::size_t bytes) {
 
 }  // namespace
 
+// A block serves sizes down to half its own. So a new one stands in for an idle one within that
+// range, which is freed: tensors that grow leave no trail, and sizes that recur settle.
 Pool::Block Pool::take(std::size_t bytes) {
-  if (auto found = idle_.extract(bytes)) return std::move(found.mapped());
+  const auto next = idle_.lower_bound(bytes);
+  if (next != idle_.end() && next->first / 2 <= bytes) {
+    return std::move(idle_.extract(next).mapped());
+  }
   const runtime::RelaxedCaptureScope relaxed;
+  if (!is_capturing_ && next != idle_.begin() && std::prev(next)->first >= bytes / 2) {
+    idle_.erase(std::prev(next));
+  }
   try {
     return {runtime::allocate(gpu_, bytes), bytes};
   } catch (const Error&) {
@@ -104,6 +112,8 @@ void Pool::release(void* data) {
 void Pool::set_capturing(bool capturing) {
   const std::lock_guard lock(mutex_);
   is_capturing_ = capturing;
+  if (!capturing) return;
+  for (auto& [data, block] : lent_) block.is_captured = true;
 }
 
 void Pool::stop_reusing() {

@@ -21,7 +21,8 @@ class Pool {
   void* allocate(std::size_t bytes);
   void release(void* data);
 
-  /// While set, what is handed out is never reused, since a captured graph holds its address.
+  /// What is on loan while this is set is never reused or freed, since a graph may hold its
+  /// address.
   void set_capturing(bool capturing);
   /// From now on what is released goes back to the driver, which waits for the GPU.
   void stop_reusing();

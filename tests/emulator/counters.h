@@ -14,6 +14,7 @@ struct Counters {
   Counter module_loads;
   Counter allocations;
   Counter allocated_bytes;
+  Counter freed_bytes;
   Counter synchronizations;
   Counter wgmmas;
   Counter mmas;

@@ -13,6 +13,7 @@ namespace {
 constexpr std::align_val_t kAlignment{256};
 
 /// Unregistered space on both sides, so that an overrun does not land in the next allocation.
+/// The first bytes hold the size.
 constexpr u64 kMarginBytes = 256;
 
 u8* device_bytes(u64 address, u64 bytes) {
@@ -32,6 +33,7 @@ Result cuMemAlloc_v2(u64* address, std::size_t bytes) {
     *address = address_of(operator new(bytes + 2 * kMarginBytes, kAlignment)) + kMarginBytes;
     // NaN in every format.
     std::memset(pointer_to(*address), 0xff, bytes);
+    std::memcpy(pointer_to(*address - kMarginBytes), &bytes, sizeof(bytes));
     add_tensor({*address, bytes, device});
     ++counters.allocations;
     counters.allocated_bytes += static_cast<std::int64_t>(bytes);
@@ -41,6 +43,9 @@ Result cuMemAlloc_v2(u64* address, std::size_t bytes) {
 Result cuMemFree_v2(u64 address) {
   return guarded(Result::kInvalidValue, [&] {
     if (!remove_tensor(address)) fail(hex(address), " is not an allocation");
+    std::int64_t bytes = 0;
+    std::memcpy(&bytes, pointer_to(address - kMarginBytes), sizeof(bytes));
+    counters.freed_bytes += bytes;
     operator delete(pointer_to(address - kMarginBytes), kAlignment);
   });
 }

@@ -24,6 +24,7 @@ std::int64_t treadle_emulator_counter(const char* name) {
       {"module_loads", &counters.module_loads},
       {"allocations", &counters.allocations},
       {"allocated_bytes", &counters.allocated_bytes},
+      {"freed_bytes", &counters.freed_bytes},
       {"synchronizations", &counters.synchronizations},
       {"wgmmas", &counters.wgmmas},
       {"mmas", &counters.mmas},

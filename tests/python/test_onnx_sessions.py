@@ -236,6 +236,32 @@ def test_a_run_on_a_given_stream_neither_waits_nor_allocates(cuda_graph: bool) -
 
 
 @pytest.mark.devices("emulator")
+def test_outgrown_memory_is_freed_but_not_a_graphs() -> None:
+    def held() -> int:
+        return emulator.counter("allocated_bytes") - emulator.counter("freed_bytes")
+
+    def grow(capacities: range) -> None:
+        for capacity in capacities:
+            run_on_host(session, decode_inputs([3], capacity=capacity), graph_id(-1))
+
+    session, server = session_of(decode_model(("y",)), cuda_graph=True), Server([3, 17])
+    with bound(session, server.inputs, {"y": server.outputs["y"]}) as binding:
+        session.run_with_iobinding(binding)
+        gc.collect()
+        before = held()
+        grow(range(83, 514, 43))
+        # K and V, before and after their scatters. A row has 128 bytes, and blocks are rounded up.
+        in_use = 4 * 513 * 128
+        assert in_use <= held() - before <= 1.5 * in_use
+        allocations = emulator.counter("allocations")
+        grow(range(340, 641, 150))
+        assert emulator.counter("allocations") == allocations
+        wanted = server.advance([4, 39])
+        session.run_with_iobinding(binding)
+    assert_close({"y": server.outputs["y"]}, wanted)
+
+
+@pytest.mark.devices("emulator")
 def test_the_second_gpu_is_a_device_of_its_own() -> None:
     assert sorted(treadle.onnx.register()) == ["cpu", "cuda:0", "cuda:1"]
     model, by_name = decode_model().SerializeToString(), [(treadle.onnx.PROVIDER, {"device_id": 1})]
