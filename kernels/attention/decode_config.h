@@ -43,6 +43,9 @@ struct DecodeConfig {
   bool softmax_terms;
   /// See `store_bare_statistics`.
   bool bare_statistics;
+  /// No tile has more than 8 rows, so in P V a warp's other 8 hold what rounding took from the
+  /// weights. For a float16 cache.
+  bool keeps_remainders;
 
   /// Warps in a team. They share its keys, and have 16 rows each.
   int team_warps;

@@ -79,6 +79,17 @@ struct DecodeProducts {
     }
   }
 
+  /// Gives the thread's second row what rounding will take from the weights of its first.
+  static __forceinline__ void keep_remainders(Scores& weights) {
+#pragma unroll
+    for (int i = 0; i < weights.kCount; i += 4) {
+      float* const own = &weights.values[i];
+      const u32 rounded = tile::pack<Operand>(own[0], own[1]);
+      own[2] = own[0] - tile::to_float(Operand{static_cast<tile::u16>(rounded)});
+      own[3] = own[1] - tile::to_float(Operand{static_cast<tile::u16>(rounded >> 16)});
+    }
+  }
+
   template <class Tile>
   static __forceinline__ void multiply_values(Output& output, const Scores& weights, Tile values) {
     const u32 own = values.matrix_row(0);
@@ -118,6 +129,8 @@ struct DecodeProducts {
       const float* const d = &output.values[column / 2 + 2 * half];
       if constexpr (kFloat8) {
         reinterpret_cast<tile::Floats<4>*>(row + column)[quad_lane] = {{d[0], d[4], d[1], d[5]}};
+      } else if constexpr (kConfig.keeps_remainders) {
+        reinterpret_cast<tile::Floats<2>*>(row + column)[quad_lane] = {{d[0] + d[2], d[1] + d[3]}};
       } else {
         reinterpret_cast<tile::Floats<2>*>(row + column)[quad_lane] = {{d[0], d[1]}};
       }

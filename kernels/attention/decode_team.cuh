@@ -156,6 +156,10 @@ class TeamWarp {
     softmax_.template raise_peak<kBlock>(scores, score.to_log2, rescale);
     softmax_.template exponentiate<kBlock, 0, kBlock / 2>(scores, score.to_log2);
     if constexpr (kConfig.score.dropout) drop_weights<kBlock>(scores, dropout_, score, key);
+    if constexpr (kConfig.keeps_remainders) {
+      Products::keep_remainders(scores);
+      rescale[1] = rescale[0];
+    }
     if (key != first_key() && tile::any_lane(rescale[0] != 1 || rescale[1] != 1)) {
 #pragma unroll
       for (int i = 0; i < output_.kCount; ++i) output_.values[i] *= rescale[output_.half(i)];
@@ -165,7 +169,7 @@ class TeamWarp {
 
   __forceinline__ void store_partial_rows() const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < (kConfig.keeps_remainders ? 1 : 2); ++half) {
       const float sum = tile::quad_sum(softmax_.sum[half]);
       if (own_row(half) >= piece_.rows.count) continue;
       float* const row = reinterpret_cast<float*>(team_.memory()) +

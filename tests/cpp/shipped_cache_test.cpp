@@ -31,7 +31,7 @@ void PrintTo(const CacheVariant& variant, std::ostream* out) { *out << variant.n
 constexpr CacheVariant kVariants[] = {
     {.name = "DecodeDense", .page_size = 0},
     {.name = "DecodePages", .size = 256},
-    {.name = "DecodeRows", .batch = 256, .page_size = 1},
+    {.name = "DecodeRows", .batch = 256, .page_size = 1, .cache = DataType::kFloat16},
     {.name = "DecodeFloat8", .cache = DataType::kFloat8E4M3},
     {.name = "DecodeSeveral", .queries = 16},
     {.name = "DecodeEverything", .every_score_term = true, .size = 64},
@@ -43,7 +43,7 @@ constexpr CacheVariant kVariants[] = {
 /// Holds only what the choice of kernels reads.
 graph::AttentionProblem problem_of(const CacheVariant& variant, int size) {
   graph::AttentionProblem problem;
-  problem.q.type = DataType::kBFloat16;
+  problem.q.type = variant.cache == DataType::kFloat16 ? variant.cache : DataType::kBFloat16;
   problem.q.dims = {variant.batch, 32, variant.queries, size};
   problem.k.type = variant.cache;
   problem.k.dims = {2, 8, variant.page_size > 0 ? variant.page_size : 4096, size};

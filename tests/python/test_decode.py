@@ -5,12 +5,14 @@ from math import inf
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import treadle
 from harness import device
 from harness.case import Case, packed, serving
 from harness.check import attention, check, kernels_fetched, poisoned_results, run
 from harness.device import sample
+from harness.memory import placed, poisoned
 from treadle import _tuning
 
 DECODE = Case(heads=8, k_heads=2, sq=1, skv=1200, kv_lengths=(1100, 0, 1, 130), causal=True)
@@ -42,6 +44,21 @@ def test_every_count_of_new_tokens(tokens: int, page_size: int | None) -> None:
 @pytest.mark.parametrize("dtype", sample(device.DTYPES, emulator=[torch.float16]), ids=str)
 def test_types(dtype: torch.dtype) -> None:
     check(replace(DECODE, dtype=dtype, page_size=16, spread=4))
+
+
+@pytest.mark.parametrize("keys", [6, 300])
+def test_float16_is_rounded_only_at_the_end(keys: int) -> None:
+    """Weights in float16 would move a quarter of the results to a neighbouring value."""
+    generator = torch.Generator().manual_seed(keys)
+    q, k, v = (
+        torch.randn(2, heads, rows, 32, generator=generator).half()
+        for heads, rows in [(8, 2), (2, keys), (2, keys)]
+    )
+    exact = scaled_dot_product_attention(q.double(), k.double(), v.double(), enable_gqa=True)
+    out = poisoned(q.shape, q.dtype)
+    attention(q=placed(q), k=placed(k), v=placed(v), out=out, layout="bhsd")
+    assert treadle.last_engine() == device.DECODE_ENGINE
+    torch.testing.assert_close(out.cpu().double(), exact, rtol=2**-11, atol=2e-6)
 
 
 @pytest.mark.parametrize("tokens", sample([1, 2, 16], emulator=[2]))

@@ -12,15 +12,9 @@ from harness import device, onnx_models, rowwise
 
 IN_THE_EMULATOR = [
     "test_attention_3d_diff_heads_with_past_and_present",
+    "test_attention_4d_causal_fp16",
     "test_tensorscatter_circular",
 ]
-
-# ONNX made these results in float16 and allows about one last place around them. A GPU rounds the
-# weights elsewhere, and misses that by one more in a few elements. There, Treadle must be at least
-# as near to float64 as ONNX's results are.
-JUDGED_BY_FLOAT64 = (
-    [] if device.NAME == "cpu" else ["test_attention_4d_fp16", "test_attention_4d_causal_fp16"]
-)
 
 
 @functools.cache
@@ -58,11 +52,6 @@ def test_treadle_runs_the_node_and_passes(name: str) -> None:
         is_narrow = inputs["Q"].itemsize == 2
         engines = {device.ENGINE, device.DECODE_ENGINE} if is_narrow else {"sm80"}
     assert any(calls[node.op_type, engine] for engine in engines), calls
-    if name in JUDGED_BY_FLOAT64:
-        exact = onnx_models.expected([node], inputs)["Y"]
-        ours, theirs = ((x["Y"] - exact).abs().max() for x in (results, wanted))
-        assert ours <= theirs
-        return
     for output, actual in results.items():
         # ONNX's runner makes this exception.
         rtol = max(case.rtol, 2**-6) if actual.dtype == torch.bfloat16 else case.rtol

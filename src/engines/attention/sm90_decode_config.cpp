@@ -176,6 +176,9 @@ DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count,
   layout.group = sharing_heads(problem);
   DecodeConfig& config = layout.config = decode_features(problem);
   if (portable != nullptr) config.loader = attention::Loader::kRows;
+  // An invariant sequence's bits must not depend on the queries of the others.
+  config.keeps_remainders = problem.k.type == DataType::kFloat16 && !problem.batch_invariant &&
+                            problem.q_extent() * layout.group <= 8;
   config.team_warps = team_warps(problem);
   narrow_team(layout);
   take_knob(knobs, "team_warps", config.team_warps, 1, kMostTeamWarps);
@@ -277,6 +280,7 @@ std::string text_of(const DecodeConfig& config) {
       .add("reads_once", config.reads_once)
       .add("softmax_terms", config.softmax_terms)
       .add("bare_statistics", config.bare_statistics)
+      .add("keeps_remainders", config.keeps_remainders)
       .add("team_warps", config.team_warps)
       .add("key_block", config.key_block)
       .add("stages", config.stages)
