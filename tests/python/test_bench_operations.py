@@ -107,6 +107,23 @@ def test_norm_work_agrees_with_pytorch(kind: str, backward: bool) -> None:
 
 
 @on_cpu
+@pytest.mark.parametrize("kind", [norm.INSTANCE, norm.BATCH])
+def test_image_norms_are_held_to_float64_and_not_to_a_peer(kind: str) -> None:
+    work = norm.Work(kind, (3, 4, 5, 8), backward=True)
+    inputs = work.inputs("cpu", 0)
+    right, reference = work.with_treadle(inputs), work.reference(inputs)
+    assert {x.dtype for x in reference().values()} == {torch.float64}
+
+    def rounded() -> dict[str, torch.Tensor]:
+        return {name: x.bfloat16().to(x.dtype) for name, x in right().items()}
+
+    for ours, theirs in ((right, rounded), (rounded, rounded)):
+        result, entries = Result("row"), {"treadle": lambda x=ours: x, "peer": lambda x=theirs: x}
+        time_contenders(result, entries, BRIEF, "cpu", reference=reference, trusts_peers=False)
+        assert (result.error is None) == (ours is right)
+
+
+@on_cpu
 @pytest.mark.parametrize("groups", [1, 8])
 def test_conv_work_agrees_with_pytorch(groups: int) -> None:
     work = conv.Work(2, 8, 8, 9, 3, 2, groups, backward=groups == 1, is_fused=groups > 1)

@@ -120,14 +120,17 @@ def time_contenders(
     *,
     random: bool = False,
     reference: Call | None = None,
+    trusts_peers: bool = True,
 ) -> None:
     """Time the contenders, and check that what the timed calls wrote agrees.
 
-    If no peer ran, Treadle's output is checked against `reference`, which is not timed.
+    Without a trusted peer, Treadle's output is checked against `reference`, which is not timed.
     """
     timers = admit(result, entries, lambda call: make_timer(call, device))
     result.measured = race(timers, schedule)
-    outputs = {name: timer.output for name, timer in timers.items()}
+    outputs = {
+        name: timer.output for name, timer in timers.items() if trusts_peers or name == TREADLE
+    }
     if reference is not None and len(outputs) == 1:
         outputs["the reference"] = reference()
     (compare_norms if random else compare_outputs)(result, outputs)

@@ -112,6 +112,12 @@ class Work:
     def with_pytorch(self, inputs: Inputs) -> Call:
         return differentiated(partial(_with_pytorch, self.kind), inputs)
 
+    def reference(self, inputs: Inputs) -> Call:
+        """PyTorch's image norms give float32 gradients that have only the precision of x."""
+        if self.kind not in _IMAGE_AXES:
+            return self.with_pytorch(inputs)
+        return lambda: self.with_pytorch({name: x.double() for name, x in inputs.items()})()
+
     def compiled(self, inputs: Inputs) -> Call:
         # Otherwise Dynamo gives up on the function after a few shapes.
         torch.compiler.reset()
@@ -167,8 +173,14 @@ def _row(work: Work, args: argparse.Namespace, usual_peers: Sequence[str] = ("to
         result.recorded = dict(LISTED.get(work, {})) if records_apply() else {}
         inputs = work.inputs("cuda", args.seed)
         contenders = entries(work, usual_peers if args.peers is None else args.peers, inputs)
-        reference = work.with_pytorch(inputs)
-        time_contenders(result, contenders, Schedule(args.rounds), "cuda", reference=reference)
+        time_contenders(
+            result,
+            contenders,
+            Schedule(args.rounds),
+            "cuda",
+            reference=work.reference(inputs),
+            trusts_peers=work.kind not in _IMAGE_AXES,
+        )
 
     return Row(work.name, fill, lambda: work.with_treadle(work.inputs("cuda", args.seed))())
 
