@@ -28,7 +28,13 @@ struct alignas(tile::lesser<int>(sizeof(Stored) * kWidth, 16)) Pack {
   Word words[kWidth / kPerWord];
 
   [[nodiscard]] __forceinline__ Held<Stored> value(int i) const {
-    return from_bits<Stored>(words[i / kPerWord] >> i % kPerWord * 8 * kBytes);
+    if constexpr (__is_class(Stored) && kBytes == 1 && kWidth > 1 && kConvertsFloat8) {
+      // One conversion serves both elements of a pair.
+      const auto pair = static_cast<u16>(words[i / kPerWord] >> (i % kPerWord & 2) * 8);
+      return from_bits<tile::Float16>(tile::to_float16_pair<Stored>(pair) >> i % 2 * 16);
+    } else {
+      return from_bits<Stored>(words[i / kPerWord] >> i % kPerWord * 8 * kBytes);
+    }
   }
 
   static __forceinline__ Pack of(const Held<Stored>* values) {

@@ -131,6 +131,17 @@ struct QuantizeParameters : Tensors {
   }
 };
 
+/// A thread that helps to hold a whole line has so many runs of it.
+inline constexpr PatchShape kRun = {1, kQuantizedPatch.length};
+inline constexpr int kRunsInThread = 4;
+
+struct LineParameters : QuantizeParameters {
+  /// The threads of a team, and the teams of a block.
+  tile::Divisor lanes;
+  i32 teams;
+  tile::Divisor blocks_in_matrix;
+};
+
 /// The values lie along the lines.
 struct DequantizeConfig {
   ScaleType scale_type;

@@ -46,6 +46,15 @@ __forceinline__ u32 pack_e2m1(const float* values) {
   return tile::pick_bytes(word(codes[0]), word(codes[1]), 0x5410) | (signs & 0x88888888);
 }
 
+/// Of `value(i)` for i below `kCount`, which is at least 2.
+template <int kCount, class Value>
+__forceinline__ float amax_of(const Value& value) {
+  float most = tile::absolute(value(0));
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) most = tile::maximum_or_nan(most, tile::absolute(value(i)));
+  return most;
+}
+
 /// Where the patches of a block's threads lie in its tile. `kLanesAlong` lanes of a warp follow
 /// each other along the lines.
 template <PatchShape kShape, int kLanesAlong>
@@ -98,7 +107,16 @@ class Patch {
     const Window window(tiles, tensor, corner);
     if (window.is_whole) {
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) window.vector(v) = vectors_[v];
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (sizeof(Vector) < 16) {
+          window.vector(v) = vectors_[v];
+        } else {
+#pragma unroll
+          for (u32 i = 0; i < sizeof(Vector) / 4; i += 4) {
+            tile::store_global(window.vector(v).words + i, vectors_[v].words + i);
+          }
+        }
+      }
       return;
     }
 #pragma unroll 1
@@ -112,15 +130,6 @@ class Patch {
     }
   }
 
-  /// Values that were widened before are widened again, which spares their registers.
-  __forceinline__ void forget_values() {
-#pragma unroll
-    for (Vector& vector : vectors_) {
-#pragma unroll
-      for (u32& word : vector.words) tile::make_opaque(word);
-    }
-  }
-
   [[nodiscard]] __forceinline__ float value(int line, int position) const {
     const Vector& vector = vectors_[kAcross ? position : line];
     const int i = kAcross ? line : position;
@@ -131,6 +140,24 @@ class Patch {
       return real(static_cast<u32>(static_cast<i32>(top) >> 6) & 0x81c00000) * 0x1p126F;
     } else {
       return static_cast<float>(vector.value(i));
+    }
+  }
+
+  /// The largest magnitude in a line, or a positive NaN.
+  [[nodiscard]] __forceinline__ float amax(int line) const {
+    if constexpr (sizeof(Stored) == 2) {
+      // Words hold two positions of one line, or one position of two lines.
+      const auto word = [&](int i) {
+        return kAcross ? vectors_[i].words[line / 2] : vectors_[line].words[i];
+      };
+      pointwise::Pack<Stored, 2> most = {word(0)};
+#pragma unroll
+      for (int i = 1; i < (kAcross ? kVectors : kWidth / 2); ++i) {
+        most.words[0] = tile::larger_magnitudes<Stored>(most.words[0], word(i));
+      }
+      return amax_of<2>([&](int i) { return most.value(kAcross ? line % 2 : i); });
+    } else {
+      return amax_of<kShape.length>([&](int j) { return value(line, j); });
     }
   }
 

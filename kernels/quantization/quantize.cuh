@@ -83,24 +83,24 @@ class Quantizer {
     }
 
     const float global = global_scale();
-    const i64 start = p_.tiles.start(p_.scales, corner_.matrix);
+    const i64 start = p_.tiles.start(p_.scales, corner_.matrix) +
+                      p_.scales.offset(line_block(0), position_block(), kConfig.swizzle);
     const bool starts_block = static_cast<u32>(corner_.position) % kConfig.block_length == 0 &&
                               static_cast<u32>(corner_.line) % kConfig.block_lines == 0;
-    float multipliers[kBlocks];
+    Scale scales[kBlocks];
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      const Scale scale =
-          scale_for(kConfig.recipe, tile::maximum_or_nan(maxima[i], p_.amax_floor), global);
-      multipliers[i] = scale.multiplier;
-      if (!starts_block || !is_inside(i)) continue;
-      p_.store_scale(kConfig.recipe.scale_type,
-                     start + p_.scales.offset(line_block(i), position_block(), kConfig.swizzle),
-                     scale.bits);
+      scales[i] = scale_for(kConfig.recipe, tile::maximum_or_nan(maxima[i], p_.amax_floor), global);
+    }
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      if (!starts_block || !is_inside(i)) break;
+      p_.store_scale(kConfig.recipe.scale_type, start + p_.scales.offset(i, 0, kConfig.swizzle),
+                     scales[i].bits);
     }
 
-    x_.forget_values();
     Patch<Stored, kShape, kConfig.values_lie_across> values;
-    values.fill([&](int i, int j) { return value(i, j) * multipliers[i % kBlocks]; });
+    values.fill([&](int i, int j) { return value(i, j) * scales[i % kBlocks].multiplier; });
     values.store(p_.tiles, p_.values, corner_);
   }
 
@@ -136,11 +136,8 @@ class Quantizer {
   __forceinline__ void find_maxima(float (&maxima)[kBlocks]) const {
 #pragma unroll
     for (int i = 0; i < kShape.lines; ++i) {
-      float most = tile::absolute(value(i, 0));
-#pragma unroll
-      for (int j = 1; j < kShape.length; ++j) {
-        most = tile::maximum_or_nan(most, tile::absolute(value(i, j)));
-      }
+      const float most =
+          kConfig.rotates ? amax_of<kShape.length>([&](int j) { return value(i, j); }) : x_.amax(i);
       maxima[i % kBlocks] = i < kBlocks ? most : tile::maximum_or_nan(maxima[0], most);
     }
   }

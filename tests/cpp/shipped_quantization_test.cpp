@@ -59,6 +59,15 @@ TEST(ShippedQuantizationKernels, CompileWithoutFaults) {
   check(quantization_of(kNvfp4, kBFloat16, false, false), 80);
   check(dequantization_of(kNvfp4, kBFloat16, false), 80);
   if (!shipped::wants_all_kernels()) return;
+  for (const DataType wide : {kBFloat16, kFloat16, kFloat32}) {
+    QuantizeCall by_tiles =
+        quantization_of({kFloat8E4M3, kFloat32, 1, kWholeSide}, wide, false, false);
+    by_tiles.parameters.tiles.length = 1 << 16;
+    check(by_tiles, 90);
+    QuantizeCall plain = quantization_of({kFloat4E2M1, kFloat8E8M0, 1, 32}, wide, false, false);
+    plain.config.swizzle = Swizzle::kNone;
+    check(plain, 90);
+  }
   for (const Format& format : kFormats) {
     for (const DataType wide : {kBFloat16, kFloat32}) {
       for (const bool across : {false, true}) {

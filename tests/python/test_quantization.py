@@ -77,6 +77,22 @@ def test_quantize(form, by_columns):
     stored.check(x.wanted)
 
 
+@pytest.mark.parametrize(
+    "length", sample([130, 1001, 2048, 2064, 9000, 32768, 32784], emulator=[130, 1001, 9000])
+)
+@pytest.mark.parametrize("dtype", sample([BF16, F16, F32], emulator=[BF16]))
+def test_a_scale_for_each_row(dtype, length):
+    f, form = QuantizedFusion(), Format(E4M3, "float32", (1, WHOLE))
+    values = drawn_x((2, 5 + 4000 // length, length), form, dtype)
+    values[0, 1, -1] = -6e4
+    x = f.input(values, gaps=length % 3 == 0)
+    stored = f.quantize(x, form)
+    plan = f.run()
+    stored.check(x.wanted)
+    if ENGINE == "cuda":
+        assert (plan.workspace_bytes() == 0) == (length <= 32768)
+
+
 def drawn_shape(draw: random.Random, steps: tuple[int, int]) -> tuple[int, ...]:
     batch = [draw.choice([1, 2, 3]) for _ in range(draw.choice([0, 0, 1, 2]))]
     sides = [draw.choice([1, draw.randint(0, 40), draw.randint(100, 270)]) for _ in steps]

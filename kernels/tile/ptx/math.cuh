@@ -126,6 +126,21 @@ __forceinline__ u32 select_bits(u32 mask, u32 ones, u32 zeros) {
   return bits;
 }
 
+/// In each 16-bit half the larger magnitude, or NaN, with any sign.
+template <class Element>
+__forceinline__ u32 larger_magnitudes(u32 a, u32 b) {
+#if __CUDA_ARCH__ < 860
+  return __vmaxu2(a & 0x7fff7fff, b & 0x7fff7fff);
+#else
+  if constexpr (kSameType<Element, BFloat16>) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+#endif
+}
+
 /// `a * b + c` in each 16-bit half, rounded once. Subnormals are kept.
 template <class Element>
 __forceinline__ u32 multiply_add_pairs(u32 a, u32 b, u32 c) {

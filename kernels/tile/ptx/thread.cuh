@@ -107,6 +107,12 @@ __forceinline__ void store_global_if(bool wanted, void* address, u32 word) {
       : "memory");
 }
 
+/// 16 bytes in one instruction, where the compiler might split an assignment into four.
+__forceinline__ void store_global(void* address, const u32* words) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 /// 16 bytes that nothing reads soon: L2 drops them first.
 __forceinline__ void store_streaming(void* address, const u32 (&words)[4]) {
   asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),

@@ -1,5 +1,6 @@
 // Quantises and dequantises on any GPU, with any strides and at any alignment.
 #include <algorithm>
+#include <bit>
 
 #include "codegen/device_text.h"
 #include "engines/kernel_text.h"
@@ -35,6 +36,21 @@ void find_alignment(Matrices& tensor, DataType type, PatchShape shape, bool lies
                       reinterpret_cast<std::uintptr_t>(tensor.data) % (vector_bits / 8) == 0;
 }
 
+constexpr int kInThread = kRunsInThread * kRun.length;
+constexpr int kMostLanes = 512;
+// Of a block whose lines are short enough for part of a warp.
+constexpr int kThreadsForShortLines = 128;
+
+/// Whether a block can hold each line whose maximum spans tiles.
+bool holds_lines(const QuantizeCall& call) {
+  const QuantizeConfig& config = call.config;
+  const Tiles& tiles = call.parameters.tiles;
+  return config.block_lines == 1 && config.spans_tiles() && !config.computes_global_scale &&
+         !config.x_lies_across && !config.values_lie_across && !config.rotates &&
+         config.swizzle == Swizzle::kNone && tiles.length <= kMostLanes * kInThread &&
+         i64{tiles.matrices} * tiles.lines < graph::kDimLimit;
+}
+
 template <class Call>
 class Launcher : public Executable {
  public:
@@ -48,10 +64,11 @@ class Launcher : public Executable {
  protected:
   [[nodiscard]] const Call& call() const { return call_; }
 
-  void launch(i64 blocks, const void* parameters, const Execution& execution) const {
+  void launch(i64 blocks, const void* parameters, const Execution& execution,
+              int threads = kThreads) const {
     if (blocks == 0) return;
     kernel_->launch({.blocks = static_cast<unsigned>(blocks),
-                     .threads = kThreads,
+                     .threads = static_cast<unsigned>(threads),
                      .overlaps_previous = overlaps_previous_},
                     parameters, execution.stream);
   }
@@ -79,7 +96,7 @@ class CudaQuantize final : public Launcher<QuantizeCall> {
   using Launcher::Launcher;
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
-    return call().parameters.maxima_count * sizeof(u32);
+    return holds_lines(call()) ? 0 : call().parameters.maxima_count * sizeof(u32);
   }
 
   void run(const Execution& execution) const override {
@@ -87,6 +104,7 @@ class CudaQuantize final : public Launcher<QuantizeCall> {
     QuantizeParameters p = call().bound(execution);
     find_alignment(p.wide, call().wide_type, kQuantizedPatch, config.x_lies_across);
     find_alignment(p.values, call().values_type, kQuantizedPatch, config.values_lie_across);
+    if (holds_lines(call())) return run_lines(p, execution);
     p.maxima = static_cast<u32*>(execution.workspace);
     const auto run_pass = [&](Pass pass, i64 blocks) {
       p.pass = pass;
@@ -98,6 +116,17 @@ class CudaQuantize final : public Launcher<QuantizeCall> {
     }
     // Even an empty tensor has a global scale.
     run_pass(Pass::kEncode, std::max(p.tiles.count, config.computes_global_scale ? 1 : 0));
+  }
+
+ private:
+  void run_lines(const QuantizeParameters& p, const Execution& execution) const {
+    const int needed = tile::ceil_div(p.tiles.length, kInThread);
+    const int lanes = needed > 32 ? tile::round_up(needed, 32)
+                                  : static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed)));
+    const int teams = lanes > 32 ? 1 : kThreadsForShortLines / lanes;
+    const int blocks = std::max(tile::ceil_div(p.tiles.lines, teams), 1);
+    const LineParameters lines = {p, tile::Divisor::of(lanes), teams, tile::Divisor::of(blocks)};
+    launch(i64{p.tiles.matrices} * blocks, &lines, execution, teams * lanes);
   }
 };
 
@@ -133,16 +162,28 @@ runtime::KernelRequest kernel_for(const QuantizeCall& call, int capability) {
                                  .add("computes_global_scale", config.computes_global_scale)
                                  .text();
   // A patch of floats takes 64 registers, and one that stays in 16 bits half as many.
-  const int resident = config.rotates || size_of(call.wide_type) == 4 ? 2 : 3;
+  const bool has_floats = config.rotates || size_of(call.wide_type) == 4;
+  const bool by_lines = holds_lines(call);
+  // FP4 takes long to round, which more blocks overlap with their loads. Dividing by a scale leaves
+  // no room for them.
+  const bool is_lean = bits_in(call.values_type) == 4 &&
+                       config.recipe.scale_type == ScaleType::kE8M0 && !config.x_lies_across &&
+                       !config.values_lie_across;
+  const std::string bounds = by_lines ? concat(kMostLanes, ", ", has_floats ? 1 : 2)
+                                      : concat(kThreads, ", ",
+                                               has_floats ? 2
+                                               : is_lean  ? 4
+                                                          : 3);
   return {
       portable_source({.entry = "treadle_quantize",
-                       .header = "quantization/quantize.cuh",
+                       .header = by_lines ? "quantization/lines.cuh" : "quantization/quantize.cuh",
                        .name_space = "treadle::quantization",
-                       .parameter_type = "QuantizeParameters",
+                       .parameter_type = by_lines ? "LineParameters" : "QuantizeParameters",
                        .declarations = concat("constexpr QuantizeConfig kConfig = ", fields, ";"),
-                       .launch_bounds = concat(kThreads, ", ", resident),
-                       .body = concat("quantize<kConfig, ", type_text(call.wide_type), ", ",
-                                      type_text(call.values_type), ">(parameters);")},
+                       .launch_bounds = bounds,
+                       .body = concat(by_lines ? "quantize_lines" : "quantize", "<kConfig, ",
+                                      type_text(call.wide_type), ", ", type_text(call.values_type),
+                                      ">(parameters);")},
                       capability),
       kQuantizeSharedBytes};
 }
@@ -162,7 +203,7 @@ runtime::KernelRequest kernel_for(const DequantizeCall& call, int capability) {
                        .name_space = "treadle::quantization",
                        .parameter_type = "DequantizeParameters",
                        .declarations = concat("constexpr DequantizeConfig kConfig = ", fields, ";"),
-                       .launch_bounds = concat(kThreads),
+                       .launch_bounds = concat(kThreads, ", 2"),
                        .body = concat("dequantize<kConfig, ", type_text(call.values_type), ", ",
                                       type_text(call.wide_type), ">(parameters);")},
                       capability)};

@@ -70,6 +70,12 @@ inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (
 
 // Rounds through float32, which matters only on a near tie.
 template <class Element>
+u32 larger_magnitudes(u32 a, u32 b) {
+  const auto half = [&](u32 mask) { return greater(a & mask, b & mask); };
+  return half(0x7fff) | half(0x7fff0000) | ((a ^ b) & 0x80008000);
+}
+
+template <class Element>
 u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   const auto half = [&](int shift) {
     const auto value = [shift](u32 pair) {

@@ -72,9 +72,11 @@ inline void atomic_accumulate(float* address, const Floats<4>& four) {
 inline void atomic_accumulate(u64* address, u64 value) { *address += value; }
 inline void atomic_maximum(u32* address, u32 value) { *address = greater(*address, value); }
 
-inline void store_streaming(void* address, const u32 (&words)[4]) {
-  *static_cast<Floats<4>*>(address) = __builtin_bit_cast(Floats<4>, words);
+inline void store_global(void* address, const u32* words) {
+  const u32 four[] = {words[0], words[1], words[2], words[3]};
+  *static_cast<Floats<4>*>(address) = __builtin_bit_cast(Floats<4>, four);
 }
+inline void store_streaming(void* address, const u32 (&words)[4]) { store_global(address, words); }
 
 inline void store_global_if(bool wanted, void* address, u32 low, u32 high) {
   if (wanted) *static_cast<u64*>(address) = u64{high} << 32 | low;
