@@ -24,7 +24,7 @@ class Carried {
         totals[0] = with_unit(fold, totals[0], values, is_in_row);
       } else {
 #pragma unroll
-        for (int k = 0; k < kWidth; ++k) totals[k] = combine(fold, totals[k], values[k]);
+        for (int k = 0; k < kWidth; ++k) totals[k] = accumulate(fold, totals[k], values[k]);
       }
     });
   }
@@ -53,7 +53,7 @@ class Carried {
 #pragma unroll
         for (int copy = 1; copy < kCopies; ++copy) {
           total =
-              combine(fold, total, shared[copy * (kConfig.threads / kCopies) * kWidth + column]);
+              accumulate(fold, total, shared[copy * (kConfig.threads / kCopies) * kWidth + column]);
         }
         share[column] = total;
       }

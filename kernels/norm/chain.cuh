@@ -13,6 +13,9 @@
 
 namespace treadle::norm {
 
+/// Many rows share what is prefetched, so one block in so many does it.
+inline constexpr int kBlocksForPrefetch = 32;
+
 /// An output with one element for each row is written by the thread that has the row's first.
 template <class Program, class Results, class Place>
 __forceinline__ void store_unit(const Nest& nest, const Operand* operands, Results& results,
@@ -55,6 +58,7 @@ __forceinline__ void run_chain(const Parameters<kOperands>& parameters) {
 
   Row<Program, kConfig> row(nest, operands, lane);
   Carried<Program, kConfig> carried;
+  tile::wait_for_previous_grid();
 #pragma unroll
   for (int slot = 0; slot < kConfig.slots; ++slot) {
     if (first + slot * step < rows) {
@@ -73,7 +77,10 @@ __forceinline__ void run_chain(const Parameters<kOperands>& parameters) {
   for (Index index = first; index - team % kTeamsInWarp < rows; index += step) {
     const Place place = place_of(index);
     row.load_direct(place);
-    if constexpr (!kConfig.is_persistent) row.load_fixed(place);
+    if constexpr (!kConfig.is_persistent) {
+      row.load_fixed(place);
+      if (tile::block_index() % kBlocksForPrefetch == 0) row.prefetch_late(place);
+    }
     if constexpr (kConfig.slots > 0) tile::copy_wait<kConfig.slots - 1>();
     row.enter(slot);
     Totals<Program, kConfig> totals = {};

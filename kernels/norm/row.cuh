@@ -39,23 +39,34 @@ class Row {
     load<~(kConfig.fixed_inputs | kConfig.late_inputs | kConfig.staged_inputs)>(row);
   }
 
-  /// Starts the copies of one unit. Each thread reads back only what it copied itself.
-  __forceinline__ void stage(const Place& row, int unit, int slot) const {
-    for_each<kConfig.staged_inputs>([&]<class A>(A) {
-      if (is_uniform<A>() && unit > 0) return;
-      const Operand& operand = operands_[A::kConfig.operand];
-      const auto offset = locate(row, unit).template offset<A::kConfig>(operand);
-      tile::copy_async<sizeof(Elements<A>)>(tile::shared_address(&staged<A>(unit, slot)),
-                                            &Elements<A>::at(operand.address, offset));
+  /// Brings the late inputs into L2. Rows would otherwise wait for memory once for each unit.
+  __forceinline__ void prefetch_late(const Place& row) const {
+    for_each<kConfig.late_inputs>([&]<class A>(A) {
+      if constexpr (A::kConfig.pattern == Pattern::kVector) {
+#pragma unroll
+        for (int unit = 0; unit < kConfig.units; ++unit) tile::prefetch(&source<A>(row, unit));
+      }
     });
   }
 
-  /// Once the slot's copies have landed.
+  /// Starts the copies of one unit. Each thread reads back what it copied itself, except that one
+  /// lane copies a uniform element for its warp: lanes that copy the same address take turns.
+  __forceinline__ void stage(const Place& row, int unit, int slot) const {
+    for_each<kConfig.staged_inputs>([&]<class A>(A) {
+      if (is_uniform<A>() ? unit > 0 || lane_ % 32 != 0 : !has(unit)) return;
+      tile::copy_async<sizeof(Elements<A>)>(tile::shared_address(&staged<A>(unit, slot)),
+                                            &source<A>(row, unit));
+    });
+  }
+
+  /// Once the slot's copies have landed. The whole warp takes part.
   __forceinline__ void enter(int slot) {
     slot_ = slot;
+    if constexpr (kConfig.staged_inputs != 0) tile::sync_warp();
     for_each<kConfig.staged_inputs>([&]<class A>(A) {
       if constexpr (is_uniform<A>()) input<A>(units_[0]).pack() = staged<A>(0, slot);
     });
+    if constexpr (kConfig.staged_inputs != 0) tile::sync_warp();
     // Keeps the compiler from unpacking them before the loop, into twice the registers.
     if constexpr (kConfig.is_persistent) {
       for_each<kConfig.fixed_inputs>([&]<class A>(A) {
@@ -122,8 +133,16 @@ class Row {
   template <class A>
   static __forceinline__ Elements<A>& staged(int unit, int slot) {
     u8* const start = tile::shared_memory() + kExchangeBytes + A::kConfig.shared_offset;
+    const int thread =
+        tile::thread_index() & -(is_uniform<A>() ? tile::lesser(kConfig.lanes, 32) : 1);
     return reinterpret_cast<Elements<A>*>(
-        start + slot * kConfig.slot_bytes)[unit * kConfig.threads + tile::thread_index()];
+        start + slot * kConfig.slot_bytes)[unit * kConfig.threads + thread];
+  }
+
+  template <class A>
+  [[nodiscard]] __forceinline__ Elements<A>& source(const Place& row, int unit) const {
+    const Operand& operand = operands_[A::kConfig.operand];
+    return Elements<A>::at(operand.address, locate(row, unit).template offset<A::kConfig>(operand));
   }
 
   [[nodiscard]] __forceinline__ int column(int unit) const {

@@ -12,7 +12,7 @@ template <int kLow, int kHigh, class T>
 __forceinline__ T across_lanes(Fold fold, T value) {
 #pragma unroll
   for (int mask = kLow; mask < kHigh; mask *= 2) {
-    value = combine(fold, value, pointwise::from_partner(value, mask));
+    value = accumulate(fold, value, pointwise::from_partner(value, mask));
   }
   return value;
 }
@@ -22,7 +22,7 @@ template <class T, int kWidth>
 __forceinline__ T with_unit(Fold fold, T total, const T (&values)[kWidth], bool counts) {
   T sum = total;
 #pragma unroll
-  for (const T value : values) sum = combine(fold, sum, value);
+  for (const T value : values) sum = accumulate(fold, sum, value);
   return counts ? sum : total;
 }
 
@@ -89,7 +89,7 @@ class Totals : public pointwise::Results<typename Program::Outputs, 1> {
       const auto* const values = by_warp(access) + team * kWarps;
       total = values[0];
 #pragma unroll
-      for (int warp = 1; warp < kWarps; ++warp) total = combine(fold, total, values[warp]);
+      for (int warp = 1; warp < kWarps; ++warp) total = accumulate(fold, total, values[warp]);
     });
   }
 };

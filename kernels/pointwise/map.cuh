@@ -1,5 +1,6 @@
 // A region that reduces nothing. The loops are taken as one run of elements, so short and odd rows
-// idle no thread. A block does `threads * unroll` consecutive units.
+// idle no thread. A block does `threads * unroll` consecutive units. Or else, if the columns are
+// held, a thread's units are whole rows apart, and it loads what each column has only once.
 #pragma once
 
 #include "pointwise/unit.cuh"
@@ -20,9 +21,15 @@ __forceinline__ void map(const Nest& nest, const Operand* operands) {
   tile::wait_for_previous_grid();
   for_each_block<Program::kConfig>(nest, [&](Index block) {
     const Index start = block * (kStride * kUnroll);
-    run_units<Program, kWidth, kUnroll, Index>(nest, operands,
-                                               start + tile::thread_index() * kWidth, kStride,
-                                               in_units, locate, Discard{});
+    Index first = start + tile::thread_index() * kWidth;
+    Index stride = kStride;
+    if constexpr (Program::kConfig.held_loops != 0) {
+      stride = static_cast<Index>(nest.period.size);
+      first = block * kStride + tile::thread_index() * kWidth;
+      first += quotient(first, nest.period) * stride * (kUnroll - 1);
+    }
+    run_units<Program, kWidth, kUnroll, Index>(nest, operands, first, stride, in_units, locate,
+                                               Discard{});
     if constexpr (kWidth > 1) {
       const Index end = tile::lesser<Index>(start + kStride * kUnroll, count);
 #pragma unroll 1

@@ -29,6 +29,8 @@ enum class Pattern {
   kPosition,
   /// The kernel has it in registers: a result of its own work, or a value that it goes on with.
   kRegister,
+  /// One element serves each row, and a unit has parts of at most two.
+  kByRow,
 };
 
 struct AccessConfig {
@@ -53,6 +55,12 @@ struct Config {
   bool straddles;
   /// Counts or offsets need 64 bits.
   bool is_large;
+  /// Bit i is set if all of a thread's units are at one place in loop i.
+  int held_loops;
+  /// Rows of a reduction start and end anywhere. What lies outside aligned units goes by elements.
+  bool has_ragged_rows;
+  /// The most elements that one access brings into a tile.
+  int staged_width;
 };
 
 /// Elements between the rows of a staged tile. An odd number of words avoids bank conflicts.
@@ -73,7 +81,7 @@ struct Sharing {
   i32 low_bit, high_bit;
   /// Blocks that cover all the items once. Each part of the steps has as many.
   Extent groups;
-  i64 parts, part_steps;
+  i64 parts;
 };
 
 enum class Pass : i32 {
@@ -93,6 +101,10 @@ struct Nest {
   Pass pass;
   /// Of a transposition, whose first two loops count tiles.
   i64 columns, rows;
+  /// Whether its first loop is the one along the rows.
+  bool goes_down;
+  /// Of a map with held loops: the elements from one of a thread's units to the next.
+  Extent period;
   Sharing sharing;
   /// By output, part and kept element. Each takes 8 bytes.
   u64* part_totals;

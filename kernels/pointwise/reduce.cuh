@@ -3,6 +3,9 @@
 // their totals in the workspace and a second launch joins them. Nothing is atomic, so every run
 // gives the same bits.
 //
+// The parts take turns with short runs of steps, from the last to the first. So the grid starts on
+// what the kernel before it left in L2, and leaves there what the next one starts on.
+//
 // Shared memory: 8 bytes for each thread and each element of an item.
 #pragma once
 
@@ -21,6 +24,16 @@ __forceinline__ T from_partner(T value, int mask) {
   }
 }
 
+/// `combine`, in one instruction for the extremes of floats.
+template <class T>
+__forceinline__ T accumulate(Fold fold, T a, T b) {
+  if constexpr (kSameType<T, float>) {
+    if (fold == Fold::kMax || fold == Fold::kMaxFromZero) return tile::maximum_or_nan(a, b);
+    if (fold == Fold::kMin) return -tile::maximum_or_nan(-a, -b);
+  }
+  return combine(fold, a, b);
+}
+
 /// One thread's part in a block. An item has `kItemWidth` kept elements.
 template <class Program, int kItemWidth>
 class Reducer {
@@ -37,7 +50,9 @@ class Reducer {
     lane_ = thread >> low & (lanes_ - 1);
     const Index group = block - part_ * static_cast<Index>(nest.sharing.groups.size);
     const int own = (thread >> high << low) + (thread & ((1 << low) - 1));
-    item_ = (group * (Program::kConfig.threads >> (high - low)) + own) * kItemWidth;
+    in_block_ = (Program::kConfig.threads >> (high - low)) * kItemWidth;
+    first_ = group * in_block_;
+    item_ = first_ + own * kItemWidth;
     for_each_fold([](auto /*access*/, Fold fold, auto& totals) {
 #pragma unroll
       for (auto& total : totals) total = empty_total<decltype(+total)>(fold);
@@ -47,55 +62,44 @@ class Reducer {
   template <int kWidth, int kUnroll>
   __forceinline__ void add_units() {
     if (!has_item()) return;
-    constexpr int kStepWidth = kWidth / kItemWidth;
     const Place place = Place::of_kept(nest_, item_);
-    const auto locate = [&](Index step) { return place.with_reduced(nest_, step); };
-    const auto consume = [&](auto& results, bool is_before_end) {
-      for_each_fold([&](auto access, Fold fold, auto& totals) {
-        auto& values = results.of(access);
-#pragma unroll
-        for (int k = 1; k < kStepWidth; ++k) values[0] = combine(fold, values[0], values[k]);
-#pragma unroll
-        for (int k = 0; k < kItemWidth; ++k) {
-          totals[k] = choose(combine(fold, totals[k], values[k]), totals[k], is_before_end);
-        }
-      });
-    };
-    const auto steps = static_cast<Index>(nest_.sharing.part_steps);
-    const Index start = part_ * steps;
-    const Index end = start + tile::lesser(steps, static_cast<Index>(nest_.reduced) - start);
-    const Index stride = lanes_ * kStepWidth;
+    const auto steps = static_cast<Index>(nest_.reduced);
+    if constexpr (Program::kConfig.has_ragged_rows && kWidth > 1) {
+      const Index head = tile::lesser<Index>(-start_of(place) & (kWidth - 1), steps);
+      const Index body = (steps - head) & -kWidth;
+      add_steps<kWidth, kUnroll>(place, head, body);
+      const auto locate = [&](Index i) {
+        return place.with_reduced(nest_, i < head ? i : i + body);
+      };
+      const Index edges = part_ == 0 ? steps - body : 0;
 #pragma unroll 1
-    for (Index step = start + lane_ * kStepWidth; step < end; step += stride * kUnroll) {
-      run_units<Program, kWidth, kUnroll>(nest_, operands_, step, stride, end, locate, consume);
+      for (Index i = lane_; i < edges; i += lanes_) {
+        run_units<Program, 1, 1, Index>(nest_, operands_, i, 0, edges, locate, adder<1>());
+      }
+    } else {
+      add_steps<kWidth, kUnroll>(place, 0, steps);
     }
   }
 
   __forceinline__ void add_parts() {
     if (!has_item()) return;
-    for_each_fold([&](auto access, Fold fold, auto& totals) {
 #pragma unroll 1
-      for (int part = lane_; part < static_cast<int>(nest_.sharing.parts); part += lanes_) {
-        totals[0] = combine(fold, totals[0], part_total(access, part, 0));
-      }
-    });
+    for (int part = lane_; part < static_cast<int>(nest_.sharing.parts); part += lanes_) {
+      for_each_fold([&](auto access, Fold fold, auto& totals) {
+        totals[0] = accumulate(fold, totals[0], part_total(access, part, item_));
+      });
+    }
   }
 
   /// Every thread of the block takes part.
   __forceinline__ void finish() {
     for_each_fold([&](auto access, Fold fold, auto& totals) {
       gather_in_warp(fold, totals);
-      if (nest_.sharing.high_bit > tile::greater(nest_.sharing.low_bit, kWarpBits)) {
-        gather_in_block(fold, totals);
-      }
-      if (lane_ != 0 || !has_item()) return;
-#pragma unroll
-      for (int k = 0; k < kItemWidth; ++k) {
-        if (nest_.sharing.parts > 1 && nest_.pass != Pass::kJoin) {
-          part_total(access, part_, k) = totals[k];
-        } else {
-          store(access, k, totals[k]);
-        }
+      if (kItemWidth > 1 ||
+          nest_.sharing.high_bit > tile::greater(nest_.sharing.low_bit, kWarpBits)) {
+        gather_in_block(access, fold, totals);
+      } else if (lane_ == 0 && has_item()) {
+        store(access, item_, totals[0]);
       }
     });
   }
@@ -115,11 +119,61 @@ class Reducer {
     });
   }
 
+  /// Does `count` steps from `first` on, which fill whole units.
+  template <int kWidth, int kUnroll>
+  __forceinline__ void add_steps(const Place& place, Index first, Index count) {
+    constexpr int kStepWidth = kWidth / kItemWidth;
+    const Index stride = lanes_ * kStepWidth;
+    const Index leap = static_cast<Index>(nest_.sharing.parts) * stride * kUnroll;
+    // A negated step rises to 0, so it cannot overflow.
+    const auto locate = [&](Index negated) { return place.with_reduced(nest_, first - negated); };
+    Index negated = part_ * stride * kUnroll + (lane_ + 1) * kStepWidth - count;
+    // Only the last round pays for masks, and an item's lanes agree on which that is.
+    const Index to_last_unit = kUnroll > 1 ? stride * kUnroll - (lane_ + 1) * kStepWidth : 0;
+#pragma unroll 1
+    for (; negated + to_last_unit <= 0; negated += leap) {
+      run_units<Program, kWidth, kUnroll, Index, true>(nest_, operands_, negated, stride, 1, locate,
+                                                       adder<kStepWidth>());
+    }
+    if constexpr (kUnroll > 1) {
+      run_units<Program, kWidth, kUnroll, Index>(nest_, operands_, negated, stride, 1, locate,
+                                                 adder<kStepWidth>());
+    }
+  }
+
+  template <int kStepWidth>
+  __forceinline__ auto adder() {
+    return [this](auto& results, bool is_before_end) {
+      for_each_fold([&](auto access, Fold fold, auto& totals) {
+        auto& values = results.of(access);
+#pragma unroll
+        for (int k = 1; k < kStepWidth; ++k) values[0] = accumulate(fold, values[0], values[k]);
+#pragma unroll
+        for (int k = 0; k < kItemWidth; ++k) {
+          totals[k] = choose(accumulate(fold, totals[k], values[k]), totals[k], is_before_end);
+        }
+      });
+    };
+  }
+
+  /// The offset of a row's start, in which all vectors agree modulo the width.
+  [[nodiscard]] __forceinline__ Index start_of(const Place& row) const {
+    Index start = 0;
+    const auto look = [&]<class A>(A) {
+      if constexpr (A::kConfig.pattern == Pattern::kVector) {
+        start = row.template offset<A::kConfig>(operands_[A::kConfig.operand]);
+      }
+    };
+    Program::Inputs::for_each(look);
+    Program::Outputs::for_each(look);
+    return start;
+  }
+
   template <class A>
-  __forceinline__ auto& part_total(A /*access*/, i64 part, int k) const {
+  __forceinline__ auto& part_total(A /*access*/, i64 part, Index element) const {
     const i64 slot = A::kConfig.slot;
     auto* const totals = nest_.part_totals + slot * nest_.sharing.parts * nest_.kept;
-    return reinterpret_cast<typename A::Value*>(totals)[part * nest_.kept + item_ + k];
+    return reinterpret_cast<typename A::Value*>(totals)[part * nest_.kept + element];
   }
 
   template <class T>
@@ -128,37 +182,46 @@ class Reducer {
     for (int bit = nest_.sharing.low_bit; bit < tile::lesser(nest_.sharing.high_bit, kWarpBits);
          ++bit) {
 #pragma unroll
-      for (T& total : totals) total = combine(fold, total, from_partner(total, 1 << bit));
+      for (T& total : totals) total = accumulate(fold, total, from_partner(total, 1 << bit));
     }
   }
 
-  template <class T>
-  __forceinline__ void gather_in_block(Fold fold, T (&totals)[kItemWidth]) const {
-    constexpr int kThreads = Program::kConfig.threads;
-    T* const own = reinterpret_cast<T*>(tile::shared_memory()) + tile::thread_index();
+  /// Each thread gathers and stores single elements, whichever item they are of.
+  template <class A, class T>
+  __forceinline__ void gather_in_block(A access, Fold fold, const T (&totals)[kItemWidth]) const {
+    T* const shared = reinterpret_cast<T*>(tile::shared_memory());
 #pragma unroll
-    for (int k = 0; k < kItemWidth; ++k) own[k * kThreads] = totals[k];
+    for (int k = 0; k < kItemWidth; ++k) shared[tile::thread_index() * kItemWidth + k] = totals[k];
     tile::sync_block();
-    const int stride = 1 << tile::greater(nest_.sharing.low_bit, kWarpBits);
-    const int end = lane_ == 0 ? 1 << nest_.sharing.high_bit : 0;
+    const int low = nest_.sharing.low_bit;
+    const int run = kItemWidth << low;
+    const int stride = kItemWidth << tile::greater(low, kWarpBits);
+    const int count = tile::lesser<Index>(in_block_, static_cast<Index>(nest_.kept) - first_);
 #pragma unroll 1
-    for (int other = stride; other < end; other += stride) {
-#pragma unroll
-      for (int k = 0; k < kItemWidth; ++k) {
-        totals[k] = combine(fold, totals[k], own[k * kThreads + other]);
+    for (int i = tile::thread_index(); i < count; i += Program::kConfig.threads) {
+      const T* const copies = shared + (i & -run) * lanes_ + (i & (run - 1));
+      T total = copies[0];
+#pragma unroll 1
+      for (int other = stride; other < run * lanes_; other += stride) {
+        total = accumulate(fold, total, copies[other]);
       }
+      store(access, first_ + i, total);
     }
     tile::sync_block();
   }
 
   template <class A, class T>
-  __forceinline__ void store(A /*access*/, int k, T total) const {
+  __forceinline__ void store(A access, Index element, T total) const {
     using Stored = typename A::Stored;
+    if (nest_.sharing.parts > 1 && nest_.pass != Pass::kJoin) {
+      part_total(access, part_, element) = total;
+      return;
+    }
     if constexpr (A::kConfig.fold == Fold::kMean) total /= static_cast<T>(nest_.reduced);
     if constexpr (A::kConfig.fold == Fold::kRootOfSum) total = sqrt(total);
     const auto value = cast<Held<Stored>>(total);
     const Operand& operand = operands_[A::kConfig.operand];
-    const Place place = Place::of_kept(nest_, item_).element(nest_, k);
+    const Place place = Place::of_kept(nest_, element);
     Pack<Stored, 1>::at(operand.address, place.template offset<A::kConfig>(operand)) =
         Pack<Stored, 1>::of(&value);
   }
@@ -166,8 +229,10 @@ class Reducer {
   const Nest& nest_;
   const Operand* operands_;
   Index part_;
-  /// The first of its kept elements.
-  Index item_;
+  /// The first kept element of the block, and of the item.
+  Index first_, item_;
+  /// The block's kept elements.
+  int in_block_;
   /// The threads that share the item, and this one's place among them.
   int lanes_, lane_;
   Results<typename Program::Outputs, kItemWidth> totals_;
@@ -177,7 +242,10 @@ template <class Program>
 __forceinline__ void reduce(const Nest& nest, const Operand* operands) {
   constexpr int kWidth = Program::kConfig.width;
   constexpr int kItemWidth = Program::kConfig.columns_are_reduced ? 1 : kWidth;
-  for_each_block<Program::kConfig>(nest, [&](typename Position<Program::kConfig>::Index block) {
+  using Index = typename Position<Program::kConfig>::Index;
+  tile::wait_for_previous_grid();
+  for_each_block<Program::kConfig>(nest, [&](Index turn) {
+    const Index block = static_cast<Index>(nest.blocks) - 1 - turn;
     if (nest.pass == Pass::kUnits) {
       Reducer<Program, kItemWidth> reducer(nest, operands, block);
       reducer.template add_units<kWidth, Program::kConfig.unroll>();

@@ -42,15 +42,20 @@ class Input {
   template <class Place>
   __forceinline__ void load(const Nest& nest, const Operand* operands, const Place& place) {
     const Operand& operand = operands[kAccess.operand];
+    if constexpr (kIsByRow)
+      in_first_row_ = tile::lesser<typename Place::Index>(
+          static_cast<typename Place::Index>(nest.loops[0].size) - place.at[0], kWidth);
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
-      const auto offset = place.element(nest, k).template offset<kAccess>(operand);
+      const auto offset =
+          place.element(nest, kIsByRow ? k * (kWidth - 1) : k).template offset<kAccess>(operand);
       if constexpr (kAccess.pattern == Pattern::kHost) {
         packs_[k].words[0] = static_cast<typename Elements::Word>(operand.bits);
       } else if constexpr (kAccess.pattern == Pattern::kPosition) {
         packs_[k].words[0] = operand.bits + offset;
       } else if constexpr (kAccess.pattern == Pattern::kStaged) {
-        packs_[k] = staged_element<A>(place.at[1] & (kTileSide - 1), place.at[0] & (kTileSide - 1));
+        packs_[k] = staged_element<A>(place.at[1] & (kTileSide - 1),
+                                      (place.at[0] & (kTileSide - kWidth)) + k);
       } else if constexpr (kAccess.pattern != Pattern::kRegister) {
         packs_[k] = Elements::at(operand.address, offset);
       }
@@ -65,6 +70,8 @@ class Input {
                                           Given given) const {
     if constexpr (kAccess.pattern == Pattern::kRegister) {
       return given;
+    } else if constexpr (kIsByRow) {
+      return choose(packs_[0].value(0), packs_[1].value(0), k == 0 || k < in_first_row_);
     } else {
       return packs_[k % kPacks].value(k % kPackWidth<A, kWidth>);
     }
@@ -72,11 +79,17 @@ class Input {
 
  private:
   static constexpr AccessConfig kAccess = A::kConfig;
-  static constexpr int kPacks =
-      kAccess.pattern == Pattern::kScattered || kAccess.pattern == Pattern::kPosition ? kWidth : 1;
+  static constexpr bool kIsByRow = kAccess.pattern == Pattern::kByRow;
+  static constexpr int kPacks = kIsByRow ? 2
+                                : kAccess.pattern == Pattern::kScattered ||
+                                        kAccess.pattern == Pattern::kPosition ||
+                                        kAccess.pattern == Pattern::kStaged
+                                    ? kWidth
+                                    : 1;
   using Elements = Pack<typename A::Stored, kPackWidth<A, kWidth>>;
 
   Elements packs_[kPacks];
+  int in_first_row_ = 0;
 };
 
 template <class A, int kWidth>
@@ -139,6 +152,20 @@ struct Unit<Program, kWidth, List<As...>> : Input<As, kWidth>... {
     (Input<As, kWidth>::load(nest, operands, place), ...);
   }
 
+  /// The same, but an input that moves only along the held loops is taken from `other`.
+  template <class Place>
+  __forceinline__ void load_beside(const Unit& other, const Nest& nest, const Operand* operands,
+                                   const Place& place) {
+    constexpr int kHeld = Program::kConfig.held_loops;
+    List<As...>::for_each([&]<class A>(A) {
+      if constexpr (kHeld != 0 && (A::kConfig.loop_mask & ~kHeld) == 0) {
+        static_cast<Input<A, kWidth>&>(*this) = other;
+      } else {
+        static_cast<Input<A, kWidth>&>(*this).load(nest, operands, place);
+      }
+    });
+  }
+
   /// `given(slot, k)` is element k of an input that is in registers.
   template <class Given>
   [[nodiscard]] __forceinline__ auto apply(const Given& given) const {
@@ -166,15 +193,18 @@ struct Unit<Program, kWidth, List<As...>> : Input<As, kWidth>... {
 /// Does the units at `locate(first + i * stride)` for i below `kUnroll`, all their loads first, and
 /// calls `consume(results, is_before_end)` for each. One at or past `end` repeats the first, stores
 /// included: given a branch, ptxas would move loads behind it, where they are in flight alone.
-template <class Program, int kWidth, int kUnroll, class Index, class Locate, class Consume>
+/// `kIsWhole` promises that there is no such unit.
+template <class Program, int kWidth, int kUnroll, class Index, bool kIsWhole = false, class Locate,
+          class Consume>
 __forceinline__ void run_units(const Nest& nest, const Operand* operands, Index first, Index stride,
                                Index end, const Locate& locate, const Consume& consume) {
   if (first >= end) return;
-  const auto is_before_end = [&](int i) { return first + i * stride < end; };
+  const auto is_before_end = [&](int i) { return kIsWhole || first + i * stride < end; };
   const auto place = [&](int i) { return locate(is_before_end(i) ? first + i * stride : first); };
   Unit<Program, kWidth> units[kUnroll];
+  units[0].load(nest, operands, place(0));
 #pragma unroll
-  for (int i = 0; i < kUnroll; ++i) units[i].load(nest, operands, place(i));
+  for (int i = 1; i < kUnroll; ++i) units[i].load_beside(units[0], nest, operands, place(i));
 #pragma unroll
   for (int i = 0; i < kUnroll; ++i) {
     auto results = units[i].apply();

@@ -58,6 +58,31 @@ def test_inputs_and_outputs_in_different_orders(shape: tuple[int, int, int]) -> 
     f.check(exact=True)
 
 
+@pytest.mark.parametrize("seed", device.sample(range(40), emulator=[0]))
+def test_transposes_at_any_alignment(seed: int) -> None:
+    draw, f = random.Random(seed), Fusion()
+    dtype = draw.choice([torch.int8, torch.bfloat16, torch.float32, torch.float64])
+    sides = [step * draw.randint(16 // step, 200 // step) for step in draw.sample([1, 2, 8, 16], 2)]
+    x = f.input(small([2, *sides], dtype), shift=int(seed % 5 == 4))
+    y = f.call("add", f.transpose(x, [0, 2, 1]), f.input(small(sides[:1])), dtype=dtype)
+    f.output(y, order=[0, 1, 2])
+    f.check(exact=True, **({} if device.NAME == "cpu" else {"threads": draw.choice([64, 512])}))
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize(
+    "shape", device.sample([(1, 8), (701, 24), (9, 1608), (1203, 7), (700, 9)], emulator=[(700, 9)])
+)
+@pytest.mark.parametrize("of_rows", [False, True])
+def test_wide_parameters(of_rows: bool, shape: tuple[int, int], shift: int) -> None:
+    f = Fusion()
+    dims = (shape[0], 1) if of_rows else shape[1:]
+    scale, bias = (f.input(small(dims, torch.float32) + i) for i in range(2))
+    y = f.call("mul", f.input(small(shape), shift=shift), scale)
+    f.output(f.call("add", y, bias, dtype=torch.bfloat16))
+    f.check(exact=True)
+
+
 def test_eight_axes_that_do_not_merge() -> None:
     f = Fusion()
     x = f.input(small([2, 3, 2, 2, 3, 2, 2, 8]), gaps=True)
@@ -68,7 +93,7 @@ def test_eight_axes_that_do_not_merge() -> None:
 
 @pytest.mark.parametrize("shift", [0, 1])
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("shape", [(300, 40), (5, 9000), (9001, 16), (37, 101), (3, 8)])
+@pytest.mark.parametrize("shape", [(300, 40), (5, 9000), (9001, 16), (37, 101), (3, 20001), (3, 8)])
 def test_reductions_beside_a_stored_result(shape: tuple[int, int], axis: int, shift: int) -> None:
     f = Fusion()
     y = f.call("add", f.input(small(shape), shift=shift), f.input(small(shape[1:])))

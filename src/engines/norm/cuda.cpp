@@ -20,18 +20,6 @@ using Parameters =
 // What it costs to start and end a persistent block, counted in rows for each team.
 constexpr int64_t kOverheadRows = 2;
 
-/// The blocks for each group that finish soonest, where `resident` run at once.
-int64_t best_parts(int64_t groups, int64_t rounds, int64_t resident) {
-  const auto time = [&](int64_t parts) {
-    return ceil_div(groups * parts, resident) * (ceil_div(rounds, parts) + kOverheadRows);
-  };
-  int64_t best = 1;
-  for (int64_t parts = 2; parts <= std::min(rounds, resident); ++parts) {
-    if (time(parts) < time(best)) best = parts;
-  }
-  return best;
-}
-
 class CudaChain final : public Executable {
  public:
   CudaChain(const RowChain& chain, Device device, Knobs knobs)
@@ -43,6 +31,7 @@ class CudaChain final : public Executable {
     choice_.program.describe(parameters_.operands);
     const runtime::KernelRequest request = choice_.request(chain, facts.capability);
     kernel_ = &runtime::load_kernel(request.source, request.shared_bytes, device.index);
+    overlaps_previous_ = facts.capability >= 90;
     // Each column has few shares, which one launch joins sooner than two.
     const Knobs one_launch = choice_.config.is_persistent ? Knobs{{"parts", 1}} : Knobs{};
     join_ = {chain.region, choice_.rows, parameters_.parts.size, device, one_launch};
@@ -68,7 +57,8 @@ class CudaChain final : public Executable {
       parameters.operands[choice_.rows.carried[i]].address = join_.shares(execution, i);
     }
     kernel_->launch({.blocks = static_cast<unsigned>(parameters.nest.blocks),
-                     .threads = static_cast<unsigned>(choice_.config.threads)},
+                     .threads = static_cast<unsigned>(choice_.config.threads),
+                     .overlaps_previous = overlaps_previous_},
                     &parameters, execution.stream);
     join_.run(execution);
   }
@@ -84,9 +74,10 @@ class CudaChain final : public Executable {
     if (config.is_persistent) {
       int64_t waves = 1;
       take_knob(knobs, "waves", waves, 1, 64);
-      parts = std::min(
-          waves * best_parts(rows.groups, rounds, int64_t{sm_count} * choice_.resident_blocks),
-          rounds);
+      parts =
+          std::min(waves * best_parts(rows.groups, rounds,
+                                      int64_t{sm_count} * choice_.resident_blocks, kOverheadRows),
+                   rounds);
     }
     parameters_.parts = extent_of(parts);
     parameters_.nest.blocks = rows.groups * parts;
@@ -96,6 +87,7 @@ class CudaChain final : public Executable {
   ChainKernel choice_;
   Parameters parameters_ = {};
   const runtime::Kernel* kernel_ = nullptr;
+  bool overlaps_previous_ = false;
   ShareJoin join_;
 };
 

@@ -1,6 +1,7 @@
 #include "engines/norm/cuda_config.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "engines/kernel_text.h"
@@ -29,7 +30,10 @@ constexpr int kPersistentThreads = 512;
 constexpr int kMostLanesForOneRow = 256;
 constexpr int kThreadsForOneRow = 128;
 constexpr int kBytesInThread = 64;
-constexpr int kMostCarriedRegisters = 32;
+// For carried outputs in a thread. The second is for a chain that does not fit with the first.
+constexpr std::array kCarriedRegisters = {48, 32};
+// About as many as a large GPU has SMs, so that each row can have a block to itself.
+constexpr int64_t kFewRows = 160;
 // About what a large GPU runs at once.
 constexpr int64_t kThreadsInWave = 1 << 17;
 // Of an SM, beside the rows that it works on.
@@ -90,8 +94,15 @@ ChainKernel::ChainKernel(const codegen::RowChain& chain, int shared_limit, Knobs
     obstacle = concat("it cannot hold ", iterations(rows.loops), " rows of ", rows.columns.size);
     return;
   }
-  share_rows(knobs);
-  place_inputs(shared_limit, knobs);
+  const ChainKernel start = *this;
+  const Knobs given = knobs;
+  for (const int carried_limit : kCarriedRegisters) {
+    *this = start;
+    knobs = given;
+    share_rows(carried_limit, knobs);
+    place_inputs(shared_limit, knobs);
+    if (!obstacle) break;
+  }
 }
 
 bool ChainKernel::is_streamed(int access) const {
@@ -131,7 +142,7 @@ int ChainKernel::pack_bytes(int access) const {
   return program.configs[access].pattern == Pattern::kVector ? bytes * program.config.width : bytes;
 }
 
-void ChainKernel::share_rows(Knobs& knobs) {
+void ChainKernel::share_rows(int carried_limit, Knobs& knobs) {
   const auto in_row = static_cast<int>(rows.columns.size / program.config.width);
   int streamed_bytes = 0;
   for (int i = 0; i < inputs_; ++i) streamed_bytes += is_streamed(i) ? pack_bytes(i) : 0;
@@ -141,9 +152,21 @@ void ChainKernel::share_rows(Knobs& knobs) {
   config.is_persistent = !rows.carried.empty() || is_wide;
   if (!rows.carries_scalars) {
     // Registers keep such a block alone on its SM, so it is the instructions of a row that count.
-    const int room = kMostCarriedRegisters / (carried_registers_ * program.config.width);
+    const int room = carried_limit / (carried_registers_ * program.config.width);
     units = std::clamp(room, 1, std::min(2 * units, kMostUnits / 2));
+    // A team that has the block to itself should fill it.
+    if (units > 1 && units <= 4 && 2 * in_row > units * kPersistentThreads &&
+        in_row <= (units - 1) * kPersistentThreads)
+      --units;
+    // Copies into the ring are quicker in whole cache lines.
+    units = std::min(units, std::max(ceil_div(in_row, 8), 2));
+  } else if (!config.is_persistent && in_row <= 32 * (units + units / 4)) {
+    // A second warp would be mostly idle.
+    units = std::max(units, ceil_div(in_row, 32));
   }
+  const bool spreads = !rows.carried.empty() && iterations(rows.loops) <= kFewRows &&
+                       carried_limit == kCarriedRegisters[0];
+  if (spreads) units = 1;
   take_knob(knobs, "persistent", config.is_persistent, 0, 1);
 
   // Fewer than 4 lanes would leave parts of their sectors to later loads.
@@ -156,7 +179,7 @@ void ChainKernel::share_rows(Knobs& knobs) {
 
   // Teams of several warps take all 16 of a block's barriers, and an SM then holds few blocks.
   const int few_threads = config.lanes > 32 ? config.lanes : kThreadsForOneRow;
-  int threads = config.is_persistent ? kPersistentThreads : few_threads;
+  int threads = config.is_persistent && !spreads ? kPersistentThreads : few_threads;
   take_knob(knobs, "threads", threads, 32, 1024, 32);
   // There are 15 named barriers.
   const int teams = std::clamp(threads / config.lanes, 1, config.lanes > 32 ? 15 : threads);

@@ -31,7 +31,7 @@ class ChainKernel {
 
  private:
   void choose_width();
-  void share_rows(Knobs& knobs);
+  void share_rows(int carried_limit, Knobs& knobs);
   void place_inputs(int shared_limit, Knobs& knobs);
   /// Sets the offsets and the size of a slot.
   void stage_inputs();

@@ -26,10 +26,11 @@ constexpr int kWarpBits = 5;
 // Work for fewer parts is over sooner than a second launch would be.
 constexpr int64_t kLeastParts = 4;
 constexpr int64_t kMostParts = 4096;
-// A reduction is cut into parts until it has about so many threads for each SM.
+// Threads share the items of a reduction until it has about so many for each SM.
 constexpr int64_t kThreadsPerSm = 4096;
 // Less work than this many rounds of loads does not repay combining a thread's totals.
 constexpr int64_t kLeastRounds = 2;
+constexpr int64_t kFewTiles = 4;
 
 /// The least n for which 2^n is at least `count`.
 int bits_for(int64_t count) {
@@ -47,10 +48,10 @@ class CudaRegion final : public Executable {
 
     describe_loops();
     choice_.program.describe(parameters_.operands);
-    overlaps_previous_ = choice_.kind == Kind::kMap && facts.capability >= 90;
+    overlaps_previous_ = facts.capability >= 90;
     if (choice_.kind == Kind::kMap) plan_map();
     if (choice_.kind == Kind::kTranspose) plan_transposition();
-    if (choice_.kind == Kind::kReduce) plan_reduction(facts.sm_count * kThreadsPerSm, parts);
+    if (choice_.kind == Kind::kReduce) plan_reduction(facts.sm_count, parts);
     const runtime::KernelRequest request = choice_.request(region, facts.capability);
     kernel_ = &runtime::load_kernel(request.source, request.shared_bytes, device.index);
   }
@@ -72,7 +73,8 @@ class CudaRegion final : public Executable {
                        .overlaps_previous = overlaps_previous_},
                       &parameters, execution.stream);
     };
-    launch(is_aligned || config().width == 1 ? parameters_.nest : by_elements_);
+    launch(is_aligned || (config().width == 1 && config().staged_width <= 1) ? parameters_.nest
+                                                                             : by_elements_);
     if (parameters_.nest.sharing.parts > 1) launch(join_);
   }
 
@@ -91,6 +93,12 @@ class CudaRegion final : public Executable {
   void plan_map() {
     Nest& nest = parameters_.nest;
     nest.blocks = ceil_div<int64_t>(nest.kept, config().threads * config().width * config().unroll);
+    if (const int64_t period = choice_.period; period > 0) {
+      nest.period = extent_of(period);
+      nest.blocks =
+          ceil_div<int64_t>(ceil_div<int64_t>(nest.kept, period * config().unroll) * period,
+                            config().threads * config().width);
+    }
     by_elements_ = nest;
     by_elements_.pass = Pass::kElements;
   }
@@ -102,6 +110,12 @@ class CudaRegion final : public Executable {
     nest.loops[0] = extent_of(ceil_div<int64_t>(nest.columns, pointwise::kTileSide));
     nest.loops[1] = extent_of(ceil_div<int64_t>(nest.rows, pointwise::kTileSide));
     nest.blocks = nest.kept / (nest.columns * nest.rows) * nest.loops[0].size * nest.loops[1].size;
+    // Neighbouring tiles share sectors, which they find in L2 if they are close in time. It matters
+    // most for the sectors that they write.
+    nest.goes_down = nest.loops[1].size <= kFewTiles;
+    if (nest.goes_down) std::swap(nest.loops[0], nest.loops[1]);
+    by_elements_ = nest;
+    by_elements_.pass = Pass::kElements;
   }
 
   /// Gives each item enough of a block's threads to reach `wanted_threads` in all, but leaves each
@@ -118,10 +132,11 @@ class CudaRegion final : public Executable {
     }
     const int bits = std::min({wanted, most, block_bits - std::min(item_bits, bits_for(items))});
     const int low = item_bits == 0 ? 0 : block_bits - bits;
-    return {low, low + bits, extent_of(ceil_div<int64_t>(items, config().threads >> bits)), 1, 0};
+    return {low, low + bits, extent_of(ceil_div<int64_t>(items, config().threads >> bits)), 1};
   }
 
-  void plan_reduction(int64_t wanted_threads, int64_t parts) {
+  void plan_reduction(int64_t sm_count, int64_t parts) {
+    const int64_t wanted_threads = sm_count * kThreadsPerSm;
     Nest& nest = parameters_.nest;
     const bool along_steps = config().columns_are_reduced;
     const int step_width = along_steps ? config().width : 1;
@@ -133,15 +148,13 @@ class CudaRegion final : public Executable {
                     wanted_threads);
 
     const int64_t lanes = 1 << (sharing.high_bit - sharing.low_bit);
+    const int64_t rounds = std::max<int64_t>(ceil_div(steps, lanes * config().unroll), 1);
+    if (parts == 0 && rounds < kLeastParts * kLeastRounds) parts = 1;
     if (parts == 0) {
-      const int64_t threads = std::max<int64_t>(sharing.groups.size, 1) * config().threads;
-      const int64_t most = steps / (lanes * least_steps);
-      parts = std::clamp(wanted_threads / threads, int64_t{1},
-                         most < kLeastParts ? 1 : std::min(most, kMostParts));
+      parts =
+          best_parts(sharing.groups.size, rounds, sm_count * choice_.blocks_in_sm, kLeastRounds);
     }
-    sharing.part_steps =
-        tile::round_up(std::max<int64_t>(ceil_div(steps, parts), 1), lanes) * step_width;
-    sharing.parts = std::max<int64_t>(ceil_div<int64_t>(nest.reduced, sharing.part_steps), 1);
+    sharing.parts = std::min(parts, rounds);
     nest.blocks = sharing.groups.size * sharing.parts;
 
     by_elements_ = join_ = nest;

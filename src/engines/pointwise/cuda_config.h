@@ -18,6 +18,10 @@ struct RegionKernel {
   int shared_bytes = 0;
   /// That must fit an SM. Left to itself, ptxas saves registers by putting loads off.
   int resident_blocks = 1;
+  /// Of a reduction: as many as are expected to.
+  int blocks_in_sm = 1;
+  /// See `Nest::period`.
+  std::int64_t period = 0;
 
   /// Takes its own knobs out of `knobs`.
   RegionKernel(const codegen::Region& region, Knobs& knobs);

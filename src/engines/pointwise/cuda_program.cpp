@@ -35,6 +35,9 @@ std::string text_of(const pointwise::Config& config) {
       .add("unroll", config.unroll)
       .add("straddles", config.straddles)
       .add("is_large", config.is_large)
+      .add("held_loops", config.held_loops)
+      .add("has_ragged_rows", config.has_ragged_rows)
+      .add("staged_width", config.staged_width)
       .text();
 }
 
@@ -122,9 +125,10 @@ bool DeviceProgram::bind(std::span<pointwise::Operand> operands, const Execution
       continue;
     }
     operands[i].address = data + accesses[i].offset * bytes;
-    if (pattern == Pattern::kLinear || pattern == Pattern::kVector) {
+    if (pattern == Pattern::kLinear || pattern == Pattern::kVector || pattern == Pattern::kStaged) {
+      const int width = pattern == Pattern::kStaged ? config.staged_width : config.width;
       const auto address = reinterpret_cast<std::uintptr_t>(operands[i].address);
-      is_aligned = is_aligned && address % std::min(config.width * bytes, 16) == 0;
+      is_aligned = is_aligned && address % std::min(width * bytes, 16) == 0;
     }
   }
   return is_aligned;
@@ -132,6 +136,17 @@ bool DeviceProgram::bind(std::span<pointwise::Operand> operands, const Execution
 
 pointwise::Extent extent_of(int64_t size) {
   return {size, tile::Divisor::of(static_cast<int>(std::clamp<int64_t>(size, 1, INT32_MAX)))};
+}
+
+int64_t best_parts(int64_t groups, int64_t rounds, int64_t resident, int64_t overhead) {
+  const auto time = [&](int64_t parts) {
+    return tile::ceil_div(groups * parts, resident) * (tile::ceil_div(rounds, parts) + overhead);
+  };
+  int64_t best = 1;
+  for (int64_t parts = 2; parts <= std::min(rounds, resident); ++parts) {
+    if (time(parts) < time(best)) best = parts;
+  }
+  return best;
 }
 
 bool takes_vectors(const DeviceProgram& program, std::size_t i, int width) {

@@ -48,6 +48,11 @@ DeviceProgram embedded_program(const codegen::Region& region, std::span<const in
 
 pointwise::Extent extent_of(std::int64_t size);
 
+/// Into how many blocks to cut each of `groups`, of `rounds` each, so that they finish soonest
+/// where `resident` run at once. Starting and ending a block takes as long as `overhead` rounds.
+std::int64_t best_parts(std::int64_t groups, std::int64_t rounds, std::int64_t resident,
+                        std::int64_t overhead);
+
 /// Whether one aligned access reaches `width` columns of the access numbered `i`.
 bool takes_vectors(const DeviceProgram& program, std::size_t i, int width);
 
