@@ -13,28 +13,92 @@
 
 namespace treadle::attention {
 
+/// One row as each team left it, and the weights that bring them to one peak.
+template <DecodeConfig kConfig>
+class PooledRow {
+  static constexpr int kTeams = tile::lesser(kMostTeams, kConfig.warps_per_sm / kConfig.team_warps);
+
+ public:
+  float peak = kLowestFloat;
+  float sum = 0;
+
+  __forceinline__ PooledRow(int teams, int row)
+      : teams_(teams),
+        row_(reinterpret_cast<const float*>(tile::shared_memory()) +
+             row * kConfig.pooled_row_floats()) {
+    constexpr PartialForm kForm = kConfig.partial_form();
+    tile::Floats<2> terms[kTeams];
+#pragma unroll
+    for (int team = 0; team < kTeams; ++team) {
+      terms[team] = {{kLowestFloat, 0}};
+      if (has(team)) terms[team] = read<2>(team, kConfig.v_size);
+      peak = tile::maximum(peak, terms[team].values[0]);
+    }
+#pragma unroll
+    for (int team = 0; team < kTeams; ++team) {
+      weights_[team] = partial_weight(kForm, terms[team].values[0], peak);
+      sum = tile::multiply_add(terms[team].values[1], weights_[team], sum);
+    }
+  }
+
+  [[nodiscard]] __forceinline__ tile::Floats<4> columns(int item) const {
+    tile::Floats<4> own[kTeams] = {};
+#pragma unroll
+    for (int team = 0; team < kTeams; ++team) {
+      if (has(team)) own[team] = read<4>(team, 4 * item);
+    }
+    tile::Floats<4> total = {};
+#pragma unroll
+    for (int team = 0; team < kTeams; ++team) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        total.values[i] = tile::multiply_add(own[team].values[i], weights_[team], total.values[i]);
+    }
+    return total;
+  }
+
+ private:
+  [[nodiscard]] __forceinline__ bool has(int team) const { return team == 0 || team < teams_; }
+
+  template <int kCount>
+  [[nodiscard]] __forceinline__ tile::Floats<kCount> read(int team, int column) const {
+    return *reinterpret_cast<const tile::Floats<kCount>*>(row_ + column +
+                                                          team * (kConfig.team_bytes() / 4));
+  }
+
+  const int teams_;
+  const float* const row_;
+  float weights_[kTeams];
+};
+
+/// A thread stays with a row, whose weights and addresses cost far more than four of its columns.
 template <DecodeConfig kConfig>
 __forceinline__ void pool_teams(const DecodeParameters& parameters, const Destination to) {
   constexpr PartialForm kForm = kConfig.partial_form();
-  const auto* const rows = reinterpret_cast<const float*>(tile::shared_memory());
   const int threads = 32 * kConfig.team_warps * parameters.teams;
+  const int shift = tile::clamp(spare_bits(threads, to.rows.count), 2, 5);
+  const int first = tile::thread_index() & ((1 << shift) - 1);
 #pragma unroll 1
-  for (i32 item = tile::thread_index(); item < to.rows.count * kForm.items.value; item += threads) {
-    Partial pooled = Partial::load(kForm, rows, item);
-    if (parameters.teams > 1) {
-      Partial others[kMostTeams - 1];
-#pragma unroll
-      for (int team = 1; team < kMostTeams; ++team) {
-        if (team < parameters.teams) {
-          others[team - 1] = Partial::load(kForm, rows + team * (kConfig.team_bytes() / 4), item);
-        }
+  for (int row = tile::thread_index() >> shift; row < to.rows.count; row += threads >> shift) {
+    const PooledRow<kConfig> pooled(parameters.teams, row);
+    const auto for_each_item = [&](auto store) {
+#pragma unroll 1
+      for (int item = first; item < kConfig.v_size / 4; item += 1 << shift) {
+        store(item, pooled.columns(item));
       }
-      pooled.absorb(kForm, others);
-    }
+    };
     if (to.parts.count == 1) {
-      pooled.finish(kForm, parameters, to.rows, item);
+      const ResultRow writer(kForm, parameters, to.rows, row);
+      const float factor = writer.finish(pooled.peak, pooled.sum, first == 0);
+      for_each_item([&](int item, const auto& sums) { writer.store(item, sums, factor); });
     } else {
-      pooled.store(kForm, Partial::slot(parameters, to.parts.slot(to.parts.index)), item);
+      float* const own = partial_slot(parameters, to.parts.slot(to.parts.index)) +
+                         row * partial_row_floats(kConfig.v_size);
+      tile::store_global_if(first < 4, own + kConfig.v_size + 2 * first, tile::bits_of(pooled.peak),
+                            tile::bits_of(pooled.sum));
+      for_each_item([&](int item, const auto& sums) {
+        reinterpret_cast<tile::Floats<4>*>(own)[item] = sums;
+      });
     }
   }
 }

@@ -7,8 +7,9 @@
 
 namespace treadle::attention {
 
-/// A row of unfinished attention is O, then the peak and the sum, padded to 16 bytes.
-constexpr int partial_row_floats(int v_size) { return v_size + 4; }
+/// A row of unfinished attention is O, and then the peak and the sum. In the workspace those are
+/// written four times: L2 would fetch the rest of a sector that was written in part.
+constexpr int partial_row_floats(int v_size) { return v_size + 8; }
 
 inline constexpr int kMostTeams = 4;
 inline constexpr int kDestinationBytes = 64;
@@ -17,10 +18,15 @@ inline constexpr int kDestinationBytes = 64;
 struct PieceConfig {
   /// Which of the batch's arrays exist. Reading them is most of a short launch.
   bool ragged, q_lengths, kv_lengths, kv_starts;
-  /// If all offsets count whole rows, a bit for each of Q, K, V, the output and LSE that has them.
-  int row_offsets;
+  /// If all offsets count whole rows or single elements: how many of these a row has in Q, K, V,
+  /// the output and LSE, or 0 in one that has no offsets. Otherwise all are 0.
+  int row_steps[5];
   /// A tile's own keys decide where it is cut, and not where a share ends.
   bool fixed_parts;
+
+  [[nodiscard]] constexpr bool knows_steps() const {
+    return (row_steps[0] | row_steps[1] | row_steps[2] | row_steps[3] | row_steps[4]) != 0;
+  }
 };
 
 /// What it takes to sum and finish partial rows. The merge kernel reads it at run time.
@@ -81,9 +87,11 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int query_bytes() const {
     return qk_size / 4 + v_size / 2 > 128 ? tile::round_up(32 * qk_size, 1024) : 0;
   }
+  /// Of the unfinished rows that a team leaves in shared memory.
+  [[nodiscard]] constexpr int pooled_row_floats() const { return v_size + 4; }
   /// A team's stages and queries, whose place its partial rows then take.
   [[nodiscard]] constexpr int team_bytes() const {
-    const int partial_bytes = tile_rows() * partial_row_floats(v_size) * 4;
+    const int partial_bytes = tile_rows() * pooled_row_floats() * 4;
     return tile::greater(stages * stage_bytes() + team_warps * query_bytes(),
                          tile::round_up(partial_bytes, 1024));
   }

@@ -9,48 +9,54 @@
 
 namespace treadle::attention {
 
-__forceinline__ int block_warps(const DecodeParameters& parameters) {
-  return (parameters.teams << parameters.shares.tile_shift) / 16;
-}
-
 /// With fixed parts, the order of the sums follows from their number alone.
-template <PieceConfig kConfig>
+template <PieceConfig kConfig, int kItems>
 __forceinline__ void merge_share(const DecodeParameters& parameters, const Destination piece,
                                  int warp) {
   const PartialForm& form = parameters.form;
+  using Sums = Partial<kItems>;
   constexpr int kInFlight = 4;
   const Parts& parts = piece.parts;
-  const i32 items = piece.rows.count * form.items.value;
-  const int warps = block_warps(parameters) * parts.count;
+  const i32 items = piece.rows.count * Sums::apart(form);
+  const int warps = parameters.merge_warps * parts.count;
   // Lanes share an item where there are many parts, and lanes to spare.
   int way_bits = tile::lesser(32 - tile::count_leading_zeros((parts.count - 1) / kInFlight), 5);
-  if constexpr (!kConfig.fixed_parts) {
-    const int spare =
-        tile::count_leading_zeros(items - 1) - tile::count_leading_zeros(32 * warps) - 1;
-    way_bits = tile::clamp(spare, 0, way_bits);
-  }
+  if (!kConfig.fixed_parts) way_bits = tile::clamp(spare_bits(32 * warps, items), 0, way_bits);
+  const u32 slot_floats = parameters.slot_rows * partial_row_floats(form);
   const int warp_items = 32 >> way_bits;
   const int way = tile::lane_index() >> (5 - way_bits);
 #pragma unroll 1
   for (i32 first = (warp * parts.count + parts.index) * warp_items; first < items;
        first += warps * warp_items) {
-    const i32 item = first + (tile::lane_index() & (warp_items - 1));
-    Partial merged;
+    const i32 own = first + (tile::lane_index() & (warp_items - 1));
+    const i32 row = form.items.divide(own * kItems);
+    const i32 item = own - row * Sums::apart(form);
+    const i32 count = own < items ? parts.count : 0;
+    const float* const first_row = parameters.partials + row * partial_row_floats(form);
+    // Late, so that the above runs beside the other kernel.
+    tile::wait_for_previous_grid();
+    Sums merged;
 #pragma unroll 1
-    for (int from = way; from < parts.count && item < items; from += kInFlight << way_bits) {
-      Partial loaded[kInFlight];
+    for (int from = way; from < count; from += kInFlight << way_bits) {
+      Sums loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int part = from + (i << way_bits);
-        if (part < parts.count)
-          loaded[i] = Partial::load(form, Partial::slot(parameters, parts.slot(part)), item);
+        const float* const at = first_row + tile::u64{parts.slot(part)} * slot_floats;
+        if (part < count) loaded[i] = Sums::load(form, at, item);
       }
       merged.absorb(form, loaded);
     }
 #pragma unroll 1
     for (int mask = warp_items; mask < 32; mask *= 2)
       merged.absorb(form, {merged.of_lane_xor(mask)});
-    if (way == 0 && item < items) merged.finish(form, parameters, piece.rows, item);
+    if (way == 0 && own < items) {
+      const ResultRow writer(form, parameters, piece.rows, row);
+      const float factor = writer.finish(merged.peak, merged.sum, item == 0);
+#pragma unroll
+      for (int i = 0; i < kItems; ++i)
+        writer.store(item + i * Sums::apart(form), merged.output[i], factor);
+    }
   }
 }
 
@@ -81,7 +87,7 @@ __forceinline__ void clear_token(const DecodeParameters& parameters, const Seque
 template <PieceConfig kConfig>
 __forceinline__ void write_padding(const DecodeParameters& parameters, int warp) {
   const i32 count = parameters.layout.sequence_count();
-  const u32 warps = block_warps(parameters) * tile::block_count();
+  const u32 warps = parameters.merge_warps * tile::block_count();
   const u32 rank = warp * tile::block_count() + tile::block_index();
   // The start turns with the sequence, or short paddings would all fall to the same warps.
   const auto first_token = [&](const Sequence& sequence, i32 index) {
@@ -107,7 +113,7 @@ __forceinline__ void write_padding(const DecodeParameters& parameters, int warp)
   }
 }
 
-template <PieceConfig kConfig>
+template <PieceConfig kConfig, int kItems>
 __forceinline__ void merge_decoded(const DecodeParameters& parameters) {
   constexpr int kRoom = kMergeSharedBytes / sizeof(Destination) - 1;
   auto* const waiting = reinterpret_cast<Destination*>(tile::shared_memory());
@@ -116,29 +122,31 @@ __forceinline__ void merge_decoded(const DecodeParameters& parameters) {
   if (parameters.pads) write_padding<kConfig>(parameters, warp);
   int count = 0;
   const auto merge_waiting = [&] {
-    tile::wait_for_previous_grid();
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) merge_share<kConfig>(parameters, waiting[i], warp);
+    for (int i = 0; i < count; ++i) merge_share<kConfig, kItems>(parameters, waiting[i], warp);
+  };
+  const auto add_waiting = [&](const Piece& piece, auto parts) {
+    const Destination destination = {piece.rows, parts()};
+    if (destination.parts.count == 1) return;
+    if (tile::thread_index() == 0) waiting[count] = destination;
+    if (++count == kRoom && kConfig.fixed_parts) {
+      tile::sync_block();
+      merge_waiting();
+      tile::sync_block();
+      count = 0;
+    }
   };
   // Only fixed parts can fill the room. Else one warp looks, and leaves the SM to the other kernel.
-  if (kConfig.fixed_parts || warp == 0) {
-    PieceSource<kConfig>(parameters).for_each([&](const Piece& piece, auto parts) {
-      const Destination destination = {piece.rows, parts()};
-      if (destination.parts.count == 1) return;
-      if (tile::thread_index() == 0) waiting[count] = destination;
-      if (++count == kRoom && kConfig.fixed_parts) {
-        tile::sync_block();
-        merge_waiting();
-        tile::sync_block();
-        count = 0;
-      }
-    });
+  if (parameters.partials != nullptr && (kConfig.fixed_parts || warp == 0)) {
+    PieceSource<kConfig> source(parameters);
+    if (source.may_be_cut()) source.for_each(add_waiting);
   }
   if (tile::thread_index() == 0) found = count;
   tile::sync_block();
   count = found;
+  merge_waiting();
   // One waiting block is enough to keep the next kernel from starting early.
-  if (count > 0 || tile::block_index() == 0) merge_waiting();
+  if (tile::block_index() == 0) tile::wait_for_previous_grid();
 }
 
 }  // namespace treadle::attention

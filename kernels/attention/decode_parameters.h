@@ -13,6 +13,21 @@ namespace treadle::attention {
 
 using tile::u32;
 
+/// Each worker takes `run` tiles in their order, which needs no search and no merge.
+struct WholeTiles {
+  bool always;
+  i32 run;
+  /// A lane's, in one sequence.
+  tile::Divisor slices;
+  /// A tile's granules count `weight` times against the line's length in sixteenths.
+  i64 weight, allowance;
+
+  /// Whether the busiest worker would end no later than with equal shares and their merge.
+  [[nodiscard]] constexpr bool suit(u32 line, u32 longest) const {
+    return longest * weight <= i64{16} * line + allowance;
+  }
+};
+
 /// How the keys are shared out; see decode_pieces.cuh. Costs are counted in granules of keys.
 struct DecodeShares {
   /// Sequences with more queries are left to another kernel.
@@ -29,6 +44,7 @@ struct DecodeShares {
   i32 granule_shift;
   /// What a piece costs besides its keys, and the least work worth a block.
   i32 overhead, least_share;
+  WholeTiles whole;
   /// With fixed parts: the tiles that a unit has room for.
   i32 most_tiles;
   /// Log2 of the rows in a tile.
@@ -47,8 +63,8 @@ struct DecodeParameters {
   BatchLayout layout;
   DecodeShares shares;
   Band band;
-  /// In a block.
-  i32 teams;
+  /// In a block of the decode kernel, and in one of the merge kernel.
+  i32 teams, merge_warps;
   tile::Divisor heads_per_k, heads_per_v;
   const void *q_data, *k_data, *v_data;
   void* output_data;
@@ -56,7 +72,7 @@ struct DecodeParameters {
   CacheRows k, v;
   /// Log2 of the rows in a box of the maps.
   i32 box_shift;
-  /// Slots of `slot_rows` partial rows, in the workspace.
+  /// Slots of `slot_rows` partial rows, in the workspace. Null if no tile can be cut.
   float* partials;
   i32 slot_rows;
   PartialForm form;
@@ -64,8 +80,8 @@ struct DecodeParameters {
   bool pads;
   ScoreParameters score;
   TermArrays terms;
-  /// With `row_offsets`: the `limit` of Q, K, V, the output and LSE, in rows.
-  i64 row_limits[5];
+  /// With `row_steps`: the `limit` of Q, K, V, the output and LSE, in the units of their offsets.
+  i64 offset_limits[5];
 };
 
 inline constexpr int kMergeSharedBytes = 8 * kDestinationBytes;

@@ -1,4 +1,4 @@
-// Four columns of a row that has seen only some of its keys.
+// Rows that have seen only some of their keys: how they are summed, and how they are finished.
 #pragma once
 
 #include "attention/decode_pieces.cuh"
@@ -8,33 +8,46 @@
 
 namespace treadle::attention {
 
-/// It keeps the peak and the sum apart: their logarithm would lose the sum beside a huge bias.
+/// Log2 of the threads that each of `jobs` can have, with both counts rounded to powers of two.
+__forceinline__ int spare_bits(int threads, int jobs) {
+  return tile::count_leading_zeros(jobs - 1) - tile::count_leading_zeros(threads) - 1;
+}
+
+__forceinline__ int partial_row_floats(const PartialForm& form) {
+  return partial_row_floats(4 * form.items.value);
+}
+
+__forceinline__ float* partial_slot(const DecodeParameters& parameters, u32 index) {
+  return parameters.partials +
+         i64{index} * (parameters.slot_rows * partial_row_floats(parameters.form));
+}
+
+/// What brings sums that were taken with `peak` to the `highest` one.
+__forceinline__ float partial_weight(const PartialForm& form, float peak, float highest) {
+  return tile::fast_exp2((peak - highest) * (form.natural ? kLog2E : 1));
+}
+
+/// Some items of four columns. It keeps the peak and the sum apart: their logarithm would lose the
+/// sum beside a huge bias.
+template <int kItems>
 struct Partial {
-  tile::Floats<4> output = {};
+  tile::Floats<4> output[kItems] = {};
   float peak = kLowestFloat;
   float sum = 0;
 
-  /// `item` counts through a tile's rows.
-  static __forceinline__ Partial load(const PartialForm& form, const float* rows, i32 item) {
-    const float* const row = rows + form.items.divide(item) * row_floats(form);
-    const auto softmax = *reinterpret_cast<const tile::Floats<2>*>(row + 4 * form.items.value);
-    return {reinterpret_cast<const tile::Floats<4>*>(row)[form.items.remainder(item)],
-            softmax.values[0], softmax.values[1]};
+  /// The items from `item` on, evenly spread over the row.
+  static __forceinline__ Partial load(const PartialForm& form, const float* row, i32 item) {
+    const auto terms = *reinterpret_cast<const tile::Floats<2>*>(row + 4 * form.items.value);
+    Partial loaded = {{}, terms.values[0], terms.values[1]};
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      loaded.output[i] = reinterpret_cast<const tile::Floats<4>*>(row)[item + i * apart(form)];
+    }
+    return loaded;
   }
 
-  __forceinline__ void store(const PartialForm& form, float* rows, i32 item) const {
-    float* const row = rows + form.items.divide(item) * row_floats(form);
-    reinterpret_cast<tile::Floats<4>*>(row)[form.items.remainder(item)] = output;
-    if (form.items.remainder(item) == 0)
-      *reinterpret_cast<tile::Floats<2>*>(row + 4 * form.items.value) = {{peak, sum}};
-  }
-
-  static __forceinline__ int row_floats(const PartialForm& form) {
-    return partial_row_floats(4 * form.items.value);
-  }
-
-  static __forceinline__ float* slot(const DecodeParameters& parameters, u32 index) {
-    return parameters.partials + i64{index} * (parameters.slot_rows * row_floats(parameters.form));
+  static __forceinline__ u32 apart(const PartialForm& form) {
+    return static_cast<u32>(form.items.value) / kItems;
   }
 
   template <int kCount>
@@ -42,69 +55,94 @@ struct Partial {
     float highest = peak;
 #pragma unroll
     for (const Partial& other : others) highest = tile::maximum(highest, other.peak);
-    const auto weight_of = [&](float own) {
-      return tile::fast_exp2((own - highest) * (form.natural ? kLog2E : 1));
-    };
-    const float own = weight_of(peak);
-#pragma unroll
-    for (float& value : output.values) value *= own;
-    sum *= own;
+    const float own = partial_weight(form, peak, highest);
+    combine(*this, [own](float value, float /*same*/) { return value * own; });
     peak = highest;
 #pragma unroll
     for (const Partial& other : others) {
-      const float weight = weight_of(other.peak);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        output.values[i] = tile::multiply_add(other.output.values[i], weight, output.values[i]);
-      }
-      sum = tile::multiply_add(other.sum, weight, sum);
+      const float weight = partial_weight(form, other.peak, highest);
+      combine(other, [weight](float a, float b) { return tile::multiply_add(b, weight, a); });
     }
   }
 
   [[nodiscard]] __forceinline__ Partial of_lane_xor(int mask) const {
-    Partial other = {{}, tile::shuffle_xor(peak, mask), tile::shuffle_xor(sum, mask)};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) other.output.values[i] = tile::shuffle_xor(output.values[i], mask);
+    Partial other = {{}, tile::shuffle_xor(peak, mask)};
+    other.combine(*this, [mask](float, float own) { return tile::shuffle_xor(own, mask); });
     return other;
   }
 
-  /// Writes O and LSE, once every key has been seen.
-  __forceinline__ void finish(const PartialForm& form, const DecodeParameters& parameters,
-                              const TileRows& rows, i32 item) const {
-    const ScoreParameters& score = parameters.score;
-    const i32 row = rows.first + form.items.divide(item);
-    const i32 token = parameters.shares.group.divide(row);
-    const i32 head = rows.first_head + parameters.shares.group.remainder(row);
-    RowResult result = {sum == 0 ? 0 : tile::fast_reciprocal(sum),
-                        peak * (form.natural ? 1 : kLn2) + tile::fast_log2(sum) * kLn2};
-    if (form.silu) result = {score.scale, 0};
-    const float bare_lse = result.lse;
-    if (score.sinks.data != nullptr) result = with_sink(result, head_value(score.sinks, 0, head));
-    result.normaliser *= values_scale(score, form.dropout, form.descales, rows.batch, head);
-    const auto pair = [&](int i) {
-      const float low = output.values[i] * result.normaliser;
-      const float high = output.values[i + 1] * result.normaliser;
-      return form.is_bfloat16 ? tile::pack<tile::BFloat16>(low, high)
-                              : tile::pack<tile::Float16>(low, high);
-    };
-    const BatchLayout& layout = parameters.layout;
-    auto* const to = static_cast<tile::u16*>(parameters.output_data) + rows.output_start +
-                     layout.output.offset(head, token) + form.items.remainder(item) * 4;
-    tile::store_global_if(token < rows.output_tokens, to, pair(0), pair(2));
-    if (form.items.remainder(item) == 0 && token < rows.lse_tokens) {
-      const i64 at = rows.lse_start + layout.lse.offset(head, token);
-      if (form.bare_statistics) {
-        store_bare_statistics(parameters.lse_data, parameters.terms.max, at, bare_lse, peak * kLn2);
-      } else {
-        parameters.lse_data[at] = result.lse;
-      }
-      if (form.softmax_terms) {
-        const float sink =
-            score.sinks.data != nullptr ? head_value(score.sinks, 0, head) : minus_infinity();
-        RowTerms::of(peak * (form.natural ? 1 : kLn2), sum, sink).store(parameters.terms, at);
-      }
+ private:
+  /// Sets each of the sums from itself and the other's.
+  template <class Combine>
+  __forceinline__ void combine(const Partial& other, Combine of) {
+    sum = of(sum, other.sum);
+#pragma unroll
+    for (int i = 0; i < 4 * kItems; ++i) {
+      float& value = output[i / 4].values[i % 4];
+      value = of(value, other.output[i / 4].values[i % 4]);
     }
   }
+};
+
+/// Writes one row's O and LSE.
+class ResultRow {
+ public:
+  /// `row` counts through the tile.
+  __forceinline__ ResultRow(const PartialForm& form, const DecodeParameters& parameters,
+                            const TileRows& rows, i32 row)
+      : form_(form), parameters_(parameters) {
+    const ScoreParameters& score = parameters.score;
+    const BatchLayout& layout = parameters.layout;
+    const i32 token = parameters.shares.group.divide(rows.first + row);
+    const i32 head = rows.first_head + parameters.shares.group.remainder(rows.first + row);
+    output_ = static_cast<tile::u16*>(parameters.output_data) + rows.output_start +
+              layout.output.offset(head, token);
+    lse_at_ = rows.lse_start + layout.lse.offset(head, token);
+    has_output_ = token < rows.output_tokens;
+    has_lse_ = token < rows.lse_tokens;
+    if (score.sinks.data != nullptr) sink_ = head_value(score.sinks, 0, head);
+    scale_ = values_scale(score, form.dropout, form.descales, rows.batch, head);
+  }
+
+  /// Once every key has been seen. Returns the factor that turns the sums into O. The thread that
+  /// `leads` writes LSE.
+  [[nodiscard]] __forceinline__ float finish(float peak, float sum, bool leads) const {
+    const float natural_peak = peak * (form_.natural ? 1 : kLn2);
+    RowResult result = {sum == 0 ? 0 : tile::fast_reciprocal(sum),
+                        natural_peak + tile::fast_log2(sum) * kLn2};
+    if (form_.silu) result = {parameters_.score.scale, 0};
+    const float bare_lse = result.lse;
+    if (parameters_.score.sinks.data != nullptr) result = with_sink(result, sink_);
+    if (leads && has_lse_) {
+      const TermArrays& terms = parameters_.terms;
+      if (form_.bare_statistics) {
+        store_bare_statistics(parameters_.lse_data, terms.max, lse_at_, bare_lse, peak * kLn2);
+      } else {
+        parameters_.lse_data[lse_at_] = result.lse;
+      }
+      if (form_.softmax_terms) RowTerms::of(natural_peak, sum, sink_).store(terms, lse_at_);
+    }
+    return result.normaliser * scale_;
+  }
+
+  __forceinline__ void store(i32 item, const tile::Floats<4>& sums, float factor) const {
+    const auto pair = [&](int i) {
+      const float low = sums.values[i] * factor;
+      const float high = sums.values[i + 1] * factor;
+      return form_.is_bfloat16 ? tile::pack<tile::BFloat16>(low, high)
+                               : tile::pack<tile::Float16>(low, high);
+    };
+    tile::store_global_if(has_output_, output_ + 4 * item, pair(0), pair(2));
+  }
+
+ private:
+  const PartialForm& form_;
+  const DecodeParameters& parameters_;
+  tile::u16* output_;
+  i64 lse_at_;
+  bool has_output_, has_lse_;
+  float sink_ = minus_infinity();
+  float scale_;
 };
 
 }  // namespace treadle::attention

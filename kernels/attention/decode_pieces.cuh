@@ -4,6 +4,8 @@
 // to end, and each worker takes an equal share of that line. A worker is several blocks, its lanes,
 // which run neighbouring units over the same keys, so that together they read whole rows of a
 // token-major cache. Every warp finds its own place: there is no table and no barrier.
+//
+// Where the lengths are short or much alike, the tiles stay whole: each is one unit of the line.
 #pragma once
 
 #include "attention/decode_parameters.h"
@@ -18,23 +20,27 @@ __forceinline__ void assume_exists(IndexArray& array) {
   if constexpr (kExists) tile::assume(array.data != nullptr);
 }
 
-/// As `describe_sequence`. Counted in rows, that needs none of its 64-bit divisions.
-template <int kRagged>
-__forceinline__ Sequence describe_by_rows(BatchLayout layout, const i64 (&limits)[5], i32 index) {
+/// As `describe_sequence`, without its 64-bit divisions: counted in the units of the offsets, a
+/// row's stride is known.
+template <PieceConfig kConfig>
+__forceinline__ Sequence describe_by_steps(BatchLayout layout, const i64 (&limits)[5], i32 index) {
+  constexpr PieceConfig kKnown = kConfig;
   RowLayout* const tensors[] = {&layout.q, &layout.k, &layout.v, &layout.output, &layout.lse};
   i64 units[5];
 #pragma unroll
   for (int i = 0; i < 5; ++i) {
     RowLayout& rows = *tensors[i];
-    if ((kRagged >> i & 1) != 0) {
+    const int step = kKnown.row_steps[i];
+    if (step != 0) {
       assume_exists<true>(rows.offsets);
     } else {
       assume_exists<false>(rows.offsets);
     }
-    units[i] = rows.ragged() ? rows.row_stride : 1;
-    rows.row_stride = rows.multiplier = 1;
+    units[i] = step == 1 ? rows.row_stride : 1;
+    rows.row_stride = tile::greater(step, 1);
+    rows.multiplier = 1;
     rows.limit = limits[i];
-    rows.low_bits = 0;
+    if (step == 1) rows.low_bits = 0;
   }
   Sequence s = describe_sequence(layout, index);
   i64* const starts[] = {&s.q_start, &s.k_start, &s.v_start, &s.output_start, &s.lse_start};
@@ -54,8 +60,8 @@ __forceinline__ Sequence decode_sequence(const DecodeParameters& parameters, i32
   assume_exists<kConfig.q_lengths>(layout.q_lengths);
   assume_exists<kConfig.kv_lengths>(layout.kv_lengths);
   assume_exists<kConfig.kv_starts>(layout.kv_starts);
-  if constexpr (kConfig.row_offsets != 0) {
-    return describe_by_rows<kConfig.row_offsets>(layout, parameters.row_limits, index);
+  if constexpr (kConfig.knows_steps()) {
+    return describe_by_steps<kConfig>(layout, parameters.offset_limits, index);
   }
   return describe_sequence(layout, index);
 }
@@ -74,10 +80,11 @@ struct Parts {
   i32 count;
   /// This piece's.
   i32 index;
-  u32 first_slot, second_slot, slot_step;
+  /// Part 0 may lie later than the steps would have it.
+  u32 first_slot, origin, slot_step;
 
   [[nodiscard]] __forceinline__ u32 slot(i32 part) const {
-    return part == 0 ? first_slot : second_slot + (part - 1) * slot_step;
+    return tile::greater(origin + part * slot_step, first_slot);
   }
 };
 
@@ -103,6 +110,11 @@ class PieceSource {
       : parameters_(parameters), shares_(parameters.shares) {
     const int lane = tile::lane_index();
     const u32 batch = parameters.layout.batch;
+    if (!kConfig.fixed_parts && shares_.whole.always) {
+      take_whole_tiles();
+      find_first_whole_tile();
+      return;
+    }
     // A lone sequence needs no search, and gives the total itself.
     if (batch <= 1) return;
     // Each round narrows the search to the run of sequences that one lane has summed.
@@ -111,17 +123,27 @@ class PieceSource {
       const u32 end = tile::lesser(batch_ + run, batch);
       run = (run + 31) / 32;
       u32 cost = 0;
+      u32 longest = 0;
 #pragma unroll 1
       for (u32 i = batch_ + lane * run; i < tile::lesser(batch_ + (lane + 1) * run, end); ++i) {
-        cost += load_of(decode_sequence<kConfig>(parameters, static_cast<i32>(i))).cost();
+        const Load load = load_of(decode_sequence<kConfig>(parameters, static_cast<i32>(i)));
+        cost += load.cost();
+        longest = tile::greater(longest, load.longest());
       }
-      if (share_ == 0) take_share(tile::warp_sum(cost));
+      if (share_ == 0) take_share(tile::warp_sum(cost), tile::warp_maximum(longest));
+      if (are_whole_) {
+        find_first_whole_tile();
+        return;
+      }
       const u32 reached = sequence_at_ + tile::warp_running_sum(cost);
       const int passed = tile::count_set_bits(tile::ballot(reached <= begin_));
       sequence_at_ = tile::shuffle(reached - cost, passed % 32);
       batch_ = passed == 32 ? batch : batch_ + passed * run;
     } while (run > 1 && batch_ < batch);
   }
+
+  /// A lone sequence is looked at only by `for_each`.
+  [[nodiscard]] __forceinline__ bool may_be_cut() const { return !are_whole_; }
 
   /// Calls `visit(piece, parts)` for each. `parts()` divides, so it is best left until the loads
   /// are under way.
@@ -130,8 +152,9 @@ class PieceSource {
 #pragma unroll 1
     while (static_cast<i32>(batch_) < parameters_.layout.batch) {
       const Sequence sequence = decode_sequence<kConfig>(parameters_, static_cast<i32>(batch_));
-      const Load load = load_of(sequence);
-      if (share_ == 0) take_share(load.cost());
+      Load load = load_of(sequence);
+      if (share_ == 0) take_share(load.cost(), load.longest());
+      if (are_whole_) load.granules = load.slice_cost = 1;
       u32 slice = 0;
       if (load.slices > 1 && sequence_at_ < begin_)
         slice = (begin_ - sequence_at_) / load.slice_cost;
@@ -145,7 +168,7 @@ class PieceSource {
         }
       }
       ++batch_;
-      sequence_at_ += load.cost();
+      sequence_at_ += are_whole_ ? shares_.whole.slices.value : load.cost();
       if (sequence_at_ >= end()) return;
     }
   }
@@ -162,6 +185,7 @@ class PieceSource {
     [[nodiscard]] __forceinline__ u32 cost() const {
       return tile::greater(slices * slice_cost, 1U);
     }
+    [[nodiscard]] __forceinline__ u32 longest() const { return slices == 0 ? 0 : granules; }
   };
 
   [[nodiscard]] __forceinline__ Load load_of(const Sequence& sequence) const {
@@ -195,7 +219,22 @@ class PieceSource {
   }
   [[nodiscard]] __forceinline__ u32 end() const { return begin_ + share_; }
 
-  __forceinline__ void take_share(u32 total) {
+  __forceinline__ void take_whole_tiles() {
+    are_whole_ = true;
+    share_ = shares_.whole.run;
+    begin_ = worker() * share_;
+  }
+
+  __forceinline__ void find_first_whole_tile() {
+    batch_ = shares_.whole.slices.divide(static_cast<i32>(begin_));
+    sequence_at_ = batch_ * shares_.whole.slices.value;
+  }
+
+  __forceinline__ void take_share(u32 total, u32 longest) {
+    if (!kConfig.fixed_parts && shares_.whole.suit(total, longest)) {
+      take_whole_tiles();
+      return;
+    }
     const i32 cut = shares_.cuts.divide(static_cast<i32>(total) + shares_.cuts.value - 1);
     share_ = tile::greater(cut * shares_.run, shares_.least_share);
     begin_ = worker() * share_;
@@ -228,13 +267,13 @@ class PieceSource {
     const auto key_at = [&](u32 at) {
       return load.keys.begin + static_cast<i32>((at - first) << shares_.granule_shift);
     };
-    const ColumnRange keys = {key_at(from), tile::lesser(key_at(to), load.keys.end)};
+    const ColumnRange keys = {key_at(from), to == last ? load.keys.end : key_at(to)};
     visit(Piece{sequence, rows_of(sequence, slice), keys}, [&] {
       const u32 first_worker = first / share_;
       const u32 lanes = shares_.lanes.value;
       const u32 first_slot = (2 * first_worker + 1) * lanes + lane();
       return Parts{static_cast<i32>((last - 1) / share_ - first_worker + 1),
-                   static_cast<i32>(worker() - first_worker), first_slot, first_slot + lanes,
+                   static_cast<i32>(worker() - first_worker), first_slot, first_slot - lanes,
                    2 * lanes};
     });
   }
@@ -252,13 +291,13 @@ class PieceSource {
     visit(Piece{sequence, rows_of(sequence, index), keys}, [&] {
       const u32 tile = sequence.batch * shares_.most_tiles * shares_.lane_units.value + index;
       const u32 first_slot = (tile * shares_.lanes.value + lane()) * kMostFixedParts;
-      return Parts{static_cast<i32>(load.parts), static_cast<i32>(part), first_slot, first_slot + 1,
-                   1};
+      return Parts{static_cast<i32>(load.parts), static_cast<i32>(part), first_slot, first_slot, 1};
     });
   }
 
   const DecodeParameters& parameters_;
   const DecodeShares& shares_;
+  bool are_whole_ = false;
   u32 begin_ = 0;
   u32 share_ = 0;
   /// The next sequence, and where it starts on the line.

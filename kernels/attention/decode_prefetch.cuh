@@ -12,13 +12,19 @@ __forceinline__ void prefetch_entry(const IndexArray& array, i64 at) {
   tile::prefetch(static_cast<const char*>(array.data) + at * (array.wide ? 8 : 4));
 }
 
+/// A thread has a sector of each array.
 template <DecodeConfig kConfig>
 __forceinline__ void prefetch_lengths(const BatchLayout& layout) {
-  const i32 own = tile::thread_index();
+  const i32 own = 8 * tile::thread_index();
   if (own >= layout.batch) return;
-  if (kConfig.search.kv_lengths) prefetch_entry(layout.kv_lengths, own * layout.kv_lengths.stride);
-  if (kConfig.search.ragged && layout.q.ragged()) {
-    prefetch_entry(layout.q.offsets, own * layout.q.offsets.stride);
+  const auto prefetch = [own](const IndexArray& array) {
+    prefetch_entry(array, own * array.stride);
+  };
+  if (kConfig.search.kv_lengths) prefetch(layout.kv_lengths);
+  if (kConfig.search.q_lengths) prefetch(layout.q_lengths);
+  if constexpr (kConfig.search.ragged) {
+    if (layout.q.ragged()) prefetch(layout.q.offsets);
+    if (layout.output.ragged()) prefetch(layout.output.offsets);
   }
 }
 

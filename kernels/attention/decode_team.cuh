@@ -66,11 +66,17 @@ class TeamWarp {
         visibility_(
             Visibility::of(parameters.band, piece.sequence.q_length, piece.sequence.kv_length)) {
     auto ahead = team.at;
+    const auto fill = [&](int stages) {
 #pragma unroll 1
-    for (int i = 0; i < kConfig.stages && loader_.has_more(); ++i, ahead.advance()) {
-      loader_.send(team.stage(ahead.stage));
-    }
+      for (int i = 0; i < stages && loader_.has_more(); ++i, ahead.advance()) {
+        loader_.send(team.stage(ahead.stage));
+      }
+    };
+    // Q would arrive behind all that is sent before it. With FP8 the warp waits to scale it.
+    constexpr int kBefore = Products::kFloat8 ? kConfig.stages : 1;
+    fill(kBefore);
     start_rows();
+    fill(kConfig.stages - kBefore);
   }
 
   /// Leaves the team's partial rows at the start of its shared memory.
@@ -172,8 +178,8 @@ class TeamWarp {
     for (int half = 0; half < (kConfig.keeps_remainders ? 1 : 2); ++half) {
       const float sum = tile::quad_sum(softmax_.sum[half]);
       if (own_row(half) >= piece_.rows.count) continue;
-      float* const row = reinterpret_cast<float*>(team_.memory()) +
-                         own_row(half) * partial_row_floats(kConfig.v_size);
+      float* const row =
+          reinterpret_cast<float*>(team_.memory()) + own_row(half) * kConfig.pooled_row_floats();
       Products::store_row(row, output_, half);
       *reinterpret_cast<tile::Floats<2>*>(row + kConfig.v_size) = {{softmax_.peak[half], sum}};
     }

@@ -91,7 +91,7 @@ __forceinline__ void forward_in_pieces(const WarpForwardParameters& parameters) 
           job_of<kConfig>(parameters, piece.sequence, piece.rows.first_head, piece.rows.first);
       job.keys = piece.keys;
       if (const Parts parts = parts_of(); parts.count > 1)
-        job.partial_rows = Partial::slot(parameters, parts.slot(parts.index));
+        job.partial_rows = partial_slot(parameters, parts.slot(parts.index));
       WarpForwardShared<kConfig>::job() = job;
     }
     tile::sync_block();

@@ -135,8 +135,8 @@ class RowWriter {
       float* const to = job.partial_rows + tile_row * partial_row_floats(kConfig.v_size);
       store_float_row(to + first_column(), output[row / 2], row % 2, 1,
                       is_real ? kConfig.v_size - first_column() : 0);
-      tile::store_global_if(is_real && part_ == 0 && tile::fragment_column() == 0,
-                            to + kConfig.v_size, tile::bits_of(softmax[row / 2].peak[row % 2]),
+      tile::store_global_if(is_real && part_ == 0, to + kConfig.v_size + tile::fragment_column(),
+                            tile::bits_of(softmax[row / 2].peak[row % 2]),
                             tile::bits_of(tile::quad_sum(softmax[row / 2].sum[row % 2])));
     }
   }

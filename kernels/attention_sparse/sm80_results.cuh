@@ -9,7 +9,7 @@ namespace treadle::attention::sparse_forward {
 
 __forceinline__ float* partial_row(const Parameters& p, i64 part, int token, int head) {
   return p.partials +
-         ((part * p.selection.tokens + token) * p.heads + head) * Partial::row_floats(p.form);
+         ((part * p.selection.tokens + token) * p.heads + head) * partial_row_floats(p.form);
 }
 
 /// Turns the accumulated P V into O.
@@ -27,14 +27,14 @@ __forceinline__ void merge_parts(const Parameters& p) {
   const int token = row / p.heads;
   const int head = row % p.heads;
   if (token >= p.selection.tokens) return;
-  Partial merged;
+  Partial<1> merged;
 #pragma unroll 1
   for (int first = 0; first < p.parts; first += kInFlight) {
-    Partial loaded[kInFlight];
+    Partial<1> loaded[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i < p.parts)
-        loaded[i] = Partial::load(p.form, partial_row(p, first + i, token, head), item);
+        loaded[i] = Partial<1>::load(p.form, partial_row(p, first + i, token, head), item);
     }
     merged.absorb(p.form, loaded);
   }
@@ -42,8 +42,8 @@ __forceinline__ void merge_parts(const Parameters& p) {
                           (merged.peak + tile::fast_log2(merged.sum)) * kLn2};
   const float factor = output_factor(p, bare, head);
   const auto pair = [&](int i) {
-    const float low = merged.output.values[i] * factor;
-    const float high = merged.output.values[i + 1] * factor;
+    const float low = merged.output[0].values[i] * factor;
+    const float high = merged.output[0].values[i + 1] * factor;
     return p.form.is_bfloat16 ? tile::pack<tile::BFloat16>(low, high)
                               : tile::pack<tile::Float16>(low, high);
   };

@@ -113,7 +113,7 @@ class WideScheduler {
             const Parts own = parts();
             if (own.count == 1) return;
             work.partial_rows = piece.rows.count;
-            work.partials = Partial::slot(parameters_.pieces, own.slot(own.index));
+            work.partials = partial_slot(parameters_.pieces, own.slot(own.index));
           });
           move_on();
         });

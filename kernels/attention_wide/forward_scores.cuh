@@ -234,10 +234,11 @@ class WideScores {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = 16 * warp_ + tile::fragment_row(half);
-      tile::store_global_if(
-          row < work().partial_rows && tile::lane_index() % 4 == 0,
-          work().partials + row * partial_row_floats(kConfig.v_size) + kConfig.v_size,
-          tile::bits_of(softmax.peak[half]), tile::bits_of(tile::quad_sum(softmax.sum[half])));
+      tile::store_global_if(row < work().partial_rows,
+                            work().partials + row * partial_row_floats(kConfig.v_size) +
+                                kConfig.v_size + tile::fragment_column(),
+                            tile::bits_of(softmax.peak[half]),
+                            tile::bits_of(tile::quad_sum(softmax.sum[half])));
     }
   }
 

@@ -361,6 +361,35 @@ def test_a_packed_batch_takes_element_offsets_and_junk_batch_strides() -> None:
     assert_gradients_match(arguments, dict(zip("qkv", gradients, strict=True)))
 
 
+def test_decoding_takes_element_offsets_that_are_not_whole_rows() -> None:
+    session, heads, width = Session(), 6, 6 * 64
+    tensors = operands(batch=3, heads=heads, sq=2, skv=1600)
+    # The second sequence has one query, and room for a part of another.
+    starts = [8, 8 + 2 * width, 72 + 3 * width, 72 + 5 * width]
+    q_lengths, kv_lengths = integers(2, 1, 2), integers(1600, 3, 90)
+    q, out = (poisoned([starts[-1]], torch.float16) for _ in "qo")
+    rows = [slice(at, at + n * width) for at, n in zip(starts, (2, 1, 2), strict=False)]
+    for own, values in zip(rows, tensors["q"], strict=True):
+        q[own] = values.transpose(0, 1).flatten()[: own.stop - own.start]
+    dims, strides, offsets = [3, heads, 2, 64], [2 * width, 64, width, 1], integers(*starts)
+    o, stats = session.graph.sdpa(
+        session.input(q, dims, strides).set_ragged_offset(session.input(offsets)),
+        session.input(tensors["k"]), session.input(tensors["v"]), generate_stats=True,
+        use_padding_mask=True, seq_len_q=session.input(q_lengths),
+        seq_len_kv=session.input(kv_lengths),
+    )  # fmt: skip
+    session.pack[o.set_dim(dims).set_stride(strides)] = out
+    _, lse = session.run(o.set_ragged_offset(session.input(offsets)), stats)
+    assert engines(session.graph) == [device.DECODE_ENGINE]
+    padded = out.new_zeros(3, 2 * width)
+    for own, values in zip(rows, padded, strict=True):
+        values[: own.stop - own.start] = out[own]
+    lengths = {"q_lengths": q_lengths.flatten(), "kv_lengths": kv_lengths.flatten()}
+    dense = padded.view(3, 2, heads, 64).transpose(1, 2)
+    assert_matches(CUDNN_DEFAULTS | tensors | lengths, dense, lse.squeeze(-1))
+    assert guards_are_intact(out)
+
+
 @pytest.mark.devices("cuda")
 def test_packed_queries_over_a_short_cache_need_little_workspace() -> None:
     session, strides = Session(), [2**16, 64, 64, 1]

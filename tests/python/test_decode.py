@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import inf
+from random import Random
 
 import pytest
 import torch
@@ -35,15 +36,24 @@ EVERYTHING = {
 }  # fmt: skip
 
 
+def check_cut(case: Case) -> None:
+    """Caches that are short enough for a test would otherwise stay whole."""
+    if device.NAME != "emulator":
+        check(case)
+    if device.NAME != "cpu":
+        with _tuning.knobs(whole_keys=0):
+            check(case)
+
+
 @pytest.mark.parametrize("page_size", [None, 16])
 @pytest.mark.parametrize("tokens", sample(range(1, 17), emulator=[1, 3]))
 def test_every_count_of_new_tokens(tokens: int, page_size: int | None) -> None:
-    check(replace(DECODE, sq=tokens, page_size=page_size))
+    check_cut(replace(DECODE, sq=tokens, page_size=page_size))
 
 
 @pytest.mark.parametrize("dtype", sample(device.DTYPES, emulator=[torch.float16]), ids=str)
 def test_types(dtype: torch.dtype) -> None:
-    check(replace(DECODE, dtype=dtype, page_size=16, spread=4))
+    check_cut(replace(DECODE, dtype=dtype, page_size=16, spread=4))
 
 
 @pytest.mark.parametrize("keys", [6, 300])
@@ -66,13 +76,13 @@ def test_float16_is_rounded_only_at_the_end(keys: int) -> None:
     "feature", sample(list(FEATURES), emulator=["window", "short window", "top left", "sinks"])
 )
 def test_each_feature(feature: str, tokens: int) -> None:
-    check(replace(DECODE, sq=tokens, page_size=16, **FEATURES[feature]))
+    check_cut(replace(DECODE, sq=tokens, page_size=16, **FEATURES[feature]))
 
 
 @pytest.mark.parametrize("size", sample([64, 128, 256], emulator=[64]))
 @pytest.mark.parametrize(("tokens", "page_size"), sample([(1, None), (7, 16)], emulator=[(7, 16)]))
 def test_every_feature_at_once(size: int, tokens: int, page_size: int | None) -> None:
-    check(replace(DECODE, d=size, sq=tokens, page_size=page_size, gaps=True, **EVERYTHING))
+    check_cut(replace(DECODE, d=size, sq=tokens, page_size=page_size, gaps=True, **EVERYTHING))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +95,7 @@ def test_every_feature_at_once(size: int, tokens: int, page_size: int | None) ->
 )
 def test_head_sizes(d: int, dv: int) -> None:
     dtype = torch.float16 if d % 24 == 0 else torch.bfloat16
-    check(replace(DECODE, d=d, dv=dv, dtype=dtype, sq=2, page_size=16))
+    check_cut(replace(DECODE, d=d, dv=dv, dtype=dtype, sq=2, page_size=16))
 
 
 @pytest.mark.parametrize("tokens", sample([1, 5], emulator=[1]))
@@ -98,24 +108,24 @@ def test_head_sizes(d: int, dv: int) -> None:
 )
 def test_head_ratios(heads: int, k_heads: int, tokens: int) -> None:
     case = replace(DECODE, heads=heads, k_heads=k_heads, skv=600, kv_lengths=(600, 33))
-    check(replace(case, sq=tokens, d=128, sinks=True))
+    check_cut(replace(case, sq=tokens, d=128, sinks=True))
 
 
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("size", [64, 256])
 def test_the_most_rows_for_one_key_head(size: int) -> None:
-    check(Case(heads=128, k_heads=1, sq=16, skv=560, d=size, page_size=16, causal=True))
+    check_cut(Case(heads=128, k_heads=1, sq=16, skv=560, d=size, page_size=16, causal=True))
 
 
 @pytest.mark.parametrize(("k_heads", "v_heads"), [(6, 3), (3, 6), (4, 6), (1, 12), (3, 1)])
 def test_keys_and_values_have_different_head_counts(k_heads: int, v_heads: int) -> None:
-    check(replace(DECODE, heads=12, k_heads=k_heads, v_heads=v_heads, page_size=16))
+    check_cut(replace(DECODE, heads=12, k_heads=k_heads, v_heads=v_heads, page_size=16))
 
 
 def test_queries_of_several_lengths() -> None:
-    check(replace(DECODE, sq=4, q_lengths=(4, 2, 0, 3), sinks=True))
-    check(serving([4, 0, 1, 3], [900, 5, 0, 2], heads=8, k_heads=2))
-    check(replace(packed([1, 2, 1], [700, 2, 90]), heads=8, k_heads=2, causal=True))
+    check_cut(replace(DECODE, sq=4, q_lengths=(4, 2, 0, 3), sinks=True))
+    check_cut(serving([4, 0, 1, 3], [900, 5, 0, 2], heads=8, k_heads=2))
+    check_cut(replace(packed([1, 2, 1], [700, 2, 90]), heads=8, k_heads=2, causal=True))
 
 
 def test_more_packed_sequences_than_a_warp_has_lanes() -> None:
@@ -161,6 +171,21 @@ def test_many_sequences(batch: int, page_size: int | None, size: int) -> None:
     lengths = [index * 37 % 150 for index in range(batch)]
     case = Case(heads=8, k_heads=4, d=size, sq=1, skv=150, kv_lengths=lengths)
     check(replace(case, page_size=page_size))
+
+
+@pytest.mark.devices("emulator", "cuda")
+@pytest.mark.parametrize("seed", sample(range(8), emulator=range(6)))
+def test_short_sequences_get_the_same_bits_in_a_long_cache(seed: int) -> None:
+    """The host keeps the tiles of a short cache whole, and the device the many of a long one."""
+    random = Random(seed)
+    batch = random.randint(*sample([140, 180], emulator=[5, 20]))
+    k_heads, tokens = random.choice([1, 2, 3]), random.choice([1, 3])
+    lengths = [random.randint(0, 60) for _ in range(batch)]
+    case = Case(heads=5 * k_heads, k_heads=k_heads, sq=tokens, skv=1700, kv_lengths=lengths)
+    arguments = replace(case, causal=True).arguments()
+    short = arguments | {name: arguments[name][:, :64] for name in "kv"}
+    for whole, found in zip(check(short), run(arguments), strict=True):
+        assert torch.equal(whole, found)
 
 
 @pytest.mark.devices("emulator", "cuda")
@@ -218,7 +243,7 @@ def test_nan_in_one_sequence_does_not_reach_its_neighbours() -> None:
 
 
 def test_repeated_runs_give_the_same_bits() -> None:
-    arguments = replace(DECODE, page_size=16).arguments()
+    arguments = replace(DECODE, skv=2400, kv_lengths=(2300, 0, 1, 130), page_size=16).arguments()
     out, lse = check(arguments)
     for _ in range({"cuda": 100, "cpu": 10, "emulator": 2}[device.NAME]):
         again = run(arguments)

@@ -62,7 +62,7 @@ def test_what_the_function_gives_at_hidden_scores_is_ignored(d: int) -> None:
 
 
 DECODES = [
-    Case(heads=6, k_heads=2, sq=3, skv=700, kv_lengths=[700, 0, 65], q_lengths=[3, 1, 2]),
+    Case(heads=6, k_heads=2, sq=3, skv=1600, kv_lengths=[1600, 0, 65], q_lengths=[3, 1, 2]),
     Case(heads=8, k_heads=1, sq=1, skv=300, cache_dtype=torch.float8_e4m3fn, descales="h"),
     serving([1, 90, 2], [300, 120, 17], heads=4, k_heads=2, skv=304, kv_starts=[5, 0, 3]),
 ]

@@ -179,7 +179,7 @@ void apply_forward_knobs(WarpForwardConfig& config, const runtime::DeviceFacts& 
 sm90::DecodeLayout pieces_of(const AttentionProblem& problem, const WarpForwardConfig& config,
                              const runtime::DeviceFacts& facts) {
   sm90::DecodeLayout layout = {.config = sm90::decode_features(problem),
-                               .teams = 4,
+                               .teams = 1,
                                .blocks_per_sm = config.blocks_per_sm,
                                .group = sm90::sharing_heads(problem),
                                .portable = &facts};

@@ -33,7 +33,9 @@ class Sm90Decode final : public Executable {
       : problem_(problem),
         function_(problem, sm90::ScoreFunction::Pass::kForward),
         kernels_(runtime::load_kernels(sm90::decode_kernels(layout, function_), device)),
-        split_(problem, layout, shares) {
+        split_(problem, layout, shares),
+        shape_(split_.shape()) {
+    shape_.threads = 32 * layout.config.team_warps * layout.teams;
     if (layout.config.loader != attention::Loader::kRows) {
       const int box_rows = sm90::rows_within_pages(problem, layout.config.key_block);
       k_map_ = map_of(problem.k, box_rows, layout.config.row_bytes());
@@ -52,7 +54,7 @@ class Sm90Decode final : public Executable {
     if (k_map_ && p.k_data != nullptr) k_map_->encode(p.k_data, p.k_map);
     if (v_map_ && p.v_data != nullptr) v_map_->encode(p.v_data, p.v_map);
     function_.bind(p, execution);
-    kernels_[0]->launch(split_.shape(), &p, execution.stream);
+    kernels_[0]->launch(shape_, &p, execution.stream);
     if (split_.needs_merge()) kernels_[1]->launch(split_.shape(), &p, execution.stream);
   }
 
@@ -61,6 +63,7 @@ class Sm90Decode final : public Executable {
   sm90::ScoreFunction function_;
   std::vector<const runtime::Kernel*> kernels_;
   sm90::KeySplit split_;
+  runtime::LaunchShape shape_;
   std::optional<RowWindowMap> k_map_, v_map_;
 };
 
@@ -108,6 +111,7 @@ sm90::KeySplit::KeySplit(const AttentionProblem& problem, const DecodeLayout& la
   DecodeParameters& p = parameters_;
   p.shares = shares;
   p.teams = layout.teams;
+  p.merge_warps = layout.merge_warps;
   p.form = layout.config.partial_form();
   const std::int64_t tokens = std::min<std::int64_t>(shares.most_tokens, problem.q_extent());
   p.slot_rows = static_cast<int>(
@@ -115,13 +119,17 @@ sm90::KeySplit::KeySplit(const AttentionProblem& problem, const DecodeLayout& la
   p.pads = problem.q_lengths || problem.q.ragged || problem.fill_unused_rows;
 
   const bool idle = (problem.batch() == 0 || tokens == 0) && !problem.fill_unused_rows;
-  const unsigned workers = tile::ceil_div(shares.cuts.value, shares.run);
+  const attention::WholeTiles& whole = shares.whole;
+  const auto workers = static_cast<unsigned>(
+      whole.always ? tile::ceil_div<std::int64_t>(problem.batch() * whole.slices.value, whole.run)
+                   : tile::ceil_div(shares.cuts.value, shares.run));
   shape_ = {.blocks = idle ? 0 : workers * shares.lanes.value,
-            .threads = 32U * layout.config.team_warps * layout.teams,
+            .threads = 32U * layout.merge_warps,
             .overlaps_previous = layout.portable == nullptr || layout.portable->capability >= 90};
   std::int64_t slots = 0;
   if (!layout.config.search.fixed_parts) {
-    if (problem.kv_extent() > 1 << shares.granule_shift) slots = std::int64_t{2} * shape_.blocks;
+    if (!whole.always && problem.kv_extent() > 1 << shares.granule_shift)
+      slots = std::int64_t{2} * shape_.blocks;
   } else if (problem.kv_extent() > attention::kLeastFixedPart) {
     slots = problem.batch() * shares.most_tiles * (problem.heads() / shares.group.value) *
             attention::kMostFixedParts;
@@ -134,7 +142,9 @@ sm90::KeySplit::KeySplit(const AttentionProblem& problem, const DecodeLayout& la
 
 DecodeParameters sm90::KeySplit::parameters(const AttentionProblem& problem,
                                             const Execution& execution) const {
-  return with_tensors(parameters_, problem, execution);
+  DecodeParameters p = with_tensors(parameters_, problem, execution);
+  if (workspace_bytes_ == 0) p.partials = nullptr;
+  return p;
 }
 
 DecodeParameters sm90::head_parameters(const AttentionProblem& problem) {
@@ -149,7 +159,7 @@ DecodeParameters sm90::with_tensors(const DecodeParameters& fixed, const Attenti
                                     const Execution& execution) {
   DecodeParameters p = fixed;
   p.layout = aligned_layout(problem, execution);
-  attention::i64* limit = p.row_limits;
+  attention::i64* limit = p.offset_limits;
   for (const auto* rows :
        {&p.layout.q, &p.layout.k, &p.layout.v, &p.layout.output, &p.layout.lse}) {
     *limit++ = rows->ragged() ? rows->limit / rows->multiplier : 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 
 #include "engines/attention/sm90_common.h"
 #include "engines/kernel_text.h"
@@ -46,20 +47,21 @@ bool reads_once(const AttentionProblem& problem, const DecodeConfig& config) {
          expected_tokens(problem) * sharing_heads(problem) <= config.tile_rows();
 }
 
-int row_offsets(const AttentionProblem& problem) {
+void set_row_steps(attention::PieceConfig& config, const AttentionProblem& problem) {
   const std::array<const graph::SequenceOperand*, 5> tensors = {
       &problem.q, &problem.k, &problem.v, &problem.output, problem.lse ? &*problem.lse : nullptr};
-  int bits = 0;
+  std::array<int, 5> steps = {};
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const graph::SequenceOperand* const tensor = tensors[i];
     if (tensor == nullptr || !tensor->ragged) continue;
     // A start that is not aligned is rounded down, except in LSE.
     const int alignment = i == 4 ? 1 : (size_of(tensor->type) == 1 ? 16 : 8);
     const std::int64_t stride = tensor->strides[2];
-    if (tensor->ragged->multiplier != stride || stride % alignment != 0) return 0;
-    bits |= 1 << i;
+    const std::int64_t unit = tensor->ragged->multiplier;
+    if ((unit != stride && unit != 1) || stride % alignment != 0 || stride > 1 << 30) return;
+    steps[i] = static_cast<int>(stride / unit);
   }
-  return bits;
+  std::copy(steps.begin(), steps.end(), config.row_steps);
 }
 
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
@@ -84,11 +86,11 @@ void choose_teams(DecodeLayout& layout, const AttentionProblem& problem, int sm_
   if (too_deep()) teams_per_sm /= 2;
   // Blocks that share lines of the cache run faster with less in flight.
   if (teams_per_sm == 4 && config.key_block == 16 && config.team_warps == 1 &&
-      !problem.batch_invariant && !config.reads_once)
+      !problem.batch_invariant && !config.reads_once && !crowded)
     teams_per_sm = 3;
 
   layout.blocks_per_sm = tile::ceil_div(teams_per_sm, attention::kMostTeams);
-  if (tiles > std::int64_t{4} * sm_count && teams_per_sm % 2 == 0) {
+  if (tiles > std::int64_t{layout.blocks_per_sm} * sm_count && teams_per_sm % 2 == 0) {
     layout.blocks_per_sm = std::min(2 * layout.blocks_per_sm, teams_per_sm);
   }
   layout.teams = teams_per_sm / layout.blocks_per_sm;
@@ -97,6 +99,22 @@ void choose_teams(DecodeLayout& layout, const AttentionProblem& problem, int sm_
   if (config.loader == attention::Loader::kPages && config.reads_once && config.team_warps == 1) {
     changer_of(layout, fits)([](DecodeLayout& deeper) { deeper.config.stages = 3; });
   }
+}
+
+// After the teams are settled.
+void choose_costs(DecodeLayout& layout, const AttentionProblem& problem) {
+  const DecodeConfig& config = layout.config;
+  // A block can then read twice its share of the memory's rate.
+  const bool streams = config.team_warps == 1 && config.loader != attention::Loader::kRows &&
+                       config.score.plain() && !config.score.function.present &&
+                       config.row_bytes() == tile::kPanelRowBytes;
+  const bool shares_sm = layout.blocks_per_sm > 1 && config.team_warps == 1;
+  layout.least_use = streams ? 50 : (shares_sm ? 60 : 75);
+  // 128 keys for each team at head size 128. The softmax costs as much as 128 columns.
+  layout.whole_keys = layout.teams * 128 * 384 / (128 + config.qk_size + config.v_size);
+  // Few enough to fit beside the decode kernel.
+  layout.merge_warps = std::min(layout.teams * config.team_warps, 4);
+  layout.merge_items = config.team_warps > 1 || sharing_heads(problem) > 8 ? 2 : 1;
 }
 
 // These two are for GPUs with less shared memory than Hopper.
@@ -131,6 +149,49 @@ void cut_line(attention::DecodeShares& shares, std::int64_t slices, int workers,
   shares.cost_step = tile::Divisor::of(whole ? parts : 1);
 }
 
+// The most keys that a sequence's queries can see.
+std::int64_t visible_keys(const AttentionProblem& problem) {
+  const attention::Band band = band_of(problem);
+  const std::int64_t ahead = band.bottom_right ? 0 : band.right;
+  return std::min(problem.kv_extent(), band.left + ahead + problem.q_extent());
+}
+
+struct CutCosts {
+  /// The workers that are about as fast as all, in sixteenths.
+  std::int64_t busy;
+  /// See `DecodeLayout`.
+  std::int64_t whole_keys;
+  /// No tile of up to this many keys is cut, whatever the others' lengths are.
+  std::int64_t short_keys;
+};
+
+attention::WholeTiles whole_tiles(const AttentionProblem& problem,
+                                  const attention::DecodeShares& shares, const CutCosts& costs) {
+  const int each = shares.most_tiles * shares.lane_units.value;
+  const std::int64_t slices = problem.batch() * each;
+  const bool tokens_vary = problem.q_lengths || problem.q.ragged;
+  attention::WholeTiles whole = {};
+  whole.allowance = std::numeric_limits<std::int64_t>::min();
+  // A sequence with fewer tiles than it has room for would leave workers idle.
+  if (tokens_vary && shares.most_tiles > 1) return whole;
+  if (slices == 0 || problem.batch_invariant || costs.whole_keys == 0) return whole;
+
+  const int workers = tile::ceil_div(shares.cuts.value, shares.run);
+  whole.slices = tile::Divisor::of(each);
+  whole.run = static_cast<int>(tile::ceil_div<std::int64_t>(slices, workers));
+  whole.weight = whole.run * costs.busy;
+  const std::int64_t allowance = costs.whole_keys * costs.busy;
+  // Left to the device, the choice no longer saves the merge kernel's launch. Nor is it left there
+  // if half of the grid would idle: the other half then takes up to a third longer than alone.
+  if (workers < 2 * slices) whole.allowance = 3 * allowance / 4 >> shares.granule_shift;
+  const std::int64_t keys = visible_keys(problem);
+  const bool are_equal =
+      !tokens_vary && !problem.kv_lengths && !problem.kv_starts && !problem.k.ragged;
+  whole.always = keys <= costs.short_keys ||
+                 (are_equal && keys * whole.weight <= 16 * slices * keys + allowance);
+  return whole;
+}
+
 }  // namespace
 
 std::int64_t expected_tokens(const AttentionProblem& problem) {
@@ -157,7 +218,7 @@ DecodeConfig decode_features(const AttentionProblem& problem) {
   config.qk_size = static_cast<int>(problem.qk_size());
   config.v_size = static_cast<int>(problem.v_size());
   config.search.ragged = is_ragged(problem);
-  config.search.row_offsets = row_offsets(problem);
+  set_row_steps(config.search, problem);
   // The arrays of an empty batch are null.
   config.search.q_lengths = problem.q_lengths && problem.batch() > 0;
   config.search.kv_lengths = problem.kv_lengths && problem.batch() > 0;
@@ -202,6 +263,7 @@ DecodeLayout choose_decode_layout(const AttentionProblem& problem, int sm_count,
         "4 to 32 keys, and an SM holds 32 warps and ",
         most_shared_bytes(layout), " bytes of stages");
   }
+  choose_costs(layout, problem);
   return layout;
 }
 
@@ -215,12 +277,13 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
   take_knob(knobs, "lanes", lanes, 1, lanes);
   if (units % lanes != 0) support::refuse("knob lanes is ", lanes, "; it must divide ", units);
   int overhead_keys = 128;
-  int least_keys = 128;
-  // In percent. With several blocks on each SM, fewer are enough to keep the memory busy.
-  int least_use = layout.blocks_per_sm > 1 ? 60 : 75;
+  int least_keys = layout.least_keys;
+  int least_use = layout.least_use;
   take_knob(knobs, "least_use", least_use, 0, 101);
   take_knob(knobs, "overhead_keys", overhead_keys, 0, 4096);
   take_knob(knobs, "least_keys", least_keys, 1, 4096);
+  int whole_keys = layout.whole_keys * least_keys / layout.least_keys;
+  take_knob(knobs, "whole_keys", whole_keys, 0, 1 << 20);
 
   attention::DecodeShares shares = {};
   shares.most_tokens = most_decode_tokens(problem);
@@ -243,28 +306,35 @@ attention::DecodeShares choose_decode_shares(const AttentionProblem& problem,
   const std::int64_t slice_keys =
       2 * problem.kv_extent() + attention::kMostFixedParts * overhead_keys;
   shares.granule_shift = std::countr_zero(static_cast<unsigned>(layout.config.key_block));
-  // A short cache is one granule, so no tile is cut and nothing is merged.
-  int short_keys = least_keys * (slices * lanes >= sm_count ? 4 : 1);
-  // Beside prefills, cutting it would save microseconds and take megabytes of workspace.
+  const std::int64_t busy = std::max<std::int64_t>(16 * (blocks / lanes) * least_use / 100, 1);
+  // One long tile among many short ones costs less, since they hide some of it.
+  std::int64_t short_keys =
+      std::max<std::int64_t>(whole_keys + whole_keys * std::min(16 * slices, busy) / busy, 1);
+  if (slices * lanes >= sm_count) short_keys = std::max<std::int64_t>(short_keys, 4 * least_keys);
+  // Beside prefills, cutting them would save microseconds and take megabytes of workspace.
   if (problem.q_extent() > kMostTokens && !problem.batch_invariant) short_keys = 8 * least_keys;
+  // A short cache is one granule, so no tile is cut and nothing is merged.
   if (problem.kv_extent() <= short_keys) {
     shares.granule_shift = std::bit_width(static_cast<unsigned>(short_keys - 1));
   }
   while (slices * (slice_keys >> shares.granule_shift) >= 1 << 30) ++shares.granule_shift;
-  cut_line(shares, layout.config.search.fixed_parts ? 1 : std::max<std::int64_t>(slices, 1),
+  cut_line(shares, config.search.fixed_parts ? 1 : std::max<std::int64_t>(slices, 1),
            blocks / lanes, least_use);
   shares.overhead = slices > 1 ? overhead_keys >> shares.granule_shift : 0;
   shares.least_share = std::max(least_keys >> shares.granule_shift, 1);
+  shares.whole = whole_tiles(problem, shares, {busy, whole_keys, short_keys});
   return shares;
 }
 
 std::string text_of(const attention::PieceConfig& config) {
+  const auto& steps = config.row_steps;
   FieldList fields;
   fields.add("ragged", config.ragged)
       .add("q_lengths", config.q_lengths)
       .add("kv_lengths", config.kv_lengths)
       .add("kv_starts", config.kv_starts)
-      .add("row_offsets", config.row_offsets)
+      .add("row_steps", support::concat('{', steps[0], ", ", steps[1], ", ", steps[2], ", ",
+                                        steps[3], ", ", steps[4], '}'))
       .add("fixed_parts", config.fixed_parts);
   return fields.text();
 }
@@ -292,14 +362,14 @@ std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
                                                      const ScoreFunction& function) {
   const DecodeConfig& config = layout.config;
   const auto text = [&](const std::string& name, const char* header, const char* bounds,
-                        const std::string& constant) {
+                        const std::string& constant, const std::string& arguments = {}) {
     return KernelText{.entry = "attention_" + name,
                       .header = header,
                       .name_space = "treadle::attention",
                       .parameter_type = "DecodeParameters",
                       .declarations = "constexpr " + constant + ";",
                       .launch_bounds = bounds,
-                      .body = name + "<kConfig>(parameters);"};
+                      .body = name + "<kConfig" + arguments + ">(parameters);"};
   };
   const auto source = [&](const KernelText& kernel) {
     return layout.portable != nullptr ? portable_source(kernel, layout.portable->capability)
@@ -310,8 +380,10 @@ std::array<runtime::KernelRequest, 2> decode_kernels(const DecodeLayout& layout,
                                           "32 * kConfig.warps_per_sm, 1",
                                           "DecodeConfig kConfig = " + text_of(config)))),
             config.shared_bytes(layout.teams)},
-           {source(text("merge_decoded", "attention/decode_merge.cuh", "1024, 1",
-                        "PieceConfig kConfig = " + text_of(config.search))),
+           {source(text("merge_decoded", "attention/decode_merge.cuh",
+                        layout.merge_items == 1 ? "1024, 1" : "640, 1",
+                        "PieceConfig kConfig = " + text_of(config.search),
+                        support::concat(", ", layout.merge_items))),
             attention::kMergeSharedBytes}}};
 }
 

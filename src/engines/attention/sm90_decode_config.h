@@ -21,6 +21,17 @@ struct DecodeLayout {
   int group;
   /// For the sm80 engine: the GPU to build for. Rows are then copied by cp.async.
   const runtime::DeviceFacts* portable = nullptr;
+
+  // The defaults below suit wide heads, whose parts are large and whose products bound them.
+  /// In percent of the blocks: so many are about as fast as all.
+  int least_use = 75;
+  /// The fewest keys that are worth a block.
+  int least_keys = 128;
+  /// The keys that a block runs in the time of a cut and its merge.
+  int whole_keys = 128;
+  /// The warps in a block of the merge kernel, and the items of four columns for each thread.
+  int merge_warps = 16;
+  int merge_items = 2;
 };
 
 /// The most queries that a sequence may have for the decode kernel to take it.

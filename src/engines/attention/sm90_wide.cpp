@@ -138,6 +138,7 @@ class Sm90Wide final : public Executable {
     if (features.walk == Walk::kPieces) {
       sm90::DecodeLayout layout = sm90::wide_decode_layout(problem);
       layout.config = features.pieces;
+      sm90::narrow_units(layout, problem, facts.sm_count);
       lay_out_pieces(layout, features, facts.sm_count, knobs);
       requests.push_back(sm90::decode_kernels(layout)[1]);
     } else if (features.walk == Walk::kInTurn) {

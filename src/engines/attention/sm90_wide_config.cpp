@@ -69,7 +69,7 @@ bool values_may_lie_in_keys(const AttentionProblem& problem) {
 
 DecodeLayout wide_decode_layout(const AttentionProblem& problem) {
   DecodeLayout layout = {
-      .config = decode_features(problem), .teams = 8, .blocks_per_sm = 1, .group = 1};
+      .config = decode_features(problem), .teams = 1, .blocks_per_sm = 1, .group = 1};
   layout.config.team_warps = kWideRows / 16;
   layout.config.key_block = kWideRows;
   // Several units read the same keys at the same time, which a unit's tiles need not. A tile must
@@ -80,7 +80,20 @@ DecodeLayout wide_decode_layout(const AttentionProblem& problem) {
     const bool whole = kWideRows % group == 0 || group * problem.q_extent() <= kWideRows;
     if (sharing % group == 0 && whole) layout.group = group;
   }
+  // Unequal lengths give extra pieces however the line is cut.
+  if (problem.kv_lengths) layout.least_use = 95;
   return layout;
+}
+
+void narrow_units(DecodeLayout& layout, const AttentionProblem& problem, int sm_count) {
+  const std::int64_t tokens = std::max<std::int64_t>(expected_tokens(problem), 1);
+  const std::int64_t pieces =
+      problem.batch() * tile::ceil_div<std::int64_t>(problem.kv_extent(), layout.least_keys);
+  while (layout.group % 2 == 0 && layout.group * tokens >= 32 &&
+         2 * pieces * (problem.heads() / layout.group) <= sm_count) {
+    layout.group /= 2;
+  }
+  if (layout.group * tokens <= 32) layout.least_keys = kWideRows;
 }
 
 WideConfig wide_features(const AttentionProblem& problem, bool in_keys) {

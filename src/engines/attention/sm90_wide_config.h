@@ -26,6 +26,10 @@ bool values_may_lie_in_keys(const graph::AttentionProblem& problem);
 /// The heads that share a tile, and the merge kernel's blocks.
 DecodeLayout wide_decode_layout(const graph::AttentionProblem& problem);
 
+/// Where the cache is too small to fill the GPU, gives each block fewer heads: their queries and
+/// partial rows weigh more than its keys.
+void narrow_units(DecodeLayout& layout, const graph::AttentionProblem& problem, int sm_count);
+
 /// All but the tiles. `in_keys` says that V is the first columns of K.
 attention::WideConfig wide_features(const graph::AttentionProblem& problem, bool in_keys);
 
