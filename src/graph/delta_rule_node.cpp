@@ -1,5 +1,6 @@
 #include "graph/delta_rule_node.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <utility>
@@ -341,6 +342,11 @@ DeltaRuleBackwardProblem validate(const DeltaRuleBackwardNode& node, TensorTable
     all.initial_state = state_operand(
         like(*problem.initial_state, *results.initial_state, "initial_state's gradient"), problem,
         problem.sequences(), node.options);
+    const std::array<std::optional<Tensor>, 8> others = {
+        results.q,     results.k,     results.v,     results.beta,
+        results.decay, results.write, results.a_log, results.dt_bias};
+    problem.needs_only_state = std::ranges::none_of(
+        others, [&](const auto& other) { return other && tensors[other->id].is_needed(); });
   }
   return problem;
 }

@@ -82,6 +82,8 @@ struct DeltaRuleBackwardProblem : DeltaRule {
   std::optional<Operand> final_state_gradient;
   /// One for each input, needed or not.
   DeltaRuleOperands gradients;
+  /// Nothing reads the other gradients, so an engine may leave them unwritten.
+  bool needs_only_state = false;
 };
 
 /// These add the results of a new node to `tensors`. They check the handles and nothing else.

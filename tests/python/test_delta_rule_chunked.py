@@ -47,6 +47,16 @@ def test_sm80_serves_a_large_group_of_the_widest_heads(variant):
     rule.check(case, "sm80", forward=False, force=False)
 
 
+@pytest.mark.parametrize("engine", device.sample([ENGINE, "sm80"], emulator=[ENGINE]))
+@pytest.mark.parametrize("segment_chunks", device.sample([0, 1], emulator=[0]))
+def test_the_gradient_of_the_initial_state_alone(engine, segment_chunks):
+    case = rule.draw(
+        "kda", [70, 0, 3], packed=True, margins=(2, 1), heads=(1, 2), sizes=(32, 32), **FUSED
+    )
+    case["dt_bias"] -= 3
+    rule.check(case, engine, forward=False, only=["initial_state"], segment_chunks=segment_chunks)
+
+
 def test_the_stream_of_gradients():
     """Three updates to a token, and in the emulator more groups of heads than SMs."""
     case = rule.draw(

@@ -1,6 +1,6 @@
 // The chunked delta rule: the engines sm90 and sm80. Forward, they prepare the chunks and scan
 // them. Backward, they prepare them again, scan in both directions, and take each chunk's
-// gradients.
+// gradients. That of the initial state alone needs only the reverse scan.
 #include "engines/delta_rule/chunked.h"
 
 #include <algorithm>
@@ -30,19 +30,19 @@ std::vector<ScanLaunch> scans_of(const DeltaRuleProblem& problem, const ChunkPla
 }
 
 std::vector<ScanLaunch> scans_of(const DeltaRuleBackwardProblem& problem, const ChunkPlan& plan) {
-  return {
-      {problem, plan, Scan::kSaves, {.first_state = problem.initial_state}},
-      {problem,
-       plan,
-       Scan::kReverseSaves,
-       {problem.output_gradient, problem.final_state_gradient, problem.gradients.initial_state}}};
+  const ScanEnds ends = {problem.output_gradient, problem.final_state_gradient,
+                         problem.gradients.initial_state};
+  if (problem.needs_only_state) return {{problem, plan, Scan::kReverseState, ends}};
+  return {{problem, plan, Scan::kSaves, {.first_state = problem.initial_state}},
+          {problem, plan, Scan::kReverseSaves, ends}};
 }
+
+bool takes_gradients(const DeltaRuleProblem& /*problem*/) { return false; }
+bool takes_gradients(const DeltaRuleBackwardProblem& problem) { return !problem.needs_only_state; }
 
 template <class Problem>
 class Chunked final : public Executable {
  public:
-  static constexpr bool kIsBackward = std::is_same_v<Problem, DeltaRuleBackwardProblem>;
-
   Chunked(const Problem& problem, const ChunkPlan& plan, int device)
       : problem_(problem), plan_(plan), scans_(scans_of(problem, plan)) {
     std::vector<runtime::KernelRequest> requests = {prepare_kernel(plan.variant)};
@@ -51,7 +51,7 @@ class Chunked final : public Executable {
       requests.insert(requests.end(), own.begin(), own.end());
       kernels_in_scan_ = own.size();
     }
-    if (kIsBackward) requests.push_back(gradient_kernel(plan.variant, plan.group));
+    if (plan.is_backward) requests.push_back(gradient_kernel(plan.variant, plan.group));
     if (plan.has_gate_sums) requests.push_back(gate_sum_kernel(plan.variant));
     kernels_ = runtime::load_kernels(requests, device);
   }
@@ -76,7 +76,9 @@ class Chunked final : public Executable {
       scan.run(rest, prepare.problem, workspace, execution);
       rest = rest.subspan(kernels_in_scan_);
     }
-    if constexpr (kIsBackward) take_gradients(rest, prepare.problem, workspace, execution);
+    if constexpr (std::is_same_v<Problem, DeltaRuleBackwardProblem>) {
+      if (plan_.is_backward) take_gradients(rest, prepare.problem, workspace, execution);
+    }
   }
 
  private:
@@ -132,7 +134,7 @@ template <class Problem, bool kPortable>
 std::unique_ptr<Executable> build(const Problem& problem, Device device, const Knobs& knobs) {
   Knobs unused = knobs;
   const ChunkPlan plan =
-      ChunkPlan::of(problem, variant_on<kPortable>(problem, device), Chunked<Problem>::kIsBackward,
+      ChunkPlan::of(problem, variant_on<kPortable>(problem, device), takes_gradients(problem),
                     runtime::device_facts(device.index).sm_count, unused);
   refuse_unknown_knobs(unused, kPortable ? "sm80" : "sm90");
   return with_margins_zeroed(problem, device,

@@ -22,6 +22,7 @@ struct Workspace {
 
 struct ChunkPlan {
   Variant variant;
+  /// False too for a backward pass that takes no chunk's gradients.
   bool is_backward;
   bool has_gate_sums;
   int value_heads;

@@ -75,7 +75,7 @@ std::unique_ptr<Executable> with_margins_zeroed(const DeltaRuleProblem& problem,
 
 std::unique_ptr<Executable> with_margins_zeroed(const DeltaRuleBackwardProblem& problem,
                                                 Device device, std::unique_ptr<Executable> work) {
-  if (!problem.offsets || problem.tokens() == 0) return work;
+  if (!problem.offsets || problem.tokens() == 0 || problem.needs_only_state) return work;
   const graph::DeltaRuleOperands& all = problem.gradients;
   std::vector results = {all.q, all.k, all.v, all.beta};
   if (all.decay) results.push_back(*all.decay);

@@ -228,11 +228,13 @@ def run(
     forward: bool = True,
     force: bool = True,
     gaps: bool = False,
+    only: Sequence[str] = DIFFERENTIABLE,
     **knobs: int,
 ) -> Results:
     """Returns what `expected` does, on the host. Without `force` the planner must choose `engine`.
 
     With `update_state` in the case, final_state is the whole of what was the initial state.
+    `only` names the inputs whose gradients are asked for.
     """
     tensors = {name: x for name, x in case.items() if isinstance(x, Tensor)}
     given = {name: memory.placed(x.detach(), gaps=gaps) for name, x in tensors.items()}
@@ -265,7 +267,7 @@ def run(
         if backward:
             gradients = tuple(
                 result(f"grad_{name}", case[name].shape, case[name].dtype)
-                if name in given
+                if name in given and name in only
                 else None
                 for name in DIFFERENTIABLE
             )
