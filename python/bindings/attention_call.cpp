@@ -33,6 +33,8 @@ enum Field : std::uint8_t {
   kSiluDivisor,
   kScoreProgram,
   kScoreArrays,
+  /// PyTorch's dispatcher leaves it out if it is 0.
+  kSmMargin,
   kFieldCount
 };
 
@@ -152,7 +154,17 @@ std::optional<DataType> out_type_of(nb::handle name) {
 }
 
 void check_is_whole(const nb::tuple& options) {
-  if (options.size() != kFieldCount) refuse_value("options", options, "a whole Options tuple");
+  if (options.size() != kSmMargin && options.size() != kFieldCount) {
+    refuse_value("options", options, "a whole Options tuple");
+  }
+}
+
+std::int64_t sm_margin_of(const nb::tuple& options) {
+  if (options.size() == kSmMargin) return 0;
+  const nb::handle value = field(options, kSmMargin);
+  const std::int64_t margin = to_optional_integer(value, "sm_margin").value_or(-1);
+  if (margin < 0) refuse_value("sm_margin", value, "a number of SMs, 0 or more");
+  return margin;
 }
 
 Request scalars_of(const nb::tuple& options) {
@@ -305,7 +317,10 @@ bool is_plain_torch_call(nb::handle q, nb::handle k, nb::handle v, const nb::tup
 
 AttentionCall::AttentionCall(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options,
                              nb::handle stream)
-    : call_(q, "q", stream), request_(scalars_of(options)), engine_(field(options, kEngine)) {
+    : call_(q, "q", stream),
+      request_(scalars_of(options)),
+      engine_(field(options, kEngine)),
+      sm_margin_(sm_margin_of(options)) {
   request_.arrays[kQ] = &call_.first();
   keep(kK, call_.read(k, "k"));
   keep(kV, call_.read(v, "v"));
@@ -425,11 +440,12 @@ void AttentionCall::run(std::string_view operation, Pass pass) {
           options.dropout ? options.dropout->probability : 0.0, request_.deterministic,
           options.batch_invariant, request_.max_q_length, request_.score_program,
           options.output_type, options.simulate_nvfp4, request_.mask_block, options.silu_divisor);
-  call_.run(operation, std::move(key), request_.arrays, engine_, [&](Graph& graph) {
+  const auto describe = [&](Graph& graph) {
     Description description(request_, graph);
     pass(request_, graph, description);
     return description.tensors();
-  });
+  };
+  call_.run(operation, std::move(key), request_.arrays, engine_, describe, sm_margin_);
 }
 
 nb::object AttentionCall::finish(Role role) const {

@@ -137,6 +137,7 @@ class AttentionCall {
   Call call_;
   Request request_;
   nb::handle engine_;
+  std::int64_t sm_margin_;
   std::array<std::optional<Array>, kRoleCount> arrays_;
   std::array<nb::handle, kRoleCount> given_results_;
 };

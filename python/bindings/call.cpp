@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <memory>
@@ -8,6 +9,7 @@
 
 #include "arguments.h"
 #include "owned_array.h"
+#include "runtime/device.h"
 #include "runtime/memory.h"
 #include "runtime/partition.h"
 #include "runtime/stand_in.h"
@@ -185,15 +187,14 @@ Array Call::result(nb::handle given, const ResultSpec& spec) {
 }
 
 void Call::run(std::string_view operation, PlanKey key, Arrays arrays, nb::handle engine,
-               const Describe& describe) {
+               const Describe& describe, std::int64_t sm_margin) {
   ThreadState& thread = this_thread();
   const std::string named(to_optional_text(engine, "engine"));
   const PlanOptions options = {.device = first_.device,
                                .engine = named.empty() ? thread.engine : named,
                                .knobs = thread.knobs};
-  const int sms =
-      on_gpu() ? runtime::sms_of_stream(first_.device.index, stream_) : runtime::kWholeGpu;
-  const auto cached = find_plan(std::move(key), options, sms, describe);
+  const runtime::SmLimit limit(usable_sms(sm_margin), sm_margin > 0);
+  const auto cached = find_plan(std::move(key), options, describe);
   std::vector<Binding> bindings = std::move(thread.bindings);
   bindings.clear();
   for (std::size_t i = 0; i < arrays.size(); ++i) {
@@ -204,6 +205,14 @@ void Call::run(std::string_view operation, PlanKey key, Arrays arrays, nb::handl
   const std::string& chosen = cached->plan.engines().front();
   thread.last_engine = chosen;
   support::call_counts().add(operation, chosen);
+}
+
+int Call::usable_sms(std::int64_t margin) const {
+  if (!on_gpu()) return runtime::kWholeGpu;
+  int sms = runtime::sms_of_stream(first_.device.index, stream_);
+  if (margin == 0) return sms;
+  if (sms == runtime::kWholeGpu) sms = runtime::device_facts(first_.device.index).sm_count;
+  return static_cast<int>(std::max<std::int64_t>(sms - margin, 1));
 }
 
 void Call::execute(const Plan& plan, const std::vector<Binding>& bindings) const {

@@ -71,9 +71,9 @@ class Call {
   [[nodiscard]] Array result(nb::handle given, const ResultSpec& spec);
 
   /// `operation` is a literal. `key` holds whatever `describe` depends on. `engine` is a string or
-  /// None.
+  /// None. Persistent kernels leave `sm_margin` of the stream's SMs to other work.
   void run(std::string_view operation, PlanKey key, Arrays arrays, nb::handle engine,
-           const Describe& describe);
+           const Describe& describe, std::int64_t sm_margin = 0);
 
   /// What to return for a result, after `run`.
   [[nodiscard]] nb::object finish(const Array& written, nb::handle given) const;
@@ -83,6 +83,8 @@ class Call {
   /// `read` without the checks that an array made by this call cannot fail.
   [[nodiscard]] Array view(nb::handle object, const char* name) const;
   [[nodiscard]] Array allocate(const ResultSpec& spec);
+  /// For a `runtime::SmLimit`.
+  [[nodiscard]] int usable_sms(std::int64_t margin) const;
   void execute(const Plan& plan, const std::vector<Binding>& bindings) const;
 
   Framework framework_;

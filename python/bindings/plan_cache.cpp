@@ -78,15 +78,15 @@ void PlanKey::add_one(const Shape& shape) {
   for (const std::int64_t value : shape) add(value);
 }
 
-std::shared_ptr<const CachedPlan> find_plan(PlanKey key, const PlanOptions& options, int sms,
+std::shared_ptr<const CachedPlan> find_plan(PlanKey key, const PlanOptions& options,
                                             const Describe& describe) {
   // Never destroyed: at exit the driver may be gone before the plans are.
   static auto* const cache = new PlanCache;
-  key.add(options.device.kind, options.device.index, sms, options.engine);
+  key.add(options.device.kind, options.device.index, options.engine,
+          runtime::SmLimit::of_this_thread(), runtime::SmLimit::leaves_margin());
   for (const auto& [knob, value] : options.knobs) key.add(knob, value);
   auto plan = cache->find(key.bytes());
   if (plan == nullptr) {
-    const runtime::SmLimit limit(sms);
     plan = build(options, describe);
     cache->insert(key.bytes(), plan);
   }

@@ -63,9 +63,9 @@ struct CachedPlan {
 /// Adds an operation to a graph and returns `CachedPlan::tensors`. Runs without the GIL.
 using Describe = std::function<std::vector<Tensor>(Graph&)>;
 
-/// The plan for `key` and `options` under a `runtime::SmLimit` of `sms`, built if it is not among
-/// the most recently used. Needs the GIL.
-std::shared_ptr<const CachedPlan> find_plan(PlanKey key, const PlanOptions& options, int sms,
+/// The plan for `key` and `options` under this thread's `runtime::SmLimit`, built if it is not
+/// among the most recently used. Needs the GIL.
+std::shared_ptr<const CachedPlan> find_plan(PlanKey key, const PlanOptions& options,
                                             const Describe& describe);
 
 }  // namespace treadle::python

@@ -67,6 +67,7 @@ def attention(
     return_lse: bool = False,
     out: Array | None = None,
     lse: Array | None = None,
+    sm_margin: int = 0,
     engine: str | None = None,
     stream: int | None = None,
 ) -> Any:
@@ -139,6 +140,7 @@ def attention(
         out: Where to write the output, which is shaped like q with Dv columns.
         lse: Where to write the log-sum-exp: (B, Hq, Sq), or (Hq, T) with `q_offsets`. It is
             float32, or float64 for float64 inputs.
+        sm_margin: The SMs that persistent kernels leave to other streams, in both passes.
         engine: Use this engine or fail.
         stream: A CUDA stream's handle. By default PyTorch's current stream for a PyTorch q, and
             otherwise CUDA's default stream.
@@ -161,7 +163,7 @@ def attention(
         out_amax, None, None, None, None, rng_state, layout, scale, causal, diagonal,
         window[0], window[1], softcap, dropout, deterministic, engine, batch_invariant,
         max_q_length, None if out_dtype is None else type_name(out_dtype), simulate_nvfp4,
-        0, None, program, arrays,
+        0, None, program, arrays, sm_margin,
     )  # fmt: skip
     if mask is not None:
         options = with_mask(Options(*options), mask, q, k, stream)
@@ -249,6 +251,7 @@ def attention_backward(
     grad_v: Array | None = None,
     grad_bias: Array | None = None,
     grad_sinks: Array | None = None,
+    sm_margin: int = 0,
     engine: str | None = None,
     stream: int | None = None,
 ) -> Gradients:
@@ -282,7 +285,7 @@ def attention_backward(
         None, None, None, k_descale, v_descale, q_descale, None, None, None,
         None, None, None, None, rng_state,
         layout, scale, causal, diagonal, window[0], window[1], softcap, dropout, deterministic,
-        engine, False, max_q_length, None, simulate_nvfp4, 0, None, program, arrays,
+        engine, False, max_q_length, None, simulate_nvfp4, 0, None, program, arrays, sm_margin,
     )  # fmt: skip
     if mask is not None:
         options = with_mask(Options(*options), mask, q, k, stream)

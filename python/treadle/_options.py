@@ -56,9 +56,11 @@ class Options(NamedTuple):
     # A traced score function, and the arrays that it reads.
     score_program: str | None = None
     score_arrays: Any = ()
+    sm_margin: int = 0
 
 
 DROPOUT = Options._fields.index("dropout")
+SCORE_ARRAYS = Options._fields.index("score_arrays")
 # The arrays that describe a KV cache, with which there is no backward pass.
 CACHE_ARRAYS = ("page_table", "v_page_table", "kv_starts", "k_descale", "v_descale", "qv")
 

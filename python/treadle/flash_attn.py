@@ -4,7 +4,7 @@ from typing import Any
 
 from treadle import _flash
 from treadle._attention import attend, attend_fused
-from treadle._errors import InvalidArgumentError, UnsupportedError
+from treadle._errors import InvalidArgumentError
 from treadle._frameworks import Array
 from treadle._options import Parts, cut
 
@@ -40,10 +40,9 @@ def flash_attn_func(
     Returns out, or with `return_attn_probs` (out, lse), where lse is (batch, heads, rows).
     FP8 inputs give bfloat16. `num_splits` and `pack_gqa` are hints that Treadle does not need.
     """
-    _refuse_unserved(sm_margin)
     options = _flash.options(
         window_size, softcap, scale=softmax_scale, causal=causal, deterministic=deterministic,
-        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, qv=qv,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, qv=qv, sm_margin=sm_margin,
     )  # fmt: skip
     return attend(q, k, v, _flash.chunked(options, attention_chunk, q, k), return_attn_probs)
 
@@ -68,10 +67,9 @@ def flash_attn_qkvpacked_func(
     qkv is (batch, rows, 3, heads, size), or (batch, rows, heads, size) with `num_heads_q` query
     heads, then the key heads, then as many value heads.
     """
-    _refuse_unserved(sm_margin)
     options = _flash.options(
         window_size, softcap, scale=softmax_scale, causal=causal, deterministic=deterministic,
-        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, sm_margin=sm_margin,
     )  # fmt: skip
     parts = _parts(qkv, num_heads_q)
     if attention_chunk:
@@ -109,7 +107,6 @@ def flash_attn_varlen_func(
     lse is (heads, tokens). Lengths are read on the device, so `max_seqlen_q` and `max_seqlen_k`
     are not needed.
     """
-    _refuse_unserved(sm_margin)
     options = _flash.options(
         window_size,
         softcap,
@@ -124,6 +121,7 @@ def flash_attn_varlen_func(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        sm_margin=sm_margin,
     )
     return attend(q, k, v, _flash.chunked(options, attention_chunk, q, k), return_attn_probs)
 
@@ -166,7 +164,6 @@ def flash_attn_with_kvcache(
     `num_splits=1` makes the result batch-invariant. Any other count, `scheduler_metadata` and
     `pack_gqa` are hints that Treadle does not need.
     """
-    _refuse_unserved(sm_margin)
     options = _flash.options(
         window_size,
         softcap,
@@ -180,6 +177,7 @@ def flash_attn_with_kvcache(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        sm_margin=sm_margin,
         batch_invariant=num_splits == 1,
     )
     return _flash.attend_to_cache(
@@ -200,11 +198,3 @@ def _parts(qkv: Any, q_heads: int | None) -> Parts:
         )
     starts = (0, q_heads, (q_heads + heads) // 2, heads)
     return tuple((..., slice(starts[i], starts[i + 1]), slice(None)) for i in range(3))
-
-
-def _refuse_unserved(sm_margin: int) -> None:
-    if sm_margin != 0:
-        raise UnsupportedError(
-            f"sm_margin is {sm_margin!r}, but only 0 is supported; to leave SMs to other work, "
-            "call on a stream of a green context"
-        )

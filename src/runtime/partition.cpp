@@ -1,6 +1,7 @@
 #include "runtime/partition.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "runtime/context.h"
 
@@ -11,6 +12,7 @@ namespace {
 constexpr int kFewestSms = 2;
 
 thread_local std::optional<int> sm_limit;
+thread_local bool has_margin = false;
 
 }  // namespace
 
@@ -24,11 +26,19 @@ int sms_of_stream(int device, void* stream) {
   return result == cu::kSuccess ? static_cast<int>(resource.sm_count) : kWholeGpu;
 }
 
-SmLimit::SmLimit(int sms) : outer_(sm_limit) {
-  if (!outer_) sm_limit = sms == kWholeGpu ? sms : std::max(sms, kFewestSms);
+SmLimit::SmLimit(int sms, bool leaves_margin) : is_outermost_(!sm_limit) {
+  if (!is_outermost_) return;
+  sm_limit = sms == kWholeGpu ? sms : std::max(sms, kFewestSms);
+  has_margin = leaves_margin;
 }
 
-SmLimit::~SmLimit() { sm_limit = outer_; }
+SmLimit::~SmLimit() {
+  if (!is_outermost_) return;
+  sm_limit.reset();
+  has_margin = false;
+}
+
+bool SmLimit::leaves_margin() { return has_margin; }
 
 int SmLimit::of_this_thread() { return sm_limit.value_or(kWholeGpu); }
 

@@ -4,8 +4,6 @@
 // cluster, so a plan gives right results on any part of its GPU.
 #pragma once
 
-#include <optional>
-
 namespace treadle::runtime {
 
 inline constexpr int kWholeGpu = 0;
@@ -17,15 +15,17 @@ int sms_of_stream(int device, void* stream);
 /// outermost holds, since the caller knows best where the plan will run.
 class SmLimit {
  public:
-  explicit SmLimit(int sms);
+  /// With `leaves_margin`, kernels of other streams are to find the remaining SMs free.
+  explicit SmLimit(int sms, bool leaves_margin = false);
   SmLimit(const SmLimit&) = delete;
   SmLimit& operator=(const SmLimit&) = delete;
   ~SmLimit();
 
   static int of_this_thread();
+  static bool leaves_margin();
 
  private:
-  std::optional<int> outer_;
+  bool is_outermost_;
 };
 
 }  // namespace treadle::runtime

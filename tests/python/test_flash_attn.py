@@ -38,7 +38,7 @@ TRANSLATIONS = [
     ({"window_size": (0, -1)}, {"window": (0, None)}),
     ({"window_size": (20, 3), "softcap": 2.0}, {"window": (20, 3), "softcap": 2.0}),
     ({"window_size": (-1, 9), "causal": True}, {"causal": True}),
-    ({"num_splits": 4, "pack_gqa": True, "deterministic": True}, {}),
+    ({"num_splits": 4, "pack_gqa": True, "deterministic": True, "sm_margin": 8}, {}),
 ]
 PACKED = {"q_offsets": (0, 30, 30, 70), "kv_offsets": (0, 20, 60, 150)}
 
@@ -120,12 +120,9 @@ def test_qv(call: Callable[..., Any], shape: dict[str, Any]) -> None:
 
 
 @pytest.mark.parametrize(("call", "shape"), [(dense, {}), (packed, PACKED)])
-@pytest.mark.parametrize("name", ["sm_margin"])
-def test_unserved_arguments_are_refused_by_name(
-    call: Callable[..., Any], shape: dict[str, Any], name: str
-) -> None:
-    with pytest.raises(treadle.UnsupportedError, match=f"^{name} is"):
-        call(Case(**shape).arguments(), **{name: 8})
+def test_a_negative_margin_is_refused(call: Callable[..., Any], shape: dict[str, Any]) -> None:
+    with pytest.raises(treadle.InvalidArgumentError, match=r"^sm_margin is -1"):
+        call(Case(**shape).arguments(), sm_margin=-1)
 
 
 @pytest.mark.parametrize("window_size", [5, (1, 2, 3), (None, 0)], ids=str)

@@ -279,10 +279,10 @@ def test_qv() -> None:
     check_read(VERSION_3, arguments, qv=arguments["qv"])
 
 
-@pytest.mark.parametrize("name", ["sm_margin"])
-def test_unserved_arguments_are_refused_by_name(name: str) -> None:
-    with pytest.raises(treadle.UnsupportedError, match=f"^{name} is"):
-        check_read(VERSION_3, STEP.arguments(), **{name: 8})
+def test_a_margin_is_served_unless_it_is_negative() -> None:
+    check_read(VERSION_3, STEP.arguments(), sm_margin=8)
+    with pytest.raises(treadle.InvalidArgumentError, match=r"^sm_margin is -1"):
+        check_read(VERSION_3, STEP.arguments(), sm_margin=-1)
 
 
 def test_positions_must_be_an_array() -> None:

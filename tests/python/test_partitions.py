@@ -1,9 +1,10 @@
-"""Plans for part of a GPU: green contexts, and cuDNN's `sm_count`."""
+"""Plans for part of a GPU: green contexts, `sm_margin`, and cuDNN's `sm_count`."""
 
 import pytest
 import torch
 
 from harness import device, emulator, green
+from harness.backward import backward_arguments, check_backward
 from harness.case import Case
 from harness.check import assert_matches, check, run
 from harness.cudnn import Session
@@ -52,6 +53,34 @@ def test_a_persistent_grid_has_the_size_of_its_context() -> None:
     assert last_launch() == (2, blocks // 2)
     run(arguments | {"engine": "sm90", "stream": green.new_stream(3)})
     assert last_launch() == (3, blocks // 4 * 3)
+
+
+def test_a_margin_is_taken_from_the_sms_of_the_context() -> None:
+    arguments, grids = CASES["dense"].arguments(), []
+    # A cluster needs two SMs, so that many are always used.
+    for margin in (SMS, 0, 1 << 40):
+        with green.current(2 * SMS):
+            assert_matches(arguments, *run(arguments | {"sm_margin": margin}))
+        if device.NAME == "emulator":
+            grids.append(last_launch()[1])
+    assert not grids or grids[1] == 2 * grids[0] == 2 * grids[2]
+
+
+@pytest.mark.hopper
+def test_the_backward_pass_keeps_a_margin() -> None:
+    case = Case(heads=HEADS)
+    with green.current(2 * SMS):
+        check_backward(case, backward_arguments(case) | {"sm_margin": SMS})
+    assert device.NAME == "cuda" or last_launch() == (2 * SMS, SMS)
+
+
+@pytest.mark.devices("emulator")
+@pytest.mark.hopper
+def test_there_are_no_clusters_beside_a_margin() -> None:
+    arguments = Case(batch=1, heads=2, sq=256, skv=64, d=128).arguments()
+    for sms, margin, blocks in ((3, 0, 2), (4, 1, 3)):
+        run(arguments | {"engine": "sm90", "stream": green.new_stream(sms), "sm_margin": margin})
+        assert last_launch() == (sms, blocks)
 
 
 def test_cudnn_plans_for_the_sms_that_are_asked_for() -> None:

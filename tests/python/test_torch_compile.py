@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,9 @@ from harness.autograd import check_autograd, leaves, noise_like, served
 from harness.case import Case
 from harness.check import assert_matches
 from harness.reference import Arguments
+from treadle import _core
 from treadle._options import Options
+from treadle.flash_attn import flash_attn_func
 
 pytestmark = [pytest.mark.devices("cpu", "cuda"), pytest.mark.timeout(300, method="thread")]
 
@@ -74,6 +77,19 @@ def test_the_operators_pass_opcheck(case: Case) -> None:
 @pytest.mark.parametrize("case", [RICH, PACKED], ids=repr)
 def test_a_compiled_call_matches(case: Case) -> None:
     check_autograd(case.arguments(), compiled(with_lse))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_margin_reaches_both_passes(is_compiled: bool) -> None:
+    def attend(given: Arguments) -> Any:
+        return flash_attn_func(given["q"], given["k"], given["v"], sm_margin=5)
+
+    with (
+        mock.patch.object(_core, "attention", wraps=_core.attention) as forward,
+        mock.patch.object(_core, "attention_backward", wraps=_core.attention_backward) as backward,
+    ):
+        check_autograd(Case().arguments(), compiled(attend) if is_compiled else attend)
+    assert [Options(*x.call_args_list[0].args[3]).sm_margin for x in (forward, backward)] == [5, 5]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

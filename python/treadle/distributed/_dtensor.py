@@ -145,7 +145,8 @@ def _refusal(fixed: Sequence[_Input], choices: Sequence[Cuts]) -> InvalidArgumen
 
 def _strategy(make_rule: Callable[[Any], Rule], schema: Any) -> Any:
     signature = schema.op._schema
-    arguments = {x.name: y for x, y in zip(signature.arguments, schema.args_schema, strict=True)}
+    # The dispatcher leaves out trailing arguments that have their defaults.
+    arguments = {x.name: y for x, y in zip(signature.arguments, schema.args_schema, strict=False)}
     rule = make_rule(SimpleNamespace(**{name: _as_rules_see(x) for name, x in arguments.items()}))
     inputs = []
     for name, argument in arguments.items():

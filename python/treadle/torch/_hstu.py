@@ -76,9 +76,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
     q, k, v, *arrays = ctx.saved_tensors
     options = (*arrays, *ctx.scalars)
-    # An operator's list of tensors is matched by a list.
-    last: Any = [] if isinstance(ctx.needs_input_grad[-1], list) else None
-    return (*backward(q, k, v, grad_out, options), *(None,) * (len(options) - 1), last)
+    return _operators.with_no_others(ctx, backward(q, k, v, grad_out, options))
 
 
 class TreadleHstuAttention(torch.autograd.Function):  # type: ignore[misc]

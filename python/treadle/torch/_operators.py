@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle import _core
 from treadle._errors import InvalidArgumentError, UnsupportedError
-from treadle._options import ARRAY_COUNT, Options
+from treadle._options import ARRAY_COUNT, SCORE_ARRAYS, Options
 from treadle._torch_state import is_differentiated, is_intercepted
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -33,7 +33,9 @@ _OPTIONS = (
     "str layout, float? scale, bool causal, str diagonal, SymInt? window_left, "
     "SymInt? window_right, float? softcap, float dropout, bool deterministic, str? engine, "
     "bool batch_invariant, SymInt? max_q_length, str? out_dtype, bool simulate_nvfp4, "
-    "int mask_block, float? silu_divisor, str? score_program, Tensor[]? score_arrays"
+    "int mask_block, float? silu_divisor, str? score_program, Tensor[]? score_arrays, "
+    # With a default, programs that were exported without it still load.
+    "int sm_margin=0"
 )
 # The results follow the inputs' strides, so a compiler must keep those as it traced them.
 # Older releases of PyTorch can keep only their order.
@@ -173,7 +175,7 @@ def backward(
     """Return the five gradients, by way of the operator only if PyTorch has to see it."""
     results = (out, lse, grad_out, grad_lse)
     wanted = (bias_gradient or buffers[3] is not None, sinks_gradient or buffers[4] is not None)
-    tensors = (q, k, v, *results, *options[:ARRAY_COUNT], *options[-1])
+    tensors = (q, k, v, *results, *options[:ARRAY_COUNT], *options[SCORE_ARRAYS])
     if is_differentiated(torch, tensors):
         refuse_given_results(_GRADIENT_NAMES, buffers)
     elif not is_intercepted(torch, tensors):
@@ -184,8 +186,8 @@ def backward(
 
 def save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
     """Keep what `differentiate` needs of the forward operator's inputs and results."""
-    ctx.save_for_backward(*output, *inputs[: 3 + ARRAY_COUNT], *inputs[-1])
-    ctx.scalars = inputs[3 + ARRAY_COUNT : -1]
+    ctx.save_for_backward(*output, *inputs[: 3 + ARRAY_COUNT], *inputs[3 + SCORE_ARRAYS])
+    ctx.scalars = inputs[3 + ARRAY_COUNT : 3 + SCORE_ARRAYS], inputs[4 + SCORE_ARRAYS :]
     ctx.set_materialize_grads(False)
 
 
@@ -200,7 +202,7 @@ def differentiate(
     if grad_out is None:
         grad_out = torch.zeros_like(out)
     score_arrays = arrays[ARRAY_COUNT:]
-    options = (*arrays[:ARRAY_COUNT], *ctx.scalars, score_arrays)
+    options = (*arrays[:ARRAY_COUNT], *ctx.scalars[0], score_arrays, *ctx.scalars[1])
     bias_gradient, sinks_gradient, slopes_gradient = ctx.needs_input_grad[3:6]
     if slopes_gradient:
         raise UnsupportedError(SLOPES_HAVE_NO_GRADIENT)
@@ -209,13 +211,15 @@ def differentiate(
     gradients = backward(
         q, k, v, options, out, lse, grad_out, grad_lse, bias_gradient, sinks_gradient, buffers
     )
-    # An operator's list of tensors is matched by a list.
-    is_list = isinstance(ctx.needs_input_grad[-1], list)
-    return (
-        *gradients,
-        *(None,) * (len(options) - 3),
-        [None] * len(score_arrays) if is_list else None,
-    )
+    return with_no_others(ctx, gradients)
+
+
+def with_no_others(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+    """Return the gradients of the first inputs, then None for each other, or a list for a list."""
+    others: list[Any] = [None] * (len(ctx.needs_input_grad) - len(gradients))
+    if isinstance(arrays := ctx.needs_input_grad[3 + SCORE_ARRAYS], list):
+        others[3 + SCORE_ARRAYS - len(gradients)] = [None] * len(arrays)
+    return *gradients, *others
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:

@@ -18,6 +18,7 @@
 #include "engines/row_window_map.h"
 #include "runtime/device.h"
 #include "runtime/kernel.h"
+#include "runtime/partition.h"
 
 namespace treadle::engines {
 namespace {
@@ -41,6 +42,8 @@ bool gains_from_cluster(const AttentionProblem& problem, const ForwardConfig& co
   const std::int64_t tiles = tile::ceil_div(problem.q_extent(), tokens);
   const std::int64_t units = problem.batch() * problem.heads() >> pack_shift;
   if (!config.multicast || tiles * units < sm_count || problem.kv_extent() == 0) return false;
+  // Another stream's blocks may each leave an SM without a partner, and a cluster would then wait.
+  if (runtime::SmLimit::leaves_margin()) return false;
   const double idle_block = static_cast<double>(tiles % 2) / static_cast<double>(tiles);
   const double masked_keys = problem.window_right || problem.window_left ? 2.0 * tokens : 0;
   return idle_block + masked_keys / static_cast<double>(problem.kv_extent()) < 0.02;
