@@ -18,6 +18,7 @@
 #include "delta_rule.h"
 #include "graph.h"
 #include "grouped_matmul.h"
+#include "hold_sms.h"
 #include "lmsd.h"
 #include "mask.h"
 #include "matmul.h"
@@ -108,6 +109,7 @@ NB_MODULE(_core, module) {
   treadle::python::bind_grouped_matmul(module);
   treadle::python::bind_moe(module);
   treadle::python::bind_quantized(module);
+  treadle::python::bind_hold_sms(module);
   treadle::python::bind_xla(module);
   treadle::python::bind_cudnn(module);
 }

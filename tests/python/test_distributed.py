@@ -4,8 +4,6 @@ import contextlib
 import functools
 import random
 import re
-import sys
-import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -56,7 +54,6 @@ class Case:
     balanced: bool = True
     how: dict = field(default_factory=dict)
     checkpointed: bool = False
-    overlapped: bool = False
 
     def alone(self, **tensors):
         function, options = getattr(treadle, self.operation), self.options
@@ -76,12 +73,6 @@ class Case:
         return self.dims[name], (tokens[:, None] * each + torch.arange(each)).flatten()
 
 
-def overlapping(operation):
-    """Makes work of any size overlap its transfers."""
-    module = sys.modules[getattr(distributed, operation).__wrapped__.__module__]
-    return mock.patch.object(module, "_OVERLAP_FROM", 0)
-
-
 def on_a_rank(case, size, in_order):
     shards = Shards(case.lengths, ranks.group_of(size), balanced=case.balanced)
     tokens = shards.shard(torch.arange(sum(case.lengths)), 0)
@@ -94,10 +85,7 @@ def on_a_rank(case, size, in_order):
     if case.checkpointed:
         function = functools.partial(checkpoint, function, use_reentrant=False)
     before = Counter(treadle.engine_calls())
-    with (
-        ranks.in_order() if in_order else contextlib.nullcontext(),
-        overlapping(case.operation) if case.overlapped else contextlib.nullcontext(),
-    ):
+    with ranks.in_order() if in_order else contextlib.nullcontext():
         return tokens, both_passes(function, tensors), Counter(treadle.engine_calls()) - before
 
 
@@ -255,22 +243,6 @@ def test_linear_attention(pool, name, size):
     assert ("delta_rule", device.ENGINE) in ran or "empty" in name
 
 
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("name", few_on_a_gpu(DELTA, "gdn packed"))
-def test_linear_attention_in_two_stages(pool, name, size):
-    case = delta_case(**DELTA[name], heads=(2, 4) if ON_GPU else (3, 6))
-    ran = check(pool, replace(case, overlapped=True), size, in_order=not ON_GPU)
-    assert ("delta_rule_backward", device.ENGINE) in ran or "empty" in name
-
-
-@on_cpu
-def test_large_linear_attention_has_kernels_under_its_first_and_last_transfers():
-    case = delta_case("gdn", [32], heads=(2, 2), **FUSED)
-    assert kernels_under_transfers(case) == [0] * 6
-    with overlapping(case.operation):
-        assert kernels_under_transfers(case) == [2, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 1]
-
-
 def conv_case(lengths, batch=1, width=4, **own):
     rows = (batch, sum(lengths), 16)
     tensors = normal(width, x=rows, weight=(16, width), bias=(16,), grad=rows)
@@ -293,32 +265,7 @@ CONV = {
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", few_on_a_gpu(CONV, "balanced", "packed", "empty shards"))
 def test_conv1d(pool, name, size):
-    for overlapped in (False, True):
-        check(pool, conv_case(**CONV[name], overlapped=overlapped), size)
-
-
-def kernels_under_transfers(case):
-    """Returns how many kernels a middle rank launches between each transfer's start and wait."""
-    rank = scaling.SimulatedRank(2, 4, "cpu")
-    shards = Shards(case.lengths, rank, balanced=False)
-    tensors = {
-        name: shards.shard(x, case.dims[name]) if name in case.dims else x
-        for name, x in case.tensors.items()
-    }
-    function = getattr(distributed, case.operation)
-    function = functools.partial(function, shards=shards, **case.options)
-    with mock.patch.object(rank, "_now", lambda: sum(treadle.engine_calls().values())):
-        events = rank.record(lambda: both_passes(function, tensors))[1]
-    waits = {x.transfer: x.moment for x in events if x.duration is None}
-    return [round((waits[x.transfer] - x.moment) / 1e6) for x in events if x.duration is not None]
-
-
-@on_cpu
-def test_a_large_conv1d_has_a_kernel_under_both_transfers():
-    case = conv_case([32])
-    assert kernels_under_transfers(case) == [0, 0]
-    with overlapping(case.operation):
-        assert kernels_under_transfers(case) == [1, 1]
+    check(pool, conv_case(**CONV[name]), size)
 
 
 @on_cpu
@@ -334,8 +281,7 @@ def test_random_layouts_never_wait_out_of_order(pool, seed):
         delta_case("kda", lengths, heads=(2, 2)),
         conv_case(lengths, width=dice.randint(2, 9)),
     ):
-        overlapped = seed % 2 == 1 and case.operation != "attention"
-        check(pool, replace(case, balanced=balanced, overlapped=overlapped), 4, in_order=True)
+        check(pool, replace(case, balanced=balanced), 4, in_order=True)
 
 
 ROUTINGS = ["logits", "given", "one rank's experts"]
@@ -445,22 +391,44 @@ def test_only_keys_that_are_seen_travel():
 
 
 @on_cpu
-def test_the_estimate_counts_the_waits_that_no_kernel_covers():
-    # Two transfers queue on one link. The first ends at 10, and the second at 17.
-    events = [(0, 0, 10), (1, 1, 7), (4, 0, None), (9, 1, None), (20, 2, 3), (25, 2, None)]
-    assert scaling.exposed_time([scaling.Event(*x) for x in events]) == 6 + 2
+@pytest.mark.parametrize(("team", "transfers", "bare"), [(1, 3 * 15, 0), (16, 16, 4)])
+def test_a_kernel_covers_every_transfer_but_a_teams_first_and_last(
+    monkeypatch, team, transfers, bare
+):
+    monkeypatch.setattr(scaling, "_QUERY_HEADS", 64)
+    monkeypatch.setattr(scaling, "_KEY_HEADS", 64)
+    rank, step = scaling.Attention(16, 64, team=team).prepare("cpu")
+    rank.transfer_sms = 1
+    # The clock counts kernels.
+    with mock.patch.object(rank, "_now", lambda: sum(treadle.engine_calls().values())):
+        passages = rank.record(step)[1]
+    assert len(passages) == transfers
+    assert sum(x.awaited == x.started for x in passages) == bare
 
 
 @on_cpu
-def test_a_ring_has_a_kernel_under_every_transfer():
-    rank, step = scaling.Attention(16, 64, scale=8).prepare("cpu")
-    # The clock counts kernels, and each transfer lasts as long as one.
-    with mock.patch.object(
-        time, "perf_counter", lambda: sum(treadle.engine_calls().values()) / 1e6
+@pytest.mark.parametrize(
+    ("how", "given", "margin"),
+    [
+        ({}, None, 4),
+        ({}, 0, 0),
+        ({"window": 2}, None, 0),
+        ({"window": 2}, 6, 6),
+        ({"team": 2}, None, 0),
+        ({"team": 2}, 6, 6),
+    ],
+)
+def test_kernels_leave_a_margin_where_many_keys_travel(how, given, margin):
+    rank, step = scaling.Attention(2, 32, **how).prepare("cpu")
+    rank.sm_margin = given
+    with (
+        mock.patch.object(treadle, "attention", wraps=treadle.attention) as forward,
+        mock.patch.object(treadle, "attention_backward", wraps=treadle.attention_backward) as back,
     ):
-        events = rank.record(step)[1]
-    assert sum(x.duration is not None for x in events) == 3 * 15
-    assert scaling.exposed_time([x._replace(duration=x.duration and 0.49) for x in events]) == 0
+        step()
+    # The first call only checks the arguments.
+    calls = forward.call_args_list[1:] + back.call_args_list
+    assert {x.kwargs["sm_margin"] for x in calls} == {margin}
 
 
 @on_cpu
@@ -470,6 +438,7 @@ def test_the_suite_prints_an_estimate_for_each_kind_of_layer(monkeypatch):
     for work in (
         scaling.DeltaNet(16, 32, 16),
         scaling.Attention(16, 32, team=8),
+        scaling.Convolution(16, 32),
         scaling.Experts(16, 32),
     ):
         results.append(Result(work.name))

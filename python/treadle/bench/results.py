@@ -30,6 +30,9 @@ class Result:
     # For one rank of many, by estimate: its links' busy time, and the part that no kernel covers.
     transfers: float | None = None
     exposed: float | None = None
+    # Its time beside a stand-in for the transfers, and the same if the kernels leave that no SMs.
+    step: float | None = None
+    step_without_margin: float | None = None
     measured: dict[str, float] = field(default_factory=dict)
     # Peers' times on an H100, from an earlier run.
     recorded: dict[str, float] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Estimates a training step on many GPUs from one rank's kernels on this one.
 
-The rank runs `treadle.distributed` as it would in a group, but its messages arrive at once. The
-moments at which it starts and awaits them are recorded, and replayed against the links' speeds.
+The rank runs `treadle.distributed` as it would in a group, but no data moves. In place of each
+transfer, a kernel on a second stream holds SMs, as NCCL's would, for as long as the link takes.
 """
 
 import argparse
@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle import distributed
+from treadle import _core, distributed
 from treadle.bench.results import TREADLE, Result, Row
+from treadle.distributed._attention import SM_MARGIN
 from treadle.distributed._peers import Facts, History, Peers, Shape, Transfer
 
 GPUS_IN_A_NODE = 8
@@ -23,6 +24,9 @@ GPUS_IN_A_NODE = 8
 NVLINK, NETWORK = 450e3, 50e3
 # Assumed: the share of those that a transfer gets, and the microseconds that it takes to start.
 EFFICIENCY, LATENCY = 0.8, 20.0
+# Assumed: the bytes a microsecond that NCCL moves each way with one SM, which is half of what it
+# copies within an H200, and the SMs that it takes if it is not limited.
+SM_RATE, UNLIMITED_SMS = 21e3, 16
 
 MILLION = 1 << 20
 _QUERY_HEADS, _KEY_HEADS, _HEAD_SIZE = 32, 8, 128
@@ -30,43 +34,39 @@ _EXPERTS, _TOP_K, _HIDDEN, _EXPERT_WIDTH = 128, 8, 2048, 768
 _MOST_RUNS = 3
 
 
-class Event(NamedTuple):
-    """At this microsecond a transfer starts and takes so long, or with None is awaited."""
+class Passage(NamedTuple):
+    """The microseconds at which a transfer was started, ended and was awaited, and its length."""
 
-    moment: float
-    transfer: int
-    duration: float | None
-
-
-def exposed_time(events: Sequence[Event]) -> float:
-    """Return how long the kernels would wait, with transfers running one after another."""
-    waited = free = 0.0
-    ends: dict[int, float] = {}
-    for moment, transfer, duration in events:
-        now = moment + waited
-        if duration is None:
-            waited += max(ends[transfer] - now, 0)
-        else:
-            free = ends[transfer] = max(now, free) + duration
-    return waited
+    started: float
+    ended: float
+    awaited: float
+    duration: float
 
 
 class _Arrived(Transfer):
-    def __init__(self, received: list[Tensor], note_wait: Callable[[], None]) -> None:
-        self._received, self._note_wait = received, note_wait
+    def __init__(self, received: list[Tensor], wait: Callable[[], None]) -> None:
+        self._received, self._wait = received, wait
 
     def wait(self) -> list[Tensor]:
-        self._note_wait()
+        self._wait()
         return list(self._received)
 
 
 class SimulatedRank(Peers):
-    """A rank whose peers are like it, and send it random numbers or what it sends them."""
+    """A rank whose peers are like it, and send it random numbers or what it sends them.
+
+    Attributes:
+        transfer_sms: The SMs that a transfer holds. With 0, messages arrive at once.
+        sm_margin: For attention.
+    """
 
     def __init__(self, rank: int, size: int, device: str) -> None:
-        self.rank, self.size, self._device = rank, size, device
+        self.rank, self.size = rank, size
+        self.transfer_sms = 0
+        self.sm_margin: int | None = None
         self._history = History()
-        self._marks: list[tuple[Any, int, float | None]] = []
+        self._link = None if device == "cpu" else torch.cuda.Stream(device, priority=-1)
+        self._passages: list[tuple[Any, Any, Any, float]] = []
         self._noise: dict[Any, Tensor] = {}
 
     def agree(self, name: str, like: Any, check: Callable[[], Facts], number: int = 0) -> list[int]:
@@ -91,21 +91,22 @@ class SimulatedRank(Peers):
         load = [(peer, rows * row_bytes) for peer, rows in enumerate(sent_rows)]
         return self._start([x.contiguous() for x in tensors], self._duration(load))
 
-    def record(self, step: Callable[[], object]) -> tuple[float, list[Event]]:
-        """Return the microseconds that a step takes, and its events."""
-        self._marks.clear()
+    def record(self, step: Callable[[], object]) -> tuple[float, list[Passage]]:
+        """Return the microseconds that a step takes, and its transfers."""
+        self._passages.clear()
         start = self._now()
         step()
         end = self._now()
-        if self._device != "cpu":
+        if self._link is not None:
             torch.cuda.synchronize()
 
         def since_start(mark: Any) -> float:
-            on_host = self._device == "cpu"
+            on_host = self._link is None
             return float((mark - start) * 1e6 if on_host else start.elapsed_time(mark) * 1e3)
 
-        events = [Event(since_start(mark), number, time) for mark, number, time in self._marks]
-        return since_start(end), events
+        return since_start(end), [
+            Passage._make([*map(since_start, x[:3]), x[3]]) for x in self._passages
+        ]
 
     def _random(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         if (shape, like.dtype) not in self._noise:
@@ -123,18 +124,32 @@ class SimulatedRank(Peers):
             elif peer != self.rank:
                 inside += size
         busy = max(inside / NVLINK, outside / NETWORK) / EFFICIENCY
-        return busy and busy + LATENCY
+        if not busy or not self.transfer_sms:
+            return 0
+        return max(busy, (inside + outside) / SM_RATE / self.transfer_sms) + LATENCY
 
     def _start(self, received: list[Tensor], duration: float) -> Transfer:
-        number = len(self._marks)
-        self._marks.append((self._now(), number, duration))
-        return _Arrived(received, lambda: self._marks.append((self._now(), number, None)))
+        if not duration:
+            return _Arrived(received, lambda: None)
+        started = ended = self._now()
+        if (link := self._link) is not None:
+            link.wait_event(started)
+            nanoseconds = round(duration * 1e3)
+            _core.hold_sms(link.device_index, self.transfer_sms, nanoseconds, link.cuda_stream)
+            ended = self._now(link)
 
-    def _now(self) -> Any:
-        if self._device == "cpu":
+        def wait() -> None:
+            self._passages.append((started, ended, self._now(), duration))
+            if link is not None:
+                ended.wait()
+
+        return _Arrived(received, wait)
+
+    def _now(self, stream: Any = None) -> Any:
+        if self._link is None:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(stream)
         return event
 
 
@@ -169,6 +184,11 @@ class Work:
         """One that has as much to receive as any."""
         return self.gpus // 2
 
+    @property
+    def is_ring(self) -> bool:
+        """Whether all keys go round, for which the manual limits NCCL to the default margin."""
+        return False
+
     def layer(self, rank: SimulatedRank, normal: Normal) -> Layer:
         raise NotImplementedError
 
@@ -191,12 +211,23 @@ class Work:
 
     def fill(self, result: Result, rounds: int, device: str = "cuda") -> None:
         rank, step = self.prepare(device)
-        # The first step compiles, plans and takes memory from the driver.
-        runs = [rank.record(step) for _ in range(1 + min(rounds, _MOST_RUNS))][1:]
-        kernels, events = sorted(runs, key=lambda run: run[0])[len(runs) // 2]
-        result.flops, result.measured[TREADLE] = self.flops, kernels * self.scale
-        result.transfers = sum(event.duration or 0 for event in events) * self.scale
-        result.exposed = exposed_time(events) * self.scale
+        warm = set()
+
+        def median(transfer_sms: int, sm_margin: int | None) -> tuple[float, list[Passage]]:
+            rank.transfer_sms, rank.sm_margin = transfer_sms, sm_margin
+            if sm_margin not in warm:
+                rank.record(step)  # It compiles, plans and takes memory from the driver.
+                warm.add(sm_margin)
+            runs = sorted(rank.record(step) for _ in range(min(rounds, _MOST_RUNS)))
+            microseconds, passages = runs[len(runs) // 2]
+            return microseconds * self.scale, passages
+
+        result.step, passages = median(SM_MARGIN if self.is_ring else UNLIMITED_SMS, None)
+        result.transfers = sum(x.duration for x in passages) * self.scale
+        result.exposed = sum(max(x.ended - x.awaited, 0) for x in passages) * self.scale
+        if self.is_ring:
+            result.step_without_margin = median(UNLIMITED_SMS, 0)[0]
+        result.flops, result.measured[TREADLE] = self.flops, median(0, 0)[0]
 
 
 @dataclass(frozen=True)
@@ -219,6 +250,10 @@ class Attention(Work):
     def rank(self) -> int:
         return super().rank if self.window else 0
 
+    @property
+    def is_ring(self) -> bool:
+        return self.window is None and self.team < self.gpus
+
     def layer(self, rank: SimulatedRank, normal: Normal) -> Layer:
         shards = distributed.Shards(self.tokens, rank, balanced=self.window is None)
         q, k, v = (
@@ -227,7 +262,9 @@ class Attention(Work):
         )
         window = (self.window and self.window - 1, None)
         options: dict[str, Any] = {"causal": True, "window": window, "head_parallel": self.team}
-        return lambda: distributed.attention(q, k, v, shards=shards, **options), [q, k, v]
+        return lambda: distributed.attention(
+            q, k, v, shards=shards, sm_margin=rank.sm_margin, **options
+        ), [q, k, v]
 
 
 class DeltaNet(Work):
@@ -242,6 +279,19 @@ class DeltaNet(Work):
         options |= {"beta_activation": "sigmoid", "normalize_qk": True}
         inputs = [q, k, v, beta, decay]
         return lambda: distributed.delta_rule(q, k, v, beta, shards=shards, **options), inputs
+
+
+class Convolution(Work):
+    kind = "conv1d"
+
+    def layer(self, rank: SimulatedRank, normal: Normal) -> Layer:
+        shards = distributed.Shards(self.tokens, rank, balanced=False)
+        channels = _QUERY_HEADS * _HEAD_SIZE
+        x, weight = normal(1, self.tokens // self.gpus, channels), normal(channels, 4)
+        return (
+            lambda: distributed.causal_conv1d(x.mT, weight, shards=shards, activation="silu").mT,
+            [x, weight],
+        )
 
 
 class Experts(Work):
@@ -268,6 +318,7 @@ WORK = (
     Attention(8, MILLION // 8, team=8),
     *(Attention(gpus, window=4096) for gpus in (8, 64, 512)),
     *(DeltaNet(gpus) for gpus in (8, 64, 512)),
+    *(Convolution(gpus) for gpus in (8, 64, 512)),
     *(Experts(gpus, 16384 * gpus) for gpus in (8, 64, 512)),
 )
 
@@ -282,13 +333,14 @@ def remarks(results: Sequence[Result]) -> list[str]:
         "",
         f"ESTIMATE, not run on several GPUs. Links: {NVLINK / 1e3:.0f} GB/s within a node of "
         f"{GPUS_IN_A_NODE} and {NETWORK / 1e3:.0f} GB/s between nodes,",
-        f"of which a transfer gets {EFFICIENCY:.0%} after {LATENCY:.0f} us.",
-        f"{'':40}{'kernels':>12}{'transfers':>12}{'exposed':>12}{'step':>12}{'no overlap':>12}",
+        f"of which a transfer gets {EFFICIENCY:.0%} after {LATENCY:.0f} us, and at most "
+        f"{SM_RATE / 1e3:.1f} GB/s for each SM that it holds:",
+        f"{SM_MARGIN} in a ring with a margin, and otherwise {UNLIMITED_SMS}.",
+        f"{'':40}{'alone':>12}{'transfers':>12}{'exposed':>12}{'step':>12}{'no margin':>12}",
     ]
     for x in results:
-        if x.transfers is not None and x.exposed is not None:
-            kernels = x.measured[TREADLE]
-            times = (kernels, x.transfers, x.exposed, kernels + x.exposed, kernels + x.transfers)
-            cells = "".join(f"{time / 1e3:9.2f} ms" for time in times)
+        if TREADLE in x.measured:
+            times = x.measured[TREADLE], x.transfers, x.exposed, x.step, x.step_without_margin
+            cells = "".join(f"{time / 1e3:9.2f} ms" for time in times if time is not None)
             lines.append(f"{x.name:40}{cells}")
     return lines

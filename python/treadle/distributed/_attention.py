@@ -21,6 +21,9 @@ from treadle.torch._operators import autocast
 
 # More would hide more of the all-to-all, but in smaller kernels.
 _MOST_STAGES = 4
+# NCCL takes an SM for each block, and so many fill a link between nodes. An H100 then keeps 128,
+# among which the usual powers of two divide evenly.
+SM_MARGIN = 4
 # Of each stage: q, k, v, the output and the LSE.
 _SAVED = 5
 
@@ -39,6 +42,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int | None = None,
 ) -> Tensor:
     """Compute `treadle.attention` within each document of `shards`, for this rank's tokens.
 
@@ -53,6 +57,8 @@ def attention(
         head_parallel: So many consecutive ranks share out the heads by all-to-all, and such teams
             form a ring. 1 is a ring alone, and the group's size is all-to-all alone. It divides
             that size and Hq, and divides Hk and Hv or is a multiple of them.
+        sm_margin: The SMs that kernels leave to NCCL while transfers run beside them. By default 4
+            if the ring brings this rank at least half as many keys as it holds, and otherwise 0.
 
     Raises:
         InvalidArgumentError: An argument is wrong on some rank, or the ranks disagree.
@@ -71,7 +77,14 @@ def attention(
         # A call without tokens finds what Treadle would refuse, while the group is still in step.
         with torch.no_grad():
             nothing = (_with_batch(x)[:, :0] for x in (q, k, v))
-            treadle.attention(*nothing, causal=causal, window=window, sinks=sinks, **options)
+            treadle.attention(
+                *nothing,
+                causal=causal,
+                window=window,
+                sinks=sinks,
+                sm_margin=0 if sm_margin is None else sm_margin,
+                **options,
+            )
         mask = {"causal": bool(causal), "window": tuple(window)}
         return {**facts, **mask, **options, "head_parallel": head_parallel}
 
@@ -87,11 +100,17 @@ def attention(
             ("ring", head_parallel, seen, q.device),
             lambda: RingPlan(team.layout, team.number, members, seen, q.device),
         )
+    stages = _stages((q, k, v), head_parallel) if head_parallel > 1 else 1
+    if sm_margin is None:
+        # Fewer keys travel in less time than a margin can cost.
+        received = sum(step.received for step in plan.steps)
+        sm_margin = SM_MARGIN if 2 * received >= team.layout.counts[team.number] else 0
+    options["sm_margin"] = sm_margin if plan.steps or stages > 1 else 0
     ring, inputs = Ring(peers, plan, options), (*map(_with_batch, (q, k, v)), sinks)
     if head_parallel == 1:
         out = _RingAttention.apply(ring, *inputs)
     else:
-        out = _TeamAttention.apply(ring, team, _stages((q, k, v), head_parallel), *inputs)
+        out = _TeamAttention.apply(ring, team, stages, *inputs)
     return out if q.dim() == 4 else out.squeeze(0)
 
 

@@ -1,6 +1,5 @@
 """Causal conv1d over a sequence that is spread over ranks."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +16,6 @@ from treadle.distributed._peers import Facts
 from treadle.distributed._shards import Shards, require_shards
 from treadle.torch._causal_conv import _run_backward
 from treadle.torch._wanted import with_gaps
-
-# With fewer elements of x on a rank, the launches that overlap adds would outlast the kernel.
-_OVERLAP_FROM = 1 << 27
 
 
 @eager
@@ -100,84 +96,60 @@ def _ends(shards: Shards, width: int) -> tuple[Sequence[Any], Sequence[Any]]:
     )
 
 
-def _starts(shards: Shards, width: int) -> Iterator[tuple[int, slice]]:
-    """Yield the number of each piece that continues another, and its rows that see the other."""
-    for number, x in enumerate(shards._pieces):
-        if width and x != shards._layout.chains[x.document][0]:
-            yield number, slice(x.row, x.row + min(width, x.length))
-
-
 def _unpacked(x: Tensor, shards: Shards, batch: int) -> Tensor:
     """Return a view with the rows of the batch apart."""
     return x if len(x) == batch else x[0].unflatten(1, (batch, shards._count)).transpose(0, 1)
 
 
 class _Convolution(torch.autograd.Function):  # type: ignore[misc]
-    """Convolves this rank's pieces, which are packed if there are several.
-
-    Only a piece's first tokens see its history. So to overlap, they get a small call of their own:
-    after the history has come, and before its gradient leaves. That changes no message.
-    """
+    """Convolves this rank's pieces, which are packed if there are several."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, shards: Shards, batch: int, activation: Any
     ) -> Tensor:
         peers, width, pieces = shards._peers, weight.shape[1] - 1, len(shards._pieces)
-        convolve = functools.partial(
-            treadle.causal_conv1d, weight=weight, bias=bias, activation=activation
-        )
         ctx.shards, ctx.call, ctx.silu = shards, peers.calls, _is_silu(activation)
-        ctx.overlaps = batch * x.shape[1] * max(shards._layout.counts) >= _OVERLAP_FROM
         with peers.transferring():
             ctx.offsets = shards._offsets(batch, x.device) if pieces > 1 else None
             ctx.ends = tails, heads = shards._kept(("conv", width), lambda: _ends(shards, width))
             own = _unpacked(x, shards, batch)
             states = x.new_zeros(batch, max(pieces, 1), x.shape[1], width)
             sends = [(peer, own[index]) for peer, index in tails]
-            transfer = peers.exchange(sends, [(peer, states[i].shape) for peer, i in heads], x)
-            out = convolve(x, offsets=ctx.offsets) if ctx.overlaps else None
-            received = transfer.wait()
+            received = peers.exchange(
+                sends, [(peer, states[i].shape) for peer, i in heads], x
+            ).wait()
         for (_, index), part in zip(heads, received, strict=True):
             states[index] = part
         ctx.save_for_backward(x, weight, bias, states)
-        if out is None:
-            return convolve(x, offsets=ctx.offsets, initial_state=states.flatten(0, 1))
-        for number, rows in _starts(shards, width):
-            start = convolve(own[..., rows], initial_state=states[:, number])
-            _unpacked(out, shards, batch)[..., rows] = start
-        return out
+        return treadle.causal_conv1d(
+            x,
+            weight,
+            bias,
+            activation=activation,
+            offsets=ctx.offsets,
+            initial_state=states.flatten(0, 1),
+        )
 
     @staticmethod
     @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight, bias, states = ctx.saved_tensors
-        shards, (tails, heads), batch = ctx.shards, ctx.ends, len(states)
+        shards, (tails, heads) = ctx.shards, ctx.ends
+        inputs = x, weight, bias, None, states.flatten(0, 1), None, ctx.offsets, "direct", ctx.silu
+        wanted = *ctx.needs_input_grad[:3], False, ctx.needs_input_grad[0]
 
-        def gradients(x: Tensor, state: Tensor, offsets: Any, grad: Tensor, *wanted: bool) -> Any:
-            inputs = x, weight, bias, None, state, None, offsets, "direct", ctx.silu
+        def gradients() -> Any:
             return with_gaps(_run_backward(*inputs, grad, None, wanted), wanted)
 
-        def of_all_tokens(wants_states: bool) -> Any:
-            wanted = *ctx.needs_input_grad[:3], False, wants_states
-            return gradients(x, states.flatten(0, 1), ctx.offsets, grad, *wanted)
-
-        if not ctx.needs_input_grad[0]:
-            return *of_all_tokens(False)[:3], None, None, None
+        if not wanted[0]:
+            return *gradients()[:3], None, None, None
         with shards._peers.differentiating("causal_conv1d", ctx.call, grad):
-            own, own_grad = (_unpacked(y, shards, batch) for y in (x, grad))
-            if ctx.overlaps:
-                found, grad_states = None, torch.empty_like(states)
-                for number, rows in _starts(shards, states.shape[3]):
-                    start = own[..., rows], states[:, number], None, own_grad[..., rows]
-                    grad_states[:, number] = gradients(*start, *[False] * 4, True)[4]
-            else:
-                found = of_all_tokens(True)
-                grad_states = found[4].view(states.shape)
+            found = gradients()
+            own, grad_states = _unpacked(found[0], shards, len(states)), found[4].view(states.shape)
             sends = [(peer, grad_states[index]) for peer, index in heads]
-            transfer = shards._peers.exchange(sends, [(peer, own[i].shape) for peer, i in tails], x)
-            found = found or of_all_tokens(False)
-            received = transfer.wait()
+            shapes = [(peer, own[index].shape) for peer, index in tails]
+            received = shards._peers.exchange(sends, shapes, x).wait()
         for (_, index), part in zip(tails, received, strict=True):
-            _unpacked(found[0], shards, batch)[index].add_(part)
+            own[index].add_(part)
         return *found[:3], None, None, None

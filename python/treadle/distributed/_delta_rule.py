@@ -1,6 +1,6 @@
 """The gated delta rule over a sequence that is spread over ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,17 +13,16 @@ from treadle._errors import InvalidArgumentError
 from treadle.distributed._arguments import describe, eager, require_tensors
 from treadle.distributed._layout import Piece
 from treadle.distributed._peers import Facts
-from treadle.distributed._pipeline import take_turns
 from treadle.distributed._rows import cut
-from treadle.distributed._scan import scan
+from treadle.distributed._scan import Place, scan
 from treadle.distributed._shards import Shards, require_shards
 from treadle.torch._delta_rule import transition
 
 _BY_TOKEN = ("q", "decay")
 _BY_UPDATE = ("k", "v", "beta", "write")
 _FLOATS = Arrays._fields[: Arrays._fields.index("offsets")]
-# With fewer updates of value heads on a rank, a second stage's launches would outlast the kernels.
-_OVERLAP_FROM = 1 << 21
+# The most columns that the GPU engines take.
+_WIDEST_STATE = 256
 
 
 @eager
@@ -99,11 +98,24 @@ def _empty_state(arrays: Arrays) -> Tensor:
     return arrays.v.new_empty((batch, heads, arrays.k.shape[3], values), dtype=torch.float32)
 
 
+def _transition(arrays: Arrays, options: Options) -> Transition:
+    """Find the offset and the matrix in one pass if they fit, as columns of a state."""
+    keys, values = arrays.k.shape[3], arrays.v.shape[3]
+    if keys + values > _WIDEST_STATE or arrays.write is not None:
+        return Transition(*transition(arrays, options, None))
+    arrays = arrays._replace(v=torch.nn.functional.pad(arrays.v, (0, keys)))
+    start = _empty_state(arrays).zero_()
+    start.diagonal(values, 2, 3).fill_(1)
+    arrays = arrays._replace(initial_state=start)
+    end = _core.delta_rule(arrays, options, False, False, None, None, None)[1]
+    return Transition(end[..., values:], end[..., :values])
+
+
 class _Launch:
     """This rank's pieces as the sequences of one call, which is packed if there are several."""
 
     def __init__(self, shards: Shards, arrays: Arrays) -> None:
-        self._shards, self._state = shards, _empty_state(arrays)
+        self._shards, self.state = shards, _empty_state(arrays)
         self._is_packed = len(shards._pieces) > 1
 
     def rows(self, tensor: Any) -> Any:
@@ -112,131 +124,85 @@ class _Launch:
     def arrays(self, arrays: Arrays, states: Mapping[Piece, Tensor]) -> Arrays:
         parts = {name: self.rows(getattr(arrays, name)) for name in _BY_TOKEN + _BY_UPDATE}
         if self._is_packed:
-            parts["offsets"] = self._shards._offsets(len(self._state), self._state.device)
+            parts["offsets"] = self._shards._offsets(len(self.state), self.state.device)
         return arrays._replace(**parts, initial_state=self.states(states))
 
     def states(self, states: Mapping[Piece, Tensor]) -> Tensor | None:
         if not states:
             return None
-        zeros = self._state.zero_()
+        if not self._is_packed:
+            return states[self._shards._pieces[0]]
+        zeros = self.state.zero_()
         return torch.stack([states.get(x, zeros) for x in self._shards._pieces], 1).flatten(0, 1)
 
 
-def _chains(shards: Shards) -> list[Sequence[Piece]]:
-    """Return the documents of which this rank holds a part, but not all."""
-    chains = (shards._layout.chains[x] for x in dict.fromkeys(x.document for x in shards._pieces))
-    return [chain for chain in chains if len(chain) > 1]
+def _places(shards: Shards, step: int) -> list[Place]:
+    """Return this rank's pieces of the documents that are cut, forwards or with -1 backwards."""
+
+    def find() -> list[Place]:
+        documents = dict.fromkeys(x.document for x in shards._pieces)
+        chains = (shards._layout.chains[x][::step] for x in documents)
+        rank = shards._peers.rank
+        return [(c, i) for c in chains if len(c) > 1 for i, x in enumerate(c) if x.rank == rank]
+
+    return shards._kept(("places", step), find)
 
 
-def _own(shards: Shards, places: slice) -> list[Piece]:
-    """Return this rank's pieces that have those places in their documents, in the scan's order."""
-    return [x for chain in _chains(shards) for x in chain[places] if x.rank == shards._peers.rank]
-
-
-def _stages(shards: Shards, arrays: Arrays, options: Options) -> list[range]:
-    """Return the heads of k in each stage, which are the same on all ranks."""
-    batch, heads = len(arrays.k), arrays.k.shape[2]
-    updates = batch * max(shards._layout.counts) * options.updates_per_token * arrays.v.shape[2]
-    if heads < 2 or updates < _OVERLAP_FROM or all(len(x) < 2 for x in shards._layout.chains):
-        return [range(heads)]
-    return [range(heads // 2), range(heads // 2, heads)]
-
-
-def _of_heads(tensors: Sequence[Any], stage: range, heads: int) -> Sequence[Any]:
-    """Return views of what belongs to those of the `heads` of k."""
-    if len(stage) == heads:
-        return tensors
-
-    def part(x: Tensor) -> Tensor:
-        dim = 2 if x.dim() > 2 else 0  # a_log and dt_bias have no batch and no tokens.
-        group = x.shape[dim] // heads
-        return x.narrow(dim, stage.start * group, len(stage) * group)
-
-    return [None if x is None else part(x) for x in tensors]
-
-
-def _forward(
-    shards: Shards, options: Options, kept: list[Tensor], out: Tensor, *tensors: Any
-) -> Iterator[None]:
-    """Write one stage's `out`, and add the states and matrices of its pieces to `kept`."""
-    arrays, chains = Arrays(*tensors), _chains(shards)
-    transitions = {
-        x: Transition(*transition(_sliced(arrays, x.all_rows, options), options, None))
-        for x in _own(shards, slice(-1))
-    }
-    states = yield from scan(shards._peers, chains, transitions, _empty_state(arrays))
-    launch = _Launch(shards, arrays)
-    _run(launch.arrays(arrays, states), options, launch.rows(out))
-    kept += [*states.values(), *(x.matrix for x in transitions.values())]
-
-
-def _backward(
-    shards: Shards,
-    options: Options,
-    kept: Iterator[Tensor],
-    gradients: Arrays,
-    grad: Tensor,
-    *tensors: Any,
-) -> Iterator[None]:
-    """Write one stage's `gradients`. It takes its part of `kept` before it first yields."""
-    arrays, transitions = Arrays(*tensors), {}
-    states = {piece: next(kept) for piece in _own(shards, slice(1, None))}
-    transposed = {piece: next(kept).mT for piece in _own(shards, slice(-1))}
-    for piece, state in states.items():
-        rows, at_start = piece.all_rows, torch.empty_like(state)
-        inputs = _sliced(arrays, rows, options)._replace(initial_state=state)
-        wanted = tuple(at_start if name == "initial_state" else None for name in _FLOATS)
-        _core.delta_rule_backward(inputs, options, cut(grad, rows), None, wanted, None)
-        transitions[piece] = Transition(transposed.get(piece), at_start)
-    backwards = [chain[::-1] for chain in _chains(shards)]
-    at_ends = yield from scan(shards._peers, backwards, transitions, _empty_state(arrays))
-    launch = _Launch(shards, arrays)
-    _core.delta_rule_backward(
-        launch.arrays(arrays, states),
-        options,
-        launch.rows(grad),
-        launch.states(at_ends),
-        launch.arrays(gradients, {})[: len(_FLOATS)],
-        None,
-    )
+def _followed(shards: Shards) -> list[Piece]:
+    """Return this rank's pieces that do not end their documents."""
+    return [chain[i] for chain, i in _places(shards, 1) if i < len(chain) - 1]
 
 
 class _DeltaRule(torch.autograd.Function):  # type: ignore[misc]
     """A piece takes the state S to M S + U, and a gradient A at its end to M.T A + G at its start.
 
     So each pass finds U or G for its pieces alone, scans, and runs the pieces from the true values.
-    Heads are independent, so one stage of them computes while the other's states travel.
     """
 
     @staticmethod
     def forward(ctx: Any, shards: Shards, options: Options, *tensors: Any) -> Tensor:
-        arrays, stages = Arrays(*tensors), []
-        ctx.shards, ctx.options, ctx.call = shards, options, shards._peers.calls
-        ctx.stages = _stages(shards, arrays, options)
-        kept: list[Tensor] = []
-        with shards._peers.transferring():
-            out = arrays.v.new_empty(*arrays.q.shape[:2], *arrays.v.shape[2:])
-            for stage in ctx.stages:
-                parts = _of_heads((out, *tensors), stage, arrays.k.shape[2])
-                stages.append(_forward(shards, options, kept, *parts))
-            take_turns(stages)
-        ctx.save_for_backward(*tensors, *kept)
+        arrays, peers = Arrays(*tensors), shards._peers
+        ctx.shards, ctx.options, ctx.call = shards, options, peers.calls
+        with peers.transferring():
+            launch = _Launch(shards, arrays)
+            transitions = {
+                x: _transition(_sliced(arrays, x.all_rows, options), options)
+                for x in _followed(shards)
+            }
+            states = scan(peers, _places(shards, 1), transitions, launch.state)
+        out = arrays.v.new_empty(*arrays.q.shape[:2], *arrays.v.shape[2:])
+        _run(launch.arrays(arrays, states), options, launch.rows(out))
+        ctx.continuing = list(states)
+        ctx.save_for_backward(*tensors, *states.values(), *(x.matrix for x in transitions.values()))
         return out
 
     @staticmethod
     @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> Any:
-        saved, stages = iter(ctx.saved_tensors), []
+        shards, options, saved = ctx.shards, ctx.options, iter(ctx.saved_tensors)
         tensors = [next(saved) for _ in _FLOATS]
-        heads = Arrays(*tensors).k.shape[2]
-        with ctx.shards._peers.differentiating("delta_rule", ctx.call, grad):
-            gradients = [
-                x.new_empty(x.shape) if is_wanted else None
-                for x, is_wanted in zip(tensors, ctx.needs_input_grad[2:], strict=True)
-            ]
-            for stage in ctx.stages:
-                targets = Arrays(*_of_heads(gradients, stage, heads))
-                parts = _of_heads((grad, *tensors), stage, heads)
-                stages.append(_backward(ctx.shards, ctx.options, saved, targets, *parts))
-            take_turns(stages)
+        arrays, transitions = Arrays(*tensors), {}
+        states = {piece: next(saved) for piece in ctx.continuing}
+        transposed = {piece: next(saved).mT for piece in _followed(shards)}
+        with shards._peers.differentiating("delta_rule", ctx.call, grad):
+            launch = _Launch(shards, arrays)
+            for piece, state in states.items():
+                rows, at_start = piece.all_rows, torch.empty_like(state)
+                inputs = _sliced(arrays, rows, options)._replace(initial_state=state)
+                wanted = tuple(at_start if name == "initial_state" else None for name in _FLOATS)
+                _core.delta_rule_backward(inputs, options, cut(grad, rows), None, wanted, None)
+                transitions[piece] = Transition(transposed.get(piece), at_start)
+            at_ends = scan(shards._peers, _places(shards, -1), transitions, launch.state)
+        gradients = [
+            x.new_empty(x.shape) if is_wanted else None
+            for x, is_wanted in zip(tensors, ctx.needs_input_grad[2:], strict=True)
+        ]
+        _core.delta_rule_backward(
+            launch.arrays(arrays, states),
+            options,
+            launch.rows(grad),
+            launch.states(at_ends),
+            launch.arrays(Arrays(*gradients), {})[: len(_FLOATS)],
+            None,
+        )
         return None, None, *gradients

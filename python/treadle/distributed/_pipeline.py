@@ -1,7 +1,6 @@
 """The order that hides transfers behind kernels."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -34,12 +33,3 @@ def pipeline(
     last()
     if outgoing is not None:
         store(stages - 1, outgoing.wait())
-
-
-def take_turns(stages: Sequence[Iterator[None]]) -> None:
-    """Run stages that yield after starting each transfer, so that the others work until its wait.
-
-    Transfers start by round and then by stage, which is one order on all ranks.
-    """
-    for _ in zip_longest(*stages):
-        pass

@@ -1,59 +1,58 @@
 """The state before each piece of a document, in a logarithmic number of exchanges."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from treadle._delta_rule import Transition
 from treadle.distributed._layout import Piece
 from treadle.distributed._peers import Peers
 
+# A document's pieces in the direction in which the state flows, and the place of one among them.
+Place = tuple[Sequence[Piece], int]
+
 
 def scan(
-    peers: Peers,
-    chains: Sequence[Sequence[Piece]],
-    transitions: Mapping[Piece, Transition],
-    like: Tensor,
-) -> Generator[None, None, dict[Piece, Tensor]]:
+    peers: Peers, own: Sequence[Place], transitions: Mapping[Piece, Transition], like: Tensor
+) -> dict[Piece, Tensor]:
     """Return the state before each of this rank's pieces, but for a chain's first, which has zeros.
 
-    It yields between the start of each exchange and the wait for it.
-
     Args:
-        chains: The pieces of each document, in the direction in which the state flows.
-        transitions: Of this rank's pieces, but for a chain's last. A first one needs no matrix.
+        own: This rank's pieces, by document and then by place.
+        transitions: Of those, but for a chain's last. A first one needs no matrix.
         like: Has the shape and type of a state.
     """
-    own = [(c, i) for c in chains for i, piece in enumerate(c) if piece.rank == peers.rank]
-    matrix_shape = (*like.shape[:-1], like.shape[-2])
-    # Each covers its piece and those before it, `distance` in all. One that goes back to the start
-    # of its chain is only ever applied to zeros, so its matrix is neither sent nor kept up.
-    spans = dict(transitions)
+    batch, heads, keys, values = like.shape
+    senders = [(chain, i) for chain, i in own if i < len(chain) - 1]
+    # Each is an offset and a matrix side by side, which makes one message and one product. It
+    # covers its piece and those before it, `distance` in all. One that goes back to the start of
+    # its chain is only ever applied to zeros, and so has no matrix.
+    spans = {}
+    for chain, i in senders:
+        matrix, offset = transitions[chain[i]]
+        spans[chain[i]] = (torch.cat([offset, matrix], 3) if i else offset).flatten(0, 1)
     distance = 1
-    while any(distance < len(chain) - 1 for chain, _ in own):
-        sends, shapes = [], []
-        for chain, i in own:
-            if i + distance < len(chain) - 1:
-                span = spans[chain[i]]
-                parts = span if i >= distance else [span.offset]
-                sends += [(chain[i + distance].rank, part) for part in parts]
-        waiting = [(chain, i) for chain, i in own if distance <= i < len(chain) - 1]
-        for chain, i in waiting:
-            sizes = [matrix_shape, like.shape] if i >= 2 * distance else [like.shape]
-            shapes += [(chain[i - distance].rank, size) for size in sizes]
-        transfer = peers.exchange(sends, shapes, like)
-        yield
-        received = iter(transfer.wait())
-        for chain, i in waiting:
-            later = spans[chain[i]]
-            if i >= 2 * distance:
-                spans[chain[i]] = Transition(next(received), next(received)).then(later)
-            else:
-                spans[chain[i]] = Transition(None, later.apply(next(received)))
+    while any(distance < len(chain) - 1 for chain, _ in senders):
+        sends = [
+            (chain[i + distance].rank, spans[chain[i]].float())
+            for chain, i in senders
+            if i + distance < len(chain) - 1
+        ]
+        waiting = [(chain, i) for chain, i in senders if i >= distance]
+        shapes = [
+            (chain[i - distance].rank, (batch * heads, keys, values + keys * (i >= 2 * distance)))
+            for chain, i in waiting
+        ]
+        received = peers.exchange(sends, shapes, like).wait()
+        for (chain, i), earlier in zip(waiting, received, strict=True):
+            # Neither autocast nor TF32 touches float64.
+            offset, matrix = spans[chain[i]].double().split_with_sizes((values, keys), 2)
+            spans[chain[i]] = span = matrix.bmm(earlier.double())
+            span.narrow(2, 0, values).add_(offset)
         distance *= 2
 
-    sends = [(c[i + 1].rank, spans[c[i]].offset) for c, i in own if i + 1 < len(c)]
+    sends = [(chain[i + 1].rank, spans[chain[i]].float().view(like.shape)) for chain, i in senders]
     shapes = [(chain[i - 1].rank, like.shape) for chain, i in own if i]
-    transfer = peers.exchange(sends, shapes, like)
-    yield
-    return dict(zip((chain[i] for chain, i in own if i), transfer.wait(), strict=True))
+    received = peers.exchange(sends, shapes, like).wait()
+    return dict(zip((chain[i] for chain, i in own if i), received, strict=True))

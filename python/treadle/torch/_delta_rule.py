@@ -81,14 +81,16 @@ def transition(arrays: Arrays, options: Options, engine: str | None) -> tuple[Te
     k, v = arrays.k, arrays.v
     # Nothing reads q, which only gives the number of tokens.
     arrays = arrays._replace(q=k.detach()[:, :: max(options.updates_per_token, 1)])
-    offset = _forward(*arrays, *options, engine, [False, True])[1]
+    is_seen = is_intercepted(torch, arrays) or is_differentiated(torch, arrays)
+    run = _forward if is_seen else _run_forward
+    offset = run(*arrays, *options, engine, [False, True])[1]
     size = k.shape[3]
     eye = beside(k, torch.eye(size, dtype=offset.dtype, device=k.device))
     identity = eye.expand(*offset.shape[:3], size)
     zeros = v.new_zeros(*v.shape[:3], size)
     write = None if arrays.write is None else zeros[..., 0]
     arrays = arrays._replace(v=zeros, write=write, initial_state=identity)
-    return _forward(*arrays, *options, engine, [False, True])[1], offset
+    return run(*arrays, *options, engine, [False, True])[1], offset
 
 
 def _split(arguments: Sequence[Any]) -> tuple[Arrays, Options, Sequence[Any]]:
