@@ -5,6 +5,7 @@
 // there.
 #pragma once
 
+#include "matmul/join.h"
 #include "quantization/recipe.h"
 #include "tile/tile_layout.h"
 
@@ -34,33 +35,35 @@ enum class Windows : int {
   kDepth,
 };
 
-/// The operand that the two blocks of a cluster share.
-enum class Share : int { kNothing, kLeft, kRight };
+/// The operands that the blocks of a cluster share. The last three have four blocks.
+enum class Share : int { kNothing, kLeft, kRight, kBoth, kLeftByFour, kRightByFour };
 
 /// One operand's part of a stage: `slabs` runs of `lines` rows or columns of the tile.
 struct Side {
   int slabs, lines;
   /// Whether the depth is what is contiguous in memory.
   bool along_depth;
-  bool is_shared;
+  /// Blocks of the cluster that have the same lines, and how far apart their ranks are.
+  int sharers, sharer_step;
   /// Each slab is from its own view of the operand.
   bool is_paired;
   /// Its rows in memory are found by an index, so the copiers bring it and not TMA.
   bool is_gathered;
   /// Neighbouring lines that share one of a stage's scales; 0 if it has none.
   int scale_run;
+  /// Of TMA's box, and so of the swizzle.
+  int row_bytes = tile::kPanelRowBytes;
 
   [[nodiscard]] constexpr int slab_bytes() const {
-    return along_depth ? tile::tile_bytes(lines, kDepth) : tile::tile_bytes(kDepth, lines);
+    return along_depth ? tile::tile_bytes(lines, kDepth)
+                       : tile::panel_count(lines) * kDepth * row_bytes;
   }
   [[nodiscard]] constexpr int bytes() const { return slabs * slab_bytes(); }
   [[nodiscard]] constexpr int scales() const {
     return scale_run == 0 ? 0 : slabs * lines / scale_run;
   }
-  /// Each block of a cluster fetches half the box for both.
-  [[nodiscard]] constexpr int box_rows() const {
-    return (along_depth ? lines : kDepth) / (is_shared ? 2 : 1);
-  }
+  /// Each block that shares a slab fetches one box of it for all.
+  [[nodiscard]] constexpr int box_rows() const { return (along_depth ? lines : kDepth) / sharers; }
   /// Rows or columns of the result in a tile.
   [[nodiscard]] constexpr int span() const { return is_paired ? lines : slabs * lines; }
 };
@@ -85,10 +88,14 @@ struct Config {
   int products;
   /// The outermost batch dim counts parts of the depth.
   bool is_split;
+  /// Instead, the blocks of a cluster have those parts, and add them up.
+  bool is_joined;
   Grouping grouping;
   bool left_is_gathered, right_is_gathered, scatters;
   /// Gathered rows may end within 16 bytes.
   bool cuts_chunks;
+  /// The right operand has its 16 or 32 lines side by side, in rows of just as many.
+  bool has_short_rows;
   /// See `Side::scale_run`. The left one is 0 or 1.
   int left_scale_run, right_scale_run;
   Windows windows;
@@ -101,8 +108,6 @@ struct Config {
   bool takes_turns;
   int stages;
   Share share;
-  /// No other tile reads the same part of that operand, so L2 need not keep it.
-  bool left_reads_once, right_reads_once;
 
   /// How many of the epilogue's outputs leave through the buffers, and which.
   int staged;
@@ -117,20 +122,34 @@ struct Config {
   /// lanes. Pairs of columns would take four times the passes through L1, which wgmma shares.
   int wide_inputs;
 
+  [[nodiscard]] constexpr bool is_plain() const {
+    return windows == Windows::kNone && grouping == Grouping::kNone;
+  }
   [[nodiscard]] constexpr int consumers_of_tile() const { return takes_turns ? 1 : consumers; }
+  [[nodiscard]] constexpr int sharers(Share by_two, Share by_four) const {
+    return share == by_four ? 4 : share == by_two || share == Share::kBoth ? 2 : 1;
+  }
   [[nodiscard]] constexpr Side left() const {
     return {row_blocks,
             64 * consumers_of_tile(),
             left_along_depth,
-            share == Share::kLeft,
+            sharers(Share::kLeft, Share::kLeftByFour),
+            1,
             swapped && products > 1,
             left_is_gathered,
             left_scale_run};
   }
   [[nodiscard]] constexpr Side right() const {
     const int slabs = swapped ? 1 : products;
-    return {slabs,     columns / slabs,   right_along_depth, share == Share::kRight,
-            slabs > 1, right_is_gathered, right_scale_run};
+    return {slabs,
+            columns / slabs,
+            right_along_depth,
+            sharers(Share::kRight, Share::kRightByFour),
+            left().sharers,
+            slabs > 1,
+            right_is_gathered,
+            right_scale_run,
+            has_short_rows ? 2 * columns : tile::kPanelRowBytes};
   }
   [[nodiscard]] constexpr bool left_is_image() const {
     return (windows == Windows::kRows) != swapped;
@@ -142,13 +161,12 @@ struct Config {
   }
   /// The second batch dim counts the phases of a strided data gradient.
   [[nodiscard]] constexpr bool has_phases() const { return windows != Windows::kNone && scatters; }
-  [[nodiscard]] constexpr int cluster() const { return share == Share::kNothing ? 1 : 2; }
-  [[nodiscard]] constexpr int cluster_rows() const {
-    return left().span() * (share == Share::kRight ? 2 : 1);
-  }
-  [[nodiscard]] constexpr int cluster_columns() const {
-    return right().span() * (share == Share::kLeft ? 2 : 1);
-  }
+  /// Blocks that share an operand.
+  [[nodiscard]] constexpr int cluster() const { return left().sharers * right().sharers; }
+  /// Those among them that fill one block's stages.
+  [[nodiscard]] constexpr int fillers() const { return left().sharers + right().sharers - 1; }
+  [[nodiscard]] constexpr int cluster_rows() const { return left().span() * right().sharers; }
+  [[nodiscard]] constexpr int cluster_columns() const { return right().span() * left().sharers; }
   [[nodiscard]] constexpr bool is_float8() const {
     return left_format == Format::kE4M3 || left_format == Format::kE5M2;
   }
@@ -182,6 +200,10 @@ struct Config {
   /// Tiles that the scheduler may have handed out and the block not finished.
   [[nodiscard]] constexpr int tickets() const { return takes_turns ? 3 : 2; }
 
+  [[nodiscard]] constexpr Join join() const {
+    return {4 * consumers, swapped && staged > 0 ? 4 : 1, row_blocks * columns / 2};
+  }
+
   [[nodiscard]] constexpr int stage_bytes() const { return left().bytes() + right().bytes(); }
   [[nodiscard]] constexpr int scale_bytes() const {
     return tile::round_up(4 * (left().scales() + right().scales()), 16);
@@ -192,7 +214,10 @@ struct Config {
   }
   [[nodiscard]] constexpr int ring_at() const { return scales_at() + stages * scale_bytes(); }
   [[nodiscard]] constexpr int tickets_at() const { return ring_at() + 16 * stages; }
-  [[nodiscard]] constexpr int shared_bytes() const { return tickets_at() + 32 * tickets(); }
+  [[nodiscard]] constexpr int join_at() const { return tickets_at() + 32 * tickets(); }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return join_at() + (is_joined ? join().barrier_bytes() : 0);
+  }
 };
 
 }  // namespace treadle::matmul

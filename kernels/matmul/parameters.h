@@ -31,7 +31,12 @@ struct Scales {
 };
 
 struct Source {
-  tile::TensorMap map;
+  /// The second is for a plain product's edge: see loader.cuh.
+  tile::TensorMap maps[2];
+  /// Of that map's box, or across the depth those rows that may run on.
+  i32 edge_rows;
+  /// No other tile reads the same part, so L2 need not keep it.
+  bool reads_once;
   Matrix matrix;
   /// Of a gathered operand.
   const void* data;
@@ -64,6 +69,8 @@ struct Parameters {
   void* output_data[kMostStaged];
   i32 rows, columns, depth;
   i32 part_depth;
+  /// Of a cluster that joins them.
+  tile::Divisor parts;
   /// Groups of rows have as many rows of tiles as their table has runs. To their order, each
   /// run is a matrix, and a band is of runs.
   TileOrder order;

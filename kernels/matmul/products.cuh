@@ -11,12 +11,13 @@
 namespace treadle::matmul {
 
 /// The operand of one of a stage's four steps, for `kLines` rows or columns of the tile.
-template <bool kAlongDepth, int kLines>
+template <bool kAlongDepth, int kLines, int kRowBytes = tile::kPanelRowBytes>
 __forceinline__ tile::u64 descriptor_of(u32 address, int step) {
   if constexpr (kAlongDepth) {
     return tile::SharedTile<tile::Float16, kLines, kDepth>{address}.descriptor_along_columns(step);
   } else {
-    return tile::SharedTile<tile::Float16, kDepth, kLines>{address}.descriptor_along_rows(step);
+    return tile::SharedTile<tile::Float16, kDepth, kLines>{address}
+        .template descriptor_along_rows<kRowBytes>(step);
   }
 }
 
@@ -44,9 +45,11 @@ __forceinline__ void multiply_stage(Sums<kConfig>& sums, u32 left, u32 right, bo
 #pragma unroll
     for (int block = 0; block < kConfig.row_blocks; ++block) {
       const u32 rows = left + block * kConfig.left().slab_bytes();
-      multiply_step<kConfig>(sums[block], descriptor_of<kConfig.left_along_depth, 64>(rows, step),
-                             descriptor_of<kConfig.right_along_depth, kConfig.columns>(right, step),
-                             accumulate || step > 0);
+      multiply_step<kConfig>(
+          sums[block], descriptor_of<kConfig.left_along_depth, 64>(rows, step),
+          descriptor_of<kConfig.right_along_depth, kConfig.columns, kConfig.right().row_bytes>(
+              right, step),
+          accumulate || step > 0);
     }
   }
   tile::wgmma_commit();
@@ -74,9 +77,9 @@ __forceinline__ void sum_in_place(Sums<kConfig>& sums, u32 own_rows, int stages,
   issued();
   tile::wgmma_wait<0>();
 #pragma unroll
-  for (auto& block : sums) {
+  for (int block = 0; block < kConfig.row_blocks; ++block) {
 #pragma unroll
-    for (auto& sum : block) tile::pin(sum);
+    for (int i = 0; i < kConfig.columns / 2; ++i) tile::pin(sums[block][i]);
   }
   Shared::release(previous);
 }

@@ -119,7 +119,11 @@ __forceinline__ Tile<1> tile_of(const Parameters& p, const Ticket& ticket) {
 
 template <Config kConfig, int kBatchDims, bool kIsWarp = true, class Visit>
 __forceinline__ void for_each_tile(const Parameters& p, Visit visit) {
-  if constexpr (kConfig.grouping == Grouping::kNone) {
+  if constexpr (kConfig.is_joined) {
+    auto own = numbered_tile<kConfig, kBatchDims>(p, p.parts.divide(tile::block_index()));
+    own.take_part(p, p.parts.remainder(tile::block_index()));
+    visit(own);
+  } else if constexpr (kConfig.grouping == Grouping::kNone) {
     constexpr u32 kCluster = kConfig.cluster();
 #pragma unroll 1
     for (u32 index = tile::block_index() / kCluster; index < static_cast<u32>(p.order.count);

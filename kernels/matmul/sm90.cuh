@@ -5,20 +5,25 @@
 //   one thread   hands out the tiles of groups                                      schedule.cuh
 //   two warps    copy gathered rows and scales to the stages                        copier.cuh
 //   warpgroups   multiply one or two blocks of 64 rows each                         products.cuh
+//                join them with the cluster's other parts of the depth              join.cuh
 //                and write them                                                     epilogue.cuh
 //
-// A stage is filled by the TMA of both blocks of a cluster, and emptied by each consumer warp of
-// both. Registers: 2 x 255, 40 + 2 x 232, or 32 + 3 x 160. Shared memory: config.h.
+// A stage is filled by the TMA of each block that shares an operand, and emptied by every consumer
+// warp of those. Registers: 2 x 255, 40 + 2 x 232, or 32 + 3 x 160. Shared memory: config.h.
 #pragma once
 
 #include "matmul/copier.cuh"
 #include "matmul/epilogue.cuh"
+#include "matmul/join.cuh"
 #include "matmul/loader.cuh"
 #include "matmul/products.cuh"
 #include "matmul/schedule.cuh"
 #include "matmul/window_loader.cuh"
 
 namespace treadle::matmul {
+
+template <Config kConfig>
+using Parts = Joiner<kConfig.join(), kConfig.join_at()>;
 
 /// Calls `fill(depth)` for each stage of a tile, once it is empty.
 template <Config kConfig, class Tile, class Position, class Fill>
@@ -37,13 +42,12 @@ __forceinline__ void load(const Parameters& p) {
   using Shared = Stages<kConfig>;
   typename Shared::Position at;
   for_each_tile<kConfig, kBatchDims, false>(p, [&](const Tile<kBatchDims>& own) {
-    const SideLoader<kConfig.left(), kConfig.left_format, kConfig.left_reads_once> left(
-        p.left, own, own.row, own.row_end);
-    const SideLoader<kConfig.right(), kConfig.right_format, kConfig.right_reads_once> right(
-        p.right, own, own.column, own.column_end);
+    const SideLoader<kConfig, true> left(p, own);
+    const SideLoader<kConfig, false> right(p, own);
+    const int bytes = left.bytes() + right.bytes();
     for_each_stage<kConfig>(own, at, [&](i32 depth) {
       const u32 full = Shared::ring().full(at);
-      tile::mbarrier_arrive_expecting(full, left.kBytes + right.kBytes);
+      tile::mbarrier_arrive_expecting(full, bytes);
       left.load(Shared::left(at), depth, own.depth_end, full);
       right.load(Shared::right(at), depth, own.depth_end, full);
     });
@@ -116,6 +120,9 @@ __forceinline__ void consume(const Parameters& p, const pointwise::Operand* oper
         if constexpr (kConfig.takes_turns) turns.pass();
       });
     }
+    if constexpr (kConfig.is_joined) {
+      if (!Parts<kConfig>::join(p.parts, warp, &sums[0][0])) return;
+    }
     epilogue.write(own, sums);
   });
   if (kConfig.takes_turns && has_turn) turns.wait();
@@ -129,25 +136,33 @@ __forceinline__ void multiply_tiles(const Launch<kOperands, Base>& parameters) {
   constexpr bool kIsGrouped = kConfig.grouping != Grouping::kNone;
   const int warp = tile::warp_index();
   if (warp == 0 && tile::elect_one()) {
-    if constexpr (!kConfig.left_is_gathered) tile::prefetch_tensor_map(parameters.left.map);
-    if constexpr (!kConfig.right_is_gathered) tile::prefetch_tensor_map(parameters.right.map);
+#pragma unroll
+    for (int i = 0; i < (kConfig.is_plain() ? 2 : 1); ++i) {
+      if constexpr (!kConfig.left_is_gathered) tile::prefetch_tensor_map(parameters.left.maps[i]);
+      if constexpr (!kConfig.right_is_gathered) tile::prefetch_tensor_map(parameters.right.maps[i]);
+    }
 #pragma unroll
     for (int i = 0; i < (kConfig.scatters ? 0 : kConfig.staged); ++i) {
       tile::prefetch_tensor_map(parameters.output_maps[i]);
     }
     Stages<kConfig>::initialise();
     if constexpr (kIsGrouped) Tickets<kConfig>::initialise();
+    if constexpr (kConfig.is_joined) Parts<kConfig>::initialise();
     tile::fence_mbarrier_init();
   }
   if constexpr (kConfig.cluster() > 1) {
-    tile::sync_cluster();
+    tile::meet_cluster();
   } else {
     tile::sync_block();
   }
   tile::wait_for_previous_grid();
   tile::allow_next_grid();
 
-  if (warp < 4) {
+  // In this order ptxas puts the loader's code first, where it is fetched with the kernel's start.
+  if (warp >= 4) {
+    if constexpr (kConfig.consumers > 1) tile::grow_registers<kRegisters>();
+    consume<kConfig, Program>(parameters, parameters.operands, warp - 4);
+  } else {
     if constexpr (kConfig.consumers > 1)
       tile::shrink_registers<tile::spare_registers(kConfig.consumers, kRegisters)>();
     if (warp == 0) {
@@ -164,9 +179,7 @@ __forceinline__ void multiply_tiles(const Launch<kOperands, Base>& parameters) {
     } else if constexpr (kConfig.has_copiers()) {
       copy<kConfig, kBatchDims>(parameters);
     }
-  } else {
-    if constexpr (kConfig.consumers > 1) tile::grow_registers<kRegisters>();
-    consume<kConfig, Program>(parameters, parameters.operands, warp - 4);
+    if constexpr (kConfig.is_joined) Parts<kConfig>::stand_by();
   }
 }
 

@@ -1,7 +1,7 @@
 // The ring of stages between the producer and the consumers.
 #pragma once
 
-#include "matmul/parameters.h"
+#include "matmul/tiles.cuh"
 #include "tile/pipeline.cuh"
 #include "tile/ptx/tma.cuh"
 
@@ -24,7 +24,7 @@ struct Stages {
   }
 
   static __forceinline__ void initialise() {
-    ring().initialise(4 * kConfig.consumers_of_tile() * kConfig.cluster(),
+    ring().initialise(4 * kConfig.consumers_of_tile() * kConfig.fillers(),
                       kConfig.has_copiers() ? 1 + kCopiers : 1);
   }
 
@@ -39,7 +39,8 @@ struct Stages {
     if constexpr (kConfig.cluster() == 1) {
       if (lane == 0) tile::mbarrier_arrive(ring().empty(at));
     } else {
-      if (lane < 2) tile::mbarrier_arrive_at(ring().empty(at), lane);
+      const int rank = kConfig.share == Share::kBoth ? lane ^ cluster_rank<kConfig>() : lane;
+      if (lane < kConfig.fillers()) tile::mbarrier_arrive_at(ring().empty(at), rank);
     }
   }
 

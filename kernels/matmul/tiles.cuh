@@ -21,6 +21,10 @@ struct Tile {
     for (int i = 0; i < kBatchDims; ++i) start += batch[i] * batch_strides[i];
     return start;
   }
+  __forceinline__ void take_part(const Parameters& p, i32 part) {
+    depth_begin = part * p.part_depth;
+    depth_end = tile::lesser(depth_begin + p.part_depth, p.depth);
+  }
   /// An empty depth has one stage, of zeros.
   [[nodiscard]] __forceinline__ int stages() const {
     return tile::greater<int>(tile::ceil_div<u32>(depth_end - depth_begin, kDepth), 1);
@@ -29,15 +33,15 @@ struct Tile {
 
 template <Config kConfig>
 __forceinline__ int cluster_rank() {
-  return tile::block_index() % kConfig.cluster();
+  return tile::block_index() & (kConfig.cluster() - 1);
 }
 
 /// The tile at this block's place in the cluster's, which starts at `row` and `column`.
 template <Config kConfig, int kBatchDims>
 __forceinline__ Tile<kBatchDims> tile_at(const Parameters& p, i32 row, i32 column) {
   const int rank = cluster_rank<kConfig>();
-  if (kConfig.share == Share::kRight) row += rank * kConfig.left().span();
-  if (kConfig.share == Share::kLeft) column += rank * kConfig.right().span();
+  row += rank / kConfig.left().sharers * kConfig.left().span();
+  column += rank % kConfig.left().sharers * kConfig.right().span();
   return {row, column, p.rows, p.columns, 0, p.depth, {}};
 }
 
@@ -63,10 +67,7 @@ __forceinline__ Tile<kBatchDims> numbered_tile(const Parameters& p, i32 index) {
     outer = order.batch[i].divide(outer);
   }
   if constexpr (kConfig.has_phases()) found.depth_end = walk_of(p).stages(found.batch[1]) * kDepth;
-  if constexpr (kConfig.is_split) {
-    found.depth_begin = found.batch[kBatchDims - 1] * p.part_depth;
-    found.depth_end = tile::lesser(found.depth_begin + p.part_depth, p.depth);
-  }
+  if constexpr (kConfig.is_split) found.take_part(p, found.batch[kBatchDims - 1]);
   return found;
 }
 

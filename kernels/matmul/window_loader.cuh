@@ -13,16 +13,13 @@ class WindowLoader {
   static constexpr Side kImage = kConfig.image();
   static constexpr int kPanels =
       kConfig.windows == Windows::kRows ? 1 : tile::panel_count(kImage.span());
-  using Other = SideLoader<kIsLeft ? kConfig.right() : kConfig.left(), kConfig.left_format,
-                           kIsLeft ? kConfig.right_reads_once : kConfig.left_reads_once>;
 
  public:
   __forceinline__ WindowLoader(const Parameters& p, const Tile<kBatchDims>& own)
-      : map_(kIsLeft ? p.left.map : p.right.map),
+      : map_(kIsLeft ? p.left.maps[0] : p.right.maps[0]),
         walk_(walk_of(p)),
         own_(own),
-        other_(kIsLeft ? p.right : p.left, own, kIsLeft ? own.column : own.row,
-               kIsLeft ? own.column_end : own.row_end) {
+        other_(p, own) {
     if constexpr (kConfig.windows == Windows::kRows) {
       taps_[0] = tap_at(kConfig.is_split ? own.depth_begin : 0);
     } else {
@@ -35,7 +32,7 @@ class WindowLoader {
 
   /// For each of the tile's stages in turn.
   __forceinline__ void load(u32 left, u32 right, i32 depth, u32 full) {
-    const int half = kImage.is_shared ? tile::block_index() % 2 * kConfig.box_pixels() : 0;
+    const int half = kImage.sharers > 1 ? tile::block_index() % 2 * kConfig.box_pixels() : 0;
     const u32 image = (kIsLeft ? left : right) + half * tile::kPanelRowBytes;
     const u32 other = kIsLeft ? right : left;
     if constexpr (kConfig.windows == Windows::kRows) {
@@ -116,13 +113,13 @@ class WindowLoader {
       window = axis.windows.divide(window);
     }
     at[kRank + 1] = is_empty ? walk_.images : window + group * walk_.group_images;
-    tile::tma_load_pixels<kImage.is_shared ? 0b11 : 0, kRank>(to, map_, at, tap.offsets, full);
+    tile::tma_load_pixels<kImage.sharers == 2 ? 0b11 : 0, kRank>(to, map_, at, tap.offsets, full);
   }
 
   const tile::TensorMap& map_;
   const WindowWalk& walk_;
   const Tile<kBatchDims>& own_;
-  Other other_;
+  SideLoader<kConfig, !kIsLeft> other_;
   /// Of the next stage if the windows are rows, and else of each panel.
   Tap taps_[kPanels];
 };

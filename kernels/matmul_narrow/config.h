@@ -1,6 +1,7 @@
 // What the narrow matmul kernel has compiled in, and the layout of its shared memory.
 #pragma once
 
+#include "matmul/join.h"
 #include "tile/scalars.h"
 #include "tile/tile_layout.h"
 
@@ -28,13 +29,16 @@ struct Config {
   bool scales_are_swizzled;
   /// Lines of scales may start inside a word. Those of two bytes always count as ragged.
   bool scales_are_ragged;
+  /// A line of a stage has just one, of more than a byte.
+  bool scales_are_long;
   /// Of one copy: 4, or a stage's one-byte scales of a line if they are aligned to as many.
   int scale_copy_bytes;
   int products;
-  bool is_split;
+  /// The parts of the depth are a batch dim, or else the blocks of a cluster.
+  bool is_split, is_joined;
   bool is_grouped, gathers, scatters;
   bool reads_once;
-  /// Only if it `scales_weights`. Then each warp has one tile, and the whole depth of a stage.
+  /// Only if it `may_use_wgmma`. Then each warp has one tile, and the whole depth of a stage.
   bool uses_wgmma;
   /// What a block takes at a time: blocks of rows, by tiles of each view of B.
   int row_blocks, tiles;
@@ -59,17 +63,20 @@ struct Config {
   [[nodiscard]] constexpr int threads() const {
     return kLoaderThreads * (uses_wgmma ? 2 : 1) + consumer_threads();
   }
-  [[nodiscard]] constexpr bool moves_registers() const { return teams > (uses_wgmma ? 2 : 1); }
+  [[nodiscard]] constexpr bool moves_registers() const {
+    return teams > (uses_wgmma && !scales_sums() ? 2 : 1);
+  }
   [[nodiscard]] constexpr int consumer_registers() const {
     if (!moves_registers()) return tile::lesser(65536 / threads() / 8 * 8, 255);
-    if (uses_wgmma) return 120;
+    if (uses_wgmma) return teams > 2 ? 120 : 192;
     if (teams > 2) return gathers ? 144 : 152;
     return gathers ? 216 : scale_words() * lines() <= 4 * kLoaderThreads ? 232 : 224;
   }
   /// After a consumer's sums, weights, scales, elements of A and addresses.
   [[nodiscard]] constexpr int spare_registers() const {
     const int scaling = !scales_sums() ? 0 : scale_size() == 2 ? 44 : 28;
-    const int operands = uses_wgmma ? 36 : 6 * warp_tiles() + 4 * row_blocks + scaling;
+    const int operands = uses_wgmma ? 36 + (scales_sums() ? 4 * row_blocks : 0)
+                                    : 6 * warp_tiles() + 4 * row_blocks + scaling;
     const int others =
         40 + (is_grouped ? 16 : 0) + (folds_bias() ? 2 * warp_tiles() + 4 * row_blocks : 0);
     return tile::lesser(consumer_registers(), 224) - 4 * row_blocks * warp_tiles() - operands -
@@ -88,8 +95,15 @@ struct Config {
   [[nodiscard]] constexpr bool scales_sums() const {
     return scales != Scales::kNone && !scales_weights();
   }
-  /// A wider scale has a word of shared memory for every 32 of its block's depth.
-  [[nodiscard]] constexpr int scale_depth() const { return scales == Scales::kE4M3 ? 16 : 32; }
+  /// wgmma's sums can be scaled only between stages.
+  [[nodiscard]] constexpr bool may_use_wgmma() const {
+    return scales_weights() || (!is_packed() && (scales == Scales::kNone || scales_are_long));
+  }
+  /// A wider scale has a word of shared memory for every 32 of its block's depth, unless it is
+  /// long.
+  [[nodiscard]] constexpr int scale_depth() const {
+    return scales_are_long ? stage_depth() : scales == Scales::kE4M3 ? 16 : 32;
+  }
   [[nodiscard]] constexpr int scale_size() const {
     return scales == Scales::kNone      ? 0
            : scales <= Scales::kE8M0    ? 1
@@ -111,7 +125,9 @@ struct Config {
     return tile::round_up(scales_at() + 4 * scale_words() * lines(), 1024);
   }
   /// Whether the lanes of a quad read neighbouring chunks of a row of A, and not every other one.
-  [[nodiscard]] constexpr bool reads_whole_runs() const { return !is_packed() || scales_sums(); }
+  [[nodiscard]] constexpr bool reads_whole_runs() const {
+    return !uses_wgmma && (!is_packed() || scales_sums());
+  }
 
   // After the stages: a round's sums by addend, row and line, the scales' values, and the barriers.
   [[nodiscard]] constexpr int round_rows() const { return kBlockRows * round_blocks; }
@@ -121,7 +137,14 @@ struct Config {
     return sums_at() + 4 * addends() * round_rows() * sum_pitch();
   }
   [[nodiscard]] constexpr int barriers_at() const { return table_at() + 4 * 256; }
-  [[nodiscard]] constexpr int shared_bytes() const { return barriers_at() + 32 * kMostStages; }
+  [[nodiscard]] constexpr int join_at() const { return barriers_at() + 32 * kMostStages; }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return join_at() + (is_joined ? join().barrier_bytes() : 0);
+  }
+  /// The first block runs the whole epilogue.
+  [[nodiscard]] constexpr matmul::Join join() const {
+    return {teams * kSlices, teams * kSlices, 4 * warp_tiles() * row_blocks};
+  }
 };
 
 }  // namespace treadle::narrow

@@ -100,7 +100,8 @@ class StageReader {
 
   [[nodiscard]] __forceinline__ u32 scale(int stage, i32 depth, int line, int run,
                                           int slice = 0) const {
-    const int at = stage + scales_ + line * kScalePitch + run * kScaleStep +
+    const int at = stage + scales_ + line * kScalePitch +
+                   (kConfig.scales_are_long ? 0 : run * kScaleStep) +
                    slice * 32 * kRuns / kConfig.scale_depth();
     if constexpr (kConfig.scale_size() == 1) {
       return shared_at<u32>(kConfig.table_at() + 4 * shared_at<u8>(at + ragged_));

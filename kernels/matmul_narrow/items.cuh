@@ -70,9 +70,10 @@ requires(!kConfig.is_grouped) __forceinline__ void for_each_item(const Parameter
 #pragma unroll 1
   for (i32 index = tile::block_index(); index < p.items; index += tile::block_count()) {
     Item<kBatchDims> item;
-    item.row = p.row_items.remainder(index) * kConfig.rows();
+    i32 outer = kConfig.is_joined ? p.parts.divide(index) : index;
+    item.row = p.row_items.remainder(outer) * kConfig.rows();
     item.row_end = p.rows;
-    i32 outer = p.row_items.divide(index);
+    outer = p.row_items.divide(outer);
     item.column = p.column_items.remainder(outer) * kConfig.columns();
     outer = p.column_items.divide(outer);
 #pragma unroll
@@ -82,11 +83,13 @@ requires(!kConfig.is_grouped) __forceinline__ void for_each_item(const Parameter
     }
     item.depth_begin = 0;
     item.depth_end = p.depth;
-    if constexpr (kConfig.is_split) {
-      item.depth_begin = item.batch[kBatchDims - 1] * p.part_depth;
+    if constexpr (kConfig.is_split || kConfig.is_joined) {
+      const i32 part = kConfig.is_joined ? p.parts.remainder(index) : item.batch[kBatchDims - 1];
+      item.depth_begin = part * p.part_depth;
       item.depth_end = tile::lesser(item.depth_begin + p.part_depth, p.depth);
     }
     visit(item);
+    if constexpr (kConfig.is_joined) break;
   }
 }
 

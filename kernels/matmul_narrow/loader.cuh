@@ -13,7 +13,9 @@ template <Config kConfig>
 class WeightLoader {
  public:
   template <class Item>
-  __forceinline__ WeightLoader(const Parameters& p, const Item& item) : map_(p.weight_map) {
+  __forceinline__ WeightLoader(const Parameters& p, const Item& item)
+      : map_(p.weight_map),
+        bytes_(kConfig.rows_at() + (kConfig.gathers ? 0 : p.a.box_rows * kConfig.row_bytes())) {
 #pragma unroll
     for (int view = 0; view < kConfig.products; ++view) {
       boxes_[view] =
@@ -23,8 +25,7 @@ class WeightLoader {
   }
 
   __forceinline__ void load(u32 stage, i32 depth, u32 full) const {
-    tile::mbarrier_arrive_expecting(full,
-                                    kConfig.gathers ? kConfig.rows_at() : kConfig.scales_at());
+    tile::mbarrier_arrive_expecting(full, bytes_);
 #pragma unroll
     for (int view = 0; view < kConfig.products; ++view) {
       const tile::RowBox& box = boxes_[view];
@@ -40,6 +41,8 @@ class WeightLoader {
 
  private:
   const tile::TensorMap& map_;
+  /// That TMA brings to a stage, with the rows of A.
+  int bytes_;
   tile::RowBox boxes_[kConfig.products];
 };
 
@@ -49,7 +52,7 @@ class RowLoader {
   template <class Item>
   __forceinline__ RowLoader(const Parameters& p, const Item& item)
       : map_(p.row_map),
-        box_(tile::row_box({p.a.row_stride / 2, kConfig.rows()}, item.start_in(p.a.batch) / 2,
+        box_(tile::row_box({p.a.row_stride / 2, p.a.box_rows}, item.start_in(p.a.batch) / 2,
                            item.row, item.row_end)) {}
 
   __forceinline__ void load(u32 stage, i32 depth, int panel, u32 full) const {

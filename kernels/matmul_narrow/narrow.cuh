@@ -11,12 +11,16 @@
 // 64 + 56 + 3 x 120 registers. Shared memory: config.h.
 #pragma once
 
+#include "matmul/join.cuh"
 #include "matmul_narrow/epilogue.cuh"
 #include "matmul_narrow/loader.cuh"
 #include "matmul_narrow/products.cuh"
 #include "matmul_narrow/warpgroup_products.cuh"
 
 namespace treadle::narrow {
+
+template <Config kConfig>
+using Parts = matmul::Joiner<kConfig.join(), kConfig.join_at()>;
 
 template <Config kConfig, class Program>
 __forceinline__ void multiply_items(const Parameters& p, const pointwise::Operand* operands,
@@ -31,6 +35,9 @@ __forceinline__ void multiply_items(const Parameters& p, const pointwise::Operan
       WarpgroupProducts<kConfig>(p, item, own).sum(sums, at);
     } else {
       Products<kConfig>(p, item, own).sum(sums, at);
+    }
+    if constexpr (kConfig.is_joined) {
+      if (!Parts<kConfig>::join(p.parts, own.team * kSlices + own.warp, &sums[0][0][0])) return;
     }
     epilogue.write(sums);
   });
@@ -50,6 +57,7 @@ __forceinline__ void multiply(const Launch<kOperands>& parameters) {
   if (warp == 1 && tile::elect_one()) {
     ring<kConfig>().initialise(kConfig.teams * kSlices, kLoaderThreads + 1);
     if constexpr (kConfig.uses_wgmma) reordered<kConfig>().initialise(1, kLoaderThreads / 32);
+    if constexpr (kConfig.is_joined) Parts<kConfig>::initialise();
     tile::fence_mbarrier_init();
   }
   tile::sync_block();
@@ -62,6 +70,7 @@ __forceinline__ void multiply(const Launch<kOperands>& parameters) {
           kConfig.uses_wgmma ? 64 : tile::spare_registers(kConfig.teams, kRegisters)>();
     }
     load_items<kConfig, kBatchDims>(parameters, warp);
+    if constexpr (kConfig.is_joined) Parts<kConfig>::stand_by();
   } else if (warp >= 4 * kFirstTeam) {
     if constexpr (kConfig.moves_registers()) tile::grow_registers<kRegisters>();
     multiply_items<kConfig, Program>(
@@ -70,6 +79,7 @@ __forceinline__ void multiply(const Launch<kOperands>& parameters) {
   } else if constexpr (kConfig.uses_wgmma) {
     if constexpr (kConfig.moves_registers()) tile::shrink_registers<56>();
     reorder_items<kConfig, kBatchDims>(parameters, thread - kLoaderThreads);
+    if constexpr (kConfig.is_joined) Parts<kConfig>::stand_by();
   }
 }
 

@@ -24,6 +24,8 @@ struct BatchStrides {
 struct Activations {
   const u8* address;
   i32 row_stride;
+  /// Of TMA's box, which has no more than A does: it is slow to fill the others with zeros.
+  i32 box_rows;
   BatchStrides batch;
 };
 
@@ -49,6 +51,8 @@ struct Parameters {
   tile::TensorMap weight_map, row_map;
   i32 rows, columns, depth;
   i32 part_depth;
+  /// Of a cluster that joins them.
+  tile::Divisor parts;
   /// Items run through the rows first, so that those in flight share their weights in L2.
   i32 items;
   tile::Divisor row_items, column_items, batch[kMostBatchDims];

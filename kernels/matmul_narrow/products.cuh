@@ -98,8 +98,7 @@ class Products {
       for (int block = 0; block < kConfig.row_blocks; ++block) {
         const auto eight =
             shared_at<Words<4>>(stage + rows_[run] + block * kBlockRows * tile::kPanelRowBytes);
-        rows[block] = eight;
-        if constexpr (kConfig.is_packed()) Wide::follow_nibbles(rows[block].values, eight.values);
+        Wide::follow_weights(rows[block].values, eight.values);
       }
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {

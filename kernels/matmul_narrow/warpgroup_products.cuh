@@ -1,4 +1,4 @@
-// A team's products by wgmma, for weights that carry their scales: 64 lines by all the rows.
+// A team's products by wgmma: 64 lines by all the rows.
 //
 // The widened weights are the operand in registers, in the order in which they lie in their words.
 // The tensor cores read A from shared memory, so another warpgroup puts it in that order there.
@@ -10,8 +10,9 @@
 
 namespace treadle::narrow {
 
-/// A slice has one panel of A. Lane q of a quad has chunk 2q + r of it in run r, and gives pair j
-/// of those weights as pair q of chunk 4r + j. So each thread transposes the four chunks of a run.
+/// A panel of A has two runs. In run r, lane q of a quad has its chunk 4r + q, or 2q + r if the
+/// weights are packed, and gives pair j of those weights as pair q of chunk 4r + j. So each thread
+/// transposes the four chunks of a run.
 template <Config kConfig>
 __forceinline__ void reorder_stage(int stage, u32 thread) {
   constexpr int kPanelRows = kConfig.panels() * kConfig.rows();
@@ -27,8 +28,8 @@ __forceinline__ void reorder_stage(int stage, u32 thread) {
     u32 pairs[4][4];
 #pragma unroll
     for (int q = 0; q < 4; ++q) {
-      const Words<4> eight = chunk(2 * q + run);
-      Widen<kConfig>::follow_nibbles(pairs[q], eight.values);
+      const Words<4> eight = chunk(kConfig.is_packed() ? 2 * q + run : 4 * run + q);
+      Widen<kConfig>::follow_weights(pairs[q], eight.values);
     }
     tile::sync_warp();
 #pragma unroll
@@ -57,6 +58,7 @@ template <Config kConfig>
 class WarpgroupProducts {
   using Element = typename Widen<kConfig>::Element;
   using Rows = tile::SharedTile<Element, kConfig.rows(), kConfig.stage_depth()>;
+  static constexpr int kRuns = StageReader<kConfig>::kRuns;
 
  public:
   template <class Item>
@@ -67,7 +69,7 @@ class WarpgroupProducts {
         depth_begin_(item.depth_begin),
         depth_end_(item.depth_end) {}
 
-  /// A slice is widened while the one before is multiplied.
+  /// A panel's weights are widened while those of the one before are multiplied.
   __forceinline__ void sum(Sums<kConfig>& sums, tile::RingPosition<kConfig.stages>& at) const {
     float values[4 * kConfig.row_blocks];
     matmul::define_if_needed(values);
@@ -82,58 +84,82 @@ class WarpgroupProducts {
       reordered<kConfig>().wait_full(at);
       const int stage = at.stage * kConfig.stage_bytes();
       const tile::u64 rows = first_rows + at.stage * (kConfig.stage_bytes() / 16);
-      Slice next = read(stage, 0);
+      Panel next = read(stage, depth, 0);
+      const u32 scales[2] = {next.scales[0], next.scales[1]};
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        const Slice own = next;
-        if (slice + 1 < kSlices) next = read(stage, slice + 1);
-        widen(weights[slice % 2], own);
-        multiply(values, weights[slice % 2], rows, slice, slice > 0 || last_empty != 0);
+      for (int panel = 0; panel < kConfig.panels(); ++panel) {
+        const Panel own = next;
+        if (panel + 1 < kConfig.panels()) next = read(stage, depth, panel + 1);
+        widen(weights[panel % 2], own);
+        multiply(values, weights[panel % 2], rows, panel, panel > 0 || last_empty != 0);
         tile::wgmma_wait<1>();
-        if (slice == 0 && lane_ == 0 && last_empty != 0) tile::mbarrier_arrive(last_empty);
+        if (panel == 0 && lane_ == 0 && last_empty != 0) tile::mbarrier_arrive(last_empty);
       }
-      last_empty = ring<kConfig>().empty(at);
+      if constexpr (kConfig.scales_sums()) {
+        finish(values, ring<kConfig>().empty(at));
+#pragma unroll
+        for (int i = 0; i < 4 * kConfig.row_blocks; ++i) {
+          float& sum = sums[0][i / 4][i % 4];
+          sum = tile::multiply_add(values[i], tile::float_from_bits(scales[i / 2 % 2]), sum);
+        }
+      } else {
+        last_empty = ring<kConfig>().empty(at);
+      }
       at.advance();
       depth += kConfig.stage_depth();
     } while (depth < depth_end_);
-    tile::wgmma_wait<0>();
-    if (lane_ == 0) tile::mbarrier_arrive(last_empty);
+    if constexpr (!kConfig.scales_sums()) {
+      finish(values, last_empty);
 #pragma unroll
-    for (int i = 0; i < 4 * kConfig.row_blocks; ++i) {
-      tile::pin(values[i]);
-      sums[0][i / 4][i % 4] = values[i];
+      for (int i = 0; i < 4 * kConfig.row_blocks; ++i) sums[0][i / 4][i % 4] = values[i];
     }
   }
 
  private:
-  /// Of the lane's two lines.
-  struct Slice {
-    Words<2> words[2];
+  /// The weights of the lane's two lines that meet one panel of A, which are two runs.
+  struct Panel {
+    Words<2> words[2][2];
     u32 scales[2];
   };
 
-  [[nodiscard]] __forceinline__ Slice read(int stage, int slice) const {
-    return {{reader_.words(stage, 0, slice), reader_.words(stage, 8, slice)},
-            {reader_.scale(stage, 0, 0, 0, slice), reader_.scale(stage, 0, 8, 0, slice)}};
+  [[nodiscard]] __forceinline__ Panel read(int stage, i32 depth, int panel) const {
+    Panel own = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < 2 / kRuns; ++i)
+        own.words[half][i] = reader_.words(stage, 8 * half, 2 / kRuns * panel + i);
+      if (kConfig.scales_weights() || (kConfig.scales_sums() && panel == 0))
+        own.scales[half] = reader_.scale(stage, depth, 8 * half, 0, panel);
+    }
+    return own;
   }
 
-  __forceinline__ void widen(u32 (&weights)[16], const Slice& slice) const {
+  __forceinline__ void widen(u32 (&weights)[16], const Panel& panel) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      reader_.widen_run(&weights[i / 2 * 8 + i % 2], slice.words[i % 2], i / 2,
-                        slice.scales[i % 2]);
+      reader_.widen_run(&weights[i / 2 * 8 + i % 2], panel.words[i % 2][i / 2 / kRuns],
+                        i / 2 % kRuns, panel.scales[i % 2]);
     }
 #pragma unroll
     for (u32& pair : weights) tile::pin(pair);
   }
 
-  static __forceinline__ void multiply(float* sums, const u32* weights, tile::u64 rows, int slice,
+  /// Awaits the products, and releases their stage.
+  __forceinline__ void finish(float (&values)[4 * kConfig.row_blocks], u32 empty) const {
+    tile::wgmma_wait<0>();
+    if (lane_ == 0) tile::mbarrier_arrive(empty);
+#pragma unroll
+    for (float& value : values) tile::pin(value);
+  }
+
+  static __forceinline__ void multiply(float* sums, const u32* weights, tile::u64 rows, int panel,
                                        bool accumulate) {
     tile::u64 descriptors[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       // Adding to the low word alone takes half the instructions.
-      const u32 low = static_cast<u32>(rows) + (slice * kConfig.panel_bytes() + 32 * i) / 16;
+      const u32 low = static_cast<u32>(rows) + (panel * kConfig.panel_bytes() + 32 * i) / 16;
       descriptors[i] = rows >> 32 << 32 | low;
     }
     tile::wgmma_fence();

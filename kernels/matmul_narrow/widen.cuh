@@ -64,11 +64,13 @@ struct Widen {
 
   static __forceinline__ bool is_large(u32 scale) { return static_cast<i32>(scale) < 0; }
 
-  /// Puts eight elements of A in the order of a packed word's pairs.
-  static __forceinline__ void follow_nibbles(u32* pairs, const u32 (&eight)[4]) {
+  /// Puts eight elements of A in the order of the weights' pairs.
+  static __forceinline__ void follow_weights(u32* pairs, const u32 (&eight)[4]) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      pairs[j] = tile::pick_bytes(eight[j / 2], eight[j / 2 + 2], j % 2 == 0 ? 0x5410 : 0x7632);
+      pairs[j] = kConfig.is_packed() ? tile::pick_bytes(eight[j / 2], eight[j / 2 + 2],
+                                                        j % 2 == 0 ? 0x5410 : 0x7632)
+                                     : eight[j];
     }
   }
 

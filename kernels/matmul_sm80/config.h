@@ -11,7 +11,7 @@ namespace treadle::matmul_sm80 {
 /// What one thread copies at a time.
 inline constexpr int kChunkBytes = 16;
 
-/// The last two are multiplied without the tensor cores.
+/// kFloat32 is multiplied without the tensor cores.
 enum class Format { kFloat16, kBFloat16, kInt8, kUint8, kTf32, kFloat32, kFloat64 };
 
 constexpr int bytes_of(Format format) {
@@ -72,7 +72,7 @@ struct Config {
   [[nodiscard]] constexpr int threads() const { return 32 * left.warps * right.warps; }
   [[nodiscard]] constexpr int element_bytes() const { return bytes_of(left.format); }
   [[nodiscard]] constexpr int depth() const { return depth_bytes / element_bytes(); }
-  [[nodiscard]] constexpr bool uses_tensor_cores() const { return left.format < Format::kFloat32; }
+  [[nodiscard]] constexpr bool uses_tensor_cores() const { return left.format != Format::kFloat32; }
   [[nodiscard]] constexpr int sum_bytes() const { return tile::greater(element_bytes(), 4); }
 
   /// Whether a step of 16-bit elements has any use for these lines of the right side.

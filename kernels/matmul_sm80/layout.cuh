@@ -35,8 +35,10 @@ struct Layout {
   }
 
  private:
-  /// A warp reads one chunk from each of 8 rows, but for TF32 across the depth two from each of 4.
-  static constexpr u32 kTurn = kSide.format == Format::kTf32 && !kSide.along_depth ? 2 : 1;
+  /// A warp reads one chunk from each of 8 rows, but two from each of 4 for TF32 across the depth,
+  /// as does half a warp for float64.
+  static constexpr u32 kTurn =
+      kBytes == 8 || (kSide.format == Format::kTf32 && !kSide.along_depth) ? 2 : 1;
 
   static constexpr u32 swizzled(u32 line, u32 depth) {
     const u32 plain =

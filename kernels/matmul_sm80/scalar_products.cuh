@@ -1,4 +1,4 @@
-// A warp's sums by fused multiply-adds, for float32 and float64. A step takes one chunk of depth.
+// A warp's sums by fused multiply-adds, for float32. A step takes one chunk of depth.
 #pragma once
 
 #include "matmul_sm80/layout.cuh"

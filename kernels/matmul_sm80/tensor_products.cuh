@@ -13,9 +13,9 @@ template <Config kConfig, bool kIsLeft>
 class Fragments {
   using Own = Layout<kConfig, kIsLeft>;
   static constexpr Side kSide = Own::kSide;
-  /// ldmatrix transposes 16-bit elements only.
-  static constexpr bool kByElements = !kSide.along_depth && Own::kBytes != 2;
-  static constexpr int kPerWord = 4 / Own::kBytes;
+  /// ldmatrix transposes 16-bit elements only, and would part the words of a float64.
+  static constexpr bool kByElements = kSide.along_depth ? Own::kBytes == 8 : Own::kBytes != 2;
+  static constexpr int kPerWord = tile::ceil_div(4, Own::kBytes);
 
   static constexpr u32 line_of(u32 matrix) { return 8 * (kIsLeft ? matrix % 2 : matrix / 2); }
   static constexpr u32 depth_of(u32 matrix) {
@@ -48,7 +48,14 @@ class Fragments {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       if (!kIsLeft && !kConfig.needs(step, 16 * block)) continue;
-      if constexpr (kByElements) {
+      if constexpr (Own::kBytes == 8) {
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+          const auto words = in_shared<Run<u32, 2>>(Own::past(first, 16 * block + 4 * i, depth));
+          registers[block][i] = words.values[0];
+          registers[block][i + 1] = words.values[1];
+        }
+      } else if constexpr (kByElements) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           registers[block][i] = word(first, 16 * block + line_of(i), depth + depth_of(i));
@@ -137,6 +144,8 @@ class TensorProducts {
       tile::mma<tile::BFloat16>(sums, left, right);
     } else if constexpr (kFormat == Format::kTf32) {
       tile::mma_tf32(sums, left, right);
+    } else if constexpr (kFormat == Format::kFloat64) {
+      tile::mma_float64(sums, left, right);
     } else {
       tile::mma_bytes<kFormat == Format::kInt8, kConfig.right.format == Format::kInt8>(sums, left,
                                                                                        right);

@@ -62,17 +62,20 @@ struct SharedTile {
   }
 
   /// The transposed wgmma operand that sums over rows 16 * step and on.
+  /// A tile that TMA wrote with rows, and so a swizzle, of 32 or 64 bytes has no other use.
+  template <int kRowBytes = kPanelRowBytes>
   [[nodiscard]] __forceinline__ u64 descriptor_along_rows(int step) const {
-    return descriptor(step * 16 * kPanelRowBytes, kPanelBytes);
+    return descriptor<kRowBytes>(step * 16 * kRowBytes, kPanelBytes);
   }
 
  private:
+  template <int kRowBytes = kPanelRowBytes>
   [[nodiscard]] __forceinline__ u64 descriptor(int offset, int leading_bytes) const {
-    constexpr u32 kSwizzle128 = 1U << 30;
-    constexpr u32 kEightRows = 8 * kPanelRowBytes / 16;
+    constexpr u32 kSwizzle = (kRowBytes == 128 ? 1U : kRowBytes == 64 ? 2U : 3U) << 30;
+    constexpr u32 kEightRows = 8 * kRowBytes / 16;
     // In a cluster the upper bits of a shared address hold the block's rank.
     const u32 low = (address & 0x3ffff) / 16 + (offset / 16 + (leading_bytes / 16 << 16));
-    return u64{kSwizzle128 | kEightRows} << 32 | low;
+    return u64{kSwizzle | kEightRows} << 32 | low;
   }
 };
 

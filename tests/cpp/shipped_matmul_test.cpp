@@ -103,7 +103,7 @@ TEST_P(ShippedMatmulKernels, CompileWithoutFaults) {
     const std::string label =
         support::concat(config.consumers, 'x', config.row_blocks, 'x', config.columns,
                         config.swapped ? " swapped" : "", config.is_split ? " split" : "",
-                        config.takes_turns ? " turns" : "");
+                        config.takes_turns ? " turns" : "", config.is_joined ? " joined" : "");
     if (!seen.insert(label).second) continue;
     graph::MatmulProblem own = problem;
     if (config.is_split) MatmulStages(own).defer_epilogue(own, tiling.parts);

@@ -79,6 +79,18 @@ void mma_tf32(float* d, const u32* a, const u32* b) {
   for_each_pair_of_words(a, b, [&](int i, u32 of_a, u32 of_b) { d[i] += cut(of_a) * cut(of_b); });
 }
 
+void mma_float64(double* d, const u32* a, const u32* b) {
+  const WarpOperands& lanes = exchange("mma.sync", {a[0], a[1], a[2], a[3], b[0], b[1]});
+  const auto element = [&lanes](int lane, int word) {
+    return std::bit_cast<double>(u64{lanes[lane][word + 1]} << 32 | lanes[lane][word]);
+  };
+  for (int i = 0; i < 4; ++i) {
+    const auto [row, column] = fragment_cell(this_thread().lane(), i);
+    for (int k = 0; k < 4; ++k)
+      d[i] += element(row % 8 * 4 + k, row / 8 * 2) * element(column * 4 + k, 4);
+  }
+}
+
 void mma_bytes(bool signed_a, bool signed_b, int* d, const u32* a, const u32* b) {
   const auto byte = [](u32 word, int k, bool is_signed) {
     const u32 bits = word >> 8 * k & 0xff;

@@ -86,18 +86,22 @@ void mbarrier_arrive_at(u32 barrier, int rank) {
   arrive(block.peer(rank, "a remote arrival"), own_offset(barrier), 0);
 }
 
-void send_to(int rank, u32 address, const int* words, u32 barrier) {
+void store_at(int rank, u32 address, const int* words, u32 barrier) {
   std::array<int, 4> copy;
   std::memcpy(copy.data(), words, sizeof copy);
   Block& peer = this_block().peer(rank, "st.async");
   const u32 to = this_block().offset_of(address, sizeof copy, "st.async");
   const u32 full = own_offset(barrier);
   peer.shared.check(to, sizeof copy, Access::kWrite, "st.async");
-  arrive(peer, full, sizeof copy);
   grid().defer([&peer, to, full, copy] {
     std::memcpy(peer.shared.at(to), copy.data(), sizeof copy);
     count_landed_bytes(peer, full, sizeof copy);
   });
+}
+
+void send_to(int rank, u32 address, const int* words, u32 barrier) {
+  arrive(this_block().peer(rank, "st.async"), own_offset(barrier), 4 * sizeof(int));
+  store_at(rank, address, words, barrier);
 }
 
 void mbarrier_wait(u32 barrier, u32 parity) {

@@ -42,6 +42,12 @@ def tiles(consumers: int, row_blocks: int, columns: int, **others: int) -> dict[
 
 
 TURNS = [tiles(2, 2, 192, share=2, turns=1), tiles(2, 1, 48, swapped=1, turns=1, parts=2)]
+JOINED = [
+    tiles(2, 1, 32, swapped=1, parts=6, joins=1),
+    tiles(2, 2, 80, swapped=1, parts=3, joins=1),
+    tiles(2, 1, 256, parts=2, joins=1),
+    tiles(3, 1, 112, parts=3, joins=1),
+]
 TILES = [
     tiles(2, 1, 256, share=2),
     tiles(2, 2, 144, share=1, swapped=1),
@@ -56,7 +62,11 @@ TILES = [
     tiles(2, 2, 64, swapped=1, parts=2),
     tiles(3, 1, 176, share=1),
     tiles(3, 1, 80, swapped=1, share=2),
+    tiles(1, 1, 32, swapped=1, share=5),
+    tiles(2, 2, 96, share=3),
+    tiles(1, 1, 80, swapped=1, share=4, parts=2),
     *TURNS,
+    *JOINED,
 ]
 
 
@@ -72,6 +82,41 @@ TILES = [
 @pytest.mark.hopper
 def test_tiles_in_every_order(knobs: dict[str, int], orders: str) -> None:
     f, c = product(*sample([2312, 2200, 328], emulator=[264, 328, 200]), orders)
+    f.output(c)
+    check_one_step(f, **knobs)
+
+
+@on_gpus
+@pytest.mark.parametrize("knobs", sample(JOINED, emulator=JOINED[:1]), ids=str)
+@pytest.mark.hopper
+def test_a_cluster_adds_its_parts_as_a_second_kernel_would(knobs: dict[str, int]) -> None:
+    torch.manual_seed(0)
+    f = Fusion()
+    a = f.input(torch.randn(40, 360).to(BF16), order=[1, 0])
+    c = f.matmul(a, f.input(torch.randn(360, 136).to(BF16)))
+    result = f.output(c)
+    assert f.run(**knobs).workspace_bytes() == 0
+    joined = result.clone()
+    bound = (a.wanted.abs().sum(1, keepdim=True) * 5) * 2**-20
+    assert ((joined.cpu() - c.wanted).abs() <= bound).all()
+    result.fill_(torch.nan)
+    assert f.run(**{x: knobs[x] for x in knobs if x != "joins"}).workspace_bytes() > 0
+    assert torch.equal(joined, result)
+
+
+EDGES = [
+    (tiles(2, 1, 96, share=3), "rc"),
+    (tiles(1, 1, 32, swapped=1, share=5), "cr"),
+    (tiles(2, 2, 80, share=4), "cc"),
+]
+
+
+@on_gpus
+@pytest.mark.parametrize(("knobs", "orders"), sample(EDGES, emulator=EDGES[:2]), ids=str)
+@pytest.mark.hopper
+def test_whole_blocks_of_a_cluster_may_lie_past_the_edge(knobs: dict, orders: str) -> None:
+    """The depth ends just after a stage, where a row may not run on into the next."""
+    f, c = product(8, 72, 132 if orders == "cr" else 136, orders)
     f.output(c)
     check_one_step(f, **knobs)
 
@@ -137,7 +182,11 @@ def test_sums_are_as_close_as_float32_allows(dtype: torch.dtype) -> None:
     assert ((result.cpu() - c.wanted).abs() <= bound).all()
 
 
-FLOAT8_TILES = [tiles(2, 1, 256, share=2), tiles(2, 2, 48, swapped=1, parts=2), tiles(3, 1, 144)]
+FLOAT8_TILES = [
+    tiles(2, 1, 256, share=2),
+    tiles(2, 2, 48, swapped=1, parts=2),
+    tiles(3, 1, 144, parts=3, joins=1),
+]
 
 
 @on_gpus
@@ -178,7 +227,9 @@ def test_fusion_keeps_to_the_strides() -> None:
 
 @pytest.mark.parametrize(
     "knobs",
-    marking_hoppers(sample([{}, *TILES[2:5], TILES[6]], emulator=[TILES[4]], cpu=[{}])),
+    marking_hoppers(
+        sample([{}, *TILES[2:5], TILES[6], *JOINED[1::2]], emulator=[TILES[4]], cpu=[{}])
+    ),
     ids=str,
 )
 def test_an_epilogue_with_many_inputs_and_outputs(knobs: dict[str, int]) -> None:
@@ -206,6 +257,7 @@ GATED_TILES = [
     tiles(1, 2, 32, swapped=1, parts=2),
     tiles(2, 2, 80, swapped=1),
     tiles(3, 1, 128),
+    tiles(2, 2, 64, swapped=1, parts=2, joins=1),
 ]
 
 

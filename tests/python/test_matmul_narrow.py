@@ -134,10 +134,12 @@ TILINGS = [
     {"rows": 64, "columns": 96, "teams": 2, "parts": 3},
     {"rows": 40, "columns": 32, "teams": 1, "parts": 1},
     {"rows": 16, "columns": 256, "teams": 2, "parts": 1},
+    {"rows": 16, "columns": 80, "teams": 2, "parts": 4, "joins": 1},
 ]
-FP4_TILINGS = [
+WGMMA_TILINGS = [
     {"wgmma": 1, "rows": 24, "columns": 128, "parts": 1, "stages": 2},
     {"wgmma": 1, "rows": 64, "columns": 128, "parts": 3},
+    {"wgmma": 1, "rows": 40, "columns": 128, "parts": 3, "joins": 1},
     {"wgmma": 1, "rows": 8, "columns": 64, "parts": 1},
     {"wgmma": 1, "rows": 32, "columns": 192, "parts": 1},
     {"rows": 16, "columns": 112, "wgmma": 0},
@@ -150,9 +152,16 @@ FP4_TILINGS = [
     sample(
         [
             *itertools.product(TILINGS, [replace(NVFP4, is_swizzled=True), FP8_BLOCKS]),
-            *itertools.product(FP4_TILINGS, [NVFP4, MXFP4]),
+            *itertools.product(WGMMA_TILINGS, [NVFP4, MXFP4, FP8_BLOCKS]),
+            *itertools.product(
+                WGMMA_TILINGS[:1], [*UNSCALED, Format("int8", "bfloat16", (1, 256))]
+            ),
         ],
-        emulator=[(TILINGS[0], replace(NVFP4, is_swizzled=True)), (FP4_TILINGS[0], NVFP4)],
+        emulator=[
+            (TILINGS[0], replace(NVFP4, is_swizzled=True)),
+            (WGMMA_TILINGS[0], NVFP4),
+            (WGMMA_TILINGS[2], FP8_BLOCKS),
+        ],
     ),
     ids=str,
 )
@@ -177,7 +186,7 @@ def test_gated_views_meet_in_the_epilogue(form: Format, is_interleaved: bool) ->
     ]
     gate, up = (f.slice(c, slice(None), half) for half in halves)
     f.output(f.call("sub", f.call("relu", gate), up))
-    f.check_narrow(parts=1, wgmma=int(form == MXFP4))
+    f.check_narrow(parts=1, wgmma=int(form != NVFP4))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +206,7 @@ def test_groups_of_rows(form: Format, is_routed: bool) -> None:
     a, b = f.rows((11 if is_routed else rows, depth)), f.weights(form, (3, columns, depth))
     c = f.grouped_matmul(a, b, f.offsets(sizes, 2), bias=f.rows((3, columns)), **routing)
     result = f.output(c)
-    f.check_narrow(rows=8, wgmma=int(form == NVFP4))
+    f.check_narrow(rows=8, wgmma=int(form == NVFP4 or (form == FP8_BLOCKS and is_routed)))
     assert rows_are_untouched(result, c)
 
 

@@ -17,6 +17,7 @@ TILES = [
     tiles(1, 1, 48),
     tiles(2, 2, 128, turns=1),
     tiles(2, 1, 64, parts=2),
+    tiles(2, 1, 96, parts=2, joins=1),
 ]
 AXES = [[0], [1], [0, 1]]
 

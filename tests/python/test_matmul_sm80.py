@@ -60,6 +60,7 @@ TILES = [
     (float32, tiles(128, 16, swapped=1, parts=3)),
     (TF32, tiles(128, WIDEST, 8, depth_bytes=64)),
     (uint8, tiles(128, WIDEST, 8, depth_bytes=128, parts=2)),
+    (float64, tiles(128, 16, swapped=1, depth_bytes=64)),
 ]
 
 
@@ -67,7 +68,7 @@ TILES = [
     ("case", "orders"),
     sample(
         list(itertools.product(TILES, ORDERS)),
-        emulator=list(zip(TILES, ["rr", "cr", "rr", "cr", "rc"], strict=False)),
+        emulator=list(zip(TILES, ["rr", "cr", "rr", "cr", "rc", "rr"], strict=False)),
     ),
     ids=str,
 )

@@ -28,6 +28,7 @@ TILES = [
     tiles(2, 1, 192, share=1),
     tiles(2, 2, 64),
     tiles(3, 1, 64),
+    tiles(2, 1, 128, parts=3, joins=1),
 ]
 
 

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.devices("emulator", "cuda"), pytest.mark.hopper]
 TILES = [
     {},
     tiles(2, 1, 256, share=2),
-    tiles(2, 2, 48, swapped=1, parts=2),
+    tiles(2, 2, 48, swapped=1, parts=2, joins=1),
     tiles(2, 2, 144, turns=1),
 ]
 BYTES = list(itertools.product([torch.int8, torch.uint8], repeat=2))

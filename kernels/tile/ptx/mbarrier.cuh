@@ -47,6 +47,17 @@ __forceinline__ void send_to(int rank, u32 address, const i32 (&words)[4], u32 b
       : "memory");
 }
 
+/// The same with no arrival: its barrier must expect the bytes.
+__forceinline__ void store_at(int rank, u32 address, const i32 (&words)[4], u32 barrier) {
+  asm volatile(
+      "{ .reg .b32 to, full; mapa.shared::cluster.u32 to, %1, %0;"
+      "  mapa.shared::cluster.u32 full, %2, %0;"
+      "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+      "    [to], {%3, %4, %5, %6}, [full]; }" ::"r"(rank),
+      "r"(address), "r"(barrier), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
 /// Returns once the current phase's parity differs from `parity`.
 __forceinline__ void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile(

@@ -60,6 +60,21 @@ __forceinline__ void mma_bytes(i32* d, const u32* a, const u32* b) {
 
 #undef TREADLE_MMA
 
+/// This too has 32 bytes of depth, but each two registers are one element: the low word first.
+__forceinline__ void mma_float64(double* d, const u32* a, const u32* b) {
+  asm volatile(
+      "{ .reg .f64 a0, a1, b0; mov.b64 a0, {%4, %5}; mov.b64 a1, {%6, %7}; mov.b64 b0, {%8, %9};"
+#if __CUDA_ARCH__ >= 900
+      "  mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64"
+      "    {%0, %1, %2, %3}, {a0, a1}, {b0}, {%0, %1, %2, %3}; }"
+#else
+      "  mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {a0}, {b0}, {%0, %1};"
+      "  mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%2, %3}, {a1}, {b0}, {%2, %3}; }"
+#endif
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 /// Like `load_matrices`, with each 8x8 matrix transposed: gives B when its rows run along K.
 __forceinline__ void load_matrices_transposed(u32* fragment, u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

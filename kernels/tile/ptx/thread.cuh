@@ -52,6 +52,13 @@ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+/// The same, but it orders no memory accesses, which saves a fence. It is enough after
+/// `fence_mbarrier_init`.
+__forceinline__ void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
 /// Named barriers 1 to 15. `threads` counts those that arrive and those that sync.
 __forceinline__ void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

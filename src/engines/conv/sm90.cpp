@@ -128,7 +128,7 @@ class ImplicitMatmul {
       }
       config.window_rank = window_rank(problem_.axes);
       config.scatters = count_phases(problem_) > 1;
-      if (!is_weight_gradient()) config.left_reads_once = config.right_reads_once = false;
+      if (!is_weight_gradient()) tiling.left_reads_once = tiling.right_reads_once = false;
     }
     return tilings;
   }

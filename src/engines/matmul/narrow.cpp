@@ -37,9 +37,11 @@ std::string text_of(const Config& config) {
       .add("is_bfloat16", config.is_bfloat16)
       .add("scales_are_swizzled", config.scales_are_swizzled)
       .add("scales_are_ragged", config.scales_are_ragged)
+      .add("scales_are_long", config.scales_are_long)
       .add("scale_copy_bytes", config.scale_copy_bytes)
       .add("products", config.products)
       .add("is_split", config.is_split)
+      .add("is_joined", config.is_joined)
       .add("is_grouped", config.is_grouped)
       .add("gathers", config.gathers)
       .add("scatters", config.scatters)
@@ -58,7 +60,8 @@ class NarrowMatmul final : public Executable {
  public:
   NarrowMatmul(const MatmulProblem& problem, const NarrowTiling& tiling, int device)
       : weight_map_(weight_map_of(problem, tiling.config.columns())),
-        row_map_(row_map_of(problem, tiling.config.rows())),
+        row_map_(row_map_of(problem, static_cast<int>(std::clamp<std::int64_t>(
+                                         problem.rows(), 1, tiling.config.rows())))),
         a_(problem.a.id),
         b_(problem.b.id),
         scales_(problem.b_scales ? problem.b_scales->scales.id : -1),
@@ -83,13 +86,19 @@ class NarrowMatmul final : public Executable {
     p.items =
         static_cast<int>(p.column_items.value *
                          (table_ ? table_->most_runs() : p.row_items.value * problem.batch()));
+    const int cluster = tiling.cluster();
+    p.parts = divisor(cluster);
+    p.items *= cluster;
     p.a = activations_of(problem);
+    p.a.box_rows = row_map_.box_rows();
     p.b = weight_lines_of(problem);
     p.scales = scale_lines_of(problem);
     program_.describe(p.operands);
     shape_ = {
-        .blocks = static_cast<unsigned>(std::min(p.items, runtime::device_facts(device).sm_count)),
+        .blocks = static_cast<unsigned>(
+            config.is_joined ? p.items : std::min(p.items, runtime::device_facts(device).sm_count)),
         .threads = static_cast<unsigned>(config.threads()),
+        .cluster = static_cast<unsigned>(cluster),
         .overlaps_previous = true};
   }
 
@@ -202,7 +211,7 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   const NarrowTiling tiling =
       choose_narrow_tiling(problem, runtime::device_facts(device.index).sm_count, unused);
   refuse_unknown_knobs(unused, "narrow");
-  const std::optional<codegen::Region> rest = tiling.parts > 1
+  const std::optional<codegen::Region> rest = tiling.config.is_split
                                                   ? stages->defer_epilogue(problem, tiling.parts)
                                                   : peel_folds(problem, *stages);
   stages->add(std::make_unique<NarrowMatmul>(problem, tiling, device.index));

@@ -136,6 +136,9 @@ narrow::Config narrow_formats(const MatmulProblem& problem) {
   config.scales_are_swizzled = problem.b_scales && problem.b_scales->is_swizzled;
   config.scales_are_ragged =
       problem.b_scales && (config.scale_size() == 2 || !are_aligned(*problem.b_scales, 4));
+  config.scales_are_long =
+      config.scale_size() > 1 && (problem.b_scales->block_depth % config.stage_depth() == 0 ||
+                                  problem.b_scales->block_depth >= problem.depth());
   const int stage_bytes = 4 * config.scale_words();
   const bool in_one_copy = problem.b_scales && config.scale_size() == 1 &&
                            !config.scales_are_swizzled && !config.scales_are_ragged &&
@@ -151,6 +154,7 @@ narrow::Config narrow_formats(const MatmulProblem& problem) {
 narrow::Activations activations_of(const MatmulProblem& problem) {
   return {.address = nullptr,
           .row_stride = static_cast<int>(2 * problem.a.strides.end()[-2]),
+          .box_rows = 0,
           .batch = batch_strides_of(problem.a)};
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "engines/knobs.h"
+#include "engines/matmul/clusters.h"
 #include "engines/matmul/narrow_operands.h"
 #include "engines/matmul/stages.h"
 #include "support/text.h"
@@ -42,6 +43,13 @@ int most_stages(Config config) {
                   narrow::kMostStages);
 }
 
+/// A cluster joins its parts where the stages were.
+int least_stages(const NarrowTiling& tiling) {
+  const Config& config = tiling.config;
+  const int received = config.is_joined ? config.join().received_bytes(tiling.parts) : 0;
+  return std::max(tile::ceil_div(received, config.stage_bytes()), 2);
+}
+
 /// False if too few stages fit.
 bool lay_out(Config& config) {
   config.round_blocks =
@@ -76,6 +84,8 @@ double stage_work(const Config& config) {
   const int tiles = config.products * config.tiles;
   const int scale_copies = tiles * config.scale_words() * 4 / config.scale_copy_bytes;
   const double loading = 35 + (config.gathers ? 6 * runs * blocks : 0) + scale_copies;
+  if (config.uses_wgmma && !config.is_packed())
+    return 257 + 34 * blocks + tiles * (59 + 4.25 * blocks);
   if (config.uses_wgmma) {
     const double tile = widening + 16;
     const double all = tiles * tile + 20 * config.teams + loading + 20 + 12 * blocks;
@@ -87,8 +97,9 @@ double stage_work(const Config& config) {
   const auto time = [&](int count, double rest) {
     return (count * tile + rest) * kInstructionTime + count * products * kMmaTime;
   };
-  return std::max(time(tiles, config.teams * each_warp + loading),
-                  time(config.warp_tiles(), each_warp) * 1.15 + 150);
+  return std::max(
+      time(tiles, config.teams * each_warp + loading),
+      time(config.warp_tiles(), each_warp) * 1.15 + (config.scales_are_long ? 314 : 150));
 }
 
 /// The matrices of B that are read, the rows of items, and the rows of A in them all.
@@ -127,8 +138,9 @@ double time_of(const MatmulProblem& problem, const NarrowTiling& tiling, int sm_
   const double latency = 1500.0 / (config.stages - 1);
   const double epilogue =
       200 * count(config.row_blocks, config.round_blocks) + config.lines() * rows / 3;
+  const int at_once = clusters_at_once(sm_count, tiling.cluster()) * tiling.cluster();
   const double turns =
-      problem.groups ? std::max(items / sm_count + 0.5, 1.0) : std::ceil(items / sm_count);
+      problem.groups ? std::max(items / sm_count + 0.5, 1.0) : std::ceil(items / at_once);
   const double busy = turns * (steps * std::max({work, loads, latency}) + epilogue);
   const double columns = static_cast<double>(problem.columns() * config.products);
   const double memory = demand.matrices * columns * count(problem.depth(), config.stage_depth()) *
@@ -136,8 +148,12 @@ double time_of(const MatmulProblem& problem, const NarrowTiling& tiling, int sm_
                         epilogue;
   const double parts = columns * demand.rows * tiling.parts * 8 / kCacheRate;
   // The two bounds overlap imperfectly.
-  return std::max(busy, memory) + 0.2 * std::min(busy, memory) + work +
-         (tiling.parts > 1 ? kSecondKernelTime + parts : 0);
+  const double time = std::max(busy, memory) + 0.2 * std::min(busy, memory) + work;
+  if (config.is_split) return time + kSecondKernelTime + parts;
+  if (!config.is_joined) return time;
+  if (!is_sure_of_cluster(sm_count, tiling.parts)) return time + 1e18;
+  return time +
+         turns * (460 + 129 * tiling.parts + config.join().received_bytes(tiling.parts) / 38.0);
 }
 
 bool is_broadcast(const graph::Operand& operand) {
@@ -160,11 +176,9 @@ std::vector<int> part_counts(const MatmulProblem& problem, const Config& config)
 }  // namespace
 
 Knobs NarrowTiling::knobs() const {
-  return {{"rows", config.rows()},
-          {"columns", config.columns()},
-          {"teams", config.teams},
-          {"wgmma", config.uses_wgmma ? 1 : 0},
-          {"parts", parts}};
+  return {{"rows", config.rows()}, {"columns", config.columns()},
+          {"teams", config.teams}, {"wgmma", config.uses_wgmma ? 1 : 0},
+          {"parts", parts},        {"joins", config.is_joined ? 1 : 0}};
 }
 
 std::vector<NarrowTiling> rank_narrow_tilings(const MatmulProblem& problem, int sm_count) {
@@ -176,9 +190,16 @@ std::vector<NarrowTiling> rank_narrow_tilings(const MatmulProblem& problem, int 
     config.uses_wgmma = uses_wgmma;
     if (config.spare_registers() < 0 || !lay_out(config)) return;
     for (const int parts : counts) {
-      NarrowTiling& tiling = tilings.emplace_back(NarrowTiling{config, parts});
-      tiling.config.is_split = parts > 1;
-      tiling.time = time_of(problem, tiling, sm_count);
+      for (const bool is_joined : {false, true}) {
+        NarrowTiling tiling = {config, parts};
+        tiling.config.is_joined = is_joined;
+        tiling.config.is_split = parts > 1 && !is_joined;
+        const bool has_room =
+            least_stages(tiling) <= config.stages && tiling.config.shared_bytes() <= kSharedBytes;
+        if (is_joined && (parts == 1 || !has_room)) continue;
+        tiling.time = time_of(problem, tiling, sm_count);
+        tilings.push_back(tiling);
+      }
     }
   };
   for (config.row_blocks = 1; config.row_blocks <= kMostRowBlocks; ++config.row_blocks) {
@@ -188,7 +209,7 @@ std::vector<NarrowTiling> rank_narrow_tilings(const MatmulProblem& problem, int 
     for (config.tiles = 1; config.tiles * config.products <= kMostTiles; ++config.tiles) {
       const int tiles = config.tiles * config.products;
       for (int teams = 1; teams <= std::min(kMostTeams, tiles); ++teams) add(teams, false);
-      if (config.scales_weights() && tiles % narrow::kSlices == 0 &&
+      if (config.may_use_wgmma() && tiles % narrow::kSlices == 0 &&
           tiles <= narrow::kSlices * kMostTeams)
         add(tiles / narrow::kSlices, true);
     }
@@ -210,13 +231,17 @@ NarrowTiling choose_narrow_tiling(const MatmulProblem& problem, int sm_count, Kn
   take_knob(knobs, "teams", teams, 1, kMostTeams);
   take_knob(knobs, "parts", parts, 1, kMostParts);
   take_knob(knobs, "wgmma", wgmma, 0, 1);
+  // Stored knobs may be older than this one.
+  int joins = parts == 0 ? -1 : 0;
+  take_knob(knobs, "joins", joins, 0, 1);
   const auto agrees = [](int wanted, int value) { return wanted == 0 || wanted == value; };
   for (NarrowTiling& tiling : rank_narrow_tilings(problem, sm_count)) {
     Config& config = tiling.config;
     if (agrees(rows, config.rows()) && agrees(columns, config.columns()) &&
         agrees(teams, config.teams) && agrees(parts, tiling.parts) &&
-        agrees(wgmma + 1, config.uses_wgmma ? 2 : 1)) {
-      take_knob(knobs, "stages", config.stages, 2, most_stages(config));
+        agrees(wgmma + 1, config.uses_wgmma ? 2 : 1) &&
+        agrees(joins + 1, config.is_joined ? 2 : 1)) {
+      take_knob(knobs, "stages", config.stages, least_stages(tiling), most_stages(config));
       return tiling;
     }
   }

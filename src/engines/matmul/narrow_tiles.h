@@ -16,6 +16,7 @@ struct NarrowTiling {
   /// Estimated, in cycles.
   double time = 0;
 
+  [[nodiscard]] int cluster() const { return config.is_joined ? parts : 1; }
   [[nodiscard]] Knobs knobs() const;
 };
 

@@ -21,7 +21,7 @@ constexpr double kMemoryRate = 12;
 double rate_of(const Config& config, int capability) {
   const bool is_for_servers = capability % 10 == 0 && capability < 110;
   if (config.left.format == Format::kFloat64)
-    return capability == 80 ? 32 : is_for_servers ? 64 : 2;
+    return capability == 90 ? 128 : is_for_servers ? 64 : 2;
   if (config.left.format == Format::kFloat32) return capability == 80 ? 64 : 128;
   return (capability == 90 ? 2600.0 : is_for_servers ? 2048.0 : 1024.0) / config.element_bytes();
 }

@@ -80,11 +80,11 @@ std::unique_ptr<Executable> build(const MatmulProblem& given, Device device, con
   std::ranges::for_each(sm90::make_readable(problem, *stages), add_region);
   Knobs unused = knobs;
   const sm90::Tiling tiling = sm90::choose_tiling(
-      sm90::rank_tilings(problem, runtime::device_facts(device.index).sm_count), unused);
+      sm90::rank_tilings(problem, runtime::device_facts(device.index).sm_count, knobs), unused);
   refuse_unknown_knobs(unused, "sm90");
   std::optional<codegen::Region> rest;
-  if (tiling.parts > 1) rest = stages->defer_epilogue(problem, tiling.parts);
-  if (tiling.parts == 1) rest = peel_folds(problem, *stages, sm90::strip_of(tiling.config));
+  if (tiling.config.is_split) rest = stages->defer_epilogue(problem, tiling.parts);
+  if (!tiling.config.is_split) rest = peel_folds(problem, *stages, sm90::strip_of(tiling.config));
   stages->add(sm90::launch_matmul(problem, tiling, device.index));
   if (rest) add_region(*rest);
   return stages;

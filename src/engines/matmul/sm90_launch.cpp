@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "engines/matmul/clusters.h"
 #include "engines/matmul/group_table.h"
 #include "engines/matmul/sm90_kernel.h"
 #include "engines/matmul/sm90_operands.h"
@@ -40,15 +41,33 @@ matmul::TileOrder order_of(const MatmulProblem& problem, const Tiling& tiling) {
   return order;
 }
 
+/// See loader.cuh, and `Source::edge_rows`.
+RowWindowMap edge_map(MatrixView view, const matmul::Side& side, int& edge_rows) {
+  const int64_t rows = view.operand.dims.end()[view.is_row_major ? -2 : -1];
+  if (side.along_depth) {
+    edge_rows = std::max(static_cast<int>(rows % side.box_rows()), 1);
+    return view.map(edge_rows);
+  }
+  // A row must not run on past the end of the last one.
+  const int64_t stride = view.matrix().row_stride;
+  edge_rows = stride == 0
+                  ? 0
+                  : static_cast<int>(rows - tile::ceil_div<int64_t>(tile::kPanelColumns, stride));
+  view.operand.dims.end()[view.is_row_major ? -2 : -1] = std::max(edge_rows, 0);
+  view.operand.dims.end()[view.is_row_major ? -1 : -2] += tile::kPanelColumns;
+  return view.map(side.box_rows(), side.row_bytes);
+}
+
 /// One operand's addresses.
 class SourceBinding {
  public:
   SourceBinding(const MatrixView& view, const matmul::Side& side, matmul::Source& source,
-                bool is_image)
+                bool is_image, bool is_plain)
       : id_(view.operand.id), rows_(view.gather) {
     source.matrix = view.matrix();
     source.row_bytes = static_cast<tile::u32>(2 * source.matrix.row_stride);
-    if (!view.gather && !is_image) map_ = view.map(side.box_rows());
+    if (!view.gather && !is_image) maps_.push_back(view.map(side.box_rows(), side.row_bytes));
+    if (is_plain) maps_.push_back(edge_map(view, side, source.edge_rows));
     if (view.scales) {
       source.scales = scales_of(*view.scales);
       scales_id_ = view.scales->scales.id;
@@ -56,7 +75,8 @@ class SourceBinding {
   }
 
   void bind(matmul::Source& source, const Execution& execution) const {
-    if (map_) map_->encode(execution.addresses[id_], source.map);
+    for (std::size_t i = 0; i < maps_.size(); ++i)
+      maps_[i].encode(execution.addresses[id_], source.maps[i]);
     source.data = static_cast<tile::u16*>(execution.addresses[id_]) + source.matrix.view_offsets[0];
     source.rows = bind_indices(rows_, execution);
     if (scales_id_ >= 0) source.scales.data = static_cast<float*>(execution.addresses[scales_id_]);
@@ -65,7 +85,7 @@ class SourceBinding {
  private:
   int id_;
   int scales_id_ = -1;
-  std::optional<RowWindowMap> map_;
+  std::vector<RowWindowMap> maps_;
   std::optional<graph::RowIndices> rows_;
 };
 
@@ -87,8 +107,11 @@ class Sm90Matmul final : public Executable {
     MatmulProblem of_one_tap = problem;
     if (config.windows == matmul::Windows::kRows) of_one_tap.b.dims.end()[-2] = windows->channels;
     const Sides sides = sides_of(of_one_tap, config.swapped);
-    sources_ = {{sides.left, config.left(), p.left, windows && left_is_image_},
-                {sides.right, config.right(), p.right, windows && !left_is_image_}};
+    sources_ = {
+        {sides.left, config.left(), p.left, windows && left_is_image_, config.is_plain()},
+        {sides.right, config.right(), p.right, windows && !left_is_image_, config.is_plain()}};
+    p.left.reads_once = tiling.left_reads_once;
+    p.right.reads_once = tiling.right_reads_once;
     if (windows_) windows_->map.pixels = config.box_pixels();
     for (int i = 0; i < config.staged; ++i) {
       const codegen::Access& output = problem.epilogue.outputs[config.staged_slots[i]];
@@ -105,10 +128,11 @@ class Sm90Matmul final : public Executable {
     p.columns = static_cast<int>(config.swapped ? problem.rows() : problem.columns());
     p.depth = static_cast<int>(depth_in_halves(problem));
     p.part_depth = tile::round_up(tile::ceil_div(p.depth, tiling.parts), matmul::kDepth);
+    p.parts = divisor(tiling.parts);
     p.order = order_of(problem, tiling);
     program_.describe(p.operands);
 
-    const int64_t most = runtime::device_facts(device).sm_count / config.cluster();
+    const int64_t most = clusters_at_once(runtime::device_facts(device).sm_count, config.cluster());
     // Fewer blocks that take as many turns save power.
     int64_t clusters =
         tile::ceil_div<int64_t>(p.order.count, tile::ceil_div<int64_t>(p.order.count, most));
@@ -118,9 +142,11 @@ class Sm90Matmul final : public Executable {
       scatter_ = problem.groups->scatter;
       clusters = std::min(most, table_->most_runs() * p.order.per_matrix.value);
     }
-    shape_ = {.blocks = static_cast<unsigned>(clusters * config.cluster()),
+    if (config.is_joined) clusters = p.order.count;
+    const int cluster = tiling.cluster();
+    shape_ = {.blocks = static_cast<unsigned>(clusters * cluster),
               .threads = static_cast<unsigned>(config.threads()),
-              .cluster = static_cast<unsigned>(config.cluster()),
+              .cluster = static_cast<unsigned>(cluster),
               .overlaps_previous = true};
   }
 
@@ -157,7 +183,7 @@ class Sm90Matmul final : public Executable {
     matmul::Launch<kOperands, matmul::ConvParameters> conv = {{p, windows_->walk}, {}};
     std::ranges::copy(p.operands, conv.operands);
     matmul::Source& image = left_is_image_ ? conv.left : conv.right;
-    runtime::encode_pixel_map(windows_->map, image.data, image.map);
+    runtime::encode_pixel_map(windows_->map, image.data, image.maps[0]);
     kernel_->launch(shape_, &conv, execution.stream);
   }
 

@@ -112,14 +112,14 @@ matmul::Matrix MatrixView::matrix() const {
   return matrix;
 }
 
-RowWindowMap MatrixView::map(int box_rows) const {
+RowWindowMap MatrixView::map(int box_rows, int row_bytes) const {
   const int64_t row_stride = matrix().row_stride;
   graph::SequenceOperand rows = {};
   rows.type = operand.type;
   rows.dims = {1, 1, operand.dims.end()[is_row_major ? -2 : -1],
                operand.dims.end()[is_row_major ? -1 : -2]};
   rows.strides = {0, 0, row_stride, 1};
-  return {rows, {row_stride, box_rows}, 1};
+  return {rows, {row_stride, box_rows}, 1, row_bytes};
 }
 
 Sides sides_of(const MatmulProblem& problem, bool swapped) {

@@ -38,7 +38,7 @@ struct MatrixView {
     return operand.strides.end()[is_row_major ? -2 : -1] % tile::kPanelColumns == 0;
   }
   [[nodiscard]] matmul::Matrix matrix() const;
-  [[nodiscard]] RowWindowMap map(int box_rows) const;
+  [[nodiscard]] RowWindowMap map(int box_rows, int row_bytes = tile::kPanelRowBytes) const;
 };
 
 struct Sides {

@@ -22,7 +22,9 @@ using std::int64_t;
 using tile::ceil_div;
 
 constexpr int kMostStages = 8;
+constexpr int kMostPlainStages = 16;
 constexpr int kMostParts = 8;
+constexpr int64_t kMostSplitWaves = 4;
 
 /// Each comes with every multiple of 16 columns up to the most.
 struct Shape {
@@ -39,7 +41,8 @@ std::vector<Config> every_tile() {
   Config config = {};
   for (const bool swapped : {false, true}) {
     for (const Shape& shape : kShapes) {
-      for (const Share share : {Share::kNothing, Share::kRight, Share::kLeft}) {
+      for (const Share share : {Share::kNothing, Share::kRight, Share::kLeft, Share::kBoth,
+                                Share::kRightByFour, Share::kLeftByFour}) {
         config.swapped = swapped;
         config.consumers = shape.consumers;
         config.row_blocks = shape.row_blocks;
@@ -62,8 +65,11 @@ bool is_possible(const MatmulProblem& problem, const Config& config) {
     return false;
   }
   for (const matmul::Side& side : {config.left(), right}) {
-    if (side.is_gathered && (side.is_shared || side.is_paired)) return false;
+    if (side.is_gathered && (side.sharers > 1 || side.is_paired)) return false;
+    // The swizzle repeats every 8 rows.
+    if (side.box_rows() % 8 != 0) return false;
   }
+  if (config.cluster() > 2 && !config.is_plain()) return false;
   const int block = config.quantization.block;
   if (block > 0 && (config.swapped || config.is_split ||
                     right.span() % std::max(block, tile::kPanelColumns) != 0))
@@ -82,6 +88,11 @@ bool is_possible(const MatmulProblem& problem, const Config& config) {
   return config.epilogue_registers() >= (overlaps ? 96 : 64);
 }
 
+bool has_room_to_join(const Tiling& tiling) {
+  const Config& config = tiling.config;
+  return !config.is_joined || config.join().received_bytes(tiling.parts) <= config.output_at();
+}
+
 int scale_run_of(const MatrixView& right, const Config& config) {
   if (!right.scales) return 0;
   const graph::BlockScales& scales = *right.scales;
@@ -96,7 +107,7 @@ int scale_run_of(const MatrixView& right, const Config& config) {
 }
 
 void fit_stages(Config& config) {
-  config.stages = kMostStages;
+  config.stages = config.is_plain() ? kMostPlainStages : kMostStages;
   while (config.shared_bytes() > kSharedBytes) --config.stages;
 }
 
@@ -107,7 +118,7 @@ void complete(Tiling& tiling, const MatmulProblem& problem, const Sides& sides,
   config.right_format = sides.right.format;
   config.left_along_depth = sides.left.along_depth;
   config.right_along_depth = sides.right.along_depth;
-  config.is_split = tiling.parts > 1;
+  config.is_split = tiling.parts > 1 && !config.is_joined;
   if (problem.groups) {
     config.grouping = problem.groups->along_depth ? Grouping::kDepth : Grouping::kRows;
     config.scatters = problem.groups->scatter.has_value();
@@ -118,6 +129,8 @@ void complete(Tiling& tiling, const MatmulProblem& problem, const Sides& sides,
     config.cuts_chunks |=
         view->gather && view->operand.dims.end()[view->is_row_major ? -1 : -2] % 8 != 0;
   }
+  config.has_short_rows = !config.right_along_depth && config.columns <= 32 && config.is_plain() &&
+                          !config.right().is_paired;
   if (problem.quantized) config.quantization = form_of(*problem.quantized);
   config.left_scale_run = sides.left.scales ? 1 : 0;
   config.right_scale_run = scale_run_of(sides.right, config);
@@ -132,8 +145,8 @@ void complete(Tiling& tiling, const MatmulProblem& problem, const Sides& sides,
   const auto reads_once = [](const MatrixView& view, double across) {
     return across == 1 && !view.is_broadcast && view.has_whole_lines();
   };
-  config.left_reads_once = reads_once(sides.left, counts.columns);
-  config.right_reads_once = reads_once(sides.right, counts.rows);
+  tiling.left_reads_once = reads_once(sides.left, counts.columns);
+  tiling.right_reads_once = reads_once(sides.right, counts.rows);
   const bool runs_are_columns = config.grouping == Grouping::kRows && config.swapped;
   tiling.band_rows = 2048 / (runs_are_columns ? config.cluster_columns() : config.cluster_rows());
 }
@@ -144,7 +157,7 @@ Knobs Tiling::knobs() const {
   return {{"swapped", config.swapped ? 1 : 0},       {"consumers", config.consumers},
           {"row_blocks", config.row_blocks},         {"columns", config.columns},
           {"share", static_cast<int>(config.share)}, {"parts", parts},
-          {"turns", config.takes_turns ? 1 : 0}};
+          {"turns", config.takes_turns ? 1 : 0},     {"joins", config.is_joined ? 1 : 0}};
 }
 
 TileCounts count_tiles(const MatmulProblem& problem, const Config& config) {
@@ -154,10 +167,19 @@ TileCounts count_tiles(const MatmulProblem& problem, const Config& config) {
           ceil_div<int64_t>(columns, config.cluster_columns())};
 }
 
-std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count) {
-  std::vector<int> parts(problem.groups ? 1 : std::min(kMostParts, most_parts(problem)));
-  std::iota(parts.begin(), parts.end(), 1);
-  return rank_tilings(problem, sm_count, [&parts](const Config& /*config*/) { return parts; });
+std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count, const Knobs& knobs) {
+  const int most = problem.groups ? 1 : std::min(kMostParts, most_parts(problem));
+  const auto columns = knobs.find("columns");
+  return rank_tilings(problem, sm_count, [&](const Config& config) {
+    const TileCounts counts = count_tiles(problem, config);
+    const int64_t blocks = counts.rows * counts.columns * problem.batch() * config.cluster();
+    // Planning takes milliseconds, and parts gain nothing once the blocks come in many waves.
+    const int64_t useful = knobs.empty() ? kMostSplitWaves * sm_count / blocks : most;
+    const bool is_wanted = columns == knobs.end() || columns->second == config.columns;
+    std::vector<int> parts(is_wanted ? std::clamp<int64_t>(useful, 1, most) : 0);
+    std::iota(parts.begin(), parts.end(), 1);
+    return parts;
+  });
 }
 
 std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count,
@@ -168,17 +190,24 @@ std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count,
   std::vector<std::pair<double, Tiling>> found;
   for (Config config : every_tile()) {
     config.products = problem.products();
-    for (const int parts : parts_for(config)) {
-      const Sides& sides = both[config.swapped ? 1 : 0];
+    const Sides& sides = both[config.swapped ? 1 : 0];
+    const auto add = [&](int parts, bool is_joined) {
       Tiling tiling = {.config = config, .parts = parts, .band_rows = 1};
+      tiling.config.is_joined = is_joined;
       complete(tiling, problem, sides, stageable);
       const ExpectedTiles tiles = expect_tiles(problem, tiling.config);
       // Every part must have some of the depth.
       if (tiles.matrices * tiles.rows * tiles.columns * parts < 0x1p30 &&
           (parts - 1) * ceil_div<int64_t>(steps, parts) < steps &&
-          is_possible(problem, tiling.config)) {
+          is_possible(problem, tiling.config) && has_room_to_join(tiling)) {
         found.emplace_back(estimate(problem, sides, tiling, sm_count), tiling);
       }
+    };
+    for (const int parts : parts_for(config)) {
+      add(parts, false);
+      if (parts > 1 && config.windows == matmul::Windows::kNone && config.cluster() == 1 &&
+          !config.takes_turns)
+        add(parts, true);
     }
   }
   std::ranges::stable_sort(found, {}, &std::pair<double, Tiling>::first);
@@ -189,10 +218,14 @@ std::vector<Tiling> rank_tilings(const MatmulProblem& problem, int sm_count,
 }
 
 Tiling choose_tiling(const std::vector<Tiling>& ranked, Knobs& knobs) {
+  // Stored knobs may be older than this one.
+  if (knobs.contains("parts")) knobs.try_emplace("joins", 0);
   Tiling tiling = take_tiling(ranked, knobs);
   take_knob(knobs, "buffers", tiling.config.buffers, 2, tiling.config.staged == 1 ? 4 : 2);
   fit_stages(tiling.config);
-  take_knob(knobs, "stages", tiling.config.stages, 2, tiling.config.stages);
+  Tiling least = tiling;
+  for (least.config.stages = 2; !has_room_to_join(least);) ++least.config.stages;
+  take_knob(knobs, "stages", tiling.config.stages, least.config.stages, tiling.config.stages);
   take_knob(knobs, "band_rows", tiling.band_rows, 1, 1024);
   return tiling;
 }

@@ -16,7 +16,10 @@ struct Tiling {
   int parts;
   /// In tiles of a cluster. Of groups of rows, it counts runs.
   int band_rows;
+  /// See `Source::reads_once`.
+  bool left_reads_once = false, right_reads_once = false;
 
+  [[nodiscard]] int cluster() const { return config.is_joined ? parts : config.cluster(); }
   [[nodiscard]] Knobs knobs() const;
 };
 
@@ -32,7 +35,9 @@ inline Strip strip_of(const matmul::Config& config) {
 }
 
 /// The best guess first. Both operands must be readable by TMA, and nothing may be empty.
-std::vector<Tiling> rank_tilings(const graph::MatmulProblem& problem, int sm_count);
+/// It may leave out tilings that disagree with the knobs.
+std::vector<Tiling> rank_tilings(const graph::MatmulProblem& problem, int sm_count,
+                                 const Knobs& knobs = {});
 
 /// The same. `parts_for` says into how many parts a tile's depth may be split, and may give the
 /// tile windows.

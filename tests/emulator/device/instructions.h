@@ -62,6 +62,7 @@ void mbarrier_init(u32 barrier, int arrivals);
 void mbarrier_arrive(u32 barrier, int expected_bytes);
 void mbarrier_arrive_at(u32 barrier, int rank);
 void send_to(int rank, u32 address, const int* words, u32 barrier);
+void store_at(int rank, u32 address, const int* words, u32 barrier);
 void mbarrier_wait(u32 barrier, u32 parity);
 
 // loads_and_stores.cpp
@@ -92,6 +93,7 @@ void tma_store_wait_read(int pending);
 void load_matrices(u32* fragment, u32 row_address, bool transpose);
 void store_matrices(u32 row_address, const u32* fragment, bool transposed);
 void mma(Format format, float* d, const u32* a, const u32* b);
+void mma_float64(double* d, const u32* a, const u32* b);
 void mma_tf32(float* d, const u32* a, const u32* b);
 void mma_bytes(bool signed_a, bool signed_b, int* d, const u32* a, const u32* b);
 

@@ -10,6 +10,7 @@ using emulator::mbarrier_arrive_at;
 using emulator::mbarrier_init;
 using emulator::mbarrier_wait;
 using emulator::send_to;
+using emulator::store_at;
 
 inline void fence_mbarrier_init() {}
 inline void mbarrier_arrive(u32 barrier) { emulator::mbarrier_arrive(barrier, 0); }

@@ -12,6 +12,7 @@ void mma(float* d, const u32* a, const u32* b) {
   emulator::mma(emulator::kFormatOf<Element>, d, a, b);
 }
 
+using emulator::mma_float64;
 using emulator::mma_tf32;
 
 template <bool kSignedA, bool kSignedB>

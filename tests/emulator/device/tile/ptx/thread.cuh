@@ -28,6 +28,7 @@ template <class T>
 T shuffle_xor(T value, int mask) {
   return shuffle(value, thread_index() ^ mask);
 }
+inline void meet_cluster() { sync_cluster(); }
 inline bool any_lane(bool vote) { return ballot(vote) != 0; }
 inline void assume(bool truth) {
   if (!truth) __builtin_trap();
