@@ -57,13 +57,15 @@ void write_key(const Overrides& overrides, const std::vector<double>& numbers, D
 
 }  // namespace
 
-BuiltPlan::BuiltPlan(Description description, Candidate candidate, bool deterministic, int sms)
+BuiltPlan::BuiltPlan(Description description, Candidate candidate, bool deterministic, int sms,
+                     std::size_t most_bytes)
     : description_(std::move(description)),
       candidate_(std::move(candidate)),
       deterministic_(deterministic),
       sms_(sms),
+      most_bytes_(most_bytes),
       base_(build({}, {})),
-      most_told_bytes_(base_.plan.workspace_bytes()) {}
+      most_told_bytes_(base_.workspace_bytes) {}
 
 BuiltPlan::Variant BuiltPlan::build(const Overrides& overrides, std::vector<double> numbers) const {
   const runtime::SmLimit limit(sms_);
@@ -75,7 +77,11 @@ BuiltPlan::Variant BuiltPlan::build(const Overrides& overrides, std::vector<doub
     const Candidate* same = find_candidate(candidates, candidate_.choice());
     options = (same != nullptr ? *same : candidates.front()).options;
   }
-  return {lowered.graph.build(options), std::move(lowered.ports), std::move(lowered.host_numbers)};
+  Plan plan = lowered.graph.build(options);
+  // Callers of overrides tend to keep the workspace that they have.
+  const bool is_thrifty = overrides_any(overrides) || plan.workspace_bytes() > most_bytes_;
+  const std::size_t bytes = is_thrifty ? plan.least_workspace_bytes() : plan.workspace_bytes();
+  return {std::move(plan), bytes, std::move(lowered.ports), std::move(lowered.host_numbers)};
 }
 
 std::shared_ptr<const BuiltPlan::Variant> BuiltPlan::variant(
@@ -92,8 +98,8 @@ std::shared_ptr<const BuiltPlan::Variant> BuiltPlan::variant(
 }
 
 std::size_t BuiltPlan::workspace_bytes(const Overrides& overrides) const {
-  if (!overrides_any(overrides)) return base_.plan.workspace_bytes();
-  const std::size_t bytes = variant(overrides, {})->plan.workspace_bytes();
+  if (!overrides_any(overrides)) return base_.workspace_bytes;
+  const std::size_t bytes = variant(overrides, {})->workspace_bytes;
   const std::lock_guard lock(mutex_);
   most_told_bytes_ = std::max(most_told_bytes_.load(), bytes);
   return bytes;
@@ -122,7 +128,7 @@ void BuiltPlan::run(const Variant& variant, const Call& call) const {
     check_memory(uid, memory, is_on_cpu || port->is_on_host);
     bindings.push_back({port->tensor, data});
   }
-  const std::size_t needed = variant.plan.workspace_bytes();
+  const std::size_t needed = variant.workspace_bytes;
   if (needed > 0 && call.workspace_memory == (is_on_cpu ? Memory::kDevice : Memory::kHost)) {
     refuse("the workspace must be in ", is_on_cpu ? "host" : "GPU",
            " memory, where the graph runs");
@@ -132,7 +138,9 @@ void BuiltPlan::run(const Variant& variant, const Call& call) const {
            " bytes, which is more than was asked for; ",
            "call get_workspace_size with the same overrides first");
   }
-  variant.plan.execute(bindings, call.workspace, call.stream);
+  const std::size_t bytes =
+      call.workspace.data == nullptr ? variant.plan.least_workspace_bytes() : call.workspace.bytes;
+  variant.plan.execute(bindings, {call.workspace.data, std::min(bytes, needed)}, call.stream);
 }
 
 }  // namespace treadle::cudnn

@@ -14,7 +14,9 @@ namespace treadle::cudnn {
 /// Treadle's plan, so it keeps a variant for each that it has met. Safe between threads.
 class BuiltPlan {
  public:
-  BuiltPlan(Description description, Candidate candidate, bool deterministic, int sms);
+  /// Where the best workspace is above `most_bytes`, it asks for the least.
+  BuiltPlan(Description description, Candidate candidate, bool deterministic, int sms,
+            std::size_t most_bytes);
 
   [[nodiscard]] const Plan& plan() const { return base_.plan; }
   [[nodiscard]] bool is_deterministic() const { return deterministic_; }
@@ -24,6 +26,7 @@ class BuiltPlan {
  private:
   struct Variant {
     Plan plan;
+    std::size_t workspace_bytes;
     std::vector<Port> ports;
     std::vector<HostNumber> host_numbers;
   };
@@ -37,6 +40,7 @@ class BuiltPlan {
   Candidate candidate_;
   bool deterministic_;
   int sms_;
+  std::size_t most_bytes_;
   Variant base_;
   /// The largest workspace that the caller was told of.
   mutable std::atomic<std::size_t> most_told_bytes_;

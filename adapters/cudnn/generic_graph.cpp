@@ -27,6 +27,7 @@ struct GenericGraph::State {
   std::optional<Description> description;
   Device device;
   int sms = runtime::kWholeGpu;
+  bool shapes_vary = false;
   std::vector<Listed> plans;
   std::optional<std::int64_t> chosen;
 
@@ -81,8 +82,13 @@ struct GenericGraph::State {
     if (auto reason = objection(filter, candidate, validated())) return reason;
     auto& plan = plans[index].built;
     const bool deterministic = asks_for_determinism(filter);
-    if (!plan || plan->is_deterministic() != deterministic) {
-      plan = std::make_unique<const BuiltPlan>(validated(), candidate, deterministic, sms);
+    const std::size_t most_bytes =
+        shapes_vary ? 0
+                    : std::max<std::int64_t>(filter.most_workspace_bytes.value_or(INT64_MAX), 0);
+    if (!plan || plan->is_deterministic() != deterministic ||
+        (!shapes_vary && plan->workspace_bytes({}) > most_bytes)) {
+      plan =
+          std::make_unique<const BuiltPlan>(validated(), candidate, deterministic, sms, most_bytes);
     }
     const auto bytes = static_cast<std::int64_t>(plan->workspace_bytes({}));
     if (bytes <= filter.most_workspace_bytes.value_or(bytes)) return std::nullopt;
@@ -126,6 +132,7 @@ void GenericGraph::validate() {
   state.description = std::move(description);
   state.device = device;
   state.sms = resolve_sms(device, settings.sm_count);
+  state.shapes_vary = settings.overrides_shapes;
   state.plans.clear();
   state.chosen.reset();
 }
@@ -292,6 +299,7 @@ void GenericGraph::deserialize(const Bytes& bytes) {
   auto state = std::make_unique<State>();
   state->device = resolve_device(settings.device);
   state->sms = resolve_sms(state->device, settings.sm_count);
+  state->shapes_vary = settings.overrides_shapes;
   state->description = lower(std::move(saved.description), {state->device}).description;
   PlanFilter saved_filter;
   if (saved.deterministic)

@@ -68,13 +68,15 @@ Workspace workspace_of(const PlannedRequest& planned, const ffi::Buffers& result
       workspace = {last.data, static_cast<std::size_t>(last.dims[0])};
     }
   }
-  if (workspace.bytes < planned.plan.workspace_bytes()) {
+  const std::size_t least = planned.plan.least_workspace_bytes();
+  if (workspace.bytes < least) {
     throw InvalidArgument(
         "the program has a workspace of " + std::to_string(workspace.bytes) + " bytes, but needs " +
-        std::to_string(planned.plan.workspace_bytes()) +
+        std::to_string(least) +
         " here. It was lowered for another GPU, number of CPU threads or release of Treadle; "
         "lower it again");
   }
+  if (workspace.bytes < planned.plan.workspace_bytes()) workspace.bytes = least;
   return workspace;
 }
 

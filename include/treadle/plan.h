@@ -54,6 +54,9 @@ struct Workspace {
 class Plan {
  public:
   [[nodiscard]] std::size_t workspace_bytes() const;
+  /// `execute` also takes a workspace of exactly this size. If it is less than `workspace_bytes`,
+  /// the plan then runs slower, and last bits may differ.
+  [[nodiscard]] std::size_t least_workspace_bytes() const;
   /// The engine of each step, in order. A step is an operation, or a region of fused ones.
   [[nodiscard]] const std::vector<std::string>& engines() const;
   /// For people to read: each step, what was fused into it, its engine, and why not the others.

@@ -42,8 +42,12 @@ struct BackwardConfig {
   bool held_in_registers;
   /// A plan needs `device_lengths`, since its tiles differ in cost, and a `block` that divides 128.
   MaskForm mask = MaskForm::kNone;
+  /// It serves the parts of tile_cuts.h. The code for those slows even the launches without.
+  bool cuts = false;
 
   [[nodiscard]] constexpr bool planned() const { return mask != MaskForm::kNone; }
+  /// Whether it has a twin that `cuts`.
+  [[nodiscard]] constexpr bool may_cut() const { return !planned(); }
   [[nodiscard]] constexpr int blocks_per_sm() const { return consumers == 1 ? 2 : 1; }
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
   [[nodiscard]] constexpr int qk_depth() const { return tile::round_up(qk_size, 16); }

@@ -431,15 +431,16 @@ class BackwardConsumer {
   __forceinline__ void write_gradients(int work_stage) {
     const BackwardWork& tile = Shared::work(work_stage);
     const ThreadRows rows = thread_rows(tile);
+    const int shift = Shared::pack_shift(parameters_);
     if constexpr (kFirst) {
       tile::pin(first_);
-      write_gradient<Element, kByKeys>(parameters_.first, tile, tile.first_start, tile.first_rows,
-                                       rows, first_, parameters_.scale);
+      write_gradient<Element, kConfig>(parameters_.first, tile, tile.first_start, tile.first_rows,
+                                       shift, rows, first_, parameters_.scale);
     }
     if constexpr (kSecond) {
       tile::pin(second_);
-      write_gradient<Element, kByKeys>(
-          parameters_.second, tile, tile.second_start, tile.second_rows, rows, second_,
+      write_gradient<Element, kConfig>(
+          parameters_.second, tile, tile.second_start, tile.second_rows, shift, rows, second_,
           output_scale<kConfig.score>(parameters_.score, tile.batch, tile.first_head));
     }
     tile::sync_warp();

@@ -27,6 +27,13 @@ inline TileExtent extent_of(const PassSequence& s) {
   return {tile::greater(s.first_rows, s.second_rows), s.rows, s.columns};
 }
 
+/// Those that the tile from `first_token` sees.
+inline ColumnRange visible_columns(const TileOrder<PassSequence>& order, const PassSequence& s,
+                                   i32 first_token) {
+  return Visibility::of(order.band, s.rows, s.columns)
+      .any(order.band, first_token, order.shape.tokens);
+}
+
 inline PassSequence dense_entry(PassSequence s, i32 batch) {
   s.held_qk_start *= batch;
   s.held_v_start *= batch;
@@ -122,6 +129,7 @@ struct Gradient {
   /// Query heads to each of its heads.
   u32 heads_per_head;
   /// If not null, each unit writes its own part here, as (unit, `key_rows`, columns), to be summed.
+  /// Where tiles are cut, these are their slots instead.
   float* parts;
 };
 
@@ -214,6 +222,16 @@ struct PartsParameters {
   Scalar element;
   i32 unit_heads;
   TileOrder<PassSequence> order;
+};
+
+struct CutSumsParameters {
+  Gradient gradients[2];
+  i32 sizes[2];
+  Scalar element;
+  bool by_keys;
+  i32 unit_heads, pack_shift;
+  TileOrder<PassSequence> order;
+  tile::Divisor blocks_per_tile;
 };
 
 struct SinkParameters {

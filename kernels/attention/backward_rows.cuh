@@ -148,6 +148,35 @@ __forceinline__ void round_query_sums(const QuerySumsParameters& p) {
   });
 }
 
+/// Of `count` that lie `stride` apart, in their order.
+__forceinline__ Four sum_of(const Four* first, i64 stride, int count) {
+  constexpr int kInFlight = 4;
+  Four sum = {};
+#pragma unroll 1
+  for (int done = 0; done < count; done += kInFlight) {
+    Four parts[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (done + i < count) parts[i] = first[(done + i) * stride];
+    }
+#pragma unroll
+    for (const Four& part : parts) {
+      for (int j = 0; j < 4; ++j) sum.values[j] += part.values[j];
+    }
+  }
+  return sum;
+}
+
+template <class Stored>
+__forceinline__ void store_four(Stored* row, int index, Scalar element, const Four& four) {
+  if constexpr (sizeof(Stored) == 4) {
+    reinterpret_cast<Four*>(row)[index] = four;
+  } else {
+    const auto pack = [&](int j) { return pack_as(element, four.values[j], four.values[j + 1]); };
+    reinterpret_cast<u64*>(row)[index] = u64{pack(2)} << 32 | pack(0);
+  }
+}
+
 /// Sums the units' parts of dK and dV in a fixed order. The units of a head share out a tile's
 /// rows.
 template <class Stored = tile::u16>
@@ -165,25 +194,50 @@ __forceinline__ void sum_parts(const PartsParameters& p) {
            i < p.order.shape.tokens * fours; i += units * kRowThreads) {
         const int token = next.rank * p.order.shape.tokens + i / fours;
         if (token >= written_rows) break;
-        Four sum = {};
-        for (int unit = head * units; unit < (head + 1) * units && token < sequence.rows; ++unit) {
-          const i64 row = unit * p.key_rows + sequence.key_row + token;
-          const Four part = reinterpret_cast<const Four*>(gradient.parts)[row * fours + i % fours];
-          for (int j = 0; j < 4; ++j) sum.values[j] += part.values[j];
-        }
-        const auto pack = [&](int j) {
-          return pack_as(p.element, sum.values[j], sum.values[j + 1]);
-        };
-        auto* const row =
-            static_cast<Stored*>(gradient.data) + start + gradient.rows.offset(head, token);
-        if constexpr (sizeof(Stored) == 4) {
-          reinterpret_cast<Four*>(row)[i % fours] = sum;
-        } else {
-          reinterpret_cast<u64*>(row)[i % fours] = u64{pack(2)} << 32 | pack(0);
-        }
+        const i64 row = head * units * p.key_rows + sequence.key_row + token;
+        const Four sum =
+            sum_of(reinterpret_cast<const Four*>(gradient.parts) + row * fours + i % fours,
+                   p.key_rows * fours, token < sequence.rows ? units : 0);
+        store_four(static_cast<Stored*>(gradient.data) + start + gradient.rows.offset(head, token),
+                   i % fours, p.element, sum);
       }
     }
   });
+}
+
+/// Finishes the tiles that a pass ran in parts. An item is four columns of a row.
+__forceinline__ void sum_cut_tiles(const CutSumsParameters& p) {
+  const tile::Divisor& blocks = p.blocks_per_tile;
+  const auto block = static_cast<i32>(tile::block_index());
+  // The pass has waited for the table.
+  const NextTile<PassSequence> next = cut_tile(p.order, blocks.divide(block));
+  const PassSequence& sequence = next.sequence;
+  const i32 first_token = (p.by_keys ? next.rank : next.reverse_rank) * p.order.shape.tokens;
+  const i32 parts = p.order.cuts.parts_of(visible_columns(p.order, sequence, first_token));
+  tile::wait_for_previous_grid();
+  tile::allow_next_grid();
+  if (next.finished || parts == 1) return;
+
+#pragma unroll 1
+  for (int which = 0; which <= p.by_keys; ++which) {
+    const Gradient& gradient = p.gradients[which];
+    const i32 fours = p.sizes[which] / 4;
+    const i32 items = (p.order.shape.tokens << p.pack_shift) * fours;
+    const Four* const slots = reinterpret_cast<const Four*>(gradient.parts) +
+                              i64{blocks.divide(block)} * p.order.cuts.parts.value * items;
+    const i64 start = which == 0 ? sequence.first_start : sequence.second_start;
+#pragma unroll 1
+    for (i32 item = blocks.remainder(block) * kCutThreads + tile::thread_index(); item < items;
+         item += blocks.value * kCutThreads) {
+      const i32 token = first_token + (item / fours >> p.pack_shift);
+      if (token >= (which == 0 ? sequence.first_rows : sequence.second_rows)) break;
+      const u32 head = next.unit * p.unit_heads + item / fours % (1 << p.pack_shift);
+      store_four(static_cast<tile::u16*>(gradient.data) + start +
+                     gradient.rows.offset(head / gradient.heads_per_head, token),
+                 item % fours, p.element,
+                 sum_of(slots + item, items, token < sequence.rows ? parts : 0));
+    }
+  }
 }
 
 /// One block for each head, summing in a fixed order.

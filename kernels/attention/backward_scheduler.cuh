@@ -16,12 +16,13 @@ class BackwardScheduler {
   static __forceinline__ void run(const BackwardParameters& parameters) {
     tile::wait_for_previous_grid();
     tile::allow_next_grid();
-    TileSource<kConfig.device_lengths> tiles;
+    TileSource<kConfig.device_lengths, kConfig.cuts> tiles;
     typename Shared::WorkRing::Position work_at;
     [[maybe_unused]] tile::RingPosition<kCellStages> cells_at;
     for (typename Shared::HeldRing::Position held_at;; work_at.advance(), held_at.advance()) {
       Shared::work_ring().sleep_until_empty(work_at);
-      const Next next = tiles.next(parameters.order, 1, Shared::claim_barrier());
+      Next next = tiles.next(parameters.order, 1, Shared::claim_barrier());
+      const int parts = kConfig.cuts ? count_parts(parameters, next) : 1;
       BackwardWork& work = Shared::work(work_at.stage);
       if constexpr (kConfig.planned()) {
         if (tile::elect_one()) describe_planned(parameters, next, work);
@@ -33,7 +34,7 @@ class BackwardScheduler {
         load_held(parameters, held_part_of(work), held_at);
         walk.finish(Shared::cell_ring(), cells_at);
       } else if (tile::elect_one()) {
-        describe(parameters, next, work);
+        describe(parameters, next, parts, work);
         tile::mbarrier_arrive(Shared::work_ring().full(work_at));
         if (!next.finished) load_held(parameters, next, held_at);
       }
@@ -48,15 +49,27 @@ class BackwardScheduler {
     return (kConfig.by_keys ? next.rank : next.reverse_rank) * parameters.order.shape.tokens;
   }
 
-  static __forceinline__ void describe(const BackwardParameters& p, const Next& next,
+  /// Returns how many parts the tile has. A turn beyond those loses its rows.
+  static __forceinline__ int count_parts(const BackwardParameters& p, Next& next) {
+    if (next.slot < 0) return 1;
+    const int parts =
+        p.order.cuts.parts_of(visible_columns(p.order, next.sequence, first_token(p, next)));
+    if (p.order.cuts.parts.remainder(next.slot) < parts) return parts;
+    next.sequence.rows = next.sequence.first_rows = next.sequence.second_rows = 0;
+    return 1;
+  }
+
+  static __forceinline__ void describe(const BackwardParameters& p, const Next& next, int parts,
                                        BackwardWork& work) {
     constexpr bool kByKeys = kConfig.by_keys;
     const PassSequence& sequence = next.sequence;
     const Visibility visibility = Visibility::of(p.order.band, sequence.rows, sequence.columns);
     const int top = first_token(p, next);
-    ColumnRange columns = visibility.any(p.order.band, top, p.order.shape.tokens);
+    ColumnRange columns = visible_columns(p.order, sequence, top);
     // An even start lets the bias be read in pairs.
     if constexpr (kConfig.score.bias != Scalar::kNone) columns.begin &= ~1;
+    if (parts > 1)
+      columns = part_of(columns, p.order.cuts.parts.remainder(next.slot), parts, kConfig.block);
     work.column_begin = columns.begin;
     work.last_column = last_block(columns, kConfig.block);
     work.column_end = columns.end;
@@ -73,6 +86,9 @@ class BackwardScheduler {
           padded ? ColumnRange{} : visibility.all(p.order.band, first, tokens);
     }
     describe_places<kByKeys>(p, next, work);
+    if constexpr (kConfig.cuts) work.is_part = parts > 1;
+    if (parts > 1)
+      work.part_row = next.slot * 64 * kConfig.row_groups() - (i64{top} << Shared::pack_shift(p));
   }
 
   /// The `Tile` of a CellWalk.
@@ -106,7 +122,7 @@ class BackwardScheduler {
     work.planned.held_v_start = next.sequence.held_v_start;
     work.planned.unit = next.unit;
     work.planned.rank = kConfig.by_keys ? next.rank : next.reverse_rank;
-    describe(p, next, work);
+    describe(p, next, 1, work);
     work.planned.first_query = packed_start(p.mask.q_offsets, work.batch);
     work.planned.first_row =
         packed_start(kConfig.by_keys ? p.mask.kv_offsets : p.mask.q_offsets, work.batch);

@@ -21,8 +21,11 @@ struct alignas(16) BackwardWork {
   i32 batch, first_head, first_rows, second_rows;
   /// Elements to row 0 of the unit's first head.
   i64 streamed_qk_start, streamed_v_start, first_start, second_start, statistics_start;
-  /// Rows of the parts before this unit and sequence.
+  /// If the gradients go to parts in float32: where row 0 of the sequence would lie among their
+  /// rows.
   i64 part_row;
+  /// Only where tiles are cut.
+  i32 is_part;
   /// For each consumer, the columns that all of its rows see.
   ColumnRange unmasked[3];
   /// What the scheduler needs while it walks a plan, and has no registers for.

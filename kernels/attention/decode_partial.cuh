@@ -87,9 +87,9 @@ struct Partial {
 /// Writes one row's O and LSE.
 class ResultRow {
  public:
-  /// `row` counts through the tile.
+  /// `row` counts through the tile. One of padding has no sink.
   __forceinline__ ResultRow(const PartialForm& form, const DecodeParameters& parameters,
-                            const TileRows& rows, i32 row)
+                            const TileRows& rows, i32 row, bool is_real = true)
       : form_(form), parameters_(parameters) {
     const ScoreParameters& score = parameters.score;
     const BatchLayout& layout = parameters.layout;
@@ -100,7 +100,7 @@ class ResultRow {
     lse_at_ = rows.lse_start + layout.lse.offset(head, token);
     has_output_ = token < rows.output_tokens;
     has_lse_ = token < rows.lse_tokens;
-    if (score.sinks.data != nullptr) sink_ = head_value(score.sinks, 0, head);
+    if (score.sinks.data != nullptr && is_real) sink_ = head_value(score.sinks, 0, head);
     scale_ = values_scale(score, form.dropout, form.descales, rows.batch, head);
   }
 

@@ -43,10 +43,17 @@ struct ForwardConfig {
   MaskForm mask = MaskForm::kNone;
   /// A query may have more than one interval. The code for those slows even the plans without.
   bool more_intervals = false;
+  /// It serves the parts of tile_cuts.h. The code for those slows even the launches without.
+  bool cuts = false;
 
   [[nodiscard]] constexpr bool planned() const { return mask != MaskForm::kNone; }
   [[nodiscard]] constexpr int blocks_per_sm() const { return consumers == 1 ? 2 : 1; }
   [[nodiscard]] constexpr bool all_float8() const { return is_float8(score.element); }
+  /// Whether it has a twin that `cuts`. Some functions leave no registers for that.
+  [[nodiscard]] constexpr bool may_cut() const {
+    const bool is_full = score.function.reads_matrix || (score.function.present && v_size > 192);
+    return !planned() && !all_float8() && !score.rounding.any() && !is_full;
+  }
   /// Warps that transpose FP8's V: a warpgroup of their own if there is room, or the spare
   /// producer.
   [[nodiscard]] constexpr int transposers() const {

@@ -54,6 +54,7 @@ class Consumer {
       rescale_output();
       first = key_ < key_begin_;
       if (first) {
+        write_softmax_of_part();
         work_at_.advance();
         q_at_.advance();
       }
@@ -343,8 +344,20 @@ class Consumer {
     }
   }
 
+  __forceinline__ void write_softmax_of_part() const {
+    Writer::write_part(parameters_, work(), warp_, [&](int half, i64 row, bool is_real) {
+      const tile::Floats<2> terms = {{softmax_.peak[half], tile::quad_sum(softmax_.sum[half])}};
+      if (is_real && tile::fragment_column() == 0)
+        reinterpret_cast<tile::Floats<2>*>(parameters_.parts.terms)[row] = terms;
+    });
+  }
+
   __forceinline__ void finish_previous_tile() {
     const Work& previous = Shared::work(previous_stage_);
+    Writer::write_part(parameters_, previous, warp_, [&](int half, i64 row, bool is_real) {
+      if (is_real)
+        tile::store_float_row(parameters_.parts.outputs + row * kConfig.v_size, output_, half, 1);
+    });
     Writer::send(parameters_, previous, warp_, warp_first_token(previous));
     tile::sync_warp();
     release(Shared::work_ring().empty({previous_stage_}), previous_stage_ != kWorkStages);

@@ -84,6 +84,19 @@ class OutputWriter {
     }
   }
 
+  /// If `work` is a part, calls `write(half, row, is_real)` for the thread's two rows of the slots.
+  template <class Write>
+  static __forceinline__ void write_part(const ForwardParameters& parameters, const Work& work,
+                                         int warp, Write write) {
+    if (!kConfig.cuts || !work.is_part()) return;
+    const i64 first = i64{work.shares[warp / 4].first_token} << parameters.pack_shift;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const i64 row = first + (warp % 4 * 16 + tile::fragment_row(half));
+      write(half, work.part_row() + row, row >> parameters.pack_shift < work.visibility.rows);
+    }
+  }
+
   /// The staging tile must outlive the stores that read it.
   static __forceinline__ void wait_for_stores() {
     if constexpr (kConfig.staged_output) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/cache_rows.h"
+#include "attention/decode_parameters.h"
 #include "attention/forward_config.h"
 #include "attention/score_parameters.h"
 #include "attention/sequence.h"
@@ -10,6 +11,12 @@
 #include "tile/tensor_map.h"
 
 namespace treadle::attention {
+
+/// The slots of cut tiles, in the spare workspace. Each has the rows of a cluster's tile.
+struct PartRows {
+  /// Rows of O that lack their normaliser, and each row's peak and sum.
+  float *outputs, *terms;
+};
 
 struct ForwardParameters {
   tile::TensorMap q_map, k_map, v_map, output_map;
@@ -37,6 +44,16 @@ struct ForwardParameters {
   /// V is the copy of attention_fp8/prepare.cuh.
   bool values_transposed;
   PlannedMask mask;
+  PartRows parts;
+};
+
+struct ForwardMergeParameters {
+  /// Only what a ResultRow reads.
+  DecodeParameters rows;
+  TileOrder<Sequence> order;
+  PartRows parts;
+  i32 pack_shift;
+  tile::Divisor blocks_per_tile;
 };
 
 struct ForwardTableParameters {

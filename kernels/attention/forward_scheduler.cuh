@@ -8,20 +8,33 @@
 
 namespace treadle::attention {
 
+/// Returns how many parts the tile has. A turn beyond those loses its rows.
+__forceinline__ int count_parts(const TileOrder<Sequence>& order, NextTile<Sequence>& next) {
+  if (next.slot < 0) return 1;
+  const int parts = order.cuts.parts_of(visible_keys(order, next));
+  if (order.cuts.parts.remainder(next.slot) < parts) return parts;
+  next.sequence.q_length = next.sequence.output_rows = next.sequence.lse_rows = 0;
+  return 1;
+}
+
 template <ForwardConfig kConfig>
 __forceinline__ void describe_work(const ForwardParameters& parameters,
-                                   const NextTile<Sequence>& next, Work& work) {
+                                   const NextTile<Sequence>& next, int parts, Work& work) {
   const Sequence& sequence = next.sequence;
   const Band& band = parameters.order.band;
   const Visibility visibility = Visibility::of(band, sequence.q_length, sequence.kv_length);
   const i32 head = next.unit << parameters.pack_shift;
   const i32 first_token = next.reverse_rank * parameters.order.shape.tokens;
-  ColumnRange keys = visibility.any(band, first_token, parameters.order.shape.tokens);
+  ColumnRange keys = visible_keys(parameters.order, next);
   // An even start lets the bias be read in pairs.
   if constexpr (kConfig.score.bias != Scalar::kNone) keys.begin &= ~1;
   if constexpr (kConfig.score.rounding.any()) keys.begin &= -kNvfp4Block;
   if constexpr (kConfig.loader == Loader::kPages) {
     keys.begin -= parameters.key_step.remainder(keys.begin);
+  }
+  if (parts > 1) {
+    keys =
+        part_of(keys, parameters.order.cuts.parts.remainder(next.slot), parts, kConfig.key_block);
   }
   const i32 last_key = last_block(keys, kConfig.key_block);
 
@@ -39,13 +52,19 @@ __forceinline__ void describe_work(const ForwardParameters& parameters,
   work.v_start = sequence.v_start + head / parameters.heads_per_v * parameters.v.head_stride;
   work.output_start = sequence.output_start + head * parameters.output.head_stride;
   work.lse_start = sequence.lse_start + head * parameters.lse.head_stride;
+  if (parts > 1)
+    work.make_part(i64{next.slot * parameters.order.shape.tokens - first_token} *
+                   (1 << parameters.pack_shift));
 #pragma unroll
   for (int consumer = 0; consumer < kConfig.consumers; ++consumer) {
     const int top = first_token + ForwardShared<kConfig>::token_offset(parameters, consumer);
     const int tokens = 64 >> parameters.pack_shift;
+    ColumnRange unmasked = visibility.all(band, top, tokens);
+    // The consumer's unmasked steps stop only there.
+    if (parts > 1) unmasked.begin = tile::greater(unmasked.begin, keys.begin);
     work.shares[consumer] = {.first_token = top,
                              .last_width = visibility.any(band, top, tokens).end - last_key,
-                             .unmasked = visibility.all(band, top, tokens)};
+                             .unmasked = unmasked};
   }
 }
 
@@ -53,16 +72,18 @@ template <ForwardConfig kConfig>
 __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
   using Shared = ForwardShared<kConfig>;
   if constexpr (kConfig.device_lengths && !kConfig.planned()) tile::wait_for_previous_grid();
-  TileSource<kConfig.device_lengths, kConfig.planned()> tiles;
+  if constexpr (kConfig.cuts) tile::allow_next_grid();
+  TileSource<kConfig.device_lengths, kConfig.cuts, kConfig.planned()> tiles;
   typename Shared::WorkRing::Position work_at;
   typename Shared::QRing::Position q_at;
   for (;; work_at.advance(), q_at.advance()) {
     Shared::work_ring().sleep_until_empty(work_at);
-    const NextTile<Sequence> next =
+    NextTile<Sequence> next =
         tiles.next(parameters.order, Shared::cluster(parameters), Shared::claim_barrier());
+    const int parts = kConfig.cuts ? count_parts(parameters.order, next) : 1;
     Work& work = Shared::work(work_at.stage);
     if (tile::elect_one()) {
-      describe_work<kConfig>(parameters, next, work);
+      describe_work<kConfig>(parameters, next, parts, work);
       tile::mbarrier_arrive(kConfig.planned() ? Shared::described(work_at.stage)
                                               : Shared::work_ring().full(work_at));
     }

@@ -30,6 +30,16 @@ struct alignas(16) Work {
   /// Elements to row 0 of the tile's first head.
   i64 k_start, v_start, output_start, lse_start;
   Share shares[3];
+
+  /// A part of a cut tile writes no O or LSE, so their fields are free to say where it writes.
+  __forceinline__ void make_part(i64 row) {
+    output_rows = 0;
+    lse_rows = -1;
+    lse_start = row;
+  }
+  [[nodiscard]] __forceinline__ bool is_part() const { return lse_rows < 0; }
+  /// Where the row of token 0 would lie among those of all slots.
+  [[nodiscard]] __forceinline__ i64 part_row() const { return lse_start; }
 };
 static_assert(sizeof(Work) <= kWorkBytes);
 

@@ -29,24 +29,31 @@ __forceinline__ void write_sequence_table(const TileOrder<Description>& order, D
   buckets[thread] = 0;
   if (thread < kTableCounters) table.claimed_tiles[thread] = 0;
   tile::sync_block();
-  for (int i = thread; i < table.count; i += kTableThreads) {
-    tile::atomic_add(&buckets[cost_bucket(order.band, extent_of(describe(i)))], 1);
+  // The first sweep counts each bucket, and the second fills it. They share their code, since
+  // fetching that takes longer than running it.
+  TableEntry<Description> entry = {};
+#pragma unroll 1
+  for (int sweep = 0; sweep < 2; ++sweep) {
+#pragma unroll 1
+    for (int i = thread; i < table.count; i += kTableThreads) {
+      if (sweep == 0 || table.count > kTableThreads) {
+        entry.sequence = describe(i);
+        entry.divide(order.shape);
+      }
+      const int bucket = cost_bucket(order.band, extent_of(entry.sequence));
+      const int place = tile::atomic_add(&buckets[bucket], 1);
+      if (sweep == 1) table.entries[place] = entry;
+    }
+    tile::sync_block();
+    if (sweep == 1) break;
+    const u32 size = buckets[thread];
+    buckets[thread] =
+        static_cast<int>(tile::block_running_sum<kTableThreads>(size, warp_sums).own - size);
+    tile::sync_block();
   }
-  tile::sync_block();
-
-  const u32 size = buckets[thread];
-  buckets[thread] =
-      static_cast<int>(tile::block_running_sum<kTableThreads>(size, warp_sums).own - size);
-  tile::sync_block();
-  for (int i = thread; i < table.count; i += kTableThreads) {
-    TableEntry<Description> entry = {.sequence = describe(i)};
-    entry.divide(order.shape);
-    const int bucket = cost_bucket(order.band, extent_of(entry.sequence));
-    table.entries[tile::atomic_add(&buckets[bucket], 1)] = entry;
-  }
-  tile::sync_block();
 
   u32 tiles_before = 0;
+#pragma unroll 1
   for (int i = thread; i - thread < table.count; i += kTableThreads) {
     const bool real = i < table.count;
     const u32 tiles = real ? order.shape.units * table.entries[i].tiles_per_unit : 0;

@@ -6,11 +6,10 @@
 
 #include "attention/band.h"
 #include "attention/sequence.h"
+#include "attention/tile_cuts.h"
 #include "tile/scalars.h"
 
 namespace treadle::attention {
-
-using tile::u32;
 
 struct TilePlace {
   /// Negative once there are no more tiles.
@@ -30,6 +29,11 @@ struct TileShape {
 /// Tile `index` of a section of units, whose tiles run in order of rank.
 inline TilePlace place_in_section(u32 first_unit, u32 units, u32 index) {
   return {static_cast<i32>(first_unit + index % units), static_cast<i32>(index / units)};
+}
+
+/// Rounds go to and fro over the blocks, so that a falling cost favours none of them.
+inline u32 snake(u32 round, u32 block, u32 blocks) {
+  return round * blocks + (round % 2 ? blocks - 1 - block : block);
 }
 
 /// For equal lengths: an assignment that balances with no counter to reset. Blocks first take tiles
@@ -52,12 +56,9 @@ struct FixedOrder {
 
   /// What block `block` of `blocks` does in its turn `round`.
   [[nodiscard]] TilePlace place(u32 round, u32 block, u32 blocks) const {
-    const auto snake = [&](u32 row) {
-      return row * blocks + (row % 2 ? blocks - 1 - block : block);
-    };
     const u32 section_pairs = section_units / 2 * tiles_per_unit;
     if (round < 2 * pairs_per_block) {
-      const u32 pair = snake(round / 2);
+      const u32 pair = snake(round / 2, block, blocks);
       const u32 section = tile::lesser(pair / section_pairs, sections_before_last);
       const u32 units = section < sections_before_last ? section_units : last_units;
       const u32 dear = pair - section * section_pairs;
@@ -65,7 +66,7 @@ struct FixedOrder {
                               round % 2 ? units * tiles_per_unit - 1 - dear : dear);
     }
     const u32 taken = pairs_per_block * blocks - sections_before_last * section_pairs;
-    const u32 index = taken + snake(round - 2 * pairs_per_block);
+    const u32 index = taken + snake(round - 2 * pairs_per_block, block, blocks);
     if (index + taken >= last_units * tiles_per_unit) return {-1, 0};
     return place_in_section(sections_before_last * section_units, last_units, index);
   }
@@ -144,6 +145,7 @@ struct TileOrder {
   Description dense;
   SequenceTable<Description> table;
   ClaimedOrder claimed;
+  TileCuts cuts;
 };
 
 /// Batch entry `batch` of a dense batch, from entry 1.

@@ -14,12 +14,22 @@ struct NextTile {
   /// Counted from the sequence's first rows, and from its last.
   i32 rank, reverse_rank;
   bool finished;
+  /// That of its TileTurn.
+  i32 slot = -1;
 
   static __forceinline__ NextTile dense(const TileOrder<Description>& order, TilePlace place) {
     if (place.unit < 0) return {.finished = true};
     const i32 batch = static_cast<i32>(static_cast<u32>(place.unit) / order.shape.units);
     return {dense_entry(order.dense, batch), place.unit - batch * order.shape.units, place.rank,
             static_cast<i32>(order.fixed.tiles_per_unit) - 1 - place.rank};
+  }
+
+  /// Tile `index` of a dense batch of which some are cut.
+  static __forceinline__ TilePlace place_among_cut(const TileOrder<Description>& order, u32 index) {
+    const u32 tiles_per_unit = order.fixed.tiles_per_unit;
+    if (index >= order.cuts.tiles) return {-1, 0};
+    return place_in_sequence({.units = static_cast<i32>(order.cuts.tiles / tiles_per_unit)},
+                             tiles_per_unit, order.cuts.section_units, index);
   }
 
   static __forceinline__ NextTile claimed(const TileOrder<Description>& order, u32 index) {
@@ -43,6 +53,13 @@ struct NextTile {
   }
 };
 
+/// Those that a tile of the forward pass sees.
+__forceinline__ ColumnRange visible_keys(const TileOrder<Sequence>& order,
+                                         const NextTile<Sequence>& next) {
+  return Visibility::of(order.band, next.sequence.q_length, next.sequence.kv_length)
+      .any(order.band, next.reverse_rank * order.shape.tokens, order.shape.tokens);
+}
+
 /// Moves `entry` on to the one that holds tile `index`, 32 at a time; to the count if none does.
 template <class Description>
 __forceinline__ void find_entry(const SequenceTable<Description>& table, u32 index, int& entry) {
@@ -59,7 +76,7 @@ inline constexpr int kClaimLead = 3;
 
 /// With `kMayLackTable`, an empty table stands for `TileOrder::claimed`. The first tile then starts
 /// while the grid before still clears the counter.
-template <bool kDeviceLengths, bool kMayLackTable = false>
+template <bool kDeviceLengths, bool kCuts, bool kMayLackTable = false>
 class TileSource {
  public:
   /// Blocks of a cluster get the same tiles. With lengths on the device there is no cluster, and
@@ -68,10 +85,19 @@ class TileSource {
   __forceinline__ NextTile<Description> next(const TileOrder<Description>& order, int cluster,
                                              u32 claim_barrier) {
     const u32 round = round_++;
+    TileTurn turn = {.slot = -1};
+    NextTile<Description> next;
     if constexpr (!kDeviceLengths) {
-      return NextTile<Description>::dense(
-          order, order.fixed.place(round, tile::block_index() >> (cluster - 1),
-                                   tile::block_count() >> (cluster - 1)));
+      const u32 block = tile::block_index() >> (cluster - 1);
+      const u32 blocks = tile::block_count() >> (cluster - 1);
+      TilePlace place;
+      if constexpr (kCuts) {
+        turn = order.cuts.turn(snake(round, block, blocks));
+        place = NextTile<Description>::place_among_cut(order, turn.tile);
+      } else {
+        place = order.fixed.place(round, block, blocks);
+      }
+      next = NextTile<Description>::dense(order, place);
     } else {
       u32 index = tile::block_index();
       const bool lacks_table = kMayLackTable && order.table.count == 0;
@@ -84,15 +110,29 @@ class TileSource {
         index = tile::shuffle(index, 0);
       }
       if (lacks_table) return NextTile<Description>::claimed(order, index);
-      find_entry(order.table, index, entry_);
-      return NextTile<Description>::listed(order, entry_, index);
+      turn = kCuts ? order.cuts.turn(index) : TileTurn{index, -1};
+      find_entry(order.table, turn.tile, entry_);
+      next = NextTile<Description>::listed(order, entry_, turn.tile);
     }
+    if (!next.finished) next.slot = turn.slot;
+    return next;
   }
 
  private:
   u32 round_ = 0;
   int entry_ = 0;
 };
+
+/// For the kernels that put parts together: the cut tile of this number. A whole warp calls it.
+template <class Description>
+__forceinline__ NextTile<Description> cut_tile(const TileOrder<Description>& order, u32 number) {
+  using Next = NextTile<Description>;
+  const u32 index = order.cuts.first + number;
+  if (order.table.count == 0) return Next::dense(order, Next::place_among_cut(order, index));
+  int entry = 0;
+  find_entry(order.table, index, entry);
+  return Next::listed(order, entry, index);
+}
 
 /// For kernels whose tiles all cost the same: calls `visit(tile)` for this block's share.
 template <class Description, class Visit>

@@ -203,6 +203,20 @@ __forceinline__ void store_scaled_row(Element* row, const Accumulator<kColumns>&
   }
 }
 
+/// Writes one of the thread's two rows, scaled, to global memory.
+template <int kColumns>
+__forceinline__ void store_float_row(float* row, const Accumulator<kColumns>& from, int half,
+                                     float scale) {
+  row += fragment_column();
+  // Otherwise each column gets an address of its own.
+  pin(row);
+#pragma unroll
+  for (int i = 2 * half; i < from.kCount; i += 4) {
+    store_global_if(true, row + from.column(i), bits_of(from.values[i] * scale),
+                    bits_of(from.values[i + 1] * scale));
+  }
+}
+
 /// What `tile` gives wgmma for one step of a sum over its rows, or else over its columns.
 template <bool kAlongRows, class Tile>
 __forceinline__ u64 descriptor_of(Tile tile, int step) {

@@ -88,6 +88,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("compute_type", &Settings::compute_type)
       .def_rw("device", &Settings::device)
       .def_rw("sm_count", &Settings::sm_count)
+      .def_rw("overrides_shapes", &Settings::overrides_shapes)
       .def_rw("kernel_record", &Settings::kernel_record);
   nb::class_<PlanFilter>(module, "PlanFilter")
       .def_rw("with_numerical_notes", &PlanFilter::with_numerical_notes)

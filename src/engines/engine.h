@@ -34,6 +34,8 @@ struct Execution {
   /// Aligned to 16 bytes, with arbitrary contents.
   void* workspace = nullptr;
   void* stream = nullptr;
+  /// Like the workspace, but null if the caller gave only the least.
+  void* spare = nullptr;
 };
 
 /// One operation, ready to run. On a GPU the plan has made its device current.
@@ -41,6 +43,8 @@ class Executable {
  public:
   virtual ~Executable() = default;
   [[nodiscard]] virtual std::size_t workspace_bytes() const { return 0; }
+  /// Further scratch memory that makes it faster, but that it can do without.
+  [[nodiscard]] virtual std::size_t spare_bytes() const { return 0; }
   /// Bytes to which this operand's address must be aligned. The plan checks it before any launch.
   [[nodiscard]] virtual int alignment(const graph::Operand& operand) const {
     return size_of(operand.type);

@@ -9,6 +9,7 @@
 #include "planner/state.h"
 #include "runtime/context.h"
 #include "support/text.h"
+#include "tile/scalars.h"
 
 namespace treadle {
 namespace {
@@ -61,9 +62,12 @@ void check_address(const Slot& slot, const void* address) {
   }
 }
 
-void check_workspace(const Plan::State& plan, Workspace workspace,
+std::size_t spare_offset(const Plan::State& plan) {
+  return tile::round_up<std::size_t>(plan.workspace_bytes, 256);
+}
+
+void check_workspace(const Plan::State& plan, Workspace workspace, std::size_t needed,
                      std::span<void* const> addresses) {
-  const std::size_t needed = plan.workspace_bytes;
   if (workspace.bytes < needed) {
     refuse("workspace has ", workspace.bytes, " bytes; this plan needs ", needed);
   }
@@ -126,7 +130,12 @@ const Plan::State& Plan::state() const {
   return *state_;
 }
 
-std::size_t Plan::workspace_bytes() const { return state().workspace_bytes; }
+std::size_t Plan::workspace_bytes() const {
+  const State& plan = state();
+  return plan.spare_bytes > 0 ? spare_offset(plan) + plan.spare_bytes : plan.workspace_bytes;
+}
+
+std::size_t Plan::least_workspace_bytes() const { return state().workspace_bytes; }
 
 const std::vector<std::string>& Plan::engines() const { return state().engines; }
 
@@ -141,7 +150,9 @@ void Plan::execute(const std::vector<Binding>& bindings, Workspace workspace, vo
 
   collect_bindings(plan, bindings, addresses);
   for (const int id : plan.bound) check_address(plan.slots[id], addresses[id]);
-  if (plan.workspace_bytes > 0) check_workspace(plan, workspace, addresses);
+  const bool has_spare = plan.spare_bytes > 0 && workspace.bytes != plan.workspace_bytes;
+  const std::size_t needed = has_spare ? workspace_bytes() : plan.workspace_bytes;
+  if (needed > 0) check_workspace(plan, workspace, needed, addresses);
   if (plan.checks_overlap) check_outputs_are_apart(plan, addresses);
   place_intermediates(plan, workspace.data, addresses);
 
@@ -150,7 +161,8 @@ void Plan::execute(const std::vector<Binding>& bindings, Workspace workspace, vo
     return;
   }
   const runtime::ContextScope scope(plan.context, plan.device.index, stream);
-  run_steps(plan, {.addresses = addresses, .workspace = workspace.data, .stream = stream});
+  void* const spare = has_spare ? static_cast<char*>(workspace.data) + spare_offset(plan) : nullptr;
+  run_steps(plan, {addresses, workspace.data, stream, spare});
 }
 
 }  // namespace treadle

@@ -58,6 +58,8 @@ struct Plan::State {
   bool checks_overlap = true;
   /// Scratch for one step at a time, followed by the intermediates.
   std::size_t workspace_bytes = 0;
+  /// What the steps can do without. It comes last.
+  std::size_t spare_bytes = 0;
 };
 
 }  // namespace treadle

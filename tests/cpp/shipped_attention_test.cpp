@@ -11,6 +11,7 @@
 #include "engines/attention/sm80_config.h"
 #include "engines/attention/sm90_backward_config.h"
 #include "engines/attention/sm90_config.h"
+#include "engines/attention/tile_cuts.h"
 #include "runtime/library.h"
 #include "shipped.h"
 #include "support/text.h"
@@ -157,6 +158,8 @@ std::vector<Kernel> kernels_at(const Variant& variant, int qk_size, int v_size) 
   const graph::AttentionBackwardProblem problem = problem_of(variant, qk_size, v_size);
   const std::string label =
       concat(variant.name, variant.lengths ? " lengths=1" : "", " D=", qk_size, '/', v_size, ' ');
+  const bool with_twins =
+      shipped::wants_more_kernels() || (variant.name == "Plain" && qk_size == 128);
   Knobs none;
   graph::AttentionProblem first = problem.forward;
   if (problem.score_gradient_rounding) first.weight_rounding.reset();
@@ -164,6 +167,12 @@ std::vector<Kernel> kernels_at(const Variant& variant, int qk_size, int v_size) 
   std::vector<Kernel> kernels = {{tiles_of(forward), forward_kernel(forward).source, label}};
   for (const attention::BackwardConfig& pass : choose_passes(problem, none)) {
     kernels.push_back({tiles_of(pass), pass_kernel(pass).source, label});
+    if (with_twins && pass.may_cut())
+      kernels.push_back({tiles_of(pass) + " cuts", pass_kernel(that_cuts(pass)).source, label});
+  }
+  if (with_twins && forward.may_cut()) {
+    kernels.push_back(
+        {tiles_of(forward) + " cuts", forward_kernel(that_cuts(forward)).source, label});
   }
   return kernels;
 }
@@ -274,11 +283,11 @@ TEST(ShippedSm80Forward, CompilesWithoutFaults) {
 }
 
 TEST(ShippedHelperKernels, CompileWithoutFaults) {
-  std::vector<runtime::KernelRequest> requests = {forward_table_kernel()};
+  std::vector<runtime::KernelRequest> requests = {forward_table_kernel(), forward_merge_kernel()};
   for (const auto helper :
        {BackwardHelper::kTables, BackwardHelper::kStatistics, BackwardHelper::kParts,
         BackwardHelper::kQuerySums, BackwardHelper::kSinks, BackwardHelper::kBias,
-        BackwardHelper::kClearing}) {
+        BackwardHelper::kClearing, BackwardHelper::kCutSums}) {
     requests.push_back(helper_kernel(helper));
   }
   for (const auto& request : requests) expect_no_faults(request.source.entry, request.source);

@@ -24,6 +24,8 @@ from harness import device, green  # noqa: E402
 from treadle import _frameworks  # noqa: E402
 
 device.set_environment()
+# It halves the attention kernels to compile. The tests that count compiles remove it.
+os.environ.setdefault("TREADLE_TEST_LOAD_LATE", "1")
 if device.NAME != "cuda":
     # Tests run side by side, and PyTorch's threads spin while they wait for a busy core.
     os.environ["OMP_NUM_THREADS"] = "1"

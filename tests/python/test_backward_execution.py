@@ -123,7 +123,9 @@ def test_every_run_on_a_busy_gpu_matches(length: int, size: int) -> None:
         assert_gradients_match(arguments, {name: extreme(x, 0) for name, x in stacks.items()})
 
 
-def test_new_lengths_batches_and_strides_compile_nothing() -> None:
+def test_new_lengths_batches_and_strides_compile_nothing(monkeypatch) -> None:
+    monkeypatch.delenv("TREADLE_TEST_LOAD_LATE")
+
     def call(step: int) -> None:
         case = Case(batch=1 + step % 3, heads=1, sq=1 + 11 * step, skv=2 + 23 * step)
         run_backward(backward_arguments(replace(case, gaps=step % 2 == 0, causal=step % 5 == 0)))

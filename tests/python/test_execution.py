@@ -43,13 +43,16 @@ def test_repeated_runs_give_the_same_bits(variant: str, length: int) -> None:
     assert torch.stack([(x["out"] == out).all() & (x["lse"] == lse).all() for x in results]).all()
 
 
-def test_new_lengths_batches_and_strides_compile_next_to_nothing() -> None:
+def test_new_lengths_batches_and_strides_compile_next_to_nothing(monkeypatch) -> None:
+    monkeypatch.delenv("TREADLE_TEST_LOAD_LATE")
+    check(Case(heads=1, sq=71, skv=149))
     before = kernels_fetched()
     for step in range({"cuda": 100, "cpu": 20, "emulator": 8}[device.NAME]):
         case = Case(batch=1 + step % 3, heads=1, sq=1 + 11 * step, skv=2 + 23 * step)
         arguments = replace(case, gaps=step % 2 == 0, causal=step % 5 == 0).arguments()
         attention(**arguments, **poisoned_results(arguments))
-    assert kernels_fetched() - before <= 3
+    # Decoding has two.
+    assert kernels_fetched() - before <= 2
 
 
 @pytest.mark.devices("cpu")

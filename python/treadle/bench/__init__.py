@@ -8,7 +8,7 @@ from pathlib import Path
 _SUITES = (
     "listed", "random", "features", "score-functions", "accuracy", "overhead", "cpu",
     "train", "train-features", "train-random", "deterministic", "train-accuracy", "train-memory",
-    "fp8", "fp8-random", "fp8-converted", "jax",
+    "few-tiles", "train-few-tiles", "fp8", "fp8-random", "fp8-converted", "jax",
     "decode", "decode-random", "decode-lengths", "cache", "append", "merge", "onnx",
     "mask-plans", "block-sparse", "hstu", "masks-random",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",

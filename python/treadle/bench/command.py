@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import faulthandler
+import functools
 import os
 import platform
 import sys
@@ -37,6 +38,7 @@ from treadle.bench.attention import (
     activations,
     cache,
     decode,
+    few_tiles,
     in_jax,
     low_precision,
     masked,
@@ -70,6 +72,7 @@ SUITES = {
     "listed": Suite(speed.listed_rows),
     "random": Suite(speed.random_rows),
     "features": Suite(speed.feature_rows),
+    "few-tiles": Suite(few_tiles.rows),
     "score-functions": Suite(score_functions.rows),
     "accuracy": Suite(accuracy.rows, needs_gpu=False),
     "overhead": Suite(overhead.rows, comparable=False),
@@ -77,6 +80,7 @@ SUITES = {
     "train": Suite(training.listed_rows, sequel="train-features"),
     "train-features": Suite(training.feature_rows),
     "train-random": Suite(training.random_rows),
+    "train-few-tiles": Suite(functools.partial(few_tiles.rows, backward=True)),
     "deterministic": Suite(training.deterministic_rows, remarks=training.slowdown),
     "train-accuracy": Suite(accuracy.gradient_rows, needs_gpu=False),
     "train-memory": Suite(training.memory_rows),

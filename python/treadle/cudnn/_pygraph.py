@@ -105,6 +105,7 @@ class pygraph(Float8Attention, Pointwise, Norm, Matmul, Conv, Declined):
         settings.intermediate_type = _library_type(intermediate_data_type).value
         settings.compute_type = _library_type(compute_data_type).value
         settings.sm_count = sm_count or 0
+        settings.overrides_shapes = bool(is_override_shape_enabled)
         if kernel_cache is not None:
             settings.kernel_record = kernel_cache
         if device_property is not None:

@@ -98,6 +98,12 @@ class Converted final : public Executable {
     return route_.bytes + most;
   }
 
+  [[nodiscard]] std::size_t spare_bytes() const override {
+    std::size_t most = 0;
+    for (const auto& step : steps_) most = std::max(most, step->spare_bytes());
+    return most;
+  }
+
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     int most = 1;
     for (const auto& step : steps_) most = std::max(most, step->alignment(operand));
@@ -112,7 +118,8 @@ class Converted final : public Executable {
     addresses.assign(execution.addresses.begin(), execution.addresses.begin() + route_.first_id);
     char* const space = static_cast<char*>(execution.workspace);
     for (const std::size_t offset : route_.offsets) addresses.push_back(space + offset);
-    for (const auto& step : steps_) step->run({addresses, space + route_.bytes, execution.stream});
+    for (const auto& step : steps_)
+      step->run({addresses, space + route_.bytes, execution.stream, execution.spare});
   }
 
  private:

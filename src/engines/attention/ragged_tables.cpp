@@ -51,6 +51,8 @@ class UnpackThenAttend final : public Executable {
     return bytes;
   }
 
+  [[nodiscard]] std::size_t spare_bytes() const override { return attend_->spare_bytes(); }
+
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     return attend_->alignment(operand);
   }
@@ -67,7 +69,7 @@ class UnpackThenAttend final : public Executable {
       addresses.push_back(space);
       space += bytes_of(table);
     }
-    attend_->run({addresses, space, execution.stream});
+    attend_->run({addresses, space, execution.stream, execution.spare});
   }
 
  private:

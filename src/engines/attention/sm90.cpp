@@ -1,4 +1,5 @@
-// Launches the Hopper forward kernel, after the sequence table's if lengths are on the device.
+// Launches the Hopper forward kernel: after the sequence table's if lengths are on the device, and
+// before a merge if tiles are cut.
 #include "engines/attention/sm90.h"
 
 #include <algorithm>
@@ -13,6 +14,7 @@
 #include "engines/attention/sm90_decode_config.h"
 #include "engines/attention/sm90_fp8.h"
 #include "engines/attention/sm90_support.h"
+#include "engines/attention/tile_cuts.h"
 #include "engines/knobs.h"
 #include "engines/mask_plan/engines.h"
 #include "engines/row_window_map.h"
@@ -98,13 +100,39 @@ ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardCo
   return p;
 }
 
+// With `beside_decode`, the rows are likely to be in few sequences, since the others are left out.
+sm90::Workload workload_of(const AttentionProblem& problem, const ForwardConfig& config,
+                           const ForwardParameters& p, int clusters, bool beside_decode) {
+  const std::int64_t batch = std::max<std::int64_t>(problem.batch(), 1);
+  const auto total_of = [batch](const graph::SequenceOperand& tensor, std::int64_t extent) {
+    return std::min(tensor.ragged ? tensor.ragged->total_rows.value_or(INT64_MAX) : INT64_MAX,
+                    batch * extent);
+  };
+  const std::int64_t queries = total_of(problem.q, problem.q_extent());
+  const std::int64_t sequences =
+      beside_decode && queries > 0 ? tile::ceil_div(queries, problem.q_extent()) : problem.batch();
+  const int rows = 64 * config.consumers;
+  return {.band = p.order.band,
+          .shape = p.order.shape,
+          .sequences = sequences,
+          .rows = tile::ceil_div(queries, std::max<std::int64_t>(sequences, 1)),
+          .columns = total_of(problem.k, problem.kv_extent()) / batch,
+          .device_lengths = config.device_lengths,
+          .blocks = clusters,
+          .cluster = p.cluster,
+          .block = config.key_block,
+          .step_flops = 2.0 * rows * config.key_block * (config.qk_size + config.v_size),
+          .slot_bytes = sizeof(float) * rows * p.cluster * (config.v_size + 2)};
+}
+
 class Sm90Forward final : public Executable {
  public:
   Sm90Forward(const AttentionProblem& problem, const ForwardConfig& config,
-              const Schedule& schedule, int least_tokens, int device)
+              const Schedule& schedule, int least_tokens, int device, Knobs& knobs)
       : problem_(problem),
         function_(problem, sm90::ScoreFunction::Pass::kForward),
         loader_(config.loader),
+        has_table_(config.device_lengths),
         least_tokens_(least_tokens),
         parameters_(
             parameters_of(problem, config, schedule, runtime::device_facts(device).l2_bytes)),
@@ -115,13 +143,23 @@ class Sm90Forward final : public Executable {
       k_map_.emplace(sm90::in_16_bit_columns(problem.k), parameters_.k.window, 1);
       v_map_.emplace(sm90::in_16_bit_columns(problem.v), parameters_.v.window, 1);
     }
+    const int most =
+        runtime::device_facts(device).sm_count * config.blocks_per_sm() / schedule.cluster;
+    const unsigned clusters =
+        sm90::share_out(parameters_.order, problem.batch(), problem.q_extent(), most);
     std::vector<runtime::KernelRequest> requests = {sm90::forward_kernel(config, function_)};
     if (config.device_lengths) requests.push_back(sm90::forward_table_kernel());
+    const bool may_cut = config.may_cut() && !problem.batch_invariant;
+    if (may_cut) {
+      cut_ =
+          sm90::plan_cuts(workload_of(problem, config, parameters_, most, least_tokens > 0), knobs);
+    }
+    if (cut_ || (may_cut && sm90::loads_cuts_ahead())) {
+      form_ = sm90::decode_features(problem).partial_form();
+      requests.push_back(sm90::forward_kernel(sm90::that_cuts(config), function_));
+      requests.push_back(sm90::forward_merge_kernel());
+    }
     kernels_ = runtime::load_kernels(requests, device);
-
-    const unsigned clusters = sm90::share_out(
-        parameters_.order, problem.batch(), problem.q_extent(),
-        runtime::device_facts(device).sm_count * config.blocks_per_sm() / schedule.cluster);
     shape_ = {.blocks = clusters * schedule.cluster,
               .threads = static_cast<unsigned>(config.threads()),
               .cluster = static_cast<unsigned>(schedule.cluster),
@@ -129,8 +167,12 @@ class Sm90Forward final : public Executable {
   }
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
-    return has_table() ? sm90::table_bytes<attention::Sequence>(parameters_.order.table.count) : 0;
+    return has_table_ ? sm90::table_bytes<attention::Sequence>(parameters_.order.table.count) : 0;
   }
+
+  [[nodiscard]] std::size_t spare_bytes() const override { return cut_.spare_bytes; }
+
+  [[nodiscard]] std::string details() const override { return cut_.details("keys"); }
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     return sm90::alignment_of(problem_, operand);
@@ -146,11 +188,11 @@ class Sm90Forward final : public Executable {
     p.float8 = sm90::float8_parameters(problem_, execution);
     p.mask = planned_mask(problem_, execution);
     function_.bind(p, execution);
-    const void* const spare = has_table() ? execution.workspace : p.output_data;
-    q_map_.encode(sm90::map_base(problem_.q, execution, spare), p.q_map);
-    if (k_map_) k_map_->encode(sm90::map_base(problem_.k, execution, spare), p.k_map);
-    if (v_map_) v_map_->encode(sm90::map_base(problem_.v, execution, spare), p.v_map);
-    output_map_.encode(sm90::map_base(problem_.output, execution, spare), p.output_map);
+    const void* const stand_in = has_table_ ? execution.workspace : p.output_data;
+    q_map_.encode(sm90::map_base(problem_.q, execution, stand_in), p.q_map);
+    if (k_map_) k_map_->encode(sm90::map_base(problem_.k, execution, stand_in), p.k_map);
+    if (v_map_) v_map_->encode(sm90::map_base(problem_.v, execution, stand_in), p.v_map);
+    output_map_.encode(sm90::map_base(problem_.output, execution, stand_in), p.output_map);
     if (loader_ != Loader::kBlocks) {
       p.k_cache = cache_rows(problem_.k, execution);
       p.v_cache = cache_rows(problem_.v, execution);
@@ -158,27 +200,49 @@ class Sm90Forward final : public Executable {
       p.v_data = execution.addresses[problem_.v.id];
     }
 
-    if (has_table()) {
+    if (has_table_) {
       sm90::place_table(p.order.table, execution.workspace);
       const attention::ForwardTableParameters table = {sm90::aligned_layout(problem_, execution),
                                                        p.order, least_tokens_};
       kernels_[1]->launch({.threads = attention::kTableThreads}, &table, execution.stream);
     }
-    kernels_[0]->launch(shape_, &p, execution.stream);
+    runtime::LaunchShape shape = shape_;
+    const bool cuts = cut_ && execution.spare != nullptr;
+    if (cuts) {
+      p.order.cuts = cut_.cuts;
+      auto* const spare = static_cast<float*>(execution.spare);
+      const std::int64_t rows = std::int64_t{p.order.shape.tokens} << p.pack_shift;
+      p.parts = {spare, spare + cut_.cuts.slots() * rows * problem_.v_size()};
+      shape.blocks = cut_.blocks * shape.cluster;
+    }
+    kernels_[cuts ? kernels_.size() - 2 : 0]->launch(shape, &p, execution.stream);
+    if (cuts) merge(p, execution);
   }
 
  private:
-  [[nodiscard]] bool has_table() const { return kernels_.size() > 1; }
+  void merge(const ForwardParameters& forward, const Execution& execution) const {
+    attention::ForwardMergeParameters p = {sm90::with_tensors({}, problem_, execution),
+                                           forward.order, forward.parts, forward.pack_shift,
+                                           cut_.merging_blocks};
+    p.rows.shares.group = tile::Divisor::of(1 << p.pack_shift);
+    p.rows.form = form_;
+    kernels_.back()->launch(cut_.merging_shape(), &p, execution.stream);
+  }
 
   AttentionProblem problem_;
   sm90::ScoreFunction function_;
   Loader loader_;
+  bool has_table_;
   int least_tokens_;
   ForwardParameters parameters_;
   RowWindowMap q_map_, output_map_;
   std::optional<RowWindowMap> k_map_, v_map_;
+  // The forward kernel; the table's, if there is one; then perhaps the twin that cuts, and the
+  // merge.
   std::vector<const runtime::Kernel*> kernels_;
   runtime::LaunchShape shape_;
+  sm90::CutPlan cut_;
+  attention::PartialForm form_ = {};
 };
 
 std::optional<std::string> decline(const AttentionProblem& problem, Device device) {
@@ -194,11 +258,11 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
       choose_schedule(problem, config, runtime::device_facts(device.index).sm_count, unused);
   std::unique_ptr<Executable> decode;
   if (sm90::may_hold_decodes(problem)) decode = sm90::build_decode(problem, device.index, unused);
-  refuse_unknown_knobs(unused, "sm90");
   const int least_tokens = decode ? sm90::most_decode_tokens(problem) + 1 : 0;
-  return sm90::beside_decode(
-      std::make_unique<Sm90Forward>(problem, config, schedule, least_tokens, device.index),
-      std::move(decode));
+  auto forward =
+      std::make_unique<Sm90Forward>(problem, config, schedule, least_tokens, device.index, unused);
+  refuse_unknown_knobs(unused, "sm90");
+  return sm90::beside_decode(std::move(forward), std::move(decode));
 }
 
 }  // namespace
@@ -209,7 +273,7 @@ std::unique_ptr<Executable> sm90::build_forward(const AttentionProblem& problem,
   Schedule schedule =
       choose_schedule(problem, config, runtime::device_facts(device).sm_count, knobs);
   schedule.values_transposed = values_transposed;
-  return std::make_unique<Sm90Forward>(problem, config, schedule, 0, device);
+  return std::make_unique<Sm90Forward>(problem, config, schedule, 0, device, knobs);
 }
 
 const AttentionEngine kSm90Attention = {"sm90", decline, with_ragged_tables<build>};

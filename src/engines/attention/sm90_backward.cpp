@@ -2,6 +2,7 @@
 // statistics, the passes, and whatever sums remain.
 #include "engines/attention/sm90_backward.h"
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -45,9 +46,12 @@ class Sm90Backward final : public Executable {
         plan_(plan),
         rows_(problem_, plan_, passes_[0].score) {
     std::vector<runtime::KernelRequest> requests;
-    requests.reserve(passes_.size());
+    requests.reserve(2 * passes_.size());
     for (const BackwardConfig& pass : passes_)
       requests.push_back(sm90::pass_kernel(pass, function_));
+    for (const BackwardConfig& pass : passes_) {
+      if (plan.loads_cuts) requests.push_back(sm90::pass_kernel(sm90::that_cuts(pass), function_));
+    }
     kernels_ = rows_.load_with(std::move(requests), passes_.back().sums_queries, device);
     for (const BackwardConfig& pass : passes_) {
       const int heads = pass.by_keys ? 1 : plan.by_queries.unit_heads;
@@ -61,6 +65,14 @@ class Sm90Backward final : public Executable {
   }
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return plan_.at.end; }
+
+  [[nodiscard]] std::size_t spare_bytes() const override {
+    return std::max(plan_.by_keys.cut.spare_bytes, plan_.by_queries.cut.spare_bytes);
+  }
+
+  [[nodiscard]] std::string details() const override {
+    return plan_.by_keys.cut.details("queries") + plan_.by_queries.cut.details("keys");
+  }
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     return sm90::alignment_of(problem_, operand);
@@ -85,10 +97,12 @@ class Sm90Backward final : public Executable {
       *rows[i] = rows_of(*tensors[i], map.box_rows());
     }
     if (pass.sums_queries) encode_query_sums_map(rows_.query_sums(execution), p.query_sums_map);
-    kernels_[index]->launch({.blocks = tiles.blocks,
-                             .threads = static_cast<unsigned>(pass.threads()),
-                             .overlaps_previous = true},
-                            &p, execution.stream);
+    const bool cuts = p.order.cuts.count > 0;
+    kernels_[cuts ? passes_.size() + index : index]->launch(
+        {.blocks = cuts ? tiles.cut.blocks : tiles.blocks,
+         .threads = static_cast<unsigned>(pass.threads()),
+         .overlaps_previous = true},
+        &p, execution.stream);
   }
 
   AttentionBackwardProblem problem_;
@@ -96,6 +110,7 @@ class Sm90Backward final : public Executable {
   std::vector<BackwardConfig> passes_;
   sm90::BackwardPlan plan_;
   sm90::BackwardRows rows_;
+  // Those of the passes, and then perhaps their twins that cut.
   std::vector<const runtime::Kernel*> kernels_;
   // Four for each pass.
   std::vector<RowWindowMap> maps_;

@@ -106,6 +106,11 @@ KernelText helper_text(BackwardHelper helper, const HelperTarget& target) {
       return row_kernel("clear_query_sums", "ClearingParameters");
     case BackwardHelper::kParts:
       return row_kernel("sum_parts", "PartsParameters", stored);
+    case BackwardHelper::kCutSums: {
+      KernelText text = row_kernel("sum_cut_tiles", "CutSumsParameters");
+      text.launch_bounds = "kCutThreads, kCutBlocksPerSm";
+      return text;
+    }
     case BackwardHelper::kQuerySums: {
       if (target.sums == QuerySumsOrder::kSm90) {
         return row_kernel("round_query_sums", "QuerySumsParameters");
@@ -191,6 +196,7 @@ runtime::KernelRequest pass_kernel(const BackwardConfig& config, const ScoreFunc
       .add("held_stages", config.held_stages)
       .add("held_in_registers", config.held_in_registers);
   if (config.planned()) fields.add("mask", text_of(config.mask));
+  if (config.cuts) fields.add("cuts", true);
   return {sm90_source(function.added_to(
               {.entry = config.by_keys ? "attention_backward_by_keys_sm90"
                                        : "attention_backward_by_queries_sm90",

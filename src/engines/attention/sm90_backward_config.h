@@ -21,7 +21,16 @@ std::vector<attention::BackwardConfig> choose_passes(const graph::AttentionBackw
 runtime::KernelRequest pass_kernel(const attention::BackwardConfig& config,
                                    const ScoreFunction& function = {});
 
-enum class BackwardHelper { kTables, kStatistics, kParts, kQuerySums, kSinks, kBias, kClearing };
+enum class BackwardHelper {
+  kTables,
+  kStatistics,
+  kParts,
+  kQuerySums,
+  kSinks,
+  kBias,
+  kClearing,
+  kCutSums
+};
 /// How a single pass leaves the columns of its sums of dQ.
 enum class QuerySumsOrder { kSm90, kSm80, kSm80Fours };
 

@@ -39,13 +39,18 @@ bool gains_from_single_pass(const AttentionBackwardProblem& whole) {
          enough_keys;
 }
 
+// One more launch, and a trip through memory.
+double parts_seconds(double floats) { return 3e-6 + 8 * floats / 2e12; }
+
+PassShape shape_of(const attention::BackwardConfig& pass) {
+  return {64 * pass.row_groups(), pass.blocks_per_sm()};
+}
+
 // Fewer heads in a unit give more tiles to share out, but their parts then go through memory.
 // Picks the count with the least estimated time.
 int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
                       const BackwardShape& shape) {
   const int tile_keys = shape.by_keys.rows;
-  constexpr double kBytesPerSecond = 2e12;
-  constexpr double kLaunchSeconds = 3e-6;
   const auto batch = static_cast<double>(std::max<std::int64_t>(problem.batch(), 1));
   const auto columns = static_cast<double>(problem.qk_size() + problem.v_size());
   const double tiles_per_unit =
@@ -67,7 +72,7 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
     const double dearest = 4 * dearest_queries * heads * tile_keys * columns / shape.flops_per_tile;
     const double rounds = spread == 1 ? std::ceil(tiles / shape.tiles_at_once)
                                       : std::max(tiles / shape.tiles_at_once / spread, 1.0) + 0.1;
-    const double parts = kLaunchSeconds + 8 * tiles * tile_keys * columns / kBytesPerSecond;
+    const double parts = parts_seconds(tiles * tile_keys * columns);
     const double seconds = dearest * rounds + (heads < sharing ? parts : 0);
     if (seconds < least) {
       least = seconds;
@@ -162,6 +167,56 @@ void lay_out_workspace(const AttentionBackwardProblem& problem, BackwardPlan& pl
   }
 }
 
+Workload workload_of(const AttentionProblem& problem, const BackwardPlan& plan,
+                     const attention::BackwardConfig& pass, const PassTiles& tiles, int sm_count) {
+  const std::int64_t batch = std::max<std::int64_t>(problem.batch(), 1);
+  const std::int64_t queries = std::min(tile::ceil_div(plan.query_rows, batch), problem.q_extent());
+  const std::int64_t keys = std::min(tile::ceil_div(plan.key_rows, batch), problem.kv_extent());
+  const int rows = 64 * pass.row_groups();
+  const int summed = pass.qk_size + (pass.by_keys ? pass.v_size : 0);
+  const int depth = summed + pass.qk_size * (pass.sums_queries ? 2 : 1) + pass.v_size;
+  return {.band = tiles.order.band,
+          .shape = tiles.order.shape,
+          .sequences = problem.batch(),
+          .rows = pass.by_keys ? keys : queries,
+          .columns = pass.by_keys ? queries : keys,
+          .device_lengths = pass.device_lengths,
+          .blocks = sm_count * pass.blocks_per_sm(),
+          .cluster = 1,
+          .block = pass.block,
+          .step_flops = 2.0 * rows * pass.block * depth * (pass.by_keys ? tiles.unit_heads : 1),
+          .slot_bytes = sizeof(float) * rows * summed};
+}
+
+// Cutting tiles by keys and splitting their heads both give more turns. It keeps the faster.
+void cut_passes(const AttentionBackwardProblem& problem,
+                const attention::BackwardConfig& by_queries,
+                const attention::BackwardConfig& by_keys, bool may_join_heads,
+                const runtime::DeviceFacts& facts, Knobs& knobs, BackwardPlan& plan) {
+  const AttentionProblem& forward = problem.forward;
+  const auto work = [&](const attention::BackwardConfig& pass, const PassTiles& tiles) {
+    return workload_of(forward, plan, pass, tiles, facts.sm_count);
+  };
+  if (!plan.single_pass)
+    plan.by_queries.cut = plan_cuts(work(by_queries, plan.by_queries), knobs, "dq_");
+  if (!plan.has_parts) {
+    plan.by_keys.cut = plan_cuts(work(by_keys, plan.by_keys), knobs, "dk_");
+  } else if (may_join_heads && forward.k.dims[1] == forward.v.dims[1]) {
+    PassTiles joined = plan_tiles(problem, shape_of(by_keys), true, sharing_heads(forward), facts);
+    joined.cut = plan_cuts(work(by_keys, joined), knobs, "dk_");
+    const auto part_floats = static_cast<double>(plan.by_keys.order.shape.units * plan.key_rows *
+                                                 (forward.qk_size() + forward.v_size()));
+    const double split = uncut_seconds(work(by_keys, plan.by_keys)) + parts_seconds(part_floats);
+    // The estimate flatters many parts of uneven cost.
+    if (joined.cut && joined.cut.seconds < 0.95 * split) {
+      plan.by_keys = joined;
+      plan.has_parts = false;
+      lay_out_workspace(problem, plan);
+    }
+  }
+  plan.loads_cuts = plan.by_keys.cut || plan.by_queries.cut || loads_cuts_ahead();
+}
+
 }  // namespace
 
 bool has_device_lengths(const AttentionBackwardProblem& problem) {
@@ -175,16 +230,18 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
                            const runtime::DeviceFacts& facts, Knobs& knobs) {
   bool single_pass = passes.back().sums_queries && gains_from_single_pass(problem);
   take_knob(knobs, "single_pass", single_pass, 0, passes.back().sums_queries ? 1 : 0);
-  const auto shape_of = [](const attention::BackwardConfig& pass) {
-    return PassShape{64 * pass.row_groups(), pass.blocks_per_sm()};
-  };
-  return plan_backward(problem,
-                       {.by_queries = shape_of(passes[0]),
-                        .by_keys = shape_of(single_pass ? passes.back() : passes[1]),
-                        .single_pass = single_pass,
-                        .tiles_at_once = facts.sm_count,
-                        .flops_per_tile = 5e12},
-                       facts, knobs);
+  const attention::BackwardConfig& by_keys = single_pass ? passes.back() : passes[1];
+  const bool may_join_heads = !knobs.contains("unit_heads");
+  BackwardPlan plan = plan_backward(problem,
+                                    {.by_queries = shape_of(passes[0]),
+                                     .by_keys = shape_of(by_keys),
+                                     .single_pass = single_pass,
+                                     .tiles_at_once = facts.sm_count,
+                                     .flops_per_tile = 5e12},
+                                    facts, knobs);
+  if (by_keys.may_cut())
+    cut_passes(problem, passes[0], by_keys, may_join_heads, facts, knobs, plan);
+  return plan;
 }
 
 BackwardPlan plan_backward(const AttentionBackwardProblem& problem, const BackwardShape& shape,

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "attention/backward_parameters.h"
+#include "engines/attention/tile_cuts.h"
 #include "graph/attention.h"
 #include "runtime/device.h"
 #include "treadle/plan.h"
@@ -18,6 +19,7 @@ struct PassTiles {
   /// Blocks of the persistent kernel, and of a kernel that goes through the same tiles' rows.
   unsigned blocks = 0;
   unsigned row_blocks = 0;
+  CutPlan cut = {};
 };
 
 struct BackwardPlan {
@@ -30,6 +32,8 @@ struct BackwardPlan {
   bool has_parts = false;
   /// The last pass runs alone, and sums dQ too.
   bool single_pass = false;
+  /// Whether to load the kernels that cut tiles.
+  bool loads_cuts = false;
   /// Without its addresses.
   attention::BiasSums bias_sums = {};
 

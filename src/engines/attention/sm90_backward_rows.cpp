@@ -24,6 +24,7 @@ std::vector<const runtime::Kernel*> BackwardRows::load_with(
   if (std::min(forward().k.dims[1], forward().v.dims[1]) < forward().heads()) {
     helpers.push_back(BackwardHelper::kParts);
   }
+  if (plan_.loads_cuts) helpers.push_back(BackwardHelper::kCutSums);
   if (may_sum_queries) helpers.push_back(BackwardHelper::kQuerySums);
   if (problem_.sinks_gradient) helpers.push_back(BackwardHelper::kSinks);
   if (problem_.bias_gradient) helpers.push_back(BackwardHelper::kBias);
@@ -133,7 +134,16 @@ void BackwardRows::describe_pass(attention::BackwardParameters& p, const Executi
   p.statistics = statistics(execution);
   p.order = order(execution, by_keys);
   if (p.order.table.count > 0 && measures) ++p.order.table.claimed_tiles;
-  p.unit_heads = (by_keys ? plan_.by_keys : plan_.by_queries).unit_heads;
+  const PassTiles& tiles = by_keys ? plan_.by_keys : plan_.by_queries;
+  if (tiles.cut && execution.spare != nullptr) {
+    p.order.cuts = tiles.cut.cuts;
+    p.first.parts = static_cast<float*>(execution.spare);
+    if (by_keys) {
+      p.second.parts =
+          p.first.parts + forward().qk_size() * p.order.shape.tokens * p.order.cuts.slots();
+    }
+  }
+  p.unit_heads = tiles.unit_heads;
   p.pack_shift = pack_shift(forward());
   p.heads_per_k = forward().heads() / forward().k.dims[1];
   p.heads_per_v = forward().heads() / forward().v.dims[1];
@@ -197,6 +207,21 @@ void BackwardRows::round_query_sums(const Execution& execution, float factor) co
       .order = order(execution, false)};
   launch(BackwardHelper::kQuerySums,
          {.blocks = plan_.by_queries.row_blocks, .threads = attention::kRowThreads}, p, execution);
+}
+
+void BackwardRows::sum_cut_tiles(const attention::BackwardParameters& pass,
+                                 const Execution& execution, bool by_keys) const {
+  const CutPlan& cut = (by_keys ? plan_.by_keys : plan_.by_queries).cut;
+  const attention::CutSumsParameters p = {
+      .gradients = {pass.first, pass.second},
+      .sizes = {static_cast<int>(forward().qk_size()), static_cast<int>(forward().v_size())},
+      .element = score_.element,
+      .by_keys = by_keys,
+      .unit_heads = pass.unit_heads,
+      .pack_shift = by_keys ? 0 : pass.pack_shift,
+      .order = pass.order,
+      .blocks_per_tile = cut.merging_blocks};
+  launch(BackwardHelper::kCutSums, cut.merging_shape(), p, execution);
 }
 
 void BackwardRows::sum_parts(const Execution& execution) const {

@@ -48,6 +48,7 @@ class BackwardRows {
       factor = function.bind(p, execution);
       set_gradient_scale(p, factor);
       launch_pass(p, by_keys);
+      if (p.order.cuts.count > 0) sum_cut_tiles(p, execution, by_keys);
     };
     prepare(execution);
     run_pass(true, false);
@@ -92,6 +93,8 @@ class BackwardRows {
   void write_statistics(const Execution& execution) const;
   void clear_query_sums(const Execution& execution) const;
   void round_query_sums(const Execution& execution, float factor) const;
+  void sum_cut_tiles(const attention::BackwardParameters& pass, const Execution& execution,
+                     bool by_keys) const;
   void sum_parts(const Execution& execution) const;
   void write_sink_gradient(const Execution& execution) const;
 
@@ -99,7 +102,7 @@ class BackwardRows {
   const BackwardPlan& plan_;
   attention::ScoreConfig score_;
   HelperTarget target_;
-  std::array<const runtime::Kernel*, 7> helpers_ = {};
+  std::array<const runtime::Kernel*, 8> helpers_ = {};
 };
 
 }  // namespace treadle::engines::sm90

@@ -165,6 +165,7 @@ runtime::KernelRequest forward_kernel(const ForwardConfig& config, const ScoreFu
   if (config.all_float8()) return float8_kernel(config, fields);
   if (config.planned())
     fields.add("mask", text_of(config.mask)).add("more_intervals", config.more_intervals);
+  if (config.cuts) fields.add("cuts", true);
   return {sm90_source(function.added_to(
               {.entry = "attention_forward_sm90",
                .header = "attention/forward_sm90.cuh",
@@ -184,6 +185,16 @@ runtime::KernelRequest forward_table_kernel() {
                        .launch_bounds = "kTableThreads, 1",
                        .body = "write_forward_table(parameters);"}),
           attention::kTableSharedBytes};
+}
+
+runtime::KernelRequest forward_merge_kernel() {
+  return {sm90_source({.entry = "attention_merge_forward",
+                       .header = "attention/forward_merge.cuh",
+                       .name_space = "treadle::attention",
+                       .parameter_type = "ForwardMergeParameters",
+                       .launch_bounds = "kCutThreads, kCutBlocksPerSm",
+                       .body = "merge_forward(parameters);"}),
+          0};
 }
 
 }  // namespace treadle::engines::sm90

@@ -21,5 +21,6 @@ int page_box_rows(const graph::AttentionProblem& problem, const attention::Forwa
 runtime::KernelRequest forward_kernel(const attention::ForwardConfig& config,
                                       const ScoreFunction& function = {});
 runtime::KernelRequest forward_table_kernel();
+runtime::KernelRequest forward_merge_kernel();
 
 }  // namespace treadle::engines::sm90

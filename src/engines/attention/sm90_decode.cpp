@@ -76,6 +76,8 @@ class PrefillAndDecode final : public Executable {
   [[nodiscard]] std::size_t workspace_bytes() const override {
     return prefill_->workspace_bytes() + decode_->workspace_bytes();
   }
+  [[nodiscard]] std::size_t spare_bytes() const override { return prefill_->spare_bytes(); }
+  [[nodiscard]] std::string details() const override { return prefill_->details(); }
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     return prefill_->alignment(operand);
   }

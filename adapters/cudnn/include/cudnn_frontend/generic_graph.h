@@ -133,6 +133,8 @@ struct Settings {
   /// The most SMs to plan for, if it is positive.
   int sm_count = 0;
   std::shared_ptr<KernelRecord> kernel_record;
+  /// Plans then ask for the least workspace.
+  bool overrides_shapes = false;
 };
 
 /// What rules plans out.

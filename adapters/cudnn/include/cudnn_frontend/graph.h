@@ -86,7 +86,7 @@ class Graph : public detail::Operations<Graph> {
   }
   /// Kernels are always shared between sizes, and shapes can always be overridden.
   Graph& set_dynamic_shape_enabled(bool /*on*/) { return *this; }
-  Graph& set_override_shape_enabled(bool /*on*/) { return *this; }
+  Graph& set_override_shape_enabled(bool on) { return set(graph_->settings.overrides_shapes, on); }
   /// Plans for that many SMs, if it is positive and the current context has more.
   Graph& set_sm_count(std::int32_t count) { return set(graph_->settings.sm_count, count); }
   /// A hint that changes nothing. Plans are for the current GPU.

@@ -1,4 +1,4 @@
-"""Each peer's way to compute what `treadle.attention(**inputs)` does, for self-attention."""
+"""Each peer's way to compute what `treadle.attention(**inputs)` does."""
 
 import contextlib
 import functools

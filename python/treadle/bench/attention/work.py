@@ -16,7 +16,7 @@ Inputs = dict[str, Any]
 
 @dataclass(frozen=True)
 class Work:
-    """Self-attention on unit-normal data."""
+    """Attention on unit-normal data."""
 
     batch: int
     length: int
@@ -30,6 +30,8 @@ class Work:
     # The lengths of packed sequences, which add up to `length`.
     documents: tuple[int, ...] | None = None
     kv_lengths: tuple[int, ...] | None = None
+    # Rows of K and V, if not `length`. It goes with no mask, bias or packing.
+    keys: int | None = None
     bias: bool = False
     softcap: float | None = None
     alibi: bool = False
@@ -43,7 +45,7 @@ class Work:
 
     @property
     def name(self) -> str:
-        rows = f"B{self.batch} S{self.length}"
+        rows = f"B{self.batch} S{self.length}" + (f" on {self.keys}" if self.keys else "")
         if self.documents:
             rows = f"packed {len(self.documents)} documents T{self.length}"
         mask = f"window{self.window}" if self.window else "causal" if self.causal else "full"
@@ -62,7 +64,8 @@ class Work:
     def flops(self) -> int:
         """Two matrix products forward and five backward, over the visible queries and keys."""
         queries = self.documents or (self.length,) * self.batch
-        pairs = sum(map(self._visible_pairs, queries, self.kv_lengths or queries))
+        keys = self.kv_lengths or ((self.keys,) * self.batch if self.keys else queries)
+        pairs = sum(map(self._visible_pairs, queries, keys))
         return (7 if self.backward else 2) * pairs * self.heads * (self.size + self.v_size)
 
     def _visible_pairs(self, queries: int, keys: int) -> int:
@@ -76,8 +79,8 @@ class Work:
         def normal(*shape: int) -> torch.Tensor:
             return torch.randn(shape, generator=generator, dtype=self.dtype, device=device)
 
-        def tokens(heads: int, size: int) -> torch.Tensor:
-            *batch, length = (self.length,) if self.documents else (self.batch, self.length)
+        def tokens(heads: int, size: int, length: int = self.length) -> torch.Tensor:
+            batch = () if self.documents else (self.batch,)
             if self.bhsd:
                 return normal(*batch, heads, length, size).transpose(-2, -3)
             return normal(*batch, length, heads, size)
@@ -87,8 +90,8 @@ class Work:
 
         inputs: Inputs = {
             "q": tokens(self.heads, self.size),
-            "k": tokens(self.kv_heads, self.size),
-            "v": tokens(self.kv_heads, self.v_size),
+            "k": tokens(self.kv_heads, self.size, self.keys or self.length),
+            "v": tokens(self.kv_heads, self.v_size, self.keys or self.length),
             "causal": self.causal,
         }
         if self.window:

@@ -1,0 +1,62 @@
+// Chooses which tiles of a Hopper kernel to cut, from an estimate of its time.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "attention/tile_order.h"
+#include "runtime/kernel.h"
+#include "treadle/plan.h"
+
+namespace treadle::engines::sm90 {
+
+/// A launch as the estimate sees it. Where lengths are on the device, these are the likely ones.
+struct Workload {
+  attention::Band band;
+  attention::TileShape shape;
+  std::int64_t sequences, rows, columns;
+  bool device_lengths;
+  /// Tiles that the GPU runs at once, and the SMs of each.
+  int blocks, cluster;
+  /// The columns in a step, and its work on one SM.
+  int block;
+  double step_flops;
+  std::size_t slot_bytes;
+};
+
+struct CutPlan {
+  attention::TileCuts cuts = {};
+  /// Blocks, or clusters, to launch.
+  unsigned blocks = 0;
+  /// Of the second kernel, for each tile.
+  tile::Divisor merging_blocks = {};
+  std::size_t spare_bytes = 0;
+  /// The estimate, also where nothing is cut.
+  double seconds = 0;
+
+  explicit operator bool() const { return cuts.count > 0; }
+  [[nodiscard]] runtime::LaunchShape merging_shape() const {
+    return {.blocks = cuts.count * merging_blocks.value,
+            .threads = attention::kCutThreads,
+            .overlaps_previous = true};
+  }
+  /// For `Executable::details`.
+  [[nodiscard]] std::string details(const char* columns) const;
+};
+
+/// Whether a plan loads the kernels that cut even if it cuts nothing, so that no other length
+/// compiles them. The test suite, whose time goes to compiling, turns that off.
+bool loads_cuts_ahead();
+
+template <class Config>
+Config that_cuts(Config config) {
+  config.cuts = true;
+  return config;
+}
+
+double uncut_seconds(const Workload& work);
+
+/// Applies and removes the knobs `parts`, `cut_tiles` and `least_steps`, each after `prefix`.
+CutPlan plan_cuts(const Workload& work, Knobs& knobs, const std::string& prefix = "");
+
+}  // namespace treadle::engines::sm90
