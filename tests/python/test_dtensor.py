@@ -192,6 +192,11 @@ MATMUL = {
     "matmul by depth": case(
         treadle.matmul, "S(0)P", a=((3, 2, 7), 0, 2), b=((7, 6), None, 0), grad=((3, 2, 6),)
     ),
+    # Each rank would round its own part of the sum.
+    "matmul into integers": case(
+        lambda a, b: treadle.matmul(9 * a, b, dtype=torch.int32), None, float32,
+        a=((4, 8), None, 1), b=((8, 4), None, 0),
+    ),
     "quantised matmul by columns": case(
         partial(quantized_product, block=(16, 16)), "S(0)S(1)", float32,
         a=((5, 32), 0, None), b=below(99, (32, 32), None, 0), bias=((32,),), grad=((5, 32),),

@@ -33,8 +33,8 @@ def _gates(a: Any, columns: int) -> Pieces:
 
 
 def _kept_depth(a: Any) -> str:
-    # Partial sums of narrow types would saturate, or lose too much.
-    is_wide = a.dtype in (None, "float16", "bfloat16", "float32", "float64", "int32")
+    # Partial sums of narrow types would saturate or lose too much, and integers would be rounded.
+    is_wide = a.dtype in (None, "float16", "bfloat16", "float32", "float64")
     return "" if is_wide and a.bias is None else "k"
 
 
