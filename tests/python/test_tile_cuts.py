@@ -1,6 +1,7 @@
 """Hopper's kernels cut tiles into parts where that fills the GPU."""
 
 from dataclasses import replace
+from itertools import accumulate
 from random import Random
 
 import pytest
@@ -132,6 +133,23 @@ def test_a_length_that_is_cut_compiles_nothing(monkeypatch):
         check(case)
         check_backward(case)
     assert kernels_fetched() == before
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("short_ones", [3, 33])
+def test_the_order_of_like_sequences_changes_no_bit(short_ones):
+    ends = tuple(accumulate([0, *[2] * short_ones, 400]))
+    keys = tuple(range(0, 2000 * len(ends), 2000))
+    case = Case(heads=1, sq=ends[-1], skv=keys[-1], q_offsets=ends, kv_offsets=keys)
+    arguments = case.arguments()
+    first, _ = check(arguments)
+    # The same sequences, but for their place in the table.
+    moved = arguments | {
+        "q": arguments["q"].roll(400, 0),
+        "q_offsets": torch.tensor([0, *(400 + x for x in ends[:-1])]).to(arguments["q_offsets"]),
+        **{name: arguments[name].roll(2000, 0) for name in "kv"},
+    }
+    assert torch.equal(check(moved)[0], first.roll(400, 0))
 
 
 def long_cache_graph(**options):

@@ -118,6 +118,9 @@ sm90::Workload workload_of(const AttentionProblem& problem, const ForwardConfig&
           .rows = tile::ceil_div(queries, std::max<std::int64_t>(sequences, 1)),
           .columns = total_of(problem.k, problem.kv_extent()) / batch,
           .device_lengths = config.device_lengths,
+          .most_tiles = sm90::most_tiles_of(
+              p.order.shape, config.device_lengths, problem.batch(), problem.q_extent(),
+              problem.output.ragged ? problem.output.ragged->total_rows : std::nullopt),
           .blocks = clusters,
           .cluster = p.cluster,
           .block = config.key_block,

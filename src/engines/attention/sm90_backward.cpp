@@ -39,8 +39,10 @@ void encode_query_sums_map(const attention::QuerySums& sums, tile::TensorMap& ma
 class Sm90Backward final : public Executable {
  public:
   Sm90Backward(const AttentionBackwardProblem& problem, std::vector<BackwardConfig> passes,
-               const sm90::BackwardPlan& plan, int device)
-      : problem_(problem),
+               const sm90::BackwardPlan& plan, int device,
+               std::unique_ptr<Executable> without_spare = nullptr)
+      : without_spare_(std::move(without_spare)),
+        problem_(problem),
         function_(problem.forward, sm90::ScoreFunction::Pass::kBackward),
         passes_(std::move(passes)),
         plan_(plan),
@@ -64,7 +66,9 @@ class Sm90Backward final : public Executable {
     }
   }
 
-  [[nodiscard]] std::size_t workspace_bytes() const override { return plan_.at.end; }
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    return std::max(plan_.at.end, without_spare_ ? without_spare_->workspace_bytes() : 0);
+  }
 
   [[nodiscard]] std::size_t spare_bytes() const override {
     return std::max(plan_.by_keys.cut.spare_bytes, plan_.by_queries.cut.spare_bytes);
@@ -79,6 +83,10 @@ class Sm90Backward final : public Executable {
   }
 
   void run(const Execution& execution) const override {
+    if (without_spare_ && execution.spare == nullptr) {
+      without_spare_->run(execution);
+      return;
+    }
     rows_.run<BackwardParameters>(execution, function_, [&](BackwardParameters& p, bool by_keys) {
       launch_pass(p, execution, plan_.single_pass ? 2 : (by_keys ? 1 : 0));
     });
@@ -105,6 +113,8 @@ class Sm90Backward final : public Executable {
         &p, execution.stream);
   }
 
+  // Splits the heads that this one has joined for the sake of its cuts.
+  std::unique_ptr<Executable> without_spare_;
   AttentionBackwardProblem problem_;
   sm90::ScoreFunction function_;
   std::vector<BackwardConfig> passes_;
@@ -120,10 +130,16 @@ std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Devic
                                   const Knobs& knobs) {
   Knobs unused = knobs;
   std::vector<BackwardConfig> passes = sm90::choose_passes(problem, unused);
-  const sm90::BackwardPlan plan =
-      sm90::plan_backward(problem, passes, runtime::device_facts(device.index), unused);
+  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
+  const sm90::BackwardPlan whole = sm90::plan_backward(problem, passes, facts, unused);
+  const sm90::BackwardPlan cut =
+      sm90::with_cuts(whole, problem, passes, !knobs.contains("unit_heads"), facts, unused);
   refuse_unknown_knobs(unused, "sm90");
-  return std::make_unique<Sm90Backward>(problem, std::move(passes), plan, device.index);
+  std::unique_ptr<Executable> without_spare;
+  if (whole.has_parts && !cut.has_parts)
+    without_spare = std::make_unique<Sm90Backward>(problem, passes, whole, device.index);
+  return std::make_unique<Sm90Backward>(problem, std::move(passes), cut, device.index,
+                                        std::move(without_spare));
 }
 
 }  // namespace

@@ -173,48 +173,25 @@ Workload workload_of(const AttentionProblem& problem, const BackwardPlan& plan,
   const std::int64_t queries = std::min(tile::ceil_div(plan.query_rows, batch), problem.q_extent());
   const std::int64_t keys = std::min(tile::ceil_div(plan.key_rows, batch), problem.kv_extent());
   const int rows = 64 * pass.row_groups();
+  const bool is_packed = pass.by_keys ? plan.packing.packed_keys : plan.packing.packed_queries;
   const int summed = pass.qk_size + (pass.by_keys ? pass.v_size : 0);
   const int depth = summed + pass.qk_size * (pass.sums_queries ? 2 : 1) + pass.v_size;
-  return {.band = tiles.order.band,
-          .shape = tiles.order.shape,
-          .sequences = problem.batch(),
-          .rows = pass.by_keys ? keys : queries,
-          .columns = pass.by_keys ? queries : keys,
-          .device_lengths = pass.device_lengths,
-          .blocks = sm_count * pass.blocks_per_sm(),
-          .cluster = 1,
-          .block = pass.block,
-          .step_flops = 2.0 * rows * pass.block * depth * (pass.by_keys ? tiles.unit_heads : 1),
-          .slot_bytes = sizeof(float) * rows * summed};
-}
-
-// Cutting tiles by keys and splitting their heads both give more turns. It keeps the faster.
-void cut_passes(const AttentionBackwardProblem& problem,
-                const attention::BackwardConfig& by_queries,
-                const attention::BackwardConfig& by_keys, bool may_join_heads,
-                const runtime::DeviceFacts& facts, Knobs& knobs, BackwardPlan& plan) {
-  const AttentionProblem& forward = problem.forward;
-  const auto work = [&](const attention::BackwardConfig& pass, const PassTiles& tiles) {
-    return workload_of(forward, plan, pass, tiles, facts.sm_count);
-  };
-  if (!plan.single_pass)
-    plan.by_queries.cut = plan_cuts(work(by_queries, plan.by_queries), knobs, "dq_");
-  if (!plan.has_parts) {
-    plan.by_keys.cut = plan_cuts(work(by_keys, plan.by_keys), knobs, "dk_");
-  } else if (may_join_heads && forward.k.dims[1] == forward.v.dims[1]) {
-    PassTiles joined = plan_tiles(problem, shape_of(by_keys), true, sharing_heads(forward), facts);
-    joined.cut = plan_cuts(work(by_keys, joined), knobs, "dk_");
-    const auto part_floats = static_cast<double>(plan.by_keys.order.shape.units * plan.key_rows *
-                                                 (forward.qk_size() + forward.v_size()));
-    const double split = uncut_seconds(work(by_keys, plan.by_keys)) + parts_seconds(part_floats);
-    // The estimate flatters many parts of uneven cost.
-    if (joined.cut && joined.cut.seconds < 0.95 * split) {
-      plan.by_keys = joined;
-      plan.has_parts = false;
-      lay_out_workspace(problem, plan);
-    }
-  }
-  plan.loads_cuts = plan.by_keys.cut || plan.by_queries.cut || loads_cuts_ahead();
+  return {
+      .band = tiles.order.band,
+      .shape = tiles.order.shape,
+      .sequences = problem.batch(),
+      .rows = pass.by_keys ? keys : queries,
+      .columns = pass.by_keys ? queries : keys,
+      .device_lengths = pass.device_lengths,
+      .most_tiles = most_tiles_of(
+          tiles.order.shape, pass.device_lengths, problem.batch(),
+          pass.by_keys ? problem.kv_extent() : problem.q_extent(),
+          is_packed ? std::optional(pass.by_keys ? plan.key_rows : plan.query_rows) : std::nullopt),
+      .blocks = sm_count * pass.blocks_per_sm(),
+      .cluster = 1,
+      .block = pass.block,
+      .step_flops = 2.0 * rows * pass.block * depth * (pass.by_keys ? tiles.unit_heads : 1),
+      .slot_bytes = sizeof(float) * rows * summed};
 }
 
 }  // namespace
@@ -231,17 +208,13 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
   bool single_pass = passes.back().sums_queries && gains_from_single_pass(problem);
   take_knob(knobs, "single_pass", single_pass, 0, passes.back().sums_queries ? 1 : 0);
   const attention::BackwardConfig& by_keys = single_pass ? passes.back() : passes[1];
-  const bool may_join_heads = !knobs.contains("unit_heads");
-  BackwardPlan plan = plan_backward(problem,
-                                    {.by_queries = shape_of(passes[0]),
-                                     .by_keys = shape_of(by_keys),
-                                     .single_pass = single_pass,
-                                     .tiles_at_once = facts.sm_count,
-                                     .flops_per_tile = 5e12},
-                                    facts, knobs);
-  if (by_keys.may_cut())
-    cut_passes(problem, passes[0], by_keys, may_join_heads, facts, knobs, plan);
-  return plan;
+  return plan_backward(problem,
+                       {.by_queries = shape_of(passes[0]),
+                        .by_keys = shape_of(by_keys),
+                        .single_pass = single_pass,
+                        .tiles_at_once = facts.sm_count,
+                        .flops_per_tile = 5e12},
+                       facts, knobs);
 }
 
 BackwardPlan plan_backward(const AttentionBackwardProblem& problem, const BackwardShape& shape,
@@ -270,6 +243,38 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem, const Backwa
   plan.by_keys = plan_tiles(problem, shape.by_keys, true, unit_heads, facts);
   if (problem.bias_gradient) plan.bias_sums = plan_bias_sums(problem, *problem.bias_gradient);
   lay_out_workspace(problem, plan);
+  return plan;
+}
+
+// Cutting tiles by keys and splitting their heads both give more turns. It keeps the faster.
+BackwardPlan with_cuts(BackwardPlan plan, const AttentionBackwardProblem& problem,
+                       std::span<const attention::BackwardConfig> passes, bool may_join_heads,
+                       const runtime::DeviceFacts& facts, Knobs& knobs) {
+  const attention::BackwardConfig& by_queries = passes[0];
+  const attention::BackwardConfig& by_keys = plan.single_pass ? passes.back() : passes[1];
+  if (!by_keys.may_cut()) return plan;
+  const AttentionProblem& forward = problem.forward;
+  const auto work = [&](const attention::BackwardConfig& pass, const PassTiles& tiles) {
+    return workload_of(forward, plan, pass, tiles, facts.sm_count);
+  };
+  if (!plan.single_pass)
+    plan.by_queries.cut = plan_cuts(work(by_queries, plan.by_queries), knobs, "dq_");
+  if (!plan.has_parts) {
+    plan.by_keys.cut = plan_cuts(work(by_keys, plan.by_keys), knobs, "dk_");
+  } else if (may_join_heads && forward.k.dims[1] == forward.v.dims[1]) {
+    PassTiles joined = plan_tiles(problem, shape_of(by_keys), true, sharing_heads(forward), facts);
+    joined.cut = plan_cuts(work(by_keys, joined), knobs, "dk_");
+    const auto part_floats = static_cast<double>(plan.by_keys.order.shape.units * plan.key_rows *
+                                                 (forward.qk_size() + forward.v_size()));
+    const double split = uncut_seconds(work(by_keys, plan.by_keys)) + parts_seconds(part_floats);
+    // The estimate flatters many parts of uneven cost.
+    if (joined.cut && joined.cut.seconds < 0.95 * split) {
+      plan.by_keys = joined;
+      plan.has_parts = false;
+      lay_out_workspace(problem, plan);
+    }
+  }
+  plan.loads_cuts = plan.by_keys.cut || plan.by_queries.cut || loads_cuts_ahead();
   return plan;
 }
 

@@ -69,5 +69,9 @@ BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,
 BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,
                            std::span<const attention::BackwardConfig> passes,
                            const runtime::DeviceFacts& facts, Knobs& knobs);
+/// The plan for an execution that has a spare workspace.
+BackwardPlan with_cuts(BackwardPlan plan, const graph::AttentionBackwardProblem& problem,
+                       std::span<const attention::BackwardConfig> passes, bool may_join_heads,
+                       const runtime::DeviceFacts& facts, Knobs& knobs);
 
 }  // namespace treadle::engines::sm90

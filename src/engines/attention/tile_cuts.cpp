@@ -90,10 +90,18 @@ double cut_seconds(const Workload& work, const Costs& costs, int64_t cut_tiles, 
 std::string CutPlan::details(const char* columns) const {
   if (!*this) return {};
   return support::concat("  cuts ", cuts.count, " of ", cuts.tiles, " tiles along their ", columns,
-                         ", in up to ", cuts.parts.value, " parts\n");
+                         ", in up to ", cuts.parts.value, " parts, given a spare workspace\n");
 }
 
 bool loads_cuts_ahead() { return runtime::environment("TREADLE_TEST_LOAD_LATE") != "1"; }
+
+std::optional<int64_t> most_tiles_of(const attention::TileShape& shape, bool device_lengths,
+                                     int64_t batch, int64_t extent,
+                                     std::optional<int64_t> packed_rows) {
+  if (!device_lengths || batch == 1) return std::nullopt;
+  return shape.units * (packed_rows ? *packed_rows / shape.tokens + batch
+                                    : batch * tile::ceil_div<int64_t>(extent, shape.tokens));
+}
 
 double uncut_seconds(const Workload& work) {
   return tiles_of(work) > 0 ? seconds_of(work, costs_of(work), tiles_of(work), 1) : 0;
@@ -102,20 +110,22 @@ double uncut_seconds(const Workload& work) {
 CutPlan plan_cuts(const Workload& work, Knobs& knobs, const std::string& prefix) {
   const int64_t tiles = tiles_of(work);
   const Costs costs = tiles > 0 ? costs_of(work) : Costs{};
-  // Tiles of equal cost go in whole rounds, and only the rest is cut.
-  const bool has_rounds = costs.is_even() && (!work.device_lengths || work.sequences == 1);
-  int64_t cut_tiles = has_rounds ? tiles % work.blocks : tiles;
+  // Tiles of equal cost go in whole rounds, and only the rest is cut. But sequences of like cost
+  // come in any order, so there the same bits in every run take cutting all tiles that may exist.
+  int64_t cut_tiles = work.most_tiles.value_or(costs.is_even() ? tiles % work.blocks : tiles);
   int least_steps = static_cast<int>(std::ceil(kLeastPartSeconds * kSmFlops / work.step_flops));
   // Sequences may be far shorter than they could be, and blank turns then take their time.
-  const int64_t most_slots = int64_t{work.device_lengths ? 2 : 4} * work.blocks;
+  const int64_t most_turns = int64_t{work.device_lengths ? 2 : 4} * work.blocks;
+  const int64_t most_slots = int64_t{4} * work.blocks;
 
   CutPlan plan = {.seconds = uncut_seconds(work)};
   int parts = 1;
   double least = plan.seconds * (1 - kLeastGain);
-  for (int count = 2; count <= attention::kMostTileParts && cut_tiles > 0 &&
-                      count * cut_tiles <= most_slots && count * least_steps <= costs.dearest;
-       ++count) {
-    if (const double seconds = cut_seconds(work, costs, cut_tiles, count); seconds < least) {
+  const int64_t likely = std::min(cut_tiles, tiles);
+  for (int count = 2; count <= attention::kMostTileParts && likely > 0; ++count) {
+    if (count * likely > most_turns || count * cut_tiles > most_slots) break;
+    if (count * least_steps > costs.dearest) break;
+    if (const double seconds = cut_seconds(work, costs, likely, count); seconds < least) {
       least = seconds;
       parts = count;
     }
@@ -123,26 +133,26 @@ CutPlan plan_cuts(const Workload& work, Knobs& knobs, const std::string& prefix)
   take_knob(knobs, (prefix + "parts").c_str(), parts, 1, attention::kMostTileParts);
   take_knob(knobs, (prefix + "cut_tiles").c_str(), cut_tiles, 0, 1 << 12);
   take_knob(knobs, (prefix + "least_steps").c_str(), least_steps, 1, 1 << 12);
-  cut_tiles = std::min({cut_tiles, tiles, int64_t{1} << 12});
-  if (parts == 1 || cut_tiles == 0 || tiles >= 1 << 30) return plan;
+  cut_tiles = std::min({cut_tiles, work.most_tiles.value_or(tiles), int64_t{1} << 12});
+  if (parts == 1 || cut_tiles == 0 || tiles == 0 || tiles >= 1 << 30) return plan;
 
   const int64_t units = work.sequences * work.shape.units;
   plan.cuts = {
-      .first = static_cast<unsigned>(tiles - cut_tiles),
+      .first = static_cast<unsigned>(work.most_tiles ? 0 : tiles - cut_tiles),
       .count = static_cast<unsigned>(cut_tiles),
       .parts = tile::Divisor::of(parts),
       .least_columns = tile::Divisor::of(least_steps * work.block),
-      .tiles = static_cast<unsigned>(tiles),
+      .tiles = static_cast<unsigned>(work.most_tiles.value_or(tiles)),
       .section_units = static_cast<unsigned>(costs.is_even() ? work.shape.sharing_units : units)};
   // A batch on the device may have more tiles than is likely.
   const int64_t turns = work.device_lengths ? work.blocks : plan.cuts.first + plan.cuts.slots();
   plan.blocks = static_cast<unsigned>(std::min<int64_t>(turns, work.blocks));
   const auto items = static_cast<int64_t>(work.slot_bytes / sizeof(float) / 4);
   const int64_t at_once = int64_t{attention::kCutBlocksPerSm} * work.blocks * work.cluster;
-  plan.merging_blocks = tile::Divisor::of(static_cast<int>(
-      std::max<int64_t>(std::min(at_once / cut_tiles, items / attention::kCutThreads), 1)));
+  plan.merging_blocks = tile::Divisor::of(static_cast<int>(std::max<int64_t>(
+      std::min(at_once / std::min(cut_tiles, tiles), items / attention::kCutThreads), 1)));
   plan.spare_bytes = plan.cuts.slots() * work.slot_bytes;
-  plan.seconds = cut_seconds(work, costs, cut_tiles, parts);
+  plan.seconds = cut_seconds(work, costs, std::min(cut_tiles, tiles), parts);
   return plan;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 
 #include "attention/tile_order.h"
@@ -16,6 +17,8 @@ struct Workload {
   attention::TileShape shape;
   std::int64_t sequences, rows, columns;
   bool device_lengths;
+  /// For several sequences whose lengths are on the device, the most tiles that they can have.
+  std::optional<std::int64_t> most_tiles;
   /// Tiles that the GPU runs at once, and the SMs of each.
   int blocks, cluster;
   /// The columns in a step, and its work on one SM.
@@ -53,6 +56,11 @@ Config that_cuts(Config config) {
   config.cuts = true;
   return config;
 }
+
+/// The `most_tiles` of a batch with `extent` rows each, or `packed_rows` in all.
+std::optional<std::int64_t> most_tiles_of(const attention::TileShape& shape, bool device_lengths,
+                                          std::int64_t batch, std::int64_t extent,
+                                          std::optional<std::int64_t> packed_rows);
 
 double uncut_seconds(const Workload& work);
 
