@@ -60,13 +60,16 @@ lint-python: setup
 
 check: $(PYTHON_CHECKS) check-cpp
 
+# The CPU's suite may have one process, and would otherwise finish last and alone.
+YIELD := nice -n 3
+
 # Without a CUDA toolkit, NVRTC comes with PyTorch.
 check-cpp: setup build
-	$(CTEST)
+	$(YIELD) $(CTEST)
 	$(if $(filter cuda,$(DEVICES)),TREADLE_TEST_DEVICE=cuda $(CTEST) --label-regex device)
 
 $(PYTHON_CHECKS): check-%: setup build
-	TREADLE_TEST_DEVICE=$* $(PYTEST) --numprocesses $(if $(filter cpu,$*),$(CPU_WORKERS),$(JOBS))
+	TREADLE_TEST_DEVICE=$* $(if $(filter cpu,$*),,$(YIELD)) $(PYTEST) --numprocesses $(if $(filter cpu,$*),$(CPU_WORKERS),$(JOBS))
 
 memcheck: setup build
 	$(BIN)/python tools/memcheck.py --numprocesses $(JOBS) --maxprocesses 4

@@ -14,6 +14,7 @@ class Capture {
   Capture();
   Capture(const Capture&) = delete;
   Capture& operator=(const Capture&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has bound the driver's functions.
   ~Capture();
 
   [[nodiscard]] cu::Stream stream() const { return stream_.get(); }

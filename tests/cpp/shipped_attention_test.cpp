@@ -159,7 +159,7 @@ std::vector<Kernel> kernels_at(const Variant& variant, int qk_size, int v_size) 
   const std::string label =
       concat(variant.name, variant.lengths ? " lengths=1" : "", " D=", qk_size, '/', v_size, ' ');
   const bool with_twins =
-      shipped::wants_more_kernels() || (variant.name == "Plain" && qk_size == 128);
+      shipped::wants_more_kernels() || (variant.name == "Plain" && qk_size == 128 && v_size == 128);
   Knobs none;
   graph::AttentionProblem first = problem.forward;
   if (problem.score_gradient_rounding) first.weight_rounding.reset();

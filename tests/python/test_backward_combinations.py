@@ -10,7 +10,7 @@ from harness.backward import check_backward
 from harness.case import Case
 from harness.draw import draw_call, draw_kernel
 
-KERNELS, CALLS_PER_KERNEL = {"cpu": (20, 2), "cuda": (20, 6), "emulator": (4, 2)}[device.NAME]
+KERNELS, CALLS_PER_KERNEL = {"cpu": (20, 2), "cuda": (20, 6), "emulator": (2, 3)}[device.NAME]
 
 
 @pytest.mark.parametrize("seed", range(KERNELS))

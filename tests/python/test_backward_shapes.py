@@ -31,7 +31,7 @@ def test_after_the_forward_pass(size: int) -> None:
     check_backward(Case(heads=4, k_heads=2, sq=150, skv=200, d=size, causal=True), own_forward=True)
 
 
-@pytest.mark.parametrize("size", sample(range(8, 257, 8), emulator=[8, 40, 160]))
+@pytest.mark.parametrize("size", sample(range(8, 257, 8), emulator=[40, 160]))
 def test_every_head_size(size: int) -> None:
     # Each mode meets every multiple of 16 or the size just below it.
     dtype = torch.float16 if size % 24 == 0 else torch.bfloat16

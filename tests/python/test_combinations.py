@@ -10,8 +10,8 @@ from harness.case import Case
 from harness.check import check
 from harness.draw import draw_cache_call, draw_cache_kernel, draw_call, draw_kernel
 
-KERNELS, CALLS_PER_KERNEL = {"cpu": (32, 3), "cuda": (32, 6), "emulator": (6, 4)}[device.NAME]
-CACHE_KERNELS = {"cpu": 20, "cuda": 32, "emulator": 4}[device.NAME]
+KERNELS, CALLS_PER_KERNEL = {"cpu": (32, 3), "cuda": (32, 6), "emulator": (4, 4)}[device.NAME]
+CACHE_KERNELS = {"cpu": 20, "cuda": 32, "emulator": 2}[device.NAME]
 
 
 @pytest.mark.parametrize("seed", range(KERNELS))

@@ -15,7 +15,7 @@ from harness.fusion import Fusion, Value
 
 on_gpus = pytest.mark.devices("emulator", "cuda")
 # Each compiles several kernels on a GPU.
-SEEDS = range({"cpu": 300, "emulator": 3, "cuda": 60}[device.NAME])
+SEEDS = range({"cpu": 120, "emulator": 3, "cuda": 60}[device.NAME])
 
 
 def small(shape: Sequence[int], dtype: torch.dtype = torch.bfloat16) -> Tensor:

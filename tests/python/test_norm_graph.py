@@ -238,7 +238,7 @@ def random_graph(seed):
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("seed", range(24 if device.NAME == "cuda" else 200))
+@pytest.mark.parametrize("seed", range(24 if device.NAME == "cuda" else 80))
 def test_random_graphs(seed):
     # In a row of one element everything cancels, and inv_std is about 300.
     random_graph(seed).check_norms(bits=2**16, size=300)

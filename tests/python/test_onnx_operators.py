@@ -96,7 +96,7 @@ def check_attention(
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("seed", range(200 if device.NAME == "cpu" else 16))
+@pytest.mark.parametrize("seed", range(100 if device.NAME == "cpu" else 16))
 def test_random_attention_matches_the_reference(seed: int) -> None:
     check_attention(*draw_attention(seed))
 

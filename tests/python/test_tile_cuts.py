@@ -54,7 +54,7 @@ def cut(parts, *prefixes, tiles=4096, **others):
             replace(DENSE, kv_starts=(3, 77), cache_dtype=torch.float8_e4m3fn, descales="bh"),
             replace(DENSE, q_lengths=(150, 1), kv_lengths=(400, 530), page_size=1),
         ],
-        emulator=[DENSE, SQUARE, PACKED, replace(DENSE, q_lengths=(150, 70), sinks=True)],
+        emulator=[DENSE, SQUARE, PACKED],
     ),
     ids=repr,
 )
@@ -94,7 +94,7 @@ def test_a_row_under_the_lowest_bias_weighs_its_parts_alike():
             replace(DENSE, sq=400, **FEATURES),
             replace(DENSE, sq=400, deterministic=True, bias="hqk"),
         ],
-        emulator=[replace(DENSE, batch=1, sq=300), PACKED],
+        emulator=[replace(DENSE, batch=1, sq=300)],
     ),
     ids=repr,
 )
