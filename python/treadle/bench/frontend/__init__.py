@@ -1,0 +1,1 @@
+"""Programs written for cuDNN Frontend, run unedited with Treadle's module and with NVIDIA's."""
