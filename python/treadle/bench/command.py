@@ -48,6 +48,7 @@ from treadle.bench.attention import (
     training,
     wide,
 )
+from treadle.bench.frontend import attention_rows
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
 from treadle.bench.rowwise import speed as rowwise
 
@@ -136,6 +137,8 @@ SUITES = {
     "delta-decode": Suite(delta_rule.decode_rows, remarks=floor.remarks),
     "delta-accuracy": Suite(delta_accuracy.rows, comparable=False),
     "delta-random": Suite(delta_rule.random_rows, remarks=floor.remarks),
+    "frontend-attention": Suite(attention_rows.listed_rows),
+    "frontend-attention-random": Suite(attention_rows.random_rows),
     "scaling": Suite(scaling.rows, comparable=False, remarks=scaling.remarks),
     "top-k": Suite(selection.top_k_rows, remarks=floor.remarks),
     "indexer": Suite(selection.indexer_rows, remarks=floor.remarks),
