@@ -20,8 +20,11 @@ from treadle.bench import (
     quantization,
     selection,
 )
-from treadle.bench.contest import time_contenders
-from treadle.bench.results import Result
+from treadle.bench.contest import compare_outputs, time_contenders
+from treadle.bench.frontend import norms as frontend_norms
+from treadle.bench.frontend import pointwise as frontend_pointwise
+from treadle.bench.frontend.program import built
+from treadle.bench.results import TREADLE, Result
 from treadle.bench.rowwise import speed as rowwise
 from treadle.bench.rowwise.work import AppendWork, MergeWork
 
@@ -55,6 +58,17 @@ def test_pointwise_work_agrees_with_pytorch_and_counts_its_bytes(kind: str) -> N
     assert (result.error, list(result.refused)) == (None, ["cudnn"])
     assert work.bytes == sum(x.nbytes for x in (*inputs, work.with_treadle(inputs)()))
     assert pointwise.random_work(3) == pointwise.random_work(3) != pointwise.random_work(4)
+
+
+@on_cpu
+@pytest.mark.parametrize("suite", [frontend_norms, frontend_pointwise], ids=["norms", "pointwise"])
+def test_norms_and_pointwise_programs_agree_with_their_references(suite: Any) -> None:
+    small = [replace(x, shape=(3, 8, 4, 5)[: len(x.shape)]) for x in suite.all_work(0)]
+    for work in dict.fromkeys(small):
+        result, inputs = Result(work.name), work.inputs("cpu", 0)
+        outputs = {TREADLE: built(work, inputs, "cpu")(), "float64": work.reference(inputs)}
+        compare_outputs(result, outputs)
+        assert (work.name, result.error) == (work.name, None)
 
 
 @pytest.mark.devices("cpu", "cuda")

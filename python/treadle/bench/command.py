@@ -49,6 +49,8 @@ from treadle.bench.attention import (
     wide,
 )
 from treadle.bench.frontend import attention_rows
+from treadle.bench.frontend import norms as frontend_norms
+from treadle.bench.frontend import pointwise as frontend_pointwise
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
 from treadle.bench.rowwise import speed as rowwise
 
@@ -122,6 +124,8 @@ SUITES = {
     "norm-random": Suite(norm.random_rows, remarks=floor.remarks),
     "pointwise": Suite(pointwise.listed_rows, remarks=floor.remarks),
     "pointwise-random": Suite(pointwise.random_rows, remarks=floor.remarks),
+    "frontend-norms": Suite(frontend_norms.rows, remarks=floor.remarks),
+    "frontend-pointwise": Suite(frontend_pointwise.rows, remarks=floor.remarks),
     "matmul": Suite(matmul.listed_rows),
     "matmul-random": Suite(matmul.random_rows),
     "matmul-types": Suite(matmul.type_rows),

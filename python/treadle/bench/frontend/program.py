@@ -46,6 +46,15 @@ class Program:
         self._arrays[tensor] = array
         return tensor
 
+    def scalar(self, value: float, rank: int) -> Any:
+        """Declare a float32 number that is passed by value."""
+        ones = [1] * rank
+        tensor = self.graph.tensor(
+            dim=ones, stride=ones, data_type=torch.float32, is_pass_by_value=True
+        )
+        self._arrays[tensor] = torch.full(ones, value, dtype=torch.float32)
+        return tensor
+
     def output(self, name: str, tensor: Any, like: Tensor, *, compared: bool = True) -> None:
         """Store `tensor` in a new array with the layout of `like`, which may be a meta tensor."""
         tensor.set_output(True).set_data_type(like.dtype)
