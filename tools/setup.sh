@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prepares a checkout for `make run` or `make test`: system packages, then .venv.
 # Usage: tools/setup.sh run|build|test, where build is enough to compile the tests, but not to run
-# them. Set PYTHON to choose the interpreter of a new .venv.
+# them. Set PYTHON to choose the interpreter of a new .venv, and UV to a uv to use in pip's place.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 goal=${1:?usage: tools/setup.sh run|build|test}
@@ -79,8 +79,9 @@ install_treadle() {
   local extras=$1 stamp=.venv/treadle-$1.toml
   cmp -s pyproject.toml "$stamp" && return
   # Few of PyTorch's modules are ever imported, and Python compiles those as it meets them.
-  .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
-    --editable ".[$extras]" --config-settings wheel.cmake=false \
+  local install=(.venv/bin/python -m pip install --disable-pip-version-check --no-compile)
+  [[ -z ${UV:-} ]] || install=("$UV" pip install --python .venv/bin/python)
+  "${install[@]}" --quiet --editable ".[$extras]" --config-settings wheel.cmake=false \
     --config-settings editable.mode=inplace
   cp pyproject.toml "$stamp"
 }
