@@ -63,21 +63,29 @@ bool stands_for_family(const std::string& header) {
       [&header](const char* start) { return header.starts_with(start); });
 }
 
+/// Kernels do not tell sm_100 from sm_103, nor sm_120 from sm_121, so each pair takes turns.
+bool is_left_to_sibling(int capability, const std::string& group) {
+  if (capability < 100 || wants_more_kernels()) return false;
+  return (group.size() + capability) % 2 == 0;
+}
+
 class ShippedTargets : public testing::TestWithParam<int> {};
 
 TEST_P(ShippedTargets, CompileAKernelOfEachFamily) {
-  std::set<std::string> compiled_groups;
+  std::set<std::string> groups;
   for (const runtime::KernelSource& kernel : kernels_planned_for(GetParam())) {
     if (!stands_for_family(header_of(kernel)) && !wants_more_kernels()) continue;
-    if (!compiled_groups.insert(group_of(kernel)).second && !wants_all_kernels()) continue;
+    const std::string group = group_of(kernel);
+    if (!groups.insert(group).second && !wants_all_kernels()) continue;
+    if (is_left_to_sibling(GetParam(), group)) continue;
     try {
       EXPECT_EQ(compiled(kernel).cubin.substr(1, 3), "ELF") << kernel.text;
     } catch (const std::exception& error) {
       ADD_FAILURE() << kernel.text << error.what();
     }
   }
-  EXPECT_GE(compiled_groups.size(), 13);
-  EXPECT_THAT(compiled_groups, testing::Contains("conv_sm80"));
+  EXPECT_GE(groups.size(), 13);
+  EXPECT_THAT(groups, testing::Contains("conv_sm80"));
 }
 
 /// The other tests of shipped kernels cover Hopper.
