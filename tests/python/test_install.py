@@ -30,6 +30,8 @@ def build_is_current() -> bool:
 @pytest.mark.timeout(900, method="thread")
 def test_the_installed_package_is_whole_and_runs_outside_the_checkout(tmp_path: Path) -> None:
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # Otherwise the wheel takes the command that built Python, whose flags no object here has.
+    variables.setdefault("CXX", "c++")
 
     def output(*command: str | Path) -> str:
         result = subprocess.run(
