@@ -7,6 +7,7 @@ option(TREADLE_BUILD_PYTHON "Build the Python extension" OFF)
 option(TREADLE_QUICK_BUILD "Precompile headers and join sources, in place of using ccache" OFF)
 set(TREADLE_HOST_OPTIMIZATION "" CACHE STRING
     "In a quick build, a level such as -Og for all but the CPU engines")
+set(TREADLE_TEST_CLANG "" CACHE STRING "In a quick build, a clang++ for the unoptimised tests")
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

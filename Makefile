@@ -20,7 +20,8 @@ PYTHON_CHECKS := $(DEVICES:%=check-%)
 CTEST := $(BIN)/ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
 PYTEST := $(BIN)/pytest -q --maxprocesses 12 --dist worksteal --durations 5
 CONFIGURE := $(BIN)/cmake -B build -G Ninja --log-level=WARNING -DTREADLE_BUILD_PYTHON=ON \
-	-DTREADLE_QUICK_BUILD=ON -DTREADLE_HOST_OPTIMIZATION=$(HOST_OPTIMIZATION)
+	-DTREADLE_QUICK_BUILD=ON -DTREADLE_HOST_OPTIMIZATION=$(HOST_OPTIMIZATION) \
+	-DTREADLE_TEST_CLANG=$(TEST_CLANG)
 CXX_FILES = $(shell find $(wildcard adapters) benchmarks examples include kernels python src tests \
 	tools -name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.cu')
 

@@ -63,6 +63,15 @@ function(treadle_join target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endfunction()
 
+# The arguments after the target are options of compile_joined.py.
+function(treadle_set_launcher target)
+  if(Python_Interpreter_FOUND)
+    set_property(TARGET ${target} PROPERTY CXX_COMPILER_LAUNCHER
+      ${Python_EXECUTABLE} -IS ${PROJECT_SOURCE_DIR}/tools/compile_joined.py
+      ${ARGN} ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILER_LAUNCHER})
+  endif()
+endfunction()
+
 if(TREADLE_QUICK_BUILD)
   find_package(Python 3.10 COMPONENTS Interpreter)
   # Tests link engine lists of their own in place of this file's.
@@ -78,6 +87,10 @@ if(TREADLE_QUICK_BUILD AND TREADLE_BUILD_TESTS)
   target_compile_options(treadle_test_headers PRIVATE -O0)
   target_precompile_headers(treadle_test_headers PRIVATE
     ${treadle_common_headers} <filesystem> <fstream> <random> <thread> <gmock/gmock.h>)
+  if(TREADLE_TEST_CLANG)
+    set(clang_option --clang=${TREADLE_TEST_CLANG})
+    treadle_set_launcher(treadle_test_headers ${clang_option})
+  endif()
 endif()
 
 foreach(target IN LISTS targets)
@@ -99,6 +112,7 @@ foreach(target IN LISTS targets)
     target_compile_options(${target} PRIVATE -O0)
   endif()
 
+  set(options ${TREADLE_HOST_OPTIMIZATION})
   if(NOT TREADLE_QUICK_BUILD)
     continue()
   elseif(target MATCHES "^(treadle_emulator|nanobind-static)$")
@@ -113,13 +127,12 @@ foreach(target IN LISTS targets)
     treadle_precompile(${target} <random> <gtest/gtest.h>)
   elseif(is_test AND standard EQUAL CMAKE_CXX_STANDARD)
     target_precompile_headers(${target} REUSE_FROM treadle_test_headers)
+    set(options ${clang_option})
   else()
     treadle_precompile(${target})
   endif()
   treadle_join(${target})
-  if(Python_Interpreter_FOUND AND NOT target STREQUAL "treadle_emulator")
-    set_property(TARGET ${target} PROPERTY CXX_COMPILER_LAUNCHER
-      ${Python_EXECUTABLE} -IS ${PROJECT_SOURCE_DIR}/tools/compile_joined.py
-      ${TREADLE_HOST_OPTIMIZATION} ${CMAKE_CXX_COMPILER} ${CMAKE_CXX_COMPILER_LAUNCHER})
+  if(NOT target STREQUAL "treadle_emulator")
+    treadle_set_launcher(${target} ${options})
   endif()
 endforeach()

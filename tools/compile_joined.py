@@ -1,8 +1,9 @@
 """A compiler launcher that compiles a joined file's sources one by one if they clash.
 
-Usage: compile_joined.py [-OLEVEL] COMPILER COMMAND..., where the level replaces -O3 outside the CPU
-engines. join.py does not read headers, whose names can clash too. With this a clash costs time, and
-an error is reported only if the source has it alone.
+Usage: compile_joined.py [--clang=PATH] [-OLEVEL] COMPILER COMMAND..., where Clang replaces the
+compiler, and the level replaces -O3 outside the CPU engines. join.py does not read headers, whose
+names can clash too. With this a clash costs time, and an error is reported only if the source has
+it alone.
 """
 
 import os
@@ -42,8 +43,16 @@ def takes_host_level(command: list[str]) -> bool:
 
 def main() -> int:
     words = sys.argv[1:]
+    clang = words.pop(0).removeprefix("--clang=") if words[0].startswith("--clang=") else None
     level = words.pop(0) if words[0].startswith("-O") else None
     compiler, *command = words
+    if clang:
+        command[command.index(compiler)] = clang
+        # Unlike GCC, it can keep instantiated templates in a precompiled header.
+        command += ["-fpch-instantiate-templates", "-Wno-unused-command-line-argument"]
+        command.append("-Wno-bitwise-conditional-parentheses")
+        # It would read an old precompiled header while making the new one.
+        Path(command[command.index("-o") + 1]).unlink(missing_ok=True)
     if level and takes_host_level(command):
         command[command.index("-O3")] = level
         command.append("-Wno-maybe-uninitialized")  # Mostly false without full optimisation.
