@@ -31,7 +31,9 @@ def test_after_the_forward_pass(size: int) -> None:
     check_backward(Case(heads=4, k_heads=2, sq=150, skv=200, d=size, causal=True), own_forward=True)
 
 
-@pytest.mark.parametrize("size", sample(range(8, 257, 8), emulator=[40, 160]))
+@pytest.mark.parametrize(
+    "size", sample(range(8, 257, 8), emulator=[40, 160], cpu=range(8, 257, 24))
+)
 def test_every_head_size(size: int) -> None:
     # Each mode meets every multiple of 16 or the size just below it.
     dtype = torch.float16 if size % 24 == 0 else torch.bfloat16
@@ -140,4 +142,4 @@ def test_hidden_tiles_are_not_visited(deterministic: bool) -> None:
     assert 0 < matrix_products(Case(sq=1024, skv=1024, causal=True)) < 0.7 * full
     # A tile past the length takes one step, in which it writes its zeros.
     padded = matrix_products(Case(sq=2048, skv=2048, q_lengths=[256], kv_lengths=[256]))
-    assert 0 < padded < matrix_products(Case(sq=2048, skv=2048)) / 8
+    assert 0 < padded < full / 2

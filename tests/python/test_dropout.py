@@ -30,7 +30,9 @@ def test_probabilities(probability: float, dtype: torch.dtype) -> None:
 
 
 @both_modes
-@pytest.mark.parametrize("window", [(None, None), (None, 0), (70, 9)], ids=str)
+@pytest.mark.parametrize(
+    "window", sample([(None, None), (None, 0), (70, 9)], emulator=[(None, 0), (70, 9)]), ids=str
+)
 def test_masks_and_grouped_heads(
     window: tuple[int | None, int | None], deterministic: bool
 ) -> None:

@@ -6,6 +6,7 @@ import torch
 from harness import emulator
 from harness.case import Case
 from harness.check import attention, check, poisoned_results, run
+from harness.device import sample
 
 Window = tuple[int | None, int | None]
 DIAGONALS = ["top_left", "bottom_right"]
@@ -25,7 +26,7 @@ def test_causal_with_unequal_lengths(diagonal: str, sq: int, skv: int) -> None:
 
 
 @pytest.mark.parametrize("diagonal", DIAGONALS)
-@pytest.mark.parametrize("window", WINDOWS, ids=str)
+@pytest.mark.parametrize("window", sample(WINDOWS, emulator=WINDOWS[::2] + WINDOWS[-1:]), ids=str)
 def test_windows(diagonal: str, window: Window) -> None:
     for sq, skv in [(520, 520), (150, 700), (700, 150)]:
         check(Case(heads=1, sq=sq, skv=skv, window=window, diagonal=diagonal))
