@@ -1,5 +1,5 @@
 # `make run` and `make test` set up everything they need. The others are parts of `make test`.
-# With `--jobs=2` the parts overlap, so that one with work for a single core leaves none idle.
+# With `--jobs` the parts overlap, so that one with work for a single core leaves none idle.
 
 # CMake, Ninja and the Python tools come from the project's environment.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -12,9 +12,13 @@ CLANG_FORMAT ?= $(shell command -v clang-format-14 || echo clang-format)
 CLANG_TIDY ?= $(shell command -v clang-tidy-14 || echo clang-tidy)
 DEVICES ?= cpu emulator $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
-# Each worker imports PyTorch and Transformers and warms up torch.compile, which only the tests on
-# the CPU need much. With 0, pytest runs them itself.
-CPU_WORKERS ?= $(JOBS)
+# Each worker imports PyTorch and Transformers, and warms up torch.compile or the emulator's
+# precompiled headers. With 0, pytest runs the tests itself.
+WORKERS ?= $(JOBS)
+CPU_WORKERS ?= $(WORKERS)
+# A Python suite may have one process, and must not finish last and alone. So what can use every
+# core gives way to it.
+YIELD := nice -n 11
 
 PYTHON_CHECKS := $(DEVICES:%=check-%)
 CTEST := $(BIN)/ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
@@ -52,7 +56,7 @@ lint: lint-cpp lint-python
 lint-cpp: configure
 	@echo clang-format
 	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
-	$(BIN)/python tools/tidy.py --jobs $(JOBS) --clang-tidy $(CLANG_TIDY) build
+	$(YIELD) $(BIN)/python tools/tidy.py --jobs $(JOBS) --clang-tidy $(CLANG_TIDY) build
 
 lint-python: setup
 	$(BIN)/ruff check
@@ -61,16 +65,13 @@ lint-python: setup
 
 check: $(PYTHON_CHECKS) check-cpp
 
-# The CPU's suite may have one process, and would otherwise finish last and alone.
-YIELD := nice -n 3
-
 # Without a CUDA toolkit, NVRTC comes with PyTorch.
 check-cpp: setup build
 	$(YIELD) $(CTEST)
 	$(if $(filter cuda,$(DEVICES)),TREADLE_TEST_DEVICE=cuda $(CTEST) --label-regex device)
 
 $(PYTHON_CHECKS): check-%: setup build
-	TREADLE_TEST_DEVICE=$* $(if $(filter cpu,$*),,$(YIELD)) $(PYTEST) --numprocesses $(if $(filter cpu,$*),$(CPU_WORKERS),$(JOBS))
+	TREADLE_TEST_DEVICE=$* $(PYTEST) --numprocesses $(if $(filter cpu,$*),$(CPU_WORKERS),$(WORKERS))
 
 memcheck: setup build
 	$(BIN)/python tools/memcheck.py --numprocesses $(JOBS) --maxprocesses 4
