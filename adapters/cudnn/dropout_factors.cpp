@@ -57,8 +57,8 @@ Tensor output_with_factors(Lowering& lowering, AttentionOptions options, Tensor 
 /// first term, and with V = 0 only the second.
 AttentionGradients gradients_with_factors(Lowering& lowering, const AttentionBackwardInputs& inputs,
                                           const AttentionOptions& options, Tensor log_factors) {
-  if (lowering.optional_output("dBias") || lowering.optional_input("score_gradient")) {
-    decline("with dBias or score_mod_bprop, dropout needs a probability, a seed and an offset");
+  if (lowering.optional_input("score_gradient")) {
+    decline("with score_mod_bprop, dropout needs a probability, a seed and an offset");
   }
   Graph& graph = lowering.graph();
   const DataType type = lowering.held_type(lowering.input("q"));
@@ -76,7 +76,10 @@ AttentionGradients gradients_with_factors(Lowering& lowering, const AttentionBac
   const auto sum = [&](const char* role, Tensor a, Tensor b) {
     return lowering.optional_output(role) ? graph.pointwise(kAdd, {a, b}, {.type = type}) : a;
   };
-  return {sum("dQ", first.q, second.q), sum("dK", first.k, second.k), first.v, {}, second.sinks};
+  std::optional<Tensor> bias;
+  if (second.bias && lowering.optional_output("dBias"))
+    bias = graph.pointwise(kAdd, {first.bias.value(), *second.bias});
+  return {sum("dQ", first.q, second.q), sum("dK", first.k, second.k), first.v, bias, second.sinks};
 }
 
 }  // namespace treadle::cudnn

@@ -28,24 +28,26 @@ Tensor read_sequences(Lowering& lowering, Index index) {
   return tensor;
 }
 
+bool is_on_device(Lowering& lowering, std::optional<Index> scale) {
+  return scale && !lowering.entry(*scale).is_pass_by_value && !lowering.entry(*scale).value;
+}
+
+/// A scale in device memory is the first step of the score function, and the last of its gradient.
+Tensor times_device_scale(Lowering& lowering, Tensor values, std::optional<Index> scale) {
+  if (!is_on_device(lowering, scale)) return values;
+  return lowering.graph().pointwise(Pointwise::kMul, {values, lowering.read(*scale)});
+}
+
 void read_scale(Lowering& lowering, AttentionOptions& options) {
   const auto index = lowering.optional_input("attn_scale");
   if (!index) {
     options.scale = lowering.number("attn_scale").value_or(1);
-    return;
-  }
-  const TensorEntry& entry = lowering.entry(*index);
-  if (entry.is_pass_by_value || entry.value) {
+  } else if (is_on_device(lowering, index)) {
+    options.scale = 1;
+    options.score_function = {times_device_scale(lowering, lowering.graph().score(), index)};
+  } else {
     options.scale = lowering.read_number(*index);
-    return;
   }
-  if (lowering.optional_input("score") || lowering.optional_input("score_gradient")) {
-    decline("attn_scale is in device memory beside a score_mod; pass it by value");
-  }
-  Graph& graph = lowering.graph();
-  options.scale = 1;
-  options.score_function = {
-      graph.pointwise(Pointwise::kMul, {graph.score(), lowering.read(*index)})};
 }
 
 void read_band(Lowering& lowering, AttentionOptions& options) {
@@ -141,8 +143,10 @@ void read_score_mod(Lowering& lowering, AttentionOptions& options) {
   const auto gradient = read("score_gradient");
   if (!result && !gradient) return;
   Graph& graph = lowering.graph();
-  options.score_function = {result ? *result : graph.score(),
-                            gradient ? *gradient : graph.score_gradient()};
+  const auto scale = lowering.optional_input("attn_scale");
+  options.score_function = {
+      result ? *result : times_device_scale(lowering, graph.score(), scale),
+      times_device_scale(lowering, gradient ? *gradient : graph.score_gradient(), scale)};
 }
 
 /// cuDNN declines these too, and its callers count on that: their references give NaN there.
@@ -192,8 +196,28 @@ Attention read_attention(Lowering& lowering, bool has_stats) {
   return attention;
 }
 
+/// The kernels write Stats and its siblings with one set of strides, so dense ones that differ are
+/// copied.
+bool need_copies(Lowering& lowering, std::initializer_list<std::optional<Index>> results, Index q) {
+  const Dims& dims = lowering.entry(q).dims;
+  std::set<Dims> layouts;
+  for (const auto index : results) {
+    if (!index) continue;
+    const TensorEntry& entry = lowering.entry(*index);
+    if (entry.ragged_offset) return false;
+    const bool is_given = !entry.is_virtual && entry.strides.size() == 4;
+    Dims strides = is_given ? entry.strides : row_major({dims[0], dims[1], dims[2]});
+    strides.resize(3);
+    for (std::size_t axis = 0; axis < strides.size(); ++axis) {
+      if (dims[axis] == 1) strides[axis] = 0;
+    }
+    layouts.insert(strides);
+  }
+  return layouts.size() > 1;
+}
+
 /// Stats and its siblings have a last dim of 1, which Treadle's have only as outputs.
-void define_row_values(Lowering& lowering, Index index, Tensor values, Index q) {
+void define_row_values(Lowering& lowering, Index index, Tensor values, Index q, bool is_copied) {
   const bool is_wide = lowering.held_type(q) == DataType::kFloat64;
   const DataType type = is_wide ? DataType::kFloat64 : DataType::kFloat32;
   TensorEntry& entry = lowering.entry(index);
@@ -202,7 +226,7 @@ void define_row_values(Lowering& lowering, Index index, Tensor values, Index q) 
   }
   Dims dims = lowering.entry(q).dims;
   dims[3] = 1;
-  if (entry.is_virtual || lowering.declared_type(index) != type) {
+  if (is_copied || entry.is_virtual || lowering.declared_type(index) != type) {
     values = lowering.graph().reshape(values, dims);
   }
   lowering.define(index, {values, type, dims, row_major(dims)});
@@ -243,9 +267,10 @@ void lower_forward(Lowering& lowering) {
   const DataType type = options.output_type.value_or(lowering.held_type(q));
   lowering.define("O", {result.output, type, dims, row_major(dims)});
   if (options.output_type) define_amaxes(lowering, result);
-  if (stats) define_row_values(lowering, *stats, result.lse, q);
-  if (max) define_row_values(lowering, *max, graph.softmax_terms(result).max, q);
-  if (sum) define_row_values(lowering, *sum, graph.softmax_terms(result).sum, q);
+  const bool are_copied = need_copies(lowering, {stats, max, sum}, q);
+  if (stats) define_row_values(lowering, *stats, result.lse, q, are_copied);
+  if (max) define_row_values(lowering, *max, graph.softmax_terms(result).max, q, are_copied);
+  if (sum) define_row_values(lowering, *sum, graph.softmax_terms(result).sum, q, are_copied);
   define_dropout_mask(lowering, q, options, lowering.entry(k).dims[2]);
 }
 
@@ -263,15 +288,20 @@ void define_gradient(Lowering& lowering, const std::string& role, std::optional<
 }
 
 /// cuDNN sums the bias's gradient over the dims that are 1 in dBias, whatever those of the bias.
-/// Where they differ, the pass gets a bias with the dims of both. Returns those dims.
+/// Where they differ, the pass gets a bias with the dims of both, and of a dropout mask, which
+/// joins the bias. Returns those dims.
 std::optional<Dims> widen_bias(Lowering& lowering, AttentionOptions& options) {
   const auto gradient = lowering.optional_output("dBias");
   if (!gradient || !options.bias) return std::nullopt;
   const Dims& wanted = lowering.entry(*gradient).dims;
   Dims dims = lowering.entry(lowering.input("bias")).dims;
-  if (wanted == dims || wanted.size() != dims.size()) return std::nullopt;
+  const auto mask = lowering.optional_input("dropout_mask");
+  const Dims& masked = mask ? lowering.entry(*mask).dims : dims;
+  if (mask && (masked.size() != dims.size() || wanted.size() != dims.size()))
+    decline("the dropout mask, the bias and dBias must have as many dims");
+  if ((wanted == dims && !mask) || wanted.size() != dims.size()) return std::nullopt;
   for (std::size_t axis = 0; axis < dims.size(); ++axis)
-    dims[axis] = std::max(dims[axis], wanted[axis]);
+    dims[axis] = std::max({dims[axis], wanted[axis], masked[axis]});
   options.bias = broadcast(lowering.graph(), *options.bias, dims, DataType::kFloat32);
   return dims;
 }
@@ -319,14 +349,27 @@ void lower_backward(Lowering& lowering) {
   define_dropout_mask(lowering, q, options, lowering.entry(k).dims[2]);
 }
 
+/// That of the attention which takes these scores.
+std::optional<Index> scale_of(const Lowering& lowering, Index scores) {
+  for (const Node& node : lowering.description().nodes) {
+    const auto own = node.inputs.find("score");
+    const auto scale = node.inputs.find("attn_scale");
+    if (own != node.inputs.end() && own->second == scores && scale != node.inputs.end())
+      return scale->second;
+  }
+  return std::nullopt;
+}
+
 /// A placeholder stands for the scores, or for their gradient, while a `score_mod` is recorded.
 void lower_placeholder(Lowering& lowering) {
   const bool is_wide = lowering.held_type(lowering.input("q")) == DataType::kFloat64;
   const DataType type = is_wide ? DataType::kFloat64 : DataType::kFloat32;
   lowering.input("k");
   Graph& graph = lowering.graph();
-  if (const auto index = lowering.optional_output("score"))
-    lowering.define_score(*index, graph.score(), type);
+  if (const auto index = lowering.optional_output("score")) {
+    const Tensor scores = times_device_scale(lowering, graph.score(), scale_of(lowering, *index));
+    lowering.define_score(*index, scores, type);
+  }
   if (const auto index = lowering.optional_output("score_gradient"))
     lowering.define_score(*index, graph.score_gradient(), type);
 }

@@ -76,6 +76,7 @@ class Lowering {
   [[nodiscard]] const LoweringOptions& options() const { return options_; }
 
   [[nodiscard]] const std::string& operation() const { return node_->operation; }
+  [[nodiscard]] const Description& description() const { return lowered_.description; }
   std::optional<Index> optional_input(const std::string& role);
   Index input(const std::string& role);
   /// The inputs named "0", "1" and so on.

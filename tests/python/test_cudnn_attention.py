@@ -199,15 +199,14 @@ def test_each_rows_maximum_and_sum(sq: int, skv: int, wanted: str, has_sink: boo
         assert guards_are_intact(values)
 
 
-@pytest.mark.devices("cpu")
-def test_row_results_with_different_layouts_are_declined() -> None:
+@not_emulated
+def test_row_results_may_have_different_layouts() -> None:
     session = Session()
-    most = session.input(poisoned((2, 4, 40, 1), torch.float32, order=(0, 2, 1, 3)))
-    results = session.graph.sdpa(
-        **declare(session, operands()), generate_stats=True, score_max=most
-    )
-    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="must have the strides"):
-        session.run(*results)
+    most = poisoned((2, 4, 40, 1), torch.float32, order=(0, 2, 1, 3))
+    total = poisoned((2, 4, 40, 1), torch.float32, order=(2, 1, 0, 3))
+    theirs = {"score_max": session.input(most), "score_sum_exp": session.input(total)}
+    _, stats = check(session, operands(), theirs, {}, POINTWISE_ENGINE)
+    torch.testing.assert_close(most + total.log(), stats)
 
 
 def assert_gradients_match(arguments: Any, gradients: dict[str, Tensor]) -> None:
@@ -246,7 +245,8 @@ def test_the_backward_pass_gives_every_gradient() -> None:
 
 @not_emulated
 def test_dropout_may_come_from_a_mask() -> None:
-    tensors, sinks = operands(), random(1, 4, 1, 1, dtype=torch.float32)
+    tensors = operands() | {"bias": random(1, 4, 40, 56)}
+    sinks = random(1, 4, 1, 1, dtype=torch.float32)
     rng_state = torch.tensor([5, 6], device=device.MEMORY)
     mask = dropout.kept(0.25, rng_state, (2, 4, 40, 56)).half()
     lengths = {"seq_len_q": integers(40, 9), "seq_len_kv": integers(0, 31)}
@@ -265,11 +265,15 @@ def test_dropout_may_come_from_a_mask() -> None:
     session, grad_out = Session(), random(*out.shape, seed=3)
     saved = declare(session, tensors | {"o": out, "stats": stats, "dO": grad_out})
     grad_sinks = session.input(poisoned(sinks.shape, torch.float32))
-    results = session.graph.sdpa_backward(**saved, **keywords(session), dSink_token=grad_sinks)
-    gradients = session.run(*results, grad_sinks)
+    grad_bias = session.input(poisoned((1, 4, 40, 56), torch.float16))
+    results = session.graph.sdpa_backward(
+        **saved, **keywords(session), dSink_token=grad_sinks, dBias=grad_bias
+    )
+    gradients = session.run(*results, grad_sinks, grad_bias)
     arguments = CUDNN_DEFAULTS | tensors | ours
     arguments |= {"out": out, "lse": stats.squeeze(-1), "grad_out": grad_out}
-    assert_gradients_match(arguments, dict(zip(("q", "k", "v", "sinks"), gradients, strict=True)))
+    names = ("q", "k", "v", "sinks", "bias")
+    assert_gradients_match(arguments, dict(zip(names, gradients, strict=True)))
 
 
 @not_emulated
@@ -290,8 +294,10 @@ def test_the_gradient_of_the_bias_is_summed_to_its_own_dims() -> None:
 
 
 @not_emulated
-@pytest.mark.parametrize("has_bprop", [True, False])
-def test_score_mod_is_differentiated_only_by_its_bprop(has_bprop: bool) -> None:
+@pytest.mark.parametrize(
+    ("has_bprop", "is_on_device"), [(True, False), (False, False), (True, True)]
+)
+def test_score_mod_is_differentiated_only_by_its_bprop(has_bprop: bool, is_on_device: bool) -> None:
     def keywords(session: Session) -> dict[str, Any]:
         three, hidden = session.by_value(3), session.by_value(-inf)
         lengths = session.input(integers(50, 20))
@@ -301,7 +307,9 @@ def test_score_mod_is_differentiated_only_by_its_bprop(has_bprop: bool) -> None:
             seen = graph.logical_and(graph.cmp_le(key, query), graph.cmp_lt(key, lengths))
             return graph.binary_select(graph.mul(score, three), hidden, seen)
 
-        return {"score_mod": score_mod, "attn_scale": 0.25, "seq_len_kv": lengths}
+        scale = torch.full((1, 1, 1, 1), 0.25, device=device.MEMORY)
+        scale = session.input(scale) if is_on_device else 0.25
+        return {"score_mod": score_mod, "attn_scale": scale, "seq_len_kv": lengths}
 
     tensors, forward = operands(), Session()
     ours = {"scale": 0.75, "causal": True, "kv_lengths": integers(50, 20).flatten()}
