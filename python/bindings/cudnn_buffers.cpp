@@ -52,6 +52,10 @@ Extent extent_of(nb::handle buffer) {
     if (PyErr_Occurred() != nullptr) throw nb::python_error();
     return {address};
   }
+  if (framework_of(buffer).exchange == nullptr && !nb::hasattr(buffer, "__dlpack__") &&
+      nb::hasattr(buffer, "data_ptr")) {
+    return {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(buffer.attr("data_ptr")()))};
+  }
   const Export exported = export_of(buffer);
   const dlpack::View& view = exported.view;
   std::size_t bits = std::size_t{view.dtype.bits} * view.dtype.lanes;

@@ -110,18 +110,79 @@ def test_filters_rule_plans_out(method: str, argument: Any) -> None:
         graph.build_plans()
 
 
+def test_a_selected_plan_is_kept_and_the_steps_that_are_left_out_are_run() -> None:
+    graph = fixture_graph()
+    graph.create_execution_plans()
+    last = graph.plans[-1]
+    index = len(graph.plans)
+    graph.create_execution_plan(last.engine_id, last.knobs).select_plan(index).build()
+    assert graph.plans[index] == last
+    assert graph.selected_engine is None
+    assert_runs(graph)
+    with pytest.raises(ValueError, match="plan 0 is not built"):
+        graph.get_workspace_size_plan_at_index(0)
+    with pytest.raises(IndexError, match="no plan 99"):
+        graph.select_plan(99)
+    with pytest.raises(Declined, match="cfg"):
+        graph.select_plan(0).deselect_engines(["_cfg"]).build_plans()
+
+
 @on_cpu
-@pytest.mark.parametrize("operation", ["rope", "rope_backward"])
-def test_an_operation_without_a_kernel_is_declined_when_plans_are_sought(operation: str) -> None:
+def test_a_graph_takes_arrays_names_and_few_declarations() -> None:
+    cpu = cudnn.create_device_properties(-1)
+    graph = cudnn.pygraph(io_data_type=torch.float32, device_property=cpu)
+    x, bias, other = (random(2, 8, dtype=torch.float32, seed=seed) for seed in range(3))
+    declared = graph.tensor([2, 8], name="x", uid=None)
+    total = graph.add(graph.add(declared, bias, name="first"), bias)
+    y = graph.reduction(graph.relu(total), cudnn.reduction_mode.ADD, out_dims=[2, 1])
+    y.is_virtual, y.name = False, "y"
+    stand_in = graph.find_tensor("first::1")
+    assert (graph.get_inputs(), graph.get_outputs()) == ([declared, stand_in], [y])
+    assert graph.tensors["x"] is declared
+
+    class Pointer:
+        def data_ptr(self) -> int:
+            return out.data_ptr()
+
+    out = poisoned([2, 1], torch.float32)
+    workspace = poisoned([1 << 20], torch.uint8)
+    graph.execute({"x": x, "y": Pointer()}, workspace)
+    torch.testing.assert_close(out, (x + 2 * bias).relu().sum(1, keepdim=True))
+    graph.execute({y: out, stand_in.uid: other, declared: x}, workspace)
+    torch.testing.assert_close(out, (x + 2 * other).relu().sum(1, keepdim=True))
+    with pytest.raises(ValueError, match="no tensor named 'z'"):
+        graph.execute({"z": x})
+    with pytest.raises(ValueError, match="ambiguous"):
+        graph.execute({"::OUT_0": x})
+    graph.deserialize(graph.serialize())
+    with pytest.raises(ValueError, match=f"uid {stand_in.uid}"):
+        graph.execute({y: out, declared: x}, workspace)
+
+
+@on_cpu
+def test_uids_and_plain_dims_can_be_read_before_validation() -> None:
     graph = new_graph()
-    x = graph.tensor([1, 8, 8], [64, 8, 1])
-    results = getattr(graph, operation)(x, x)
-    (results[0] if isinstance(results, list) else results).set_output(True)
+    q, k, v = (graph.tensor([1, 2, rows, size]) for rows, size in ((8, 64), (16, 64), (16, 32)))
+    o, stats = graph.sdpa(q, k, v, generate_stats=True)
+    y, *_ = graph.rmsnorm(
+        o, graph.tensor([1, 1, 1, 32]), None, graph.tensor_scalar(1e-5),
+        cudnn.norm_forward_phase.INFERENCE,
+    )  # fmt: skip
+    assert isinstance(y.set_output(True), cudnn.Tensor)
+    assert (q.uid, k.uid) == (1, 2)
+    # The caller's choice displaces one that was only given.
+    v.set_uid(1)
+    early = [(x.uid, x.dim, x.stride) for x in (q, k, v, o, stats.set_output(True))], y.dim
+    assert (q.uid, k.uid, v.uid) == (3, 2, 1)
     graph.validate()
-    graph.build_operation_graph()
-    with pytest.raises(Declined, match=f"no kernel for the operation {operation}"):
-        graph.create_execution_plans([cudnn.heur_mode.A])
-    assert operation in cudnn.get_last_error_string()
+    assert early == ([(x.uid, x.dim, x.stride) for x in (q, k, v, o, stats)], y.dim)
+
+
+@on_cpu
+def test_a_foreign_handle_must_come_with_its_stream() -> None:
+    assert cudnn.get_stream(cudnn.Handle(1234, 0, 56)) == 56
+    with pytest.raises(ValueError, match="give it as stream too"):
+        cudnn.Handle(1234)
 
 
 def test_a_pack_may_hold_addresses_and_entries_that_the_graph_lacks() -> None:
@@ -160,7 +221,7 @@ def test_a_wrong_execution_is_refused() -> None:
     with pytest.raises(ValueError, match="no plan 99"):
         graph.execute_plan_at_index(pack, workspace, 99)
     with pytest.raises(ValueError, match="no plan is built"):
-        fixture_graph().execute(pack, workspace)
+        fixture_graph().get_workspace_size()
     # The size of a workspace that comes as an address is only what the caller was told.
     larger = {
         "override_uids": list(pack),

@@ -38,6 +38,13 @@ def test_a_graph_is_called_with_a_tuple_or_a_mapping() -> None:
         graph.validate()
 
 
+def test_a_graph_may_be_told_its_tuples_inside_its_block() -> None:
+    a = random(4, 8)
+    with cudnn.Graph(**TYPES, **ON_DEVICE) as graph:
+        graph.set_io_tuples([a], [graph.neg(a)])
+    assert torch.equal(graph(a), -a)
+
+
 def test_a_graph_refuses_a_repeated_name() -> None:
     with pytest.raises(ValueError, match="named 'same' already"), cudnn.Graph(**TYPES) as graph:
         graph.neg(graph.neg(random(8), name="same"), name="same")

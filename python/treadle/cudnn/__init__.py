@@ -39,6 +39,7 @@ from treadle.cudnn.wrapper import Graph
 __all__ = [
     "Graph",
     "Handle",
+    "Tensor",
     "attention_implementation",
     "backend_version",
     "backend_version_string",
@@ -57,6 +58,7 @@ __all__ = [
     "get_stream",
     "graph",
     "graph_cache",
+    "handle",
     "heur_mode",
     "install",
     "jit",
@@ -109,6 +111,8 @@ _LATE_NAMES = {
 }
 
 cudnnGraphNotSupportedError = UnsupportedError
+Tensor = tensor
+handle = Handle
 
 
 def backend_version() -> int:

@@ -51,17 +51,22 @@ def optional_count(value: Any) -> int | None:
     return None if value is None else int(value)
 
 
+def _is_tensor(value: object) -> bool:
+    """An array without dims counts as a number."""
+    return isinstance(value, tensor) or getattr(value, "ndim", 0) > 0
+
+
 def scale_and_dropout(scale: float | tensor | None, dropout: tuple[Any, ...] | None) -> Entries:
     """Return the inputs and the attributes that they stand for."""
     inputs: dict[str, Any] = {}
     attributes: dict[str, Any] = {}
-    if isinstance(scale, tensor):
+    if _is_tensor(scale):
         inputs["attn_scale"] = scale
     elif scale is not None:
         attributes["attn_scale"] = float(scale)
     if dropout is None:
         return inputs, attributes
-    if len(dropout) == 3 and not isinstance(dropout[0], tensor):
+    if len(dropout) == 3 and not _is_tensor(dropout[0]):
         attributes["dropout"] = float(dropout[0])
         inputs["seed"], inputs["offset"] = dropout[1:]
     elif len(dropout) in (2, 3):

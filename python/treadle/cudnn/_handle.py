@@ -9,8 +9,17 @@ class Handle:
     __module__ = "treadle.cudnn"
     __slots__ = ("stream",)
 
-    def __init__(self) -> None:
-        self.stream = 0
+    def __init__(
+        self,
+        backend_handle: int | None = None,
+        ordinal: int | None = None,
+        stream: int | None = None,
+    ) -> None:
+        if backend_handle is not None and stream is None:
+            raise InvalidArgumentError(
+                "Treadle cannot read the stream of a cudnnHandle_t; give it as stream too"
+            )
+        self.stream = int(stream or 0)
 
 
 def _checked(handle: Handle) -> Handle:

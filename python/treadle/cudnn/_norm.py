@@ -1,5 +1,6 @@
 """`pygraph`'s normalisations."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ Method = Callable[..., list[Any]]
 
 _NOT_SET = _enums.data_type.NOT_SET
 _GRADIENTS = ("DX", "DSCALE", "DBIAS")
+# The order of positional arguments since release 1.29.
+_PHASE_LAST = ("input", "scale", "bias", "epsilon", "norm_forward_phase")
 
 
 def _forward(operation: str, *statistics: str) -> Method:
@@ -31,7 +34,15 @@ def _forward(operation: str, *statistics: str) -> Method:
         attributes = {"phase": phase.value or None}
         return self._add(operation, name, compute_data_type, inputs, results, attributes)
 
-    return method
+    @functools.wraps(method)
+    def in_either_order(self: Recorder, *positional: Any, **keywords: Any) -> list[Any]:
+        if positional and (isinstance(positional[0], tensor) or hasattr(positional[0], "shape")):
+            if len(positional) > len(_PHASE_LAST):
+                raise TypeError(f"{operation} takes only {', '.join(_PHASE_LAST)} by position")
+            return method(self, **dict(zip(_PHASE_LAST, positional, strict=False)), **keywords)
+        return method(self, *positional, **keywords)
+
+    return in_either_order
 
 
 def _backward(operation: str) -> Method:
@@ -74,7 +85,7 @@ class Norm(Recorder):
         input: tensor,
         scale: tensor,
         inv_variance: tensor,
-        has_dbias: bool,
+        has_dbias: bool = True,
         compute_data_type: Any = _NOT_SET,
         name: str = "",
     ) -> list[Any]:
@@ -87,10 +98,10 @@ class Norm(Recorder):
         input: tensor,
         scale: tensor,
         bias: tensor,
-        in_running_mean: tensor | None,
-        in_running_var: tensor | None,
-        epsilon: tensor,
-        momentum: tensor | None,
+        in_running_mean: tensor | None = None,
+        in_running_var: tensor | None = None,
+        epsilon: tensor | None = None,
+        momentum: tensor | None = None,
         peer_stats: Sequence[tensor] = (),
         compute_data_type: Any = _NOT_SET,
         name: str = "",
@@ -101,7 +112,9 @@ class Norm(Recorder):
             "in_running_mean": in_running_mean, "in_running_var": in_running_var,
             **numbered(peer_stats, "peer_stats."),
         }  # fmt: skip
-        running = ("NEXT_RUNNING_MEAN", "NEXT_RUNNING_VAR") if in_running_mean else (None, None)
+        running = (
+            (None, None) if in_running_mean is None else ("NEXT_RUNNING_MEAN", "NEXT_RUNNING_VAR")
+        )
         results = ("Y", "MEAN", "INV_VARIANCE", *running)
         return self._add("batchnorm", name, compute_data_type, inputs, results)
 

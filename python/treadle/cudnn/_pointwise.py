@@ -232,18 +232,29 @@ class Pointwise(Recorder):
         compute_data_type: Any = _NOT_SET,
         name: str = "",
         group_offset: tensor | None = None,
+        out_dims: Sequence[int] = (),
     ) -> tensor:
-        """Reduce the dims that the caller sets to 1 on the result."""
+        """Reduce the dims that the caller sets to 1 on the result, or in `out_dims`."""
         inputs = {"input": input, "group_offset": group_offset}
         number = _enums.reduction_mode(mode).value or None
-        return self._add_one("reduction", name, compute_data_type, inputs, "Y", mode=number)
+        result = self._add_one("reduction", name, compute_data_type, inputs, "Y", mode=number)
+        return result.set_dim(out_dims or ())
 
     def reshape(
-        self, input: tensor, name: str = "", reshape_mode: Any = _enums.reshape_mode.VIEW_ONLY
+        self,
+        input: tensor,
+        name: str = "",
+        reshape_mode: Any = _enums.reshape_mode.VIEW_ONLY,
+        compute_data_type: Any = _NOT_SET,
+        out_dims: Sequence[int] = (),
     ) -> tensor:
-        """The caller sets the result's dims."""
+        """The caller sets the result's dims, or gives them as `out_dims`."""
+        # Since release 1.29 the mode comes second.
+        if isinstance(name, _enums.reshape_mode):
+            name, reshape_mode = "", name
         logical = _enums.reshape_mode(reshape_mode) is _enums.reshape_mode.LOGICAL
-        return self._add_one("reshape", name, None, {"input": input}, "Y", logical=logical)
+        result = self._add_one("reshape", name, None, {"input": input}, "Y", logical=logical)
+        return result.set_dim(out_dims or ())
 
     def slice(
         self,
@@ -271,7 +282,14 @@ class Pointwise(Recorder):
         return self._add_one("transpose", name, compute_data_type, inputs, "Y", permutation=axes)
 
     def concatenate(
-        self, inputs: Sequence[tensor], axis: int, in_place_index: int | None = None, name: str = ""
+        self,
+        inputs: Sequence[tensor],
+        axis: int,
+        in_place_index: int | None = None,
+        name: str = "",
+        compute_data_type: Any = _NOT_SET,
+        out_dims: Sequence[int] = (),
     ) -> tensor:
         options = {"axis": int(axis), "in_place_index": in_place_index}
-        return self._add_one("concatenate", name, None, numbered(inputs), "Y", **options)
+        result = self._add_one("concatenate", name, None, numbered(inputs), "Y", **options)
+        return result.set_dim(out_dims or ())

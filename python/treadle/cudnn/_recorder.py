@@ -4,20 +4,29 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle._errors import InvalidArgumentError
-from treadle.cudnn._tensor import tensor
+from treadle.cudnn._registry import Registry
+from treadle.cudnn._tensor import row_major, tensor
 from treadle.cudnn.datatypes import _library_type
 
 Tensors = Mapping[str, tensor | None]
+Layout = tuple[list[int], list[int]]
+
+# By a result's role, the input whose dims it has.
+_MODELS = {"Y": "input", "OUTPUT": "input", "DX": "input", "DSCALE": "scale", "DBIAS": "scale"}
 
 
-def _given(operation: str, tensors: Tensors) -> dict[str, tensor]:
-    for role, value in tensors.items():
-        if not (value is None or isinstance(value, tensor)):
-            raise InvalidArgumentError(
-                f"argument {role} of {operation} is a {type(value).__name__}, but must be a graph "
-                "tensor; declare one with graph.tensor or graph.tensor_like"
-            )
-    return {role: value for role, value in tensors.items() if value is not None}
+def _foresee(operation: str, role: str, inputs: Mapping[str, tensor]) -> Layout:
+    """Return what is plain of a result's layout at once. Callers read it to allocate buffers."""
+    if operation.startswith("sdpa") and all(x in inputs and inputs[x].get_dim() for x in "qkv"):
+        q, k, v = (inputs[x].get_dim() for x in "qkv")
+        known = {"O": q[:-1] + v[-1:], "Stats": [*q[:-1], 1], "dQ": q, "dK": k, "dV": v}
+        dims = known.get(role, [])
+        is_ragged = any(inputs[x].ragged_offset is not None for x in "qkv")
+        return dims, [] if is_ragged else row_major(dims)
+    if "norm" in operation or operation.startswith("rope"):
+        model = inputs.get(_MODELS.get(role.upper(), ""))
+        return model.get_dim() if model else [], []
+    return [], []
 
 
 def numbered(tensors: Sequence[tensor | None], prefix: str = "") -> Tensors:
@@ -30,6 +39,22 @@ def optional_float(value: float | None) -> float | None:
 
 class Recorder:
     _graph: Any
+    _registry: Registry
+    _is_validated = False
+    _is_built = False
+
+    def _given(self, operation: str, name: str, tensors: Tensors) -> dict[str, tensor]:
+        given = {role: value for role, value in tensors.items() if value is not None}
+        for role, value in given.items():
+            if isinstance(value, tensor):
+                continue
+            if not hasattr(value, "__dlpack__"):
+                raise InvalidArgumentError(
+                    f"argument {role} of {operation} is a {type(value).__name__}, but must be a "
+                    "graph tensor; declare one with graph.tensor or graph.tensor_like"
+                )
+            given[role] = self._registry.stand_in(value, f"{name}::{role}")
+        return given
 
     def _add(
         self,
@@ -45,18 +70,24 @@ class Recorder:
 
         Attributes that are None or False are left out, as C++ leaves out what is not set.
         """
-        created = {
-            role: tensor().set_is_virtual(True).set_name(f"{name}::{role}")
-            for role in results
-            if role is not None
-        }
+        # Release 1.29 swapped these two among the positional arguments.
+        if isinstance(compute_data_type, str):
+            name, compute_data_type = compute_data_type, name or None
+        given = self._given(operation, name, inputs)
+        created = {role: self._registry.add(tensor()) for role in results if role is not None}
+        for role, result in created.items():
+            result.set_is_virtual(True).set_name(f"{name}::{role}")
+            result._foreseen = _foresee(operation, role, given)
+        outputs = created | self._given(operation, name, declared_results or {})
+        self._registry.results.update(outputs.values())
+        self._is_validated = self._is_built = False
         values = {"compute_data_type": _library_type(compute_data_type).value or None}
         values.update(attributes or {})
         self._graph.add_node(
             operation,
             name,
-            _given(operation, inputs),
-            created | _given(operation, declared_results or {}),
+            given,
+            outputs,
             {
                 key: 1 if value is True else value
                 for key, value in values.items()

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from treadle import _core
@@ -16,10 +16,24 @@ def is_torch_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def _property(getter: Callable[..., Any], setter: Callable[..., Any]) -> Any:
+    """The type checker wants a setter to return None."""
+    return property(getter, setter)
+
+
+def row_major(dims: Sequence[int]) -> list[int]:
+    return [math.prod(dims[axis + 1 :]) for axis in range(len(dims))]
+
+
 class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
     """Its properties may be set until the graph is validated. Every setter returns it."""
 
     __module__ = "treadle.cudnn"
+
+    # The registry of its graph, for as long as that lives.
+    _registry: Callable[[], Any] = staticmethod(lambda: None)
+    # The dims and strides that a result is known to get, before `validate` sets them.
+    _foreseen: tuple[Sequence[int], Sequence[int]] = ((), ())
 
     def _with(self, field: str, value: object) -> "tensor":
         setattr(self, field, value)
@@ -29,6 +43,8 @@ class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
         return self._with("_name", name)
 
     def set_uid(self, uid: int) -> "tensor":
+        if (registry := self._registry()) is not None:
+            registry.claim_uid(self, int(uid))
         return self._with("_uid", int(uid))
 
     def set_dim(self, dim: Iterable[int]) -> "tensor":
@@ -56,7 +72,7 @@ class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
         return self._with("_ragged_multiplier", multiplier)
 
     def set_reordering_type(self, reordering_type: Any) -> "tensor":
-        return self._with("_reordering", _enums.tensor_reordering(reordering_type).value)
+        return self._with("_reordering", _enums.tensor_reordering(reordering_type or 0).value)
 
     def set_alignment(self, alignment: int) -> "tensor":
         return self._with("_alignment", alignment)
@@ -72,14 +88,17 @@ class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
         return str(self._name)
 
     def get_uid(self) -> int:
-        """Return 0 until one is set, or assigned by `validate`."""
+        """A tensor of a graph is given one if it has none yet."""
+        if self._uid is None and (registry := self._registry()) is not None:
+            registry.lend_uid(self)
         return int(self._uid or 0)
 
     def get_dim(self) -> list[int]:
-        return list(self._dims)
+        return list(self._dims or self._foreseen[0])
 
     def get_stride(self) -> list[int]:
-        return list(self._strides)
+        dims, strides = self._foreseen
+        return list(self._strides or (strides if self.get_dim() == dims else ()))
 
     def get_data_type(self) -> Any:
         return _enums.data_type(self._type)
@@ -108,13 +127,16 @@ class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
     def get_vector_dimension(self) -> int:
         return int(self._vector_dimension)
 
-    name = property(get_name)
-    uid = property(get_uid)
-    dim = property(get_dim)
-    stride = property(get_stride)
-    data_type = property(get_data_type)
-    is_virtual = property(get_is_virtual)
-    is_pass_by_value = property(get_is_pass_by_value)
+    name = _property(get_name, set_name)
+    uid = _property(get_uid, set_uid)
+    dim = _property(get_dim, set_dim)
+    stride = _property(get_stride, set_stride)
+    data_type = _property(get_data_type, set_data_type)
+    is_virtual = _property(get_is_virtual, set_is_virtual)
+    is_pass_by_value = _property(get_is_pass_by_value, set_is_pass_by_value)
+    reordering_type = _property(get_reordering_type, set_reordering_type)
+    ragged_offset = _property(lambda self: self._ragged_offset, set_ragged_offset)
+    ragged_offset_multiplier = _property(get_ragged_offset_multiplier, set_ragged_offset_multiplier)
 
     def __repr__(self) -> str:
         return (
@@ -133,7 +155,7 @@ def tensor_like(model: Any) -> tensor:
         dims, strides, element, on_host = model.shape, model.stride(), model.dtype, model.is_cpu
     else:
         dims, strides, code, bits, on_host = _core.cudnn.describe_array(model)
-        strides = strides or [math.prod(dims[axis + 1 :]) for axis in range(len(dims))]
+        strides = strides or row_major(dims)
         element = _DLPACK_TYPES.get((code, bits))
         if element is None:
             raise InvalidArgumentError(

@@ -16,6 +16,7 @@ from treadle.cudnn.datatypes import _cudnn_to_torch_data_type
 _DECLARATIONS = {"tensor", "tensor_like", "tensor_scalar"}
 _PASSED_THROUGH = {
     "get_workspace_size", "get_workspace_size_plan_at_index", "serialize", "deserialize", "explain",
+    "query_tensor_attributes_of_uid", "tensors", "find_tensor", "plans", "selected_engine",
 }  # fmt: skip
 
 
@@ -132,6 +133,9 @@ class Graph:
 
     def set_io_tuples(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Say what a call takes and returns, by names, uids, graph tensors or PyTorch tensors."""
+        if self._is_open:
+            self._wanted = (inputs, outputs)
+            return
         self._inputs = [self._find(key) for key in inputs]
         self._outputs = [self._find(key) for key in outputs]
 
