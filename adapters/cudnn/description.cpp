@@ -101,7 +101,8 @@ void assign_uids(const std::vector<TensorProperties*>& tensors) {
 /// The shapes of virtual results followed from the old ones, unless only the caller can give them.
 void forget_inferred_shapes(Description& description) {
   for (const Node& node : description.nodes) {
-    if (node.operation == "reduction" || node.operation == "reshape") continue;
+    if (node.operation == "reduction" || node.operation == "reshape" || node.operation == "rng")
+      continue;
     for (const auto& [role, index] : node.outputs) {
       TensorEntry& tensor = description.tensors[index];
       if (!tensor.is_virtual) continue;

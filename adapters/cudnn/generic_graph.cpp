@@ -25,11 +25,21 @@ struct GenericGraph::State {
 
   /// As validated, or deserialised.
   std::optional<Description> description;
+  Dims bound_uids;
   Device device;
   int sms = runtime::kWholeGpu;
   bool shapes_vary = false;
   std::vector<Listed> plans;
   std::optional<std::int64_t> chosen;
+
+  void describe(Description lowered) {
+    bound_uids.clear();
+    for (const TensorEntry& tensor : lowered.tensors) {
+      if (!tensor.is_virtual && !tensor.value) bound_uids.push_back(*tensor.uid);
+    }
+    std::ranges::sort(bound_uids);
+    description = std::move(lowered);
+  }
 
   [[nodiscard]] const Description& validated() const {
     if (!description && nodes.empty()) missing("the graph has no output, and no operation");
@@ -122,14 +132,12 @@ void GenericGraph::validate() {
   auto [description, sources] = take_snapshot(settings, state.nodes);
   log_if_asked(description);
   const Device device = resolve_device(settings.device);
-  // Callers expect attention's limits to show here, and any other lack when plans are sought.
-  if (has_attention(description) || !lacking_operation(description)) {
-    Lowered lowered = lower(std::move(description), {device});
-    if (has_attention(lowered.description)) lowered.graph.check_support({device});
-    description = std::move(lowered.description);
-  }
-  write_back(description, sources, state.tensors);
-  state.description = std::move(description);
+  Lowered lowered = lower(std::move(description), {device});
+  // Callers expect the limits of attention's engines to show here, and others when plans are
+  // sought.
+  if (has_attention(lowered.description)) lowered.graph.check_support({device});
+  write_back(lowered.description, sources, state.tensors);
+  state.describe(std::move(lowered.description));
   state.device = device;
   state.sms = resolve_sms(device, settings.sm_count);
   state.shapes_vary = settings.overrides_shapes;
@@ -143,6 +151,8 @@ TensorProperties GenericGraph::tensor_of(std::int64_t uid) const {
   if (tensor == description.tensors.end()) refuse("the graph uses no tensor with uid ", uid);
   return *tensor;
 }
+
+const Dims& GenericGraph::bound_uids() const { return state_->bound_uids; }
 
 std::uint64_t GenericGraph::key() const {
   return short_digest(encode({state_->current(settings), {}}));
@@ -300,7 +310,7 @@ void GenericGraph::deserialize(const Bytes& bytes) {
   state->device = resolve_device(settings.device);
   state->sms = resolve_sms(state->device, settings.sm_count);
   state->shapes_vary = settings.overrides_shapes;
-  state->description = lower(std::move(saved.description), {state->device}).description;
+  state->describe(lower(std::move(saved.description), {state->device}).description);
   PlanFilter saved_filter;
   if (saved.deterministic)
     saved_filter.without_numerical_notes = {fe::NumericalNote_t::NONDETERMINISTIC};

@@ -110,6 +110,10 @@ Dims strides_with_innermost(const Dims& dims, const Dims& model, int axis) {
   return strides_in_order(dims, order);
 }
 
+Dims strides_of_copy(const TensorProperties& tensor) {
+  return std::ranges::count(tensor.strides, 0) == 0 ? tensor.strides : row_major(tensor.dims);
+}
+
 Tensor reinterpret(Graph& graph, Tensor tensor, const TensorProperties& from,
                    const TensorProperties& to) {
   return from_memory_order(graph, graph.transpose(tensor, compact_order(from)), to);

@@ -18,6 +18,9 @@ Dims strides_like(const Dims& dims, const Dims& model);
 /// The same, but that order is rotated until `axis` is the innermost.
 Dims strides_with_innermost(const Dims& dims, const Dims& model, int axis);
 
+/// The tensor's own, gaps and all, unless it repeats elements.
+Dims strides_of_copy(const TensorProperties& tensor);
+
 /// Reads the memory of a compact tensor as that of another.
 Tensor reinterpret(Graph& graph, Tensor tensor, const TensorProperties& from,
                    const TensorProperties& to);

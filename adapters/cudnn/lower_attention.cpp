@@ -1,4 +1,4 @@
-// sdpa, sdpa_fp8 and sdpa_mxfp8, with their backward passes.
+// sdpa, sdpa_fp8 and sdpa_mxfp8, with their backward passes, and the mask of their dropout.
 #include <algorithm>
 #include <bit>
 #include <numbers>
@@ -374,6 +374,28 @@ void lower_placeholder(Lowering& lowering) {
     lowering.define_score(*index, graph.score_gradient(), type);
 }
 
+/// Gives what `rng_dump` does for the same seed and offset.
+void lower_rng(Lowering& lowering) {
+  if (lowering.integer("distribution") != static_cast<int>(fe::RngDistribution_t::BERNOULLI))
+    decline("the distribution must be BERNOULLI");
+  const auto probability = lowering.number("probability");
+  if (!probability) missing("the Bernoulli probability is not set");
+  if (!(*probability > 0 && *probability <= 1))
+    refuse("the probability is ", *probability, "; it must be above 0 and at most 1");
+  const Index result = lowering.output("Y");
+  const Dims dims = lowering.entry(result).dims;
+  if (dims.empty()) missing("the result has no dims; set them");
+  if (dims.size() > 4) decline("the result has dims ", dims, "; it may have at most four");
+  Dims padded = dims;
+  padded.insert(padded.begin(), 4 - dims.size(), 1);
+  Graph& graph = lowering.graph();
+  const Tensor mask = graph.dropout_mask({1 - *probability, lowering.read(lowering.input("seed")),
+                                          lowering.read(lowering.input("offset"))},
+                                         padded);
+  lowering.define(result, {padded == dims ? mask : graph.reshape(mask, dims), DataType::kFloat32,
+                           dims, channels_last(dims)});
+}
+
 }  // namespace
 
 Rule attention_rule(std::string_view operation) {
@@ -381,6 +403,7 @@ Rule attention_rule(std::string_view operation) {
     if (operation == name) return lower_forward;
     if (operation == name + "_backward") return lower_backward;
   }
+  if (operation == "rng") return lower_rng;
   return operation == "placeholder" ? lower_placeholder : nullptr;
 }
 

@@ -12,7 +12,7 @@ constexpr std::int64_t kLargestExactInteger = std::int64_t{1} << 53;
 
 Rule rule_for(std::string_view operation) {
   for (const auto family : {attention_rule, block_scale_rule, conv_rule, resample_rule,
-                            fusible_rule, matmul_rule, norm_rule}) {
+                            fusible_rule, matmul_rule, norm_rule, rope_rule}) {
     if (const Rule rule = family(operation)) return rule;
   }
   return nullptr;
@@ -85,16 +85,10 @@ void require_plain(const TensorProperties& tensor) {
   }
 }
 
-std::optional<std::string> lacking_operation(const Description& description) {
-  for (const Node& node : description.nodes) {
-    if (rule_for(node.operation) == nullptr) return node.operation;
-  }
-  return std::nullopt;
-}
-
 Lowered lower(Description description, const LoweringOptions& options) {
-  if (const auto operation = lacking_operation(description)) {
-    decline("Treadle has no kernel for the operation ", *operation);
+  for (const Node& node : description.nodes) {
+    if (rule_for(node.operation) == nullptr)
+      decline("Treadle has no kernel for the operation ", node.operation);
   }
   return Lowering(std::move(description), options).run();
 }

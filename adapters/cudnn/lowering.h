@@ -43,9 +43,6 @@ struct Lowered {
   std::vector<HostNumber> host_numbers;
 };
 
-/// The first operation that Treadle lacks altogether, if any.
-std::optional<std::string> lacking_operation(const Description& description);
-
 Lowered lower(Description description, const LoweringOptions& options);
 
 /// An attribute that no caller sets: see `set_tf32_as_asked`. Without it convolutions use TF32, as
@@ -175,6 +172,7 @@ Rule resample_rule(std::string_view operation);
 Rule fusible_rule(std::string_view operation);
 Rule matmul_rule(std::string_view operation);
 Rule norm_rule(std::string_view operation);
+Rule rope_rule(std::string_view operation);
 
 /// Batch norm with `peer_stats` of several GPUs.
 void lower_peer_norm(Lowering& lowering);

@@ -2,9 +2,12 @@
 #include <cudnn_frontend.h>
 #include <gtest/gtest.h>
 
+#include <array>
+#include <cmath>
 #include <deque>
 #include <fstream>
 #include <iterator>
+#include <numeric>
 
 namespace {
 
@@ -146,6 +149,102 @@ TEST(CudnnFrontend, ForgetsOverridesAfterTheirExecution) {
   EXPECT_EQ(out, (Floats{-1, -3, 0, 0}));
   ASSERT_TRUE(graph.autotune(nullptr, pack, workspace.data()).is_good());
   EXPECT_EQ(out, (Floats{-1, -2, -3, -4}));
+}
+
+Tensor dense(Graph& graph, const std::vector<std::int64_t>& dims) {
+  const std::vector<std::int64_t> strides = {dims[1] * dims[2] * dims[3], dims[2] * dims[3],
+                                             dims[3], 1};
+  return graph.tensor(Tensor_attributes().set_dim(dims).set_stride(strides));
+}
+
+TEST(CudnnFrontend, RotatesWithPointersInTheOrderOfTheirUids) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  const Tensor x = dense(graph, {1, 1, 1, 3});
+  const Tensor freqs = dense(graph, {1, 1, 1, 2});
+  x->set_uid(7);
+  freqs->set_uid(5);
+  graph.rope(x, freqs, fe::graph::RoPE_attributes().set_rope_dim(2).set_output_scale(2))
+      ->set_uid(6);
+  ASSERT_EQ(graph.build({fe::HeurMode_t::A}).get_message(), "");
+  EXPECT_EQ(graph.get_variant_pack_uids_sorted(), (std::vector<std::int64_t>{5, 6, 7}));
+  Floats in = {1, 2, 3};
+  Floats angles = {std::acos(0.0F), NAN};
+  Floats out(3, NAN);
+  std::array<void*, 3> pointers = {angles.data(), out.data(), in.data()};
+  Floats workspace(graph.get_workspace_size() / sizeof(float) + 1, NAN);
+  EXPECT_EQ(graph.execute(nullptr, pointers.data(), 2, workspace.data()).get_code(),
+            fe::error_code_t::INVALID_VARIANT_PACK);
+  ASSERT_EQ(graph.execute(nullptr, pointers.data(), 3, workspace.data()).get_message(), "");
+  const Floats wanted = {2, -6, 4};
+  for (std::size_t i = 0; i < out.size(); ++i) EXPECT_NEAR(out[i], wanted[i], 1e-6);
+}
+
+TEST(CudnnFrontend, TakesFromThePackOnlyAScalarThatHoldsNoValue) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  const Tensor x = dense(graph, {1, 1, 1, 2});
+  const Tensor held = graph.tensor(Tensor_attributes(2.0F).set_as_runtime_parameter());
+  const Tensor bound = graph.tensor(
+      Tensor_attributes(0.0F).set_compile_time_constant(3.0F).set_as_runtime_parameter());
+  const Tensor constant = graph.tensor(Tensor_attributes(0.0F).set_compile_time_constant(5.0F));
+  Tensor y = x;
+  for (const Tensor& factor : {held, bound, constant})
+    y = graph.pointwise(y, factor, Pointwise_attributes().set_mode(fe::PointwiseMode_t::MUL));
+  y->set_output(true);
+  ASSERT_EQ(graph.build({fe::HeurMode_t::A}).get_message(), "");
+  Floats in = {1, -2};
+  Floats out(2, NAN);
+  float seven = 7;
+  std::unordered_map<Tensor, void*> pack = {{x, in.data()}, {bound, &seven}, {y, out.data()}};
+  Floats workspace(graph.get_workspace_size() / sizeof(float) + 1, NAN);
+  ASSERT_EQ(graph.execute(nullptr, pack, workspace.data()).get_message(), "");
+  EXPECT_EQ(out, (Floats{70, -140}));
+}
+
+TEST(CudnnFrontend, MasksAsTheOptionsDoWithAScoreModifierAndRng) {
+  Graph graph = cpu_graph(fe::DataType_t::FLOAT);
+  const Tensor q = dense(graph, {1, 1, 6, 1});
+  const Tensor kv = dense(graph, {1, 1, 16, 1});
+  const Tensor sums = dense(graph, {2, 1, 1, 1});
+  sums->set_data_type(fe::DataType_t::INT32);
+  const Tensor dump = dense(graph, {1, 1, 6, 16});
+  const Tensor seed = graph.tensor(std::int64_t{5});
+  const Tensor zero = graph.tensor(std::int64_t{0});
+  const auto corner = fe::DiagonalAlignment_t::BOTTOM_RIGHT;
+  const auto common =
+      fe::graph::SDPA_attributes().set_generate_stats(false).set_dropout(0.25F, seed, zero);
+  const Tensor by_options = graph.sdpa(q, kv, kv,
+                                       fe::graph::SDPA_attributes(common)
+                                           .set_diagonal_alignment(corner)
+                                           .set_diagonal_band_left_bound(3)
+                                           .set_diagonal_band_right_bound(1)
+                                           .set_rng_dump(dump))[0];
+  const auto band = [&](const std::shared_ptr<Graph>& inner, const Tensor& score) {
+    return fe::graph::attn::score_modifiers::sliding_window_mask(inner, score, corner, 3, 1, 6, 0,
+                                                                 nullptr, nullptr, nullptr, sums);
+  };
+  const Tensor by_modifier =
+      graph.sdpa(q, kv, kv, fe::graph::SDPA_attributes(common).set_score_mod(band))[0];
+  const Tensor drawn = graph.rng(nullptr, nullptr,
+                                 fe::graph::Rng_attributes()
+                                     .set_distribution(fe::RngDistribution_t::BERNOULLI)
+                                     .set_bernoulli_probability(0.75)
+                                     .set_seed(5)
+                                     .set_dim({6, 16}));
+  for (const Tensor& result : {by_options, by_modifier, drawn}) result->set_output(true);
+  ASSERT_EQ(graph.build({fe::HeurMode_t::A}).get_message(), "");
+
+  std::array<std::int32_t, 2> starts = {4, 20};
+  std::unordered_map<Tensor, Floats> values = {{q, Floats(6)}, {kv, Floats(16)}};
+  std::iota(values[kv].begin(), values[kv].end(), 1.0F);
+  for (const Tensor& result : {by_options, by_modifier, dump, drawn})
+    values[result].assign(result->get_volume(), NAN);
+  std::unordered_map<Tensor, void*> pack = {{sums, starts.data()}};
+  for (auto& [tensor, floats] : values) pack[tensor] = floats.data();
+  Floats workspace(graph.get_workspace_size() / sizeof(float) + 1, NAN);
+  ASSERT_EQ(graph.execute(nullptr, pack, workspace.data()).get_message(), "");
+  for (std::size_t i = 0; i < 6; ++i)
+    EXPECT_NEAR(values[by_modifier][i], values[by_options][i], 1e-5);
+  EXPECT_EQ(values[drawn], values[dump]);
 }
 
 TEST(CudnnFrontend, FinalisesBatchStatistics) {

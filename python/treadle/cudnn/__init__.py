@@ -92,6 +92,7 @@ _LATE_MODULES = (
     "ops",
     "sdpa",
     "torch",
+    "yarn",
 )
 # By the module that has them.
 _LATE_NAMES = {

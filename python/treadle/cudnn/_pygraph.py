@@ -13,12 +13,12 @@ from treadle._errors import Error, UnsupportedError
 from treadle.cudnn import _enums, _tensor
 from treadle.cudnn._attention_fp8 import Float8Attention
 from treadle.cudnn._conv import Conv
-from treadle.cudnn._declined import Declined
 from treadle.cudnn._handle import Handle, get_stream
 from treadle.cudnn._matmul import Matmul
 from treadle.cudnn._norm import Norm
 from treadle.cudnn._pointwise import Pointwise
 from treadle.cudnn._registry import Registry
+from treadle.cudnn._rope import Rope
 from treadle.cudnn.datatypes import _library_type
 
 Shapes = Sequence[Sequence[int]]
@@ -83,7 +83,7 @@ def _overrides(uids: Sequence[int] | None, shapes: Shapes | None, strides: Shape
     return _core.cudnn.Overrides(uids or [], shapes or [], strides or [])
 
 
-class pygraph(Float8Attention, Pointwise, Norm, Matmul, Conv, Declined):
+class pygraph(Float8Attention, Pointwise, Norm, Matmul, Conv, Rope):
     """A graph of operations. It runs on the GPU that is current when it is validated, or on the
     CPU if there is none.
 

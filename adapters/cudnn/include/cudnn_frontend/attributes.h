@@ -84,6 +84,14 @@ class RunningAttributes : public Attributes<Self> {
 };
 
 template <class Self>
+class RopeAttributes : public Attributes<Self> {
+ public:
+  Self& set_output_scale(float scale) { return this->number("output_scale", scale); }
+  /// How many of the last columns are rotated. 0 means all.
+  Self& set_rope_dim(std::int64_t width) { return this->flag("rope_dim", width); }
+};
+
+template <class Self>
 class ConvolutionAttributes : public Attributes<Self> {
  public:
   using List = std::vector<std::int64_t>;
@@ -171,6 +179,22 @@ class Concatenate_attributes : public detail::Attributes<Concatenate_attributes>
   auto& set_in_place_index(std::int64_t index) { return integer("in_place_index", index); }
 };
 
+class RoPE_attributes : public detail::RopeAttributes<RoPE_attributes> {};
+class RoPE_backward_attributes : public detail::RopeAttributes<RoPE_backward_attributes> {};
+
+class Rng_attributes : public detail::Attributes<Rng_attributes> {
+ public:
+  auto& set_dim(const std::vector<std::int64_t>& dims) { return with("dim", dims); }
+  auto& set_stride(const std::vector<std::int64_t>& strides) { return with("stride", strides); }
+  auto& set_distribution(RngDistribution_t kind) { return flag("distribution", kind); }
+  auto& set_bernoulli_probability(double of_one) { return number("probability", of_one); }
+  /// For a node that is given no tensor of the seed.
+  auto& set_seed(std::int64_t seed) {
+    input("offset", std::make_shared<Tensor_attributes>(std::int64_t{0}));
+    return input("seed", std::make_shared<Tensor_attributes>(seed));
+  }
+};
+
 class Layernorm_attributes : public detail::NormAttributes<Layernorm_attributes> {};
 class AdaLayernorm_attributes : public detail::NormAttributes<AdaLayernorm_attributes> {};
 class Instancenorm_attributes : public detail::NormAttributes<Instancenorm_attributes> {};
@@ -249,8 +273,6 @@ class Moe_grouped_matmul_attributes : public detail::Attributes<Moe_grouped_matm
 };
 class Moe_grouped_matmul_bwd_attributes
     : public detail::Attributes<Moe_grouped_matmul_bwd_attributes> {};
-
-// The operations from here on are recorded, and declined.
 
 class Resample_attributes : public detail::Attributes<Resample_attributes> {
  public:

@@ -36,6 +36,7 @@ enum class DiagonalAlignment_t { TOP_LEFT, BOTTOM_RIGHT };
 enum class AttentionImplementation_t { AUTO, COMPOSITE, UNIFIED };
 enum class NormFwdPhase_t { NOT_SET, INFERENCE, TRAINING };
 enum class ReductionMode_t { NOT_SET, ADD, MUL, MIN, MAX, AMAX, AVG, NORM1, NORM2, MUL_NO_ZEROS };
+enum class RngDistribution_t { NOT_SET, BERNOULLI, UNIFORM, NORMAL };
 enum class ReshapeMode_t { NOT_SET, VIEW_ONLY, LOGICAL };
 enum class ResampleMode_t { NOT_SET, AVGPOOL_EXCLUDE_PADDING, AVGPOOL_INCLUDE_PADDING, BILINEAR, NEAREST, MAXPOOL };
 enum class PaddingMode_t { NOT_SET, EDGE_VAL_PAD, NEG_INF_PAD, ZERO_PAD };

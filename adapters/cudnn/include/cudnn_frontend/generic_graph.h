@@ -163,6 +163,8 @@ class GenericGraph {
   /// Assigns uids, infers results, and forgets the plans.
   void validate();
   [[nodiscard]] TensorProperties tensor_of(std::int64_t uid) const;
+  /// Of the tensors that a validated graph takes buffers for, in ascending order.
+  [[nodiscard]] const Dims& bound_uids() const;
   [[nodiscard]] std::uint64_t key() const;
   /// JSON.
   [[nodiscard]] std::string print() const;

@@ -4,9 +4,11 @@
 #include <cudnn.h>
 
 #include <memory>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "cudnn_frontend/error.h"
@@ -46,6 +48,8 @@ class DeviceProperties {
     choice.id = id;
     return *this;
   }
+  /// A handle has no device of its own here, so this means the current GPU.
+  DeviceProperties& set_handle(cudnnHandle_t /*handle*/) { return set_device_id(0); }
   error_t build() const { return {}; }
   error_t serialize(std::vector<std::uint8_t>& bytes) const {
     const std::string text = choice.serialize();
@@ -240,21 +244,28 @@ class Graph : public detail::Operations<Graph> {
   error_t execute(cudnnHandle_t handle, const Pack<Key>& pack, void* workspace,
                   const Dims& uids = {}, const Shapes& dims = {},
                   const Shapes& strides = {}) const {
-    return run(handle, pack, workspace, [&](Call& call) {
-      call.overrides = {uids, dims, strides};
-      graph_->execute(call);
-    });
+    return run_plan(handle, pack, workspace, std::nullopt, {uids, dims, strides});
   }
   template <class Key>
   error_t execute_plan_at_index(cudnnHandle_t handle, const Pack<Key>& pack, void* workspace,
                                 std::int64_t index, const Dims& uids = {}, const Shapes& dims = {},
                                 const Shapes& strides = {}) const {
-    return run(handle, pack, workspace, [&](Call& call) {
-      call.plan = index;
-      call.overrides = {uids, dims, strides};
-      graph_->execute(call);
-    });
+    return run_plan(handle, pack, workspace, index, {uids, dims, strides});
   }
+
+  /// The order of `execute`'s array of pointers, once the graph is validated.
+  [[nodiscard]] Dims get_variant_pack_uids_sorted() const { return graph_->bound_uids(); }
+  /// Validating has done that already.
+  error_t prepare_variant_pack_template() const { return {}; }
+  error_t execute(cudnnHandle_t handle, void** pointers, int count, void* workspace) const {
+    return run_plan(handle, Sorted{pointers, count}, workspace, std::nullopt, {});
+  }
+  error_t execute_plan_at_index(cudnnHandle_t handle, void** pointers, int count, void* workspace,
+                                std::int64_t index, const Dims& uids = {}, const Shapes& dims = {},
+                                const Shapes& strides = {}) const {
+    return run_plan(handle, Sorted{pointers, count}, workspace, index, {uids, dims, strides});
+  }
+
   template <class Key>
   error_t autotune(cudnnHandle_t handle, const Pack<Key>& pack, void* workspace,
                    void* /*unused*/ = nullptr) {
@@ -299,6 +310,11 @@ class Graph : public detail::Operations<Graph> {
  private:
   using Call = treadle::cudnn::Call;
 
+  struct Sorted {
+    void** pointers;
+    int count;
+  };
+
   template <class Field, class Value>
   Graph& set(Field& field, const Value& value) {
     field = value;
@@ -314,9 +330,34 @@ class Graph : public detail::Operations<Graph> {
   static void bind(Call& call, const detail::Tensor& tensor, void* data) {
     if (tensor && tensor->has_uid()) bind(call, tensor->get_uid(), data);
   }
+  template <class Key>
+  static void bind(Call& call, const Pack<Key>& pack) {
+    for (const auto& [key, data] : pack) bind(call, key, data);
+  }
+  void bind(Call& call, Sorted pack) const {
+    const Dims& uids = graph_->bound_uids();
+    if (pack.count != static_cast<int>(uids.size())) {
+      throw treadle::InvalidArgument("there are " + std::to_string(pack.count) +
+                                     " pointers, but get_variant_pack_uids_sorted has " +
+                                     std::to_string(uids.size()) + " uids");
+    }
+    if (pack.count > 0 && pack.pointers == nullptr)
+      throw treadle::InvalidArgument("the array of pointers is null");
+    for (std::size_t i = 0; i < uids.size(); ++i) bind(call, uids[i], pack.pointers[i]);
+  }
 
-  template <class Key, class Action>
-  static error_t run(cudnnHandle_t handle, const Pack<Key>& pack, void* workspace, Action action) {
+  template <class Buffers>
+  error_t run_plan(cudnnHandle_t handle, const Buffers& pack, void* workspace,
+                   std::optional<std::int64_t> plan, treadle::cudnn::Overrides overrides) const {
+    return run(handle, pack, workspace, [&](Call& call) {
+      call.plan = plan;
+      call.overrides = std::move(overrides);
+      graph_->execute(call);
+    });
+  }
+
+  template <class Buffers, class Action>
+  error_t run(cudnnHandle_t handle, const Buffers& pack, void* workspace, Action action) const {
     cudaStream_t stream = nullptr;
     if (handle != nullptr && cudnnGetStream(handle, &stream) != CUDNN_STATUS_SUCCESS) {
       return {error_code_t::HANDLE_ERROR, "cudnnGetStream failed; pass a handle from cudnnCreate"};
@@ -325,7 +366,7 @@ class Graph : public detail::Operations<Graph> {
       // Kept between calls, so that they allocate nothing.
       thread_local Call call;
       call.buffers.clear();
-      for (const auto& [key, data] : pack) bind(call, key, data);
+      bind(call, pack);
       call.workspace.data = workspace;
       call.stream = stream;
       call.plan.reset();

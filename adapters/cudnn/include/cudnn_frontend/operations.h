@@ -46,6 +46,13 @@ class Operations {
                   {{"q", q}, {"k", k}, {"v", v}, {"o", o}, {"dO", o_gradient}, {"stats", stats}},
                   {"dQ", "dK", "dV"});
   }
+  Results<2> scaled_dot_product_flash_attention(T q, T k, T v, graph::SDPA_attributes options) {
+    return sdpa(q, k, v, std::move(options));
+  }
+  Results<3> scaled_dot_product_flash_attention_backward(T q, T k, T v, T o, T o_gradient, T stats,
+                                                         graph::SDPA_backward_attributes options) {
+    return sdpa_backward(q, k, v, o, o_gradient, stats, std::move(options));
+  }
   Results<4> sdpa_fp8(T q, T k, T v, T descale_q, T descale_k, T descale_v, T descale_s, T scale_s,
                       T scale_o, graph::SDPA_fp8_attributes options) {
     modify_scores(options.node, options.score_mod, "score", q, k);
@@ -141,16 +148,11 @@ class Operations {
   Tensor reduction(T x, const graph::Reduction_attributes& options) {
     return add_one("reduction", options.node, {{"input", x}}, "Y");
   }
+  Tensor reduction(T x, T group_offset, graph::Reduction_attributes options) {
+    return reduction(x, options.set_group_offset(group_offset));
+  }
   Tensor reshape(T x, graph::Reshape_attributes options) {
-    const auto take = [&options](const char* name) {
-      const auto entry = options.node.attributes.extract(name);
-      return entry ? std::get<treadle::cudnn::Dims>(entry.mapped()) : treadle::cudnn::Dims();
-    };
-    const auto dims = take("dim");
-    const auto strides = take("stride");
-    Tensor y = add_one("reshape", options.node, {{"input", x}}, "Y");
-    y->set_dim(dims).set_stride(strides);
-    return y;
+    return add_shaped("reshape", std::move(options.node), {{"input", x}});
   }
   Tensor slice(T x, const graph::Slice_attributes& options) {
     return add_one("slice", options.node, {{"input", x}}, "Y");
@@ -161,6 +163,19 @@ class Operations {
   Tensor concatenate(const std::vector<Tensor>& parts,
                      const graph::Concatenate_attributes& options) {
     return add_one("concatenate", numbered(options.node, parts), {}, "Y");
+  }
+
+  /// Unlike other results, those of both passes start as outputs.
+  Tensor rope(T x, T freqs, const graph::RoPE_attributes& options) {
+    return as_output(add_one("rope", options.node, {{"input", x}, {"freqs", freqs}}, "OUTPUT"));
+  }
+  Tensor rope_backward(T grad, T freqs, const graph::RoPE_backward_attributes& options) {
+    return as_output(
+        add_one("rope_backward", options.node, {{"input", grad}, {"freqs", freqs}}, "DX"));
+  }
+  Tensor rng(T seed, T offset, const graph::Rng_attributes& options) {
+    if (!seed) return add_shaped("rng", options.node, {});
+    return add_shaped("rng", options.node, {{"seed", seed}, {"offset", offset}});
   }
 
   Results<3> layernorm(T x, T scale, T bias, const graph::Layernorm_attributes& options) {
@@ -312,7 +327,23 @@ class Operations {
   Tensor add_one(const char* operation, Node node, Inputs inputs, const char* role) {
     return add<1>(operation, std::move(node), inputs, {role})[0];
   }
+  /// The attributes "dim" and "stride" go to the result.
+  Tensor add_shaped(const char* operation, Node node, Inputs inputs) {
+    const auto take = [&node](const char* name) {
+      const auto entry = node.attributes.extract(name);
+      return entry ? std::get<treadle::cudnn::Dims>(entry.mapped()) : treadle::cudnn::Dims();
+    };
+    const auto dims = take("dim");
+    const auto strides = take("stride");
+    Tensor y = add_one(operation, std::move(node), inputs, "Y");
+    y->set_dim(dims).set_stride(strides);
+    return y;
+  }
 
+  static Tensor as_output(Tensor result) {
+    result->set_output(true);
+    return result;
+  }
   static Node numbered(Node node, const std::vector<Tensor>& inputs) {
     for (std::size_t i = 0; i < inputs.size(); ++i) node.inputs[std::to_string(i)] = inputs[i];
     return node;

@@ -22,22 +22,22 @@ class Tensor_attributes : public treadle::cudnn::SharedTensor {
   using uid_t = std::int64_t;
 
   Tensor_attributes() = default;
-  Tensor_attributes(float scalar, ScalarType /*kind*/ = {}) {
-    hold(static_cast<double>(scalar), DataType_t::FLOAT);
+  Tensor_attributes(float scalar, ScalarType kind = {}) {
+    hold(static_cast<double>(scalar), DataType_t::FLOAT, kind);
   }
-  Tensor_attributes(double scalar, ScalarType /*kind*/ = {}) { hold(scalar, DataType_t::DOUBLE); }
-  Tensor_attributes(std::int32_t scalar, ScalarType /*kind*/ = {}) {
-    hold(std::int64_t{scalar}, DataType_t::INT32);
+  Tensor_attributes(double scalar, ScalarType kind = {}) { hold(scalar, DataType_t::DOUBLE, kind); }
+  Tensor_attributes(std::int32_t scalar, ScalarType kind = {}) {
+    hold(std::int64_t{scalar}, DataType_t::INT32, kind);
   }
-  Tensor_attributes(std::int64_t scalar, ScalarType /*kind*/ = {}) {
-    hold(scalar, DataType_t::INT64);
+  Tensor_attributes(std::int64_t scalar, ScalarType kind = {}) {
+    hold(scalar, DataType_t::INT64, kind);
   }
 #if __has_include(<cuda_bf16.h>)
-  Tensor_attributes(const __half& scalar, ScalarType /*kind*/ = {}) {
-    hold(static_cast<double>(__half2float(scalar)), DataType_t::HALF);
+  Tensor_attributes(const __half& scalar, ScalarType kind = {}) {
+    hold(static_cast<double>(__half2float(scalar)), DataType_t::HALF, kind);
   }
-  Tensor_attributes(const __nv_bfloat16& scalar, ScalarType /*kind*/ = {}) {
-    hold(static_cast<double>(__bfloat162float(scalar)), DataType_t::BFLOAT16);
+  Tensor_attributes(const __nv_bfloat16& scalar, ScalarType kind = {}) {
+    hold(static_cast<double>(__bfloat162float(scalar)), DataType_t::BFLOAT16, kind);
   }
 #endif
 
@@ -52,6 +52,16 @@ class Tensor_attributes : public treadle::cudnn::SharedTensor {
   Tensor_attributes& set_is_virtual(bool on) { return set(is_virtual, on); }
   Tensor_attributes& set_output(bool on) { return set(is_virtual, !on); }
   Tensor_attributes& set_is_pass_by_value(bool on) { return set(is_pass_by_value, on); }
+  /// Drops a compile-time constant, so that the value comes from the variant pack, in host memory.
+  Tensor_attributes& set_as_runtime_parameter() {
+    if (kind_ == ScalarType::COMPILE_TIME_CONST) value.reset();
+    return set_is_pass_by_value(true);
+  }
+  template <class Number>
+  Tensor_attributes& set_compile_time_constant(const Number& scalar) {
+    kind_ = ScalarType::COMPILE_TIME_CONST;
+    return set(value, Tensor_attributes(scalar).value).set_is_pass_by_value(true);
+  }
   Tensor_attributes& set_reordering_type(TensorReordering_t kind) { return set(reordering, kind); }
   Tensor_attributes& set_alignment(std::int64_t bytes) { return set(alignment, bytes); }
   Tensor_attributes& set_ragged_offset(const std::shared_ptr<Tensor_attributes>& offset) {
@@ -77,6 +87,7 @@ class Tensor_attributes : public treadle::cudnn::SharedTensor {
   [[nodiscard]] std::int64_t get_alignment() const { return alignment; }
   [[nodiscard]] std::int64_t get_vector_count() const { return vector_count; }
   [[nodiscard]] std::int64_t get_vector_dimension() const { return vector_dimension; }
+  [[nodiscard]] bool has_ragged_offset_multiplier() const { return ragged_multiplier != 1; }
   [[nodiscard]] std::int64_t get_ragged_offset_multiplier() const { return ragged_multiplier; }
   [[nodiscard]] std::shared_ptr<Tensor_attributes> get_ragged_offset() const {
     return std::static_pointer_cast<Tensor_attributes>(ragged_offset);
@@ -94,12 +105,15 @@ class Tensor_attributes : public treadle::cudnn::SharedTensor {
     return *this;
   }
 
-  void hold(treadle::cudnn::Scalar scalar, DataType_t scalar_type) {
+  void hold(treadle::cudnn::Scalar scalar, DataType_t scalar_type, ScalarType kind) {
+    kind_ = kind;
     value = scalar;
     type = scalar_type;
     dims = strides = {1};
     is_pass_by_value = true;
   }
+
+  ScalarType kind_ = ScalarType::RUNTIME_PARAM;
 };
 
 }  // namespace cudnn_frontend::graph
