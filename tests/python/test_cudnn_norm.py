@@ -63,6 +63,29 @@ def test_both_passes_take_their_axes_from_the_kind_and_the_scale(
     assert_close(session.run(*results), torch.autograd.grad(y, (x, scale, bias), grad))
 
 
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize(
+    ("name", "strides"),
+    [
+        ("layernorm", [240, 8, 48, 1]),
+        ("rmsnorm", [240, 8, 48, 1]),
+        ("adalayernorm", [240, 40, 8, 1]),
+        ("instancenorm", [240, 1, 48, 6]),
+        ("sdpa", [240, 40, 8, 1]),
+    ],
+)
+def test_a_gradient_without_strides_gets_those_that_cudnn_gives_it(name: str, strides: Any) -> None:
+    graph = Session(DOUBLE).graph
+    x = graph.tensor([3, 6, 5, 8], [240, 8, 48, 1])
+    is_by_channel = name == "instancenorm"
+    scale = graph.tensor([1, 6, 1, 1] if is_by_channel else [1, 1, 1, 8])
+    rows = graph.tensor([3, 6, 1 if is_by_channel else 5, 1])
+    inputs = {"rmsnorm": (scale, rows), "sdpa": (x, x, x, rows)}.get(name, (scale, rows, rows))
+    gradient = getattr(graph, f"{name}_backward")(x, x, *inputs)[0].set_output(True)
+    graph.validate()
+    assert gradient.get_stride() == strides
+
+
 def test_running_statistics_are_updated_in_place_and_serve_inference() -> None:
     x, scale, bias = channels_last(4, 6, 3, 3), doubles(1, 6, 1, 1), doubles(1, 6, 1, 1, seed=1)
     running = [doubles(1, 6, 1, 1, seed=seed).abs() for seed in (2, 3)]
