@@ -17,7 +17,7 @@ TESTS = ROOT / "tests" / "python" / "memcheck.txt"
 SUPPORT_MATRIX = ROOT / "build" / "tests" / "support_matrix" / "treadle_support_matrix"
 # What the support table's small graphs do not need.
 OTHER_KERNELS = """
-attention_prepare_conversions attention_prepare_fp8 attention_unpack_page_table
+attention_copy_cache attention_prepare_conversions attention_prepare_fp8 attention_unpack_page_table
 sparse_attention_backward_write_sink_gradient treadle_all_gather treadle_conv_totals
 treadle_delta_rule_compose treadle_delta_rule_gate_sums treadle_delta_rule_margins
 treadle_dropout_mask conv_unfold

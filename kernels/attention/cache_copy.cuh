@@ -83,15 +83,26 @@ __forceinline__ void widen_chunk(const Chunk narrow, tile::u32 address, float sc
   }
 }
 
-/// A warp widens a tile in which each even chunk holds 16 FP8 values, `kChunks` to a row.
-template <class Float8, int kChunks, class Element, int kRows, int kColumns>
-__forceinline__ void widen_in_place(tile::SharedTile<Element, kRows, kColumns> rows) {
-#pragma unroll 2
-  for (tile::u32 item = tile::lane_index(); item < kRows * kChunks; item += 32) {
-    // Neighbouring lanes take neighbouring rows, which the swizzle puts in different banks.
-    const tile::u32 address = rows.chunk(item % kRows, item / kRows * 16);
-    widen_chunk<Float8, Element>(tile::shared_object<Chunk>(address), address);
+/// Kept in pairs, which the conversion takes from either half of a register without a shift.
+template <int kCount>
+struct alignas(kCount) Float8s {
+  tile::u16 pairs[kCount / 2];
+};
+
+/// Four pairs of FP8 values. Both 16-bit types hold them exactly, so nothing is rounded.
+template <class Float8, class Element>
+__forceinline__ Chunk widened(const tile::u16* pairs) {
+  Chunk wide;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    tile::u32& pair = wide.words[i] = tile::to_float16_pair<Float8>(pairs[i]);
+    if constexpr (!tile::kSameType<Element, tile::Float16>) {
+      const float low = tile::to_float(tile::Float16{static_cast<tile::u16>(pair)});
+      const float high = tile::to_float(tile::Float16{static_cast<tile::u16>(pair >> 16)});
+      pair = tile::pick_bytes(tile::bits_of(low), tile::bits_of(high), 0x7632);
+    }
   }
+  return wide;
 }
 
 }  // namespace treadle::attention

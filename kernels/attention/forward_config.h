@@ -49,6 +49,18 @@ struct ForwardConfig {
   [[nodiscard]] constexpr bool planned() const { return mask != MaskForm::kNone; }
   [[nodiscard]] constexpr int blocks_per_sm() const { return consumers == 1 ? 2 : 1; }
   [[nodiscard]] constexpr bool all_float8() const { return is_float8(score.element); }
+  [[nodiscard]] constexpr bool widens() const { return is_float8(score.cache) && !all_float8(); }
+  /// The type of P and V. Widening FP8 to float16 takes a quarter of the instructions of bfloat16.
+  /// The wider range stays where a row's largest weight need not be 1.
+  [[nodiscard]] constexpr Scalar weight() const {
+    return widens() && !score.silu && !score.dropout ? Scalar::kFloat16 : score.element;
+  }
+  /// The spare producer helps to widen K to bfloat16.
+  [[nodiscard]] constexpr int key_warps() const {
+    return widens() && score.element == Scalar::kBFloat16 && !planned() ? 2 : 1;
+  }
+  /// Whether it reads dense_copy.h. Only the device knows how many queries a plan lets see a key.
+  [[nodiscard]] constexpr bool may_copy() const { return loader == Loader::kRows && !planned(); }
   /// Whether it has a twin that `cuts`. Some functions leave no registers for that.
   [[nodiscard]] constexpr bool may_cut() const {
     const bool is_full = score.function.reads_matrix || (score.function.present && v_size > 192);

@@ -401,7 +401,7 @@ class Consumer {
   float rescale_[2] = {1, 1};
   tile::RegisterTile<Element, kConfig.qk_depth()> q_ = {};
   /// P of the previous step, which is still to be multiplied by V.
-  tile::RegisterTile<Element, kBlock> weights_ = {};
+  tile::RegisterTile<typename Shared::Weight, kBlock> weights_ = {};
   tile::Accumulator<kConfig.v_size> output_ = {};
   /// False until the tile's first P V, which overwrites O.
   bool output_started_ = false;

@@ -1,11 +1,12 @@
-// The two warps that stream K and V. One lane sends whole blocks, and each lane a box of a page.
-// FP8 is copied by rows, and widened in place.
+// The warps that stream K and V. One lane sends whole blocks, and each lane a box of a page. Rows
+// and FP8 are gathered, unless the block is in the dense copy.
 //
 // A consumer's step uses the keys of one block and the values of the block before, so V's ring
 // starts with a blank stage and K's ends with one. Both rings are then always at the same position.
 #pragma once
 
 #include "attention/cache_copy.cuh"
+#include "attention/forward_gather.cuh"
 #include "attention/forward_shared.cuh"
 #include "attention/tile_source.cuh"
 #include "tile/row_window.cuh"
@@ -19,7 +20,9 @@ class Stream {
   static constexpr bool kOneLane = kConfig.loader == Loader::kBlocks;
 
  public:
-  __forceinline__ explicit Stream(const ForwardParameters& parameters) : parameters_(parameters) {}
+  /// `member` counts the warps that share the stream.
+  __forceinline__ explicit Stream(const ForwardParameters& parameters, int member = 0)
+      : parameters_(parameters), member_(member), gather_(parameters, member) {}
 
   template <class Tile>
   __forceinline__ void run(Tile stages) {
@@ -29,10 +32,10 @@ class Stream {
     for (typename Shared::WorkRing::Position work_at;; work_at.advance()) {
       Shared::work_ring().wait_full(work_at);
       const Work& work = Shared::work(work_at.stage);
-      if (work.finished) break;
-      const int key_begin = work.key_begin;
+      if (uniform(work.finished)) break;
+      const int key_begin = uniform(work.key_begin);
       // A plan's reader may still be writing it.
-      const int last_key = kConfig.planned() ? 0 : work.last_key;
+      const int last_key = kConfig.planned() ? 0 : uniform(work.last_key);
       const int claim_key = tile::lesser(last_key, key_begin + kClaimLead * kBlock);
       move_to(work);
       arrive(Shared::work_ring().empty(work_at));
@@ -42,7 +45,7 @@ class Stream {
       } else {
 #pragma unroll 1
         for (int key = last_key; key >= key_begin; key -= kBlock, at_.advance()) {
-          if (kConfig.device_lengths && !kValues && key == claim_key)
+          if (kConfig.device_lengths && !kValues && member_ == 0 && key == claim_key)
             arrive(Shared::claim_barrier());
           load(stages[at_.stage], key);
         }
@@ -64,6 +67,11 @@ class Stream {
     return {kValues ? parameters_.v_cache : parameters_.k_cache, start_, batch_};
   }
 
+  /// The shuffle lets the gather keep a tile's values in uniform registers.
+  static __forceinline__ int uniform(int value) {
+    return kConfig.loader == Loader::kRows ? tile::shuffle(value, 0) : value;
+  }
+
   /// True in one lane, once all have come this far.
   static __forceinline__ bool gather_lanes() {
     if constexpr (!kOneLane) tile::sync_warp();
@@ -81,18 +89,28 @@ class Stream {
 
   __forceinline__ void move_to(const Work& work) {
     start_ = kValues ? work.v_start : work.k_start;
-    key_end_ = work.key_end;
+    key_end_ = uniform(work.key_end);
     // Its rows are then columns, all of which exist.
     if (kValues && kConfig.all_float8() && parameters_.values_transposed) key_end_ = kUnbounded;
     if constexpr (kOneLane) start_ = kConfig.columns(start_);
     if constexpr (kOneLane && kConfig.device_lengths) start_ += work.kv_first * window().row_stride;
     if constexpr (!kOneLane) batch_ = work.batch;
-    if constexpr (kConfig.loader == Loader::kRows) first_row_ = work.kv_first;
+    if constexpr (kConfig.loader == Loader::kRows) gather_.move_to(work);
+    if constexpr (kConfig.may_copy()) move_in_copy(work);
+  }
+
+  __forceinline__ void move_in_copy(const Work& work) {
+    if (parameters_.copy.sequences == nullptr) return;
+    const CopiedKeys copied = parameters_.copy.sequences[work.batch];
+    const int head =
+        work.first_head / (kValues ? parameters_.heads_per_v : parameters_.heads_per_k);
+    copy_origin_ = uniform(head * parameters_.copy.rows + copied.origin);
+    copy_end_ = uniform(work.key_begin >= copied.keys.begin ? copied.keys.end : 0);
   }
 
   /// Keys past the end stand for the last one, so that the table is read only where it is in use.
   [[nodiscard]] __forceinline__ int row_of(int key) const {
-    return tile::greater(first_row_ + tile::lesser(key, key_end_ - 1), 0);
+    return tile::greater(tile::lesser(key, key_end_ - 1), 0);
   }
 
   template <class Tile>
@@ -106,7 +124,7 @@ class Stream {
   }
 
   template <class Tile>
-  __forceinline__ void load(Tile stage, int key) const {
+  __forceinline__ void load(Tile stage, int key) {
     if constexpr (kConfig.loader == Loader::kBlocks) {
       load_block(stage, key);
     } else if constexpr (kConfig.loader == Loader::kPages) {
@@ -152,42 +170,40 @@ class Stream {
   }
 
   template <class Tile>
-  __forceinline__ void load_rows(Tile stage, int key) const {
-    using Stored = typename ScalarType<kConfig.score.cache>::Type;
-    constexpr int kPerChunk = 16 / sizeof(Stored);
-    constexpr int kChunks = (kValues ? kConfig.v_size : kConfig.qk_size) / kPerChunk;
-    constexpr int kPaddedChunks = kValues ? kChunks : kConfig.qk_depth() / kPerChunk;
-    const auto* const data =
-        static_cast<const Stored*>(kValues ? parameters_.v_data : parameters_.k_data);
-    constexpr int kRun = 16;
-    RowFinder<true> row = finder();
-    row.look_up(row_of(key + tile::lane_index() % kRun));
+  __forceinline__ void load_rows(Tile stage, int key) {
+    if (kConfig.may_copy() && key < copy_end_ &&
+        tile::lesser(key + kBlock, key_end_) <= copy_end_) {
+      load_copied(stage, key);
+    } else {
+      gather_.load(stage, key, key_end_, [this] { ring().wait_empty(at_); });
+      arrive(ring().full(at_));
+    }
+  }
+
+  template <class Tile>
+  __forceinline__ void load_copied(Tile stage, int key) const {
+    constexpr i64 kSize = kValues ? kConfig.v_size : kConfig.qk_size;
+    const tile::RowBox box = tile::row_box({kSize, kBlock}, copy_origin_ * kSize, key, key_end_);
+    const u32 full = ring().full(at_);
     ring().wait_empty(at_);
-#pragma unroll 1
-    for (int first = 0; first < kBlock; first += kRun) {
-      const Stored* const own_row = data + row.found();
-      row.look_up(row_of(key + first + kRun + tile::lane_index() % kRun));
-      copy_rows<kRun, kChunks, kPaddedChunks>(
-          own_row, key_end_ - key - first, [&](int r, int chunk) {
-            return stage.chunk(r, chunk * kPerChunk) + first * tile::kPanelRowBytes;
-          });
-    }
-    tile::copy_commit();
-    tile::copy_wait<0>();
-    if constexpr (is_float8(kConfig.score.cache)) {
-      tile::sync_warp();
-      widen_in_place<Stored, kChunks>(stage);
-    }
-    tile::fence_async_shared();
-    arrive(ring().full(at_));
+    if (!gather_lanes()) return;
+    if (member_ > 0) return tile::mbarrier_arrive(full);
+    tile::mbarrier_arrive_expecting(full, Tile::kBytes);
+    tile::for_each_panel(box, stage, [&](const auto& coordinates, u32 to) {
+      tile::tma_load(to, map(), coordinates, full);
+    });
   }
 
   const ForwardParameters& parameters_;
+  const int member_;
   typename Shared::KvRing::Position at_;
   i64 start_ = 0;
   int key_end_ = 0;
   int batch_ = 0;
-  int first_row_ = 0;
+  RowGather<kConfig, kValues> gather_;
+  /// The copy's row for key 0 of the tile's head, and the end of the tile's keys that it has.
+  int copy_origin_ = 0;
+  int copy_end_ = 0;
   typename Shared::template Cursor<!kOneLane> cursor_;
 };
 

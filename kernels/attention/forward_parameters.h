@@ -3,6 +3,7 @@
 
 #include "attention/cache_rows.h"
 #include "attention/decode_parameters.h"
+#include "attention/dense_copy.h"
 #include "attention/forward_config.h"
 #include "attention/score_parameters.h"
 #include "attention/sequence.h"
@@ -16,6 +17,12 @@ namespace treadle::attention {
 struct PartRows {
   /// Rows of O that lack their normaliser, and each row's peak and sum.
   float *outputs, *terms;
+};
+
+/// A cache's strides, in steps so large that 32 bits reach every row of a head.
+struct RowSteps {
+  u32 page, row;
+  u32 bytes;
 };
 
 struct ForwardParameters {
@@ -45,6 +52,10 @@ struct ForwardParameters {
   bool values_transposed;
   PlannedMask mask;
   PartRows parts;
+
+  /// For the loader of rows. The maps of K and V are then those of the copy.
+  RowSteps k_steps, v_steps;
+  DenseCopy copy;
 };
 
 struct ForwardMergeParameters {

@@ -46,9 +46,10 @@ static_assert(sizeof(Work) <= kWorkBytes);
 template <ForwardConfig kConfig>
 struct ForwardShared {
   using Element = typename ScalarType<kConfig.score.element>::Type;
+  using Weight = typename ScalarType<kConfig.weight()>::Type;
   using QTile = tile::SharedTile<Element, 64, kConfig.qk_depth()>;
   using KTile = tile::SharedTile<Element, kConfig.key_block, kConfig.qk_depth()>;
-  using VTile = tile::SharedTile<Element, kConfig.key_block, kConfig.columns(kConfig.v_size)>;
+  using VTile = tile::SharedTile<Weight, kConfig.key_block, kConfig.columns(kConfig.v_size)>;
   /// One for each consumer warp.
   using OutputTile = tile::SharedTile<Element, 16, tile::round_up(kConfig.v_size, 16)>;
   using QRing = tile::Ring<kConfig.q_stages>;
@@ -116,9 +117,9 @@ struct ForwardShared {
   static __forceinline__ void initialise(const ForwardParameters& parameters) {
     constexpr int kConsumerWarps = 4 * kConfig.consumers;
     for (int consumer = 0; consumer < kConfig.consumers; ++consumer) q_ring(consumer).initialise(4);
-    k_ring().initialise(kConsumerWarps * cluster(parameters));
+    k_ring().initialise(kConsumerWarps * cluster(parameters), kConfig.key_warps());
     v_ring().initialise(kConsumerWarps * cluster(parameters));
-    work_ring().initialise(kConsumerWarps + 2 + kConfig.transposers());
+    work_ring().initialise(kConsumerWarps + kConfig.key_warps() + 1 + kConfig.transposers());
     if constexpr (kConfig.planned()) {
       cell_ring().initialise(kConsumerWarps + 2);
       for (int stage = 0; stage < kWorkStages; ++stage) {

@@ -7,6 +7,8 @@
 #include "engines/attention/ragged_tables.h"
 #include "engines/attention/sm90_config.h"
 #include "engines/attention/sm90_decode_config.h"
+#include "engines/attention/sm90_gather.h"
+#include "engines/attention/tile_cuts.h"
 #include "shipped.h"
 #include "support/text.h"
 
@@ -21,8 +23,9 @@ struct CacheVariant {
   int page_size = 16;
   DataType cache = DataType::kBFloat16;
   bool every_score_term = false;
-  /// The head size of the quick sample.
+  /// The head size of the quick sample; 0 leaves it out.
   int size = 128;
+  bool float16_queries = false;
 };
 
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -38,12 +41,29 @@ constexpr CacheVariant kVariants[] = {
     {.name = "PrefillPages", .queries = 4096},
     {.name = "PrefillRows", .queries = 4096, .page_size = 1, .size = 64},
     {.name = "PrefillFloat8", .queries = 4096, .cache = DataType::kFloat8E4M3},
+    {.name = "PrefillRowsEverything",
+     .queries = 4096,
+     .page_size = 1,
+     .every_score_term = true,
+     .size = 0},
+    {.name = "PrefillFloat8Everything",
+     .queries = 4096,
+     .cache = DataType::kFloat8E4M3,
+     .every_score_term = true,
+     .size = 0},
+    {.name = "PrefillFloat8Float16",
+     .queries = 4096,
+     .cache = DataType::kFloat8E5M2,
+     .size = 0,
+     .float16_queries = true},
 };
 
 /// Holds only what the choice of kernels reads.
 graph::AttentionProblem problem_of(const CacheVariant& variant, int size) {
   graph::AttentionProblem problem;
-  problem.q.type = variant.cache == DataType::kFloat16 ? variant.cache : DataType::kBFloat16;
+  problem.q.type = variant.cache == DataType::kFloat16 || variant.float16_queries
+                       ? DataType::kFloat16
+                       : DataType::kBFloat16;
   problem.q.dims = {variant.batch, 32, variant.queries, size};
   problem.k.type = variant.cache;
   problem.k.dims = {2, 8, variant.page_size > 0 ? variant.page_size : 4096, size};
@@ -64,7 +84,8 @@ graph::AttentionProblem problem_of(const CacheVariant& variant, int size) {
 }
 
 std::vector<int> sizes_of(const CacheVariant& variant) {
-  if (!shipped::wants_more_kernels()) return {variant.size};
+  if (!shipped::wants_more_kernels())
+    return variant.size > 0 ? std::vector{variant.size} : std::vector<int>();
   if (!shipped::wants_all_kernels()) return {64, 128, 192, 256};
   std::vector<int> sizes;
   const int step = 16 / size_of(variant.cache);
@@ -82,7 +103,10 @@ TEST_P(ShippedCacheKernels, CompileWithoutFaults) {
     };
     Knobs none;
     if (problem.q_extent() > most_decode_tokens(problem)) {
-      check(forward_kernel(choose_config(problem, none)));
+      const attention::ForwardConfig config = choose_config(problem, none);
+      check(forward_kernel(config));
+      if (config.may_copy()) check(dense_copy_kernel(config));
+      if (shipped::wants_more_kernels()) check(forward_kernel(that_cuts(config)));
     } else {
       for (const auto& request : decode_kernels(choose_decode_layout(problem, 132, none))) {
         check(request);

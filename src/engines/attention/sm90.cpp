@@ -1,5 +1,5 @@
-// Launches the Hopper forward kernel: after the sequence table's if lengths are on the device, and
-// before a merge if tiles are cut.
+// Launches the Hopper forward kernel: after the sequence table's if lengths are on the device and
+// perhaps a copy of the cache, and before a merge if tiles are cut.
 #include "engines/attention/sm90.h"
 
 #include <algorithm>
@@ -13,6 +13,7 @@
 #include "engines/attention/sm90_decode.h"
 #include "engines/attention/sm90_decode_config.h"
 #include "engines/attention/sm90_fp8.h"
+#include "engines/attention/sm90_gather.h"
 #include "engines/attention/sm90_support.h"
 #include "engines/attention/tile_cuts.h"
 #include "engines/knobs.h"
@@ -71,6 +72,8 @@ ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardCo
   p.v = sm90::rows_of(problem.v, box_rows);
   for (auto* rows : {&p.q, &p.k, &p.v})
     rows->window.row_stride = config.columns(rows->window.row_stride);
+  p.k_steps = sm90::row_steps(problem.k);
+  p.v_steps = sm90::row_steps(problem.v);
   p.key_step = tile::Divisor::of(box_rows);
   p.output = sm90::rows_of(problem.output, 16 >> shift);
   if (problem.lse) p.lse = sm90::rows_of(*problem.lse);
@@ -152,6 +155,11 @@ class Sm90Forward final : public Executable {
         sm90::share_out(parameters_.order, problem.batch(), problem.q_extent(), most);
     std::vector<runtime::KernelRequest> requests = {sm90::forward_kernel(config, function_)};
     if (config.device_lengths) requests.push_back(sm90::forward_table_kernel());
+    if (config.may_copy()) {
+      copier_ =
+          sm90::DenseCopier::plan(problem, config, runtime::device_facts(device).sm_count, knobs);
+      if (copier_ || sm90::loads_cuts_ahead()) requests.push_back(sm90::dense_copy_kernel(config));
+    }
     const bool may_cut = config.may_cut() && !problem.batch_invariant;
     if (may_cut) {
       cut_ =
@@ -173,9 +181,13 @@ class Sm90Forward final : public Executable {
     return has_table_ ? sm90::table_bytes<attention::Sequence>(parameters_.order.table.count) : 0;
   }
 
-  [[nodiscard]] std::size_t spare_bytes() const override { return cut_.spare_bytes; }
+  [[nodiscard]] std::size_t spare_bytes() const override {
+    return copier_ ? copy_offset() + copier_->bytes() : cut_.spare_bytes;
+  }
 
-  [[nodiscard]] std::string details() const override { return cut_.details("keys"); }
+  [[nodiscard]] std::string details() const override {
+    return (copier_ ? copier_->details() : "") + cut_.details("keys");
+  }
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     return sm90::alignment_of(problem_, operand);
@@ -208,6 +220,10 @@ class Sm90Forward final : public Executable {
       const attention::ForwardTableParameters table = {sm90::aligned_layout(problem_, execution),
                                                        p.order, least_tokens_};
       kernels_[1]->launch({.threads = attention::kTableThreads}, &table, execution.stream);
+      if (copier_ && execution.spare != nullptr) {
+        copier_->run(*kernels_[2], table.layout,
+                     static_cast<char*>(execution.spare) + copy_offset(), p, execution.stream);
+      }
     }
     runtime::LaunchShape shape = shape_;
     const bool cuts = cut_ && execution.spare != nullptr;
@@ -223,6 +239,10 @@ class Sm90Forward final : public Executable {
   }
 
  private:
+  [[nodiscard]] std::size_t copy_offset() const {
+    return tile::round_up<std::size_t>(cut_.spare_bytes, 256);
+  }
+
   void merge(const ForwardParameters& forward, const Execution& execution) const {
     attention::ForwardMergeParameters p = {sm90::with_tensors({}, problem_, execution),
                                            forward.order, forward.parts, forward.pack_shift,
@@ -240,16 +260,20 @@ class Sm90Forward final : public Executable {
   ForwardParameters parameters_;
   RowWindowMap q_map_, output_map_;
   std::optional<RowWindowMap> k_map_, v_map_;
-  // The forward kernel; the table's, if there is one; then perhaps the twin that cuts, and the
-  // merge.
+  // The forward kernel; the table's and the copy's, if there are those; then perhaps the twin that
+  // cuts, and the merge.
   std::vector<const runtime::Kernel*> kernels_;
   runtime::LaunchShape shape_;
+  std::optional<sm90::DenseCopier> copier_;
   sm90::CutPlan cut_;
   attention::PartialForm form_ = {};
 };
 
 std::optional<std::string> decline(const AttentionProblem& problem, Device device) {
   if (auto reason = sm90::decline(problem, device)) return reason;
+  if (sm90::forward_loader(problem) == Loader::kRows) {
+    if (auto reason = sm90::decline_gather(problem)) return reason;
+  }
   return problem.batch_invariant ? sm90::decline_decode_count(problem) : std::nullopt;
 }
 

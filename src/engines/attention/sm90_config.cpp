@@ -45,8 +45,9 @@ int window_span(const graph::AttentionProblem& problem, const ForwardConfig& con
 
 // The choices are from sweeps on an H200; docs/kernels.md has the reasons.
 void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem) {
-  // Copying rows takes registers from the consumers, and invariance must allow for that.
-  const bool may_copy_rows = config.loader == Loader::kRows || problem.batch_invariant;
+  // Gathering under a plan takes registers from the consumers, and invariance must allow for it.
+  const bool may_copy_rows =
+      (config.loader == Loader::kRows && config.planned()) || problem.batch_invariant;
   const int spare = feature_registers(config.score) + (may_copy_rows ? 8 : 0);
   const auto fits = [spare](const ForwardConfig& candidate) {
     const int registers = (candidate.consumers < 3 ? 192 : 128) - spare;
@@ -74,7 +75,8 @@ void choose_tiles(ForwardConfig& config, const graph::AttentionProblem& problem)
   const int span = window_span(problem, config);
   const bool one_block =
       span > 0 && try_to([span](ForwardConfig& c) { c.key_block = tile::round_up(span, 16); });
-  if (!one_block && config.qk_size <= 128 && !may_copy_rows && !has_blocks)
+  // Three leave the producers too few registers to widen FP8.
+  if (!one_block && config.qk_size <= 128 && !may_copy_rows && !has_blocks && !config.widens())
     try_to([](ForwardConfig& c) { c.consumers = 3; });
   if (const int keys = window_span(problem, config); keys > 0 && !one_block) {
     config.key_block =
@@ -122,6 +124,10 @@ bool needs_table(const graph::AttentionProblem& problem) {
   return has_device_lengths(problem) || has_cache_options(problem) || problem.batch_invariant;
 }
 
+Loader forward_loader(const graph::AttentionProblem& problem) {
+  return is_float8(scalar_of(problem.k.type)) ? Loader::kRows : choose_loader(problem);
+}
+
 ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs) {
   ForwardConfig config = {};
   config.score =
@@ -134,7 +140,7 @@ ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs
   config.more_intervals =
       config.mask == attention::MaskForm::kIntervals && problem.mask->detail->dims[3] > 2;
   config.device_lengths = config.planned() || needs_table(problem);
-  config.loader = is_float8(config.score.cache) ? Loader::kRows : choose_loader(problem);
+  config.loader = forward_loader(problem);
   choose_tiles(config, problem);
   apply_knobs(config, knobs);
   return config;

@@ -12,6 +12,8 @@ namespace treadle::engines::sm90 {
 /// Whether a kernel must first read the sequences' places on the device.
 bool needs_table(const graph::AttentionProblem& problem);
 
+attention::Loader forward_loader(const graph::AttentionProblem& problem);
+
 /// Applies and removes the knobs it knows. Throws InvalidArgument if no such kernel can be built.
 attention::ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs);
 
