@@ -90,6 +90,7 @@ SMALL_CACHE = CacheWork((37, 50, 9), heads=4, kv_heads=2, size=16, capacity=70)
         ({"page_size": 1}, "dense"),
         ({"page_size": 16, "hnd": True, "queries": 5}, "dense"),
         ({"page_size": 16, "fp8": True}, "bf16"),
+        ({"page_size": 1, "fp8": True, "queries": (20, 1, 1)}, "plain"),
         ({"batch_invariant": True}, "default"),
         ({"page_size": 16, "latent": 8}, "dense"),
         ({"page_size": 16, "queries": (20, 1, 1)}, "apart"),

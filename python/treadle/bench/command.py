@@ -95,6 +95,7 @@ SUITES = {
     "decode-random": Suite(decode.random_rows, remarks=floor.remarks),
     "decode-lengths": Suite(decode.length_rows, remarks=floor.remarks),
     "cache": Suite(cache.rows, comparable=False, remarks=floor.remarks),
+    "cache-prefill": Suite(cache.prefill_rows, comparable=False),
     "append": Suite(rowwise.append_rows, remarks=floor.remarks),
     "merge": Suite(rowwise.merge_rows, remarks=floor.remarks),
     "onnx": Suite(onnx_decode.rows, comparable=False, remarks=onnx_decode.remarks),

@@ -1,9 +1,10 @@
-"""The suite of what each way to keep a KV cache costs, against Treadle's plainest way."""
+"""The suites of what each way to keep a KV cache costs, against Treadle's plainest way."""
 
 import argparse
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from random import Random
 
 import torch
 
@@ -39,6 +40,10 @@ def _bf16(work: CacheWork, device: str, seed: int) -> Call:
     return _call(inputs | {name: inputs[name].to(FP8).to(torch.bfloat16) for name in "kv"})
 
 
+def _plain(work: CacheWork, device: str, seed: int) -> Call:
+    return (_bf16 if work.fp8 else _dense)(replace(work, page_size=None), device, seed)
+
+
 def _default(work: CacheWork, device: str, seed: int) -> Call:
     return _call(replace(work, batch_invariant=False).inputs(device, seed))
 
@@ -67,6 +72,7 @@ def _apart(work: CacheWork, device: str, seed: int) -> Call:
 BASELINES: dict[str, Baseline] = {
     "dense": _dense,
     "bf16": _bf16,
+    "plain": _plain,
     "default": _default,
     "apart": _apart,
 }
@@ -129,3 +135,31 @@ def rows(args: argparse.Namespace) -> list[Row]:
         *(_compared_row(work, baseline, args) for work, baseline in comparisons()),
         Row(f"decode {_SKEWED.name}", skewed, _SKEWED.warm_up),
     ]
+
+
+def random_prefill_work(seed: int) -> list[CacheWork]:
+    """Return steps of a server: a few chunks of prompts, and in every other, decoding too."""
+    random, works = Random(seed), []
+    for index in range(12):
+        queries = [round(2 ** random.uniform(6, 11)) for _ in range(random.randint(1, 4))]
+        lengths = [count + round(2 ** random.uniform(11, 15)) for count in queries]
+        for _ in range(random.randint(8, 40) if index % 2 else 0):
+            queries.append(1)
+            lengths.append(round(2 ** random.uniform(8, 12)))
+        kv_heads, group = random.choice([2, 4, 8]), random.choice([1, 4, 4, 7, 8])
+        size, fp8 = (64, 128, 256)[index % 3], index % 4 >= 2
+        work = CacheWork(tuple(lengths), kv_heads * group, kv_heads, size, queries=tuple(queries))
+        page_size = random.choice([1, 16] if fp8 else [1, 1, 4])
+        works.append(replace(work, page_size=page_size, fp8=fp8))
+    return works
+
+
+def prefill_rows(args: argparse.Namespace) -> list[Row]:
+    chunks = [CacheWork((16384,) * 4, queries=count) for count in (64, 256, 2048)]
+    others = [replace(_CHUNK, heads=64, size=64), replace(_CHUNK, heads=16, kv_heads=4, size=256)]
+    listed = [
+        replace(work, page_size=16 if fp8 else 1, fp8=fp8)
+        for fp8 in (False, True)
+        for work in (_PREFILL, *chunks, *others)
+    ]
+    return [_compared_row(work, "plain", args) for work in listed + random_prefill_work(args.seed)]
