@@ -30,7 +30,8 @@ template <class Stored, class Element, int kSize>
 __forceinline__ void copy_run(const CopiedTensor& tensor, i32 copy_rows, const CopyJob& job,
                               i64 start, i32 batch, i32 head, i32 key) {
   constexpr int kPieces = kSize / 8;
-  constexpr int kAtOnce = 16 / sizeof(Stored);
+  // That puts 64 KB or more in flight on an SM. Twice as many spill at some head sizes.
+  constexpr int kAtOnce = 8;
   using Piece = tile::Either<sizeof(Stored) == 1, Float8s<8>, Chunk>;
   const int lane = tile::lane_index();
   const i32 row = job.kv_first + tile::lesser(key + lane, job.copied.keys.end - 1);
