@@ -54,6 +54,10 @@ class Rewriter {
   void add(const NormBackwardNode& node) {
     const auto& [inputs, options, result] = node;
     const Tensor unit = normalised(inputs.x, inputs.statistics);
+    if (is_needed(result.x) && !is_held() && count_ > 0 && is_same_along_rows(inputs.scale) &&
+        is_same_along_rows(result.bias)) {
+      return add_from_two_means(node, unit);
+    }
     if (is_needed(result.x)) {
       const Tensor scaled =
           inputs.scale ? call(kMul, {inputs.grad_output, *inputs.scale}) : inputs.grad_output;
@@ -72,6 +76,53 @@ class Rewriter {
 
   [[nodiscard]] bool is_needed(std::optional<Tensor> result) const {
     return result && graph_.tensors[result->id].is_needed();
+  }
+
+  [[nodiscard]] bool is_held() const { return span_ == count_ && count_ <= kLongestHeldRow; }
+
+  /// The axes of x along which a tensor is broadcast.
+  [[nodiscard]] std::vector<int> broadcast_axes(Tensor tensor) const {
+    Dims dims = spec(tensor).dims;
+    dims.insert(dims.begin(), x_.dims.size() - dims.size(), 1);
+    std::vector<int> axes;
+    for (int axis = 0; axis < std::ssize(dims); ++axis) {
+      if (dims[axis] == 1) axes.push_back(axis);
+    }
+    return axes;
+  }
+
+  [[nodiscard]] bool is_same_along_rows(std::optional<Tensor> tensor) const {
+    if (!tensor) return true;
+    const std::vector<int> same = broadcast_axes(*tensor);
+    return std::ranges::all_of(axes_, [&](int axis) {
+      return std::ranges::count(same, graph::checked_axis(axis, {}, x_.dims)) > 0;
+    });
+  }
+
+  /// With one scale and one bias for a whole row, their gradients follow from the means that the
+  /// gradient of x needs anyway.
+  void add_from_two_means(const NormBackwardNode& node, Tensor unit) {
+    const NormBackwardInputs& inputs = node.inputs;
+    const NormGradients& result = node.result;
+    const Tensor slope = mean_of(call(kMul, {inputs.grad_output, unit}));
+    std::optional<Tensor> level;
+    if (inputs.statistics.mean || is_needed(result.bias)) level = mean_of(inputs.grad_output);
+    Tensor rest = call(kSub, {inputs.grad_output, call(kMul, {unit, slope})});
+    if (inputs.statistics.mean) rest = call(kSub, {rest, *level});
+    Tensor factor = inputs.statistics.inv_std;
+    if (inputs.scale) factor = call(kMul, {factor, *inputs.scale});
+    assign(call(kMul, {rest, factor}), result.x);
+
+    const auto add_up = [&](Tensor means, Tensor gradient) {
+      const Tensor sums = call(kMul, {means, launch_number(count_)});
+      const Dims dims = spec(gradient).dims;
+      if (graph::element_count({}, dims) != graph::element_count({}, spec(sums).dims)) {
+        return sum_into(sums, gradient);
+      }
+      assign(add(graph::Reshape{dims}, {sums}), gradient);
+    };
+    if (is_needed(result.scale)) add_up(slope, *result.scale);
+    if (is_needed(result.bias)) add_up(*level, *result.bias);
   }
 
   Tensor add(FusibleNode::Kind kind, std::vector<Tensor> arguments) {
@@ -115,13 +166,8 @@ class Rewriter {
   }
 
   void sum_into(Tensor values, Tensor result) {
-    Dims dims = spec(result).dims;
-    dims.insert(dims.begin(), x_.dims.size() - dims.size(), 1);
-    std::vector<int> axes;
-    for (int axis = 0; axis < std::ssize(dims); ++axis) {
-      if (dims[axis] == 1) axes.push_back(axis);
-    }
-    graph_.add(FusibleNode{graph::Reduce{Reduction::kSum, axes, {}}, {values}, result});
+    graph_.add(
+        FusibleNode{graph::Reduce{Reduction::kSum, broadcast_axes(result), {}}, {values}, result});
   }
 
   Tensor normalised(Tensor x, const NormStatistics& statistics) {
@@ -132,8 +178,7 @@ class Rewriter {
   /// Also gives the result `mean` its value.
   Moments add_moments(Tensor x, std::optional<Tensor> mean) {
     constexpr DataType kWide = DataType::kFloat64;
-    const bool is_held = span_ == count_ && count_ <= kLongestHeldRow;
-    if (!mean || is_held || type_ == kWide) {
+    if (!mean || is_held() || type_ == kWide) {
       if (mean) graph_.add(FusibleNode{graph::Reduce{Reduction::kMean, axes_, {}}, {x}, *mean});
       const Tensor centred = mean ? call(kSub, {x, *mean}) : x;
       return {mean, mean_of(call(kMul, {centred, centred}))};
