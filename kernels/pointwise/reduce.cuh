@@ -244,6 +244,7 @@ __forceinline__ void reduce(const Nest& nest, const Operand* operands) {
   constexpr int kItemWidth = Program::kConfig.columns_are_reduced ? 1 : kWidth;
   using Index = typename Position<Program::kConfig>::Index;
   tile::wait_for_previous_grid();
+  if (nest.sharing.parts > 1 && nest.pass != Pass::kJoin) tile::allow_next_grid();
   for_each_block<Program::kConfig>(nest, [&](Index turn) {
     const Index block = static_cast<Index>(nest.blocks) - 1 - turn;
     if (nest.pass == Pass::kUnits) {
