@@ -59,6 +59,7 @@ __forceinline__ void run_chain(const Parameters<kOperands>& parameters) {
   Row<Program, kConfig> row(nest, operands, lane);
   Carried<Program, kConfig> carried;
   tile::wait_for_previous_grid();
+  if (parameters.joins_early) tile::allow_next_grid();
 #pragma unroll
   for (int slot = 0; slot < kConfig.slots; ++slot) {
     if (first + slot * step < rows) {

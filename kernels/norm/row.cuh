@@ -2,14 +2,12 @@
 #pragma once
 
 #include "norm/parameters.h"
-#include "pointwise/unit.cuh"
-#include "tile/ptx/copy.cuh"
+#include "norm/staging.cuh"
 
 namespace treadle::norm {
 
 using pointwise::Fold;
 using pointwise::Nest;
-using pointwise::Operand;
 using pointwise::Pattern;
 using tile::u8;
 
@@ -42,7 +40,7 @@ class Row {
   /// Brings the late inputs into L2. Rows would otherwise wait for memory once for each unit.
   __forceinline__ void prefetch_late(const Place& row) const {
     for_each<kConfig.late_inputs>([&]<class A>(A) {
-      if constexpr (A::kConfig.pattern == Pattern::kVector) {
+      if constexpr (A::kConfig.pattern == Pattern::kVector && !pointwise::kIsBits<A>) {
 #pragma unroll
         for (int unit = 0; unit < kConfig.units; ++unit) tile::prefetch(&source<A>(row, unit));
       }
@@ -54,8 +52,7 @@ class Row {
   __forceinline__ void stage(const Place& row, int unit, int slot) const {
     for_each<kConfig.staged_inputs>([&]<class A>(A) {
       if (is_uniform<A>() ? unit > 0 || lane_ % 32 != 0 : !has(unit)) return;
-      tile::copy_async<sizeof(Elements<A>)>(tile::shared_address(&staged<A>(unit, slot)),
-                                            &source<A>(row, unit));
+      start_copy<A>(staged<A>(unit, slot), operands_, locate(row, unit));
     });
   }
 
@@ -90,7 +87,7 @@ class Row {
       if constexpr (is_uniform<A>()) {
         input<A>(unit) = input<A>(units_[0]);
       } else if constexpr (is_among<A>(kConfig.staged_inputs)) {
-        input<A>(unit).pack() = staged<A>(index, slot_);
+        input<A>(unit).pack() = copied<A>(staged<A>(index, slot_), operands_, locate(row, index));
       } else if constexpr (is_among<A>(kConfig.late_inputs)) {
         input<A>(unit).load(nest_, operands_, locate(row, index));
       }

@@ -19,6 +19,8 @@ struct RowChain {
   Region region;
   /// For each total, from 0 upwards. A total depends only on those of earlier stages.
   std::vector<int> stages;
+  /// Tensors of bytes whose accesses have the type bool, and reach one bit for each element.
+  std::vector<int> bit_tensors = {};
 };
 
 inline std::vector<graph::OperandUse> operands_of(const RowChain& chain) {

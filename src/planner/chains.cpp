@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
 
+#include "planner/bits.h"
 #include "planner/norms.h"
 
 namespace treadle::planner {
@@ -27,9 +29,40 @@ bool is_same(const Access& a, const Access& b) {
          a.strides == b.strides;
 }
 
+/// Reorders the axes of a region that reduces nothing, if its result is then laid out as `model`.
+bool transpose_like(const Access& model, Region& region) {
+  const Access& result = region.outputs[0];
+  if (!region.reduced.empty() || result.dims.size() != model.dims.size()) return false;
+  std::vector<std::size_t> unused(model.dims.size());
+  std::iota(unused.begin(), unused.end(), 0);
+  std::vector<std::size_t> order;
+  for (std::size_t axis = 0; axis < model.dims.size(); ++axis) {
+    const auto match = std::ranges::find_if(unused, [&](std::size_t own) {
+      return result.dims[own] == model.dims[axis] && result.strides[own] == model.strides[axis];
+    });
+    if (match == unused.end()) return false;
+    order.push_back(*match);
+    unused.erase(match);
+  }
+  region.dims = model.dims;
+  for (std::vector<Access>* accesses : {&region.inputs, &region.outputs}) {
+    for (Access& access : *accesses) {
+      const Dims strides = access.strides;
+      access.dims = model.dims;
+      for (std::size_t axis = 0; axis < order.size(); ++axis) {
+        access.strides[axis] = strides[order[axis]];
+      }
+    }
+  }
+  return true;
+}
+
 /// The region over the dims of `first`, if it has one position for each element or each row there.
 std::optional<Region> aligned_with(const Region& first, Region region) {
   if (region.dims == first.dims) return region;
+  for (const Access& model : first.inputs) {
+    if (transpose_like(model, region)) return region;
+  }
   if (std::ranges::count(region.reduced, false) > 0) return std::nullopt;
   const auto fits = [&](const Dims& dims) {
     return graph::element_count({}, dims) == graph::element_count({}, region.dims);
@@ -240,6 +273,11 @@ void chain_regions(const Graph::State& graph, std::vector<Step>& steps,
     if (region != nullptr && !region->reduced.empty() && std::ranges::count(region->dims, 0) == 0 &&
         std::ranges::any_of(steps[step].nodes, is_of_norm)) {
       chainer.chain_from(step, is_served);
+    }
+  }
+  for (int step = 0; step < std::ssize(steps); ++step) {
+    if (std::holds_alternative<RowChain>(steps[step].problem)) {
+      absorb_bits(graph.tensors, steps, step, is_served);
     }
   }
   std::erase_if(steps, [](const Step& step) { return step.written.empty(); });

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from harness import device
-from harness.cudnn import Session, random
+from harness.cudnn import FLOAT, Session, engines, random
 from harness.memory import guards_are_intact, poisoned
+from harness.norm import assert_close as assert_rounded
+from harness.norm import moments
 from treadle import cudnn
 
-pytestmark = pytest.mark.devices("cpu", "cuda")
+not_emulated = pytest.mark.devices("cpu", "cuda")
 
 DOUBLE = cudnn.data_type.DOUBLE
 TRAINING = cudnn.norm_forward_phase.TRAINING
@@ -28,6 +30,7 @@ def channels_last(*shape: int) -> Tensor:
     return doubles(*shape).contiguous(memory_format=torch.channels_last)
 
 
+@not_emulated
 @pytest.mark.parametrize(
     ("name", "scale_dims", "axes"),
     [
@@ -86,6 +89,7 @@ def test_a_gradient_without_strides_gets_those_that_cudnn_gives_it(name: str, st
     assert gradient.get_stride() == strides
 
 
+@not_emulated
 def test_running_statistics_are_updated_in_place_and_serve_inference() -> None:
     x, scale, bias = channels_last(4, 6, 3, 3), doubles(1, 6, 1, 1), doubles(1, 6, 1, 1, seed=1)
     running = [doubles(1, 6, 1, 1, seed=seed).abs() for seed in (2, 3)]
@@ -106,6 +110,7 @@ def test_running_statistics_are_updated_in_place_and_serve_inference() -> None:
     assert_close(session.run(*results), [y, *sums])
 
 
+@not_emulated
 def test_booleans_are_bits_beside_a_norm() -> None:
     x, scale = channels_last(2, 16, 3, 1), doubles(1, 16, 1, 1)
     positive = x * scale > 0
@@ -122,3 +127,49 @@ def test_booleans_are_bits_beside_a_norm() -> None:
     assert torch.equal(written, bits)
     assert guards_are_intact(written)
     assert torch.equal(unpacked, (~positive).double())
+
+
+@pytest.mark.devices("emulator", "cuda")
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    device.sample(
+        [(x, y) for x in ("layernorm", "batchnorm") for y in (torch.float16, torch.float32)],
+        emulator=[("batchnorm", torch.float16)],
+    ),
+)
+def test_a_gpu_packs_and_unpacks_the_mask_of_a_relu_within_the_norm(name: str, dtype: Any) -> None:
+    shape, axes = ((20, 40, 9, 5), (0, 2, 3)) if name == "batchnorm" else ((900, 40, 1, 1), (1,))
+    x, grad = (random(*shape, dtype=dtype, seed=i) for i in range(2))
+    x, grad = (values.contiguous(memory_format=torch.channels_last) for values in (x, grad))
+    scale, bias = (random(1, 40, 1, 1, dtype=torch.float32, seed=i) for i in range(2))
+    leaves = [values.cpu().double().requires_grad_() for values in (x, scale, bias)]
+    mean, variance = moments(leaves[0], axes, True)
+    normalised = (leaves[0] - mean) * (variance + EPSILON).rsqrt() * leaves[1] + leaves[2]
+
+    session = Session(dtype)
+    graph, inputs = session.graph, [session.input(values) for values in (x, scale, bias)]
+    if name == "batchnorm":
+        y, *statistics = graph.batchnorm(*inputs, None, None, session.by_value(EPSILON), None)[:3]
+    else:
+        y, *statistics = graph.layernorm(TRAINING, *inputs, session.by_value(EPSILON))
+    y = graph.relu(y)
+    mask = graph.cmp_gt(y, session.by_value(0)).set_data_type(cudnn.data_type.BOOLEAN)
+    session.pack[mask] = poisoned([x.numel() // 8], torch.uint8)
+    y, bits, *statistics = session.run(y, mask, *(t.set_data_type(FLOAT) for t in statistics))
+    assert engines(graph) == ["cuda"] and guards_are_intact(bits)
+    assert_rounded(y, normalised.detach().relu(), 8)
+    flags = bits[:, None] >> torch.arange(8, device=device.MEMORY) & 1
+    assert torch.equal(flags.flatten().bool(), (y > 0).permute(0, 2, 3, 1).flatten())
+
+    session = Session(dtype)
+    graph = session.graph
+    mask = session.input(bits, shape, x.stride(), cudnn.data_type.BOOLEAN)
+    inputs = [session.input(values) for values in (x, scale, *statistics)]
+    grad_x, *others = getattr(graph, f"{name}_backward")(
+        graph.mul(session.input(grad), mask), *inputs
+    )
+    found = session.run(grad_x, *(t.set_data_type(FLOAT) for t in others))
+    assert engines(graph) == ["cuda"]
+    wanted = torch.autograd.grad(normalised, leaves, (grad * (y > 0)).cpu().double())
+    for actual, expected in zip(found, wanted, strict=True):
+        assert_rounded(actual, expected, 16)

@@ -35,7 +35,11 @@ SOME_KINDS = device.sample(list(KINDS), emulator=["layer", "rms", "adaptive", "i
 @pytest.mark.parametrize("name", SOME_KINDS)
 @pytest.mark.parametrize("direction", [forward, backward])
 def test_each_kind(direction, name, types):
-    assert_one_kernel(direction(KINDS[name], *types).check_norms(), KINDS[name].is_held)
+    kind = KINDS[name]
+    plan = direction(kind, *types).check_norms()
+    # A GPU takes the others in strips. Those have one stage, and no sum over an instance's batch.
+    has_more = types[0] == float64 if direction is forward else "instance" in name
+    assert_one_kernel(plan, kind.is_held or (device.NAME != "cpu" and not has_more))
 
 
 @pytest.mark.parametrize("seed", device.sample(range(40), emulator=range(2)))

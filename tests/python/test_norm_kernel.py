@@ -1,4 +1,4 @@
-"""The GPU's norm kernel at every way of sharing a row, whichever the defaults choose."""
+"""The GPU's norm kernels at every way of sharing the work, whichever the defaults choose."""
 
 import random
 
@@ -46,10 +46,42 @@ def test_random_knobs(seed):
     assert_one_kernel(norms.check_norms(bits=16, **knobs))
 
 
+def forward_and_add(kind, dtype, parameter_dtype, seed, **layout):
+    """The totals need only one of its two large inputs."""
+    norms = Norms(seed)
+    x, residual = (norms.random(kind.dims, dtype, 1.5, order=kind.order, **layout) for _ in "xr")
+    scale = norms.random(kind.parameters, parameter_dtype)
+    result = norms.norm(x, kind.axes, subtract_mean=kind.subtract_mean, scale=scale, dtype=float32)
+    total = norms.stored(norms.call("add", result.output, residual), dtype)
+    norms.output(total, order=kind.order, **layout)
+    norms.outputs(result.mean, result.inv_std)
+    return norms
+
+
+@pytest.mark.parametrize("seed", device.sample(range(18), emulator=[0, 5]))
+def test_random_strips(seed):
+    draw = random.Random(seed)
+    direction = [forward_and_add, forward, backward][seed % 3]
+    order, channels = (None, 3) if seed % 2 else ((0, 2, 3, 1), 8 * draw.randint(1, 12))
+    dims = (ELEMENTS // channels // 120 + 1, channels, 10, 12)
+    knobs = {"units": draw.randint(1, 4), "slots": draw.randint(1, 3)}
+    knobs |= {"across": draw.choice([1, 4, 16])} if order else {}
+    kind = Kind(dims, (0, 2, 3), (channels, 1, 1), draw.random() < 0.8, order)
+    dtype = draw.choice([float16, bfloat16, float32])
+    # One launch, two, and two on tensors that are not aligned.
+    for parts, shift in [(1, 0), (draw.randint(2, 5), 0), (40, 1)]:
+        norms = direction(kind, dtype, float32, seed, shift=shift)
+        assert_one_kernel(norms.check_norms(bits=16, parts=parts, **knobs))
+        first = [x.clone() for x in norms.results()]
+        norms.run(parts=parts, **knobs)
+        assert all(map(torch.equal, first, norms.results()))
+
+
 @pytest.mark.devices("cuda")
 @pytest.mark.parametrize("direction", [forward, backward])
-def test_every_candidate_is_right_and_repeats_its_bits(direction):
-    norms = direction(rows_of(1024), bfloat16, float32)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_every_candidate_is_right_and_repeats_its_bits(axis, direction):
+    norms = direction(rows_of(1024)._replace(axes=(axis,)), bfloat16, float32)
     candidates = norms.graph.candidates(0)
     assert len(candidates) > 1
     for _, knobs in candidates:

@@ -263,6 +263,7 @@ class CpuChain final : public Executable {
 
 std::optional<std::string> decline_chain(const RowChain& chain, Device device) {
   if (auto reason = decline(chain, device)) return reason;
+  if (!chain.bit_tensors.empty()) return "it does not reach single bits";
   const ChainRows rows(chain);
   if (rows.columns.size <= CpuChain::kLongestRow) return rows.obstacle;
   return support::concat("its rows have more than ", CpuChain::kLongestRow, " elements");

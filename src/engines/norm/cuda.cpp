@@ -1,8 +1,10 @@
-// Runs a row chain on any GPU. If it carries outputs, a region then joins the blocks' shares.
+// Runs a row chain on any GPU: by teams that hold rows if it can, and else in strips. If it carries
+// outputs, a region then joins the blocks' shares.
 #include <algorithm>
 
 #include "engines/knobs.h"
 #include "engines/norm/cuda_config.h"
+#include "engines/norm/cuda_strips.h"
 #include "engines/norm/engines.h"
 #include "engines/pointwise/engines.h"
 #include "runtime/device.h"
@@ -14,8 +16,7 @@ namespace {
 using codegen::RowChain;
 using std::int64_t;
 using tile::ceil_div;
-using Parameters =
-    norm::Parameters<codegen::kMostInputs + codegen::kMostOutputs + 2 * codegen::kMostTotals>;
+using Parameters = norm::Parameters<kMostChainOperands>;
 
 // What it costs to start and end a persistent block, counted in rows for each team.
 constexpr int64_t kOverheadRows = 2;
@@ -40,7 +41,8 @@ class CudaChain final : public Executable {
   [[nodiscard]] std::size_t workspace_bytes() const override { return join_.workspace_bytes(); }
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
-    const DeviceProgram& program = choice_.program;
+    const ChainProgram& program = choice_.program;
+    if (program.holds_bits(operand)) return 4;
     for (std::size_t i = 0; i < program.accesses.size(); ++i) {
       if (program.accesses[i].id == operand.id &&
           program.configs[i].pattern == pointwise::Pattern::kVector) {
@@ -81,6 +83,11 @@ class CudaChain final : public Executable {
     }
     parameters_.parts = extent_of(parts);
     parameters_.nest.blocks = rows.groups * parts;
+    if (!rows.carried.empty()) {
+      // Behind a full grid, the blocks of a large join would crowd onto the first SMs to fall idle.
+      parameters_.joins_early = rows.carries_scalars || 2 * parameters_.nest.blocks <= sm_count;
+      take_knob(knobs, "early_join", parameters_.joins_early, 0, 1);
+    }
     parameters_.nest.reduced = rows.columns.size;
   }
 
@@ -97,15 +104,22 @@ ChainKernel kernel_for(const RowChain& chain, Device device, Knobs knobs) {
 
 std::optional<std::string> decline(const RowChain& chain, Device device) {
   if (auto reason = kCudaRegion.decline(chain.region, device)) return reason;
-  return kernel_for(chain, device, {}).obstacle;
+  const auto obstacle = kernel_for(chain, device, {}).obstacle;
+  if (!obstacle) return std::nullopt;
+  Knobs none;
+  const auto other = StripKernel(chain, runtime::device_facts(device.index), none).obstacle;
+  return other ? std::optional(*obstacle + ", and " + *other) : std::nullopt;
 }
 
 std::unique_ptr<Executable> build(const RowChain& chain, Device device, const Knobs& knobs) {
+  if (kernel_for(chain, device, {}).obstacle) return build_strips(chain, device, knobs);
   return std::make_unique<CudaChain>(chain, device, knobs);
 }
 
 std::vector<Knobs> offer(const RowChain& chain, Device device) {
-  const norm::Config config = kernel_for(chain, device, {}).config;
+  const ChainKernel usual = kernel_for(chain, device, {});
+  if (usual.obstacle) return offer_strips(chain, device);
+  const norm::Config& config = usual.config;
   std::vector<Knobs> others = {{{"persistent", config.is_persistent ? 0 : 1}}};
   if (config.units % 2 == 0) others.push_back({{"units", config.units / 2}});
   if (config.units <= 4 && config.lanes > 1) others.push_back({{"units", config.units * 2}});

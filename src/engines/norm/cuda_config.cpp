@@ -11,8 +11,6 @@
 namespace treadle::engines {
 namespace {
 
-using codegen::Access;
-using codegen::Fold;
 using pointwise::Pattern;
 using std::int64_t;
 using support::concat;
@@ -82,13 +80,15 @@ ChainKernel::ChainKernel(const codegen::RowChain& chain, int shared_limit, Knobs
   }
   std::vector<Loop> loops = rows.loops;
   loops.push_back(rows.columns);
-  program = DeviceProgram(chain.region, std::move(loops));
+  program = {chain, DeviceProgram(chain.region, std::move(loops))};
   program.config.kept_loops = static_cast<int>(rows.loops.size());
   program.config.reduced_loops = 1;
   program.config.columns_are_reduced = true;
-  program.config.is_large = program.is_large();
 
-  choose_width();
+  if (!program.choose_width(chain)) {
+    obstacle = "its bits are not in whole units";
+    return;
+  }
   if (rows.columns.size / program.config.width > int64_t{kMostUnits} * kMostLanes ||
       iterations(rows.loops) > graph::kDimLimit) {
     obstacle = concat("it cannot hold ", iterations(rows.loops), " rows of ", rows.columns.size);
@@ -105,47 +105,12 @@ ChainKernel::ChainKernel(const codegen::RowChain& chain, int shared_limit, Knobs
   }
 }
 
-bool ChainKernel::is_streamed(int access) const {
-  const Access& any = program.accesses[access];
-  const int loops = (1 << program.loops.size()) - 1;
-  const bool has_one_row = program.loops[0].size == 1;
-  return any.source == Access::Source::kMemory && any.fold == Fold::kNone &&
-         (program.configs[access].loop_mask | int{has_one_row}) == loops;
-}
-
-void ChainKernel::choose_width() {
-  const auto accesses = static_cast<int>(program.accesses.size());
-  int width = 16;
-  for (int i = 0; i < accesses; ++i) {
-    if (!is_streamed(i)) continue;
-    width = std::min(width, 16 / size_of(program.accesses[i].type));
-    while (width > 1 && !takes_vectors(program, i, width)) width /= 2;
-  }
-  while (rows.columns.size % width != 0) width /= 2;
-  program.config.width = width;
-
-  for (int i = 0; i < accesses; ++i) {
-    Pattern& pattern = program.configs[i].pattern;
-    if (pattern != Pattern::kScattered) continue;
-    if (program.accesses[i].id < 0 || program.accesses[i].fold != Fold::kNone) {
-      pattern = Pattern::kRegister;
-    } else if (rows.columns.strides[i] == 0) {
-      pattern = Pattern::kUniform;
-    } else if (takes_vectors(program, i, width)) {
-      pattern = Pattern::kVector;
-    }
-  }
-}
-
-int ChainKernel::pack_bytes(int access) const {
-  const int bytes = size_of(program.accesses[access].type);
-  return program.configs[access].pattern == Pattern::kVector ? bytes * program.config.width : bytes;
-}
-
 void ChainKernel::share_rows(int carried_limit, Knobs& knobs) {
   const auto in_row = static_cast<int>(rows.columns.size / program.config.width);
   int streamed_bytes = 0;
-  for (int i = 0; i < inputs_; ++i) streamed_bytes += is_streamed(i) ? pack_bytes(i) : 0;
+  for (int i = 0; i < inputs_; ++i) {
+    if (program.is_streamed(i) && !program.is_bits(i)) streamed_bytes += program.pack_bytes(i);
+  }
   int units = std::clamp(kBytesInThread / std::max(streamed_bytes, 1), 1, kMostUnits / 2);
   // Copies into the ring move 4 bytes at least.
   const bool is_wide = in_row > units * kMostLanesForOneRow && streamed_bytes >= 4;
@@ -190,13 +155,14 @@ void ChainKernel::stage_inputs() {
   for (int i = 0; i < inputs_; ++i) {
     pointwise::AccessConfig& access = program.configs[i];
     const bool is_uniform = access.pattern == Pattern::kUniform;
-    const bool is_vector = access.pattern == Pattern::kVector && is_streamed(i);
-    if ((config.fixed_inputs >> i & 1) != 0 || (!is_uniform && !is_vector) || pack_bytes(i) < 4) {
+    const bool is_vector = access.pattern == Pattern::kVector && program.is_streamed(i);
+    if ((config.fixed_inputs >> i & 1) != 0 || (!is_uniform && !is_vector) ||
+        program.pack_bytes(i) < 4) {
       continue;
     }
     config.staged_inputs |= 1 << i;
     access.shared_offset = config.slot_bytes;
-    config.slot_bytes += pack_bytes(i) * config.threads * (is_uniform ? 1 : config.units);
+    config.slot_bytes += program.pack_bytes(i) * config.threads * (is_uniform ? 1 : config.units);
   }
 }
 
@@ -211,9 +177,9 @@ int ChainKernel::registers() const {
       continue;
     }
     // What several stages use, ptxas keeps unpacked.
-    const bool is_packed =
-        pattern == Pattern::kVector && (!is_streamed(i) || config.stage_of[config.totals - 1] == 0);
-    count += config.units * (is_packed ? words_in(pack_bytes(i))
+    const bool is_packed = pattern == Pattern::kVector &&
+                           (!program.is_streamed(i) || config.stage_of[config.totals - 1] == 0);
+    count += config.units * (is_packed ? words_in(program.pack_bytes(i))
                                        : width * words_in(size_of(program.accesses[i].type)));
   }
   return count;
@@ -229,10 +195,10 @@ void ChainKernel::place_inputs(int shared_limit, Knobs& knobs) {
   for (int i = config.totals; i < inputs_; ++i) {
     const pointwise::AccessConfig& access = program.configs[i];
     if (access.loop_mask % (1 << config.group_loops) == 0) config.fixed_inputs |= 1 << i;
-    if (!is_streamed(i) && access.pattern != Pattern::kUniform) reusable |= 1 << i;
+    if (!program.is_streamed(i) && access.pattern != Pattern::kUniform) reusable |= 1 << i;
   }
   // Only a single row has its x among these, and that may as well be staged.
-  for (int i = 0; i < inputs_; ++i) config.fixed_inputs &= ~(int{is_streamed(i)} << i);
+  for (int i = 0; i < inputs_; ++i) config.fixed_inputs &= ~(int{program.is_streamed(i)} << i);
   int slots = -1;
   take_knob(knobs, "slots", slots, 0, config.is_persistent ? kMostSlots : 1);
   if (slots > 0 || (slots < 0 && config.is_persistent)) stage_inputs();
@@ -273,7 +239,7 @@ runtime::KernelRequest ChainKernel::request(const codegen::RowChain& chain, int 
       .header = "norm/chain.cuh",
       .name_space = "treadle::norm",
       .parameter_type = concat("Parameters<", program.accesses.size(), '>'),
-      .declarations = program.text(chain.region, "Program"),
+      .declarations = program.declarations(chain),
       .launch_bounds = concat(config.threads, ", ", resident_blocks),
       .body = "run_chain<Program, Config" + text_of(config) + ">(parameters);"};
   return {portable_source(text, capability), shared_bytes()};

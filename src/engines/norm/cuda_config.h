@@ -5,8 +5,8 @@
 #include <string>
 
 #include "codegen/row_chain.h"
+#include "engines/norm/cuda_program.h"
 #include "engines/norm/rows.h"
-#include "engines/pointwise/cuda_program.h"
 #include "norm/parameters.h"
 #include "runtime/kernel.h"
 
@@ -24,21 +24,17 @@ class ChainKernel {
   ChainRows rows;
   /// Why the kernel cannot run the chain. If it is set, what follows means nothing.
   std::optional<std::string> obstacle;
-  DeviceProgram program;
+  ChainProgram program;
   norm::Config config = {};
   /// That must fit an SM.
   int resident_blocks = 1;
 
  private:
-  void choose_width();
   void share_rows(int carried_limit, Knobs& knobs);
   void place_inputs(int shared_limit, Knobs& knobs);
   /// Sets the offsets and the size of a slot.
   void stage_inputs();
 
-  [[nodiscard]] bool is_streamed(int access) const;
-  /// What a unit loads of an input.
-  [[nodiscard]] int pack_bytes(int access) const;
   /// An estimate of what a thread needs.
   [[nodiscard]] int registers() const;
   [[nodiscard]] int shared_bytes() const;

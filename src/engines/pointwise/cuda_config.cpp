@@ -64,23 +64,6 @@ Kind kind_of(const Loops& loops) {
   return is_tiled ? Kind::kTranspose : Kind::kMap;
 }
 
-DeviceProgram program_of(const Region& region, const Loops& loops) {
-  std::vector<Loop> nest;
-  const auto add_group = [&](const std::vector<Loop>& group, bool is_reduced) {
-    if (loops.columns.is_reduced == is_reduced) nest.push_back(loops.columns);
-    std::copy_if(group.rbegin(), group.rend(), std::back_inserter(nest),
-                 [](const Loop& loop) { return loop.size != 1; });
-    return static_cast<int>(nest.size());
-  };
-  const int kept = add_group(loops.kept, false);
-  const int all = add_group(loops.reduced, true);
-  DeviceProgram program(region, std::move(nest));
-  program.config.kept_loops = kept;
-  program.config.reduced_loops = all - kept;
-  program.config.columns_are_reduced = loops.columns.is_reduced;
-  return program;
-}
-
 /// Whether every position has an element of its own, so that the access is paid for in full.
 bool is_streamed(const DeviceProgram& program, std::size_t i) {
   return program.accesses[i].source == Access::Source::kMemory &&
@@ -290,6 +273,23 @@ void take_power_of_two(Knobs& knobs, const char* name, int& value, int least, in
 }
 
 }  // namespace
+
+DeviceProgram program_of(const Region& region, const Loops& loops) {
+  std::vector<Loop> nest;
+  const auto add_group = [&](const std::vector<Loop>& group, bool is_reduced) {
+    if (loops.columns.is_reduced == is_reduced) nest.push_back(loops.columns);
+    std::copy_if(group.rbegin(), group.rend(), std::back_inserter(nest),
+                 [](const Loop& loop) { return loop.size != 1; });
+    return static_cast<int>(nest.size());
+  };
+  const int kept = add_group(loops.kept, false);
+  const int all = add_group(loops.reduced, true);
+  DeviceProgram program(region, std::move(nest));
+  program.config.kept_loops = kept;
+  program.config.reduced_loops = all - kept;
+  program.config.columns_are_reduced = loops.columns.is_reduced;
+  return program;
+}
 
 RegionKernel::RegionKernel(const Region& region, Knobs& knobs) {
   const Loops loops(region);

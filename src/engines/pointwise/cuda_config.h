@@ -10,6 +10,9 @@ inline constexpr int kMostUnroll = 16;
 /// Lanes whose 16 bytes each fill a cache line.
 inline constexpr int kLanesInLine = 8;
 
+/// With its loops in order. The rest of its `config` is left to the caller.
+DeviceProgram program_of(const codegen::Region& region, const Loops& loops);
+
 struct RegionKernel {
   enum class Kind { kMap, kTranspose, kReduce };
 
