@@ -23,6 +23,7 @@ from treadle.bench import (
 from treadle.bench.contest import compare_outputs, time_contenders
 from treadle.bench.frontend import norms as frontend_norms
 from treadle.bench.frontend import pointwise as frontend_pointwise
+from treadle.bench.frontend.attention import Sdpa
 from treadle.bench.frontend.program import built
 from treadle.bench.results import TREADLE, Result
 from treadle.bench.rowwise import speed as rowwise
@@ -67,6 +68,20 @@ def test_norms_and_pointwise_programs_agree_with_their_references(suite: Any) ->
     for work in dict.fromkeys(small):
         result, inputs = Result(work.name), work.inputs("cpu", 0)
         outputs = {TREADLE: built(work, inputs, "cpu")(), "float64": work.reference(inputs)}
+        compare_outputs(result, outputs)
+        assert (work.name, result.error) == (work.name, None)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": True, "alibi": True}, {"bias": "bk"}, {"causal": True, "window": 5, "softcap": 2}],
+    ids=str,
+)
+def test_attention_programs_agree_with_their_reference(options: dict[str, Any]) -> None:
+    for work in Sdpa(2, 19, 19, 6, 2, 16, **options).both_passes():
+        result, inputs = Result(work.name), work.inputs("cpu", 0)
+        outputs = {TREADLE: built(work, inputs, "cpu")(), "torch": work.reference(inputs)}
         compare_outputs(result, outputs)
         assert (work.name, result.error) == (work.name, None)
 

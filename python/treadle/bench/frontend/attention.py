@@ -12,6 +12,13 @@ from treadle.bench.contest import Outputs
 from treadle.bench.frontend.program import Inputs, Program
 
 
+def _alibi_slopes(heads: int) -> Tensor:
+    """A geometric series for a power of two, and then values in between for the other heads."""
+    whole = 1 << heads.bit_length() - 1
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    return torch.tensor([2 ** (-4 * step / whole) for step in steps])
+
+
 @dataclass(frozen=True)
 class Sdpa:
     batch: int
@@ -177,12 +184,40 @@ class Sdpa:
         wanted = {"dBias": "bias"} if self.dbias else {}
         for name, like in (wanted | ({"dSink_token": "sink_token"} if self.sinks else {})).items():
             options[name] = program.graph.tensor_like(inputs[like])
-            program.output(name, options[name], inputs[like])
+            # dSink is float32, but only as exact as the 16-bit O that it is made from.
+            program.output(name, options[name], inputs[like], compared=like == "bias")
         gradients = program.graph.sdpa_backward(
             **options, use_deterministic_algorithm=self.deterministic
         )
         for name, gradient in zip("qkv", gradients, strict=True):
             program.output(f"d{name}", self._pack(program, inputs, gradient, name), inputs[name])
+
+    @property
+    def trusts_cudnn(self) -> bool:
+        """cuDNN 9.19 gets ALiBi wrong in a CUDA graph, and gradients under a bias of keys alone."""
+        return not self.alibi and not (self.backward and self.bias and "q" not in self.bias)
+
+    def reference(self, inputs: Inputs) -> Outputs:
+        """PyTorch's plain arithmetic, for a dense batch without dropout."""
+        leaves = {name: inputs[name].float().requires_grad_() for name in "qkv"}
+        keys = torch.arange(self.keys, device=inputs["q"].device)
+        queries = torch.arange(self.keys - self.queries, self.keys, device=keys.device)
+        ahead = keys - queries[:, None]
+        with torch.enable_grad():
+            k, v = (leaves[x].repeat_interleave(self.heads // self.kv_heads, 1) for x in "kv")
+            scores = leaves["q"] @ k.mT * self.size**-0.5 + inputs.get("bias", 0)
+            if self.softcap:
+                scores = (scores / self.softcap).tanh() * self.softcap
+            if self.alibi:
+                scores = scores + _alibi_slopes(self.heads).to(keys.device).view(-1, 1, 1) * ahead
+            if self.causal:
+                is_hidden = (ahead > 0) | (ahead <= -(self.window or self.keys))
+                scores = scores.masked_fill(is_hidden, -torch.inf)
+            out = scores.softmax(-1) @ v
+            if not self.backward:
+                return {"o": out.detach()}
+            gradients = torch.autograd.grad(out, list(leaves.values()), inputs["dO"].float())
+        return {f"d{name}": gradient for name, gradient in zip("qkv", gradients, strict=True)}
 
     def both_passes(self) -> list["Sdpa"]:
         """Return the forward pass and, where cuDNN has one, the backward pass."""

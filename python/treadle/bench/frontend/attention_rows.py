@@ -74,7 +74,17 @@ def random_work(seed: int) -> list[Sdpa]:
 
 def _rows(works: Sequence[Sdpa], args: argparse.Namespace) -> list[Row]:
     passes = [one for work in works for one in work.both_passes()]
-    return [row(work, args, flops=work.flops, random=work.dropout > 0) for work in passes]
+    return [
+        row(
+            work,
+            args,
+            flops=work.flops,
+            random=work.dropout > 0,
+            reference=work.reference if work.softcap or not work.trusts_cudnn else None,
+            trusts_cudnn=work.trusts_cudnn,
+        )
+        for work in passes
+    ]
 
 
 def listed_rows(args: argparse.Namespace) -> list[Row]:

@@ -141,7 +141,9 @@ class Work:
         else:
             phases = program.cudnn.norm_forward_phase
             phase = phases.TRAINING if self.phase == TRAINING else phases.INFERENCE
-            y, *statistics = getattr(graph, self.kind)(phase, x, scale, bias, epsilon)
+            y, *statistics = getattr(graph, self.kind)(
+                norm_forward_phase=phase, input=x, scale=scale, bias=bias, epsilon=epsilon
+            )
         if self.phase == TRAINING:
             for name, statistic in zip(names, statistics, strict=True):
                 program.output(name, statistic, self._like(torch.float32, self._axes))
@@ -162,7 +164,7 @@ class Work:
                 # Rounding decides the bits of results near zero.
                 program.output("mask", mask, self._like(torch.bool), compared=False)
         if self.fusion == FP8:
-            amax = graph.reduction(y, program.cudnn.reduction_mode.AMAX)
+            amax = graph.reduction(input=y, mode=program.cudnn.reduction_mode.AMAX)
             program.output("amax", amax, inputs["factor"])
             y, large = (
                 graph.mul(y, program.input(inputs["factor"])),
@@ -281,4 +283,8 @@ def all_work(seed: int) -> list[Work]:
 
 
 def rows(args: argparse.Namespace) -> list[Row]:
-    return [row(x, args, bytes_moved=x.bytes, reference=x.reference) for x in all_work(args.seed)]
+    # cuDNN 9.19 leaves a channels-last instance norm's gradient of the bias unwritten.
+    return [
+        row(x, args, bytes_moved=x.bytes, reference=x.reference, trusts_cudnn=x.kind != INSTANCE)
+        for x in all_work(args.seed)
+    ]

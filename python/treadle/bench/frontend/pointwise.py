@@ -28,7 +28,7 @@ class Kind:
 
 
 def _reduced(program: Program, x: Any, mode: str) -> Any:
-    return program.graph.reduction(x, getattr(program.cudnn.reduction_mode, mode))
+    return program.graph.reduction(input=x, mode=getattr(program.cudnn.reduction_mode, mode))
 
 
 KINDS = {

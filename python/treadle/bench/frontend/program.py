@@ -110,8 +110,9 @@ def row(
     bytes_moved: int | None = None,
     random: bool = False,
     reference: Callable[[Inputs], Outputs] | None = None,
+    trusts_cudnn: bool = True,
 ) -> Row:
-    """`reference` checks Treadle where cuDNN refuses. With `random`, only norms are compared."""
+    """`reference` serves where cuDNN refuses or is not trusted. `random` compares only norms."""
 
     def fill(result: Result) -> None:
         result.flops, result.bytes = flops, bytes_moved
@@ -129,6 +130,7 @@ def row(
             "cuda",
             random=random,
             reference=partial(reference, inputs) if reference else None,
+            trusts_peers=trusts_cudnn,
         )
 
     return Row(work.name, fill, lambda: built(work, work.inputs("cuda", args.seed), "cuda"))
