@@ -30,6 +30,8 @@ class ChainKernel {
   int resident_blocks = 1;
 
  private:
+  /// Whether a weight changes between some rows, as in an adaptive norm.
+  [[nodiscard]] bool has_moving_weights() const;
   void share_rows(int carried_limit, Knobs& knobs);
   void place_inputs(int shared_limit, Knobs& knobs);
   /// Sets the offsets and the size of a slot.

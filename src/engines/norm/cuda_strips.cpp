@@ -163,7 +163,8 @@ void StripKernel::share_strips(int sm_count, Knobs& knobs) {
   config.units = unit_bytes() <= 16 ? kMostUnits : unit_bytes() <= 48 ? 2 : 1;
   take_knob(knobs, "units", config.units, 1, kMostUnits);
 
-  // Wide strips read longer runs of memory, but have more parts to join.
+  // Wide strips read longer runs of memory, but have more parts to join. Eight units are a
+  // line of L2.
   config.across = 1;
   const int64_t most_shares =
       std::max<int64_t>(norm::kSharesAtOnce, items * steps / sm_count / kUnitsForShare);
@@ -172,7 +173,7 @@ void StripKernel::share_strips(int sm_count, Knobs& knobs) {
   };
   while (!program.config.columns_are_reduced &&
          config.across < std::min<int64_t>(items, kMostAcross) &&
-         (config.across < 4 || has_few_shares(int64_t{2} * config.across))) {
+         (config.across < 8 || has_few_shares(int64_t{2} * config.across))) {
     config.across *= 2;
   }
   take_knob(knobs, "across", config.across, 1,
