@@ -87,12 +87,13 @@ void Kernel::launch(const LaunchShape& shape, const void* parameters, void* stre
   if (shape.overlaps_previous) {
     attributes[count++] = {cu::LaunchAttributeId::kProgrammaticStreamSerialization, {1}};
   }
-  const cu::LaunchConfig config = {.grid = {shape.blocks, 1, 1},
-                                   .block = {shape.threads, 1, 1},
-                                   .shared_bytes = static_cast<unsigned>(shared_bytes_),
-                                   .stream = stream,
-                                   .attributes = count == 0 ? nullptr : attributes.data(),
-                                   .attribute_count = count};
+  const cu::LaunchConfig config = {
+      .grid = {shape.blocks, 1, 1},
+      .block = {shape.threads, 1, 1},
+      .shared_bytes = static_cast<unsigned>(shape.shared_bytes.value_or(shared_bytes_)),
+      .stream = stream,
+      .attributes = count == 0 ? nullptr : attributes.data(),
+      .attribute_count = count};
   void* argument = const_cast<void*>(parameters);
   check(driver().launch(&config, function_, &argument, nullptr), "launching a kernel");
 }
@@ -104,16 +105,17 @@ const Kernel& load_kernel(const KernelSource& source, int shared_bytes, int devi
   return *variant.kernel;
 }
 
+std::future<void> compile_ahead(const KernelRequest& request, int device) {
+  Variant& variant = variant_of(request.source, request.shared_bytes, device);
+  const std::lock_guard lock(variant.mutex);
+  if (variant.kernel) return {};
+  return std::async(std::launch::async, [&request] { cached_cubin(request.source); });
+}
+
 std::vector<const Kernel*> load_kernels(std::span<const KernelRequest> requests, int device) {
   std::vector<std::future<void>> compiles;
-  for (const KernelRequest& request : requests.subspan(requests.empty() ? 0 : 1)) {
-    Variant& variant = variant_of(request.source, request.shared_bytes, device);
-    const std::lock_guard lock(variant.mutex);
-    if (variant.kernel) continue;
-    compiles.push_back(
-        std::async(std::launch::async, [&request] { cached_cubin(request.source); }));
-  }
-  // A compile that failed is tried again here, and reports its error.
+  for (const KernelRequest& request : requests.subspan(requests.empty() ? 0 : 1))
+    compiles.push_back(compile_ahead(request, device));
   std::vector<const Kernel*> kernels;
   kernels.reserve(requests.size());
   for (const KernelRequest& request : requests) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <future>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,6 +24,8 @@ struct LaunchShape {
   unsigned cluster = 1;
   /// May start before the previous kernel on the stream ends; see `wait_for_previous_grid`.
   bool overlaps_previous = false;
+  /// If it needs less than the kernel was loaded with.
+  std::optional<int> shared_bytes = {};
 };
 
 /// A kernel loaded on one device.
@@ -45,6 +49,10 @@ struct KernelRequest {
   KernelSource source;
   int shared_bytes = 0;
 };
+
+/// Compiles on another thread, unless the kernel is in memory. The result's destructor waits for
+/// that, and the request must outlive it. A failure is left for `load_kernel` to report.
+std::future<void> compile_ahead(const KernelRequest& request, int device);
 
 /// Like `load_kernel` for each request, but those not in memory compile side by side.
 std::vector<const Kernel*> load_kernels(std::span<const KernelRequest> requests, int device);
