@@ -55,7 +55,7 @@ class Plan {
  public:
   [[nodiscard]] std::size_t workspace_bytes() const;
   /// `execute` also takes a workspace of exactly this size. If it is less than `workspace_bytes`,
-  /// the plan then runs slower, and last bits may differ.
+  /// the plan then runs slower, and last bits may differ. Some plans take the sizes in between too.
   [[nodiscard]] std::size_t least_workspace_bytes() const;
   /// The engine of each step, in order. A step is an operation, or a region of fused ones.
   [[nodiscard]] const std::vector<std::string>& engines() const;

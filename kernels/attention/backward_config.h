@@ -59,8 +59,12 @@ struct BackwardConfig {
   }
   /// By keys, each stage also has the LSE, delta and dropout key of its queries.
   [[nodiscard]] constexpr bool streams_statistics() const { return by_keys && !score.silu; }
+  /// One pass over wide heads has no room for those keys, so there each warp loads its own.
+  [[nodiscard]] constexpr bool streams_dropout() const {
+    return score.dropout && (!sums_queries || splits_by_queries());
+  }
   [[nodiscard]] constexpr int statistics_bytes() const {
-    return streams_statistics() ? block * (score.dropout ? 16 : 8) : 0;
+    return streams_statistics() ? block * (streams_dropout() ? 16 : 8) : 0;
   }
 
   /// With `sums_queries`, the two consumers split a block's dQ by queries, or else by columns.

@@ -25,6 +25,7 @@ class BackwardConsumer {
   static constexpr bool kTakesWeights = kConfig.split_roles && kFirst;
   static constexpr bool kSumsQueries = kConfig.sums_queries;
   static constexpr bool kFunction = kConfig.score.function.present;
+  static constexpr bool kBias = kConfig.score.bias != Scalar::kNone;
   static constexpr bool kRounds = kConfig.score.rounding.any();
   static constexpr bool kPlanned = kConfig.planned();
   static constexpr bool kSilu = kConfig.score.silu;
@@ -200,6 +201,7 @@ class BackwardConsumer {
                       thread_rows(work()));
     }
 
+    if constexpr (kConfig.score.dropout && !kConfig.streams_dropout()) load_dropout(column, head);
     [[maybe_unused]] const auto planned_mask = find_planned_mask(column, masked);
 
     tile::wgmma_wait<kFirst ? 1 : 0>();
@@ -208,7 +210,7 @@ class BackwardConsumer {
     // What the slope of the cap or of the function follows from.
     Scores capped = scores;
     if constexpr (kFunction) function_at(column, head).template apply<kBlock>(scores, capped);
-    policy_.template add_terms<kBlock>(scores, parameters_.score, work().visibility, column);
+    add_terms(scores, column, head);
     if constexpr (kPlanned) {
       if (masked) planned_mask.apply(scores, hidden_score<kConfig.score>());
     } else if (masked) {
@@ -240,6 +242,41 @@ class BackwardConsumer {
     }
     previous_ = at_;
     at_.advance();
+  }
+
+  /// By keys: a lane takes the keys of two neighbouring queries of the block.
+  __forceinline__ void load_dropout(int column, int head) {
+    static_assert(kBlock == 64);
+    const Statistics& statistics = parameters_.statistics;
+    const DropoutRow* const rows =
+        statistics.dropout + work().statistics_start + head * statistics.rows;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int query = column + 2 * tile::lane_index() + i;
+      dropout_[i] = query < work().column_end ? rows[query] : DropoutRow{};
+    }
+  }
+
+  /// By keys: that of the query of `values[i]`.
+  [[nodiscard]] __forceinline__ DropoutRow dropout_of_column(int i) const {
+    if constexpr (kConfig.streams_dropout())
+      return Shared::columns(at_.stage).dropout[own_place(i)];
+    const int lane = i / 4 * 4 + tile::thread_index() % 4;
+    return {tile::shuffle(dropout_[i % 2].start, lane), tile::shuffle(dropout_[i % 2].mask, lane)};
+  }
+
+  /// Also asks for the next step's bias.
+  __forceinline__ void add_terms(Scores& scores, int column, int head) const {
+    const ScoreParameters& score = parameters_.score;
+    if constexpr (kByKeys && kBias) {
+      policy_.add_terms_by_keys(scores, score, work().visibility, column, thread_rows(work()));
+      const bool is_last = head + 1 == Shared::streamed_heads(parameters_);
+      policy_.bias().template prefetch_by_keys<kBlock>(
+          score.bias, is_last ? column - kBlock : column, is_last ? -head : 1);
+    } else {
+      policy_.template add_terms<kBlock, true>(scores, score, work().visibility, column);
+      if constexpr (kBias) policy_.bias().template prefetch<kBlock>(score.bias, column - kBlock);
+    }
   }
 
   /// Ahead of the wait for the scores, since a plan's detail comes from global memory.
@@ -382,13 +419,14 @@ class BackwardConsumer {
     if constexpr (kReadsEarly && kFirst) {
       deltas.read(0, Scores::kCount);
     }
+    [[maybe_unused]] DropoutRow pair[2];
 #pragma unroll
     for (int i = 0; i < Scores::kCount; ++i) {
       const int half = Scores::half(i);
       bool kept = true;
       if constexpr (kConfig.score.dropout && kByKeys) {
-        const DropoutRow row = Shared::columns(at_.stage).dropout[own_place(i)];
-        kept = row.keeps(rows.token[half], dropout.threshold);
+        if (half == 0) pair[i % 2] = dropout_of_column(i);
+        kept = pair[i % 2].keeps(rows.token[half], dropout.threshold);
       } else if constexpr (kConfig.score.dropout) {
         kept = dropout_[half].keeps(own_column + Scores::column(i), dropout.threshold);
       }
@@ -402,7 +440,7 @@ class BackwardConsumer {
       }
       if (!kept) weights.values[i] = 0;
     }
-    if constexpr (kConfig.bias_gradient) {
+    if constexpr (kConfig.bias_gradient && !kByKeys) {
       add_to_bias_sums(parameters_.bias_sums, work(), rows, column, gradients);
     }
     if constexpr (kConfig.score.softcap) {
@@ -419,6 +457,13 @@ class BackwardConsumer {
     if constexpr (kSecond && !kSilu) {
       if constexpr (kRounds) rounding_.round_weights(weights, rows, work().visibility.rows);
       tile::convert<kBlock>(weights_, weights);
+    }
+    if constexpr (kConfig.bias_gradient && kByKeys) {
+      // Last, when the weights have left their registers.
+      static_assert(!kConfig.score.softcap && !kFunction && !kRounds);
+      tile::pin(weights_);
+      add_to_bias_sums_by_keys(parameters_.bias_sums, work().visibility, work().batch,
+                               work().first_head + head, rows, column, gradients);
     }
   }
 
@@ -471,7 +516,7 @@ class BackwardConsumer {
 
   Handover<kConfig> handover_;
   QuerySummer<kConfig> summer_{warp_};
-  /// By keys the bias is seldom paired, so its loads need to be in flight together.
+  /// By keys a bias often cannot be read in pairs, so its loads need to be in flight together.
   ScorePolicy<kConfig.score, kBlock, kByKeys ? 64 : 16> policy_;
   BackwardRounding<kConfig.score.rounding, kByKeys> rounding_{parameters_.rounding};
   QueryStatistics queries_[2] = {};

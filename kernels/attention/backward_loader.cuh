@@ -103,7 +103,7 @@ __forceinline__ void stream_statistics(const BackwardParameters& parameters) {
         for (int i = 0; i < kEach; ++i) {
           if (32 * i + lane >= count) continue;
           queries[i] = statistics.queries[start + 32 * i + lane];
-          if constexpr (kConfig.score.dropout)
+          if constexpr (kConfig.streams_dropout())
             dropout[i] = statistics.dropout[start + 32 * i + lane];
         }
         ring.wait_empty(at);
@@ -114,7 +114,7 @@ __forceinline__ void stream_statistics(const BackwardParameters& parameters) {
           const int place = 32 * i + columns.place(lane);
           columns.lse[place] = queries[i].lse;
           columns.delta[place] = queries[i].delta;
-          if constexpr (kConfig.score.dropout) columns.dropout[place] = dropout[i];
+          if constexpr (kConfig.streams_dropout()) columns.dropout[place] = dropout[i];
         }
         tile::sync_warp();
         if (lane == 0) tile::mbarrier_arrive(ring.full(at));

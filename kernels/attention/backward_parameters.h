@@ -155,6 +155,8 @@ struct BiasSums {
   Mode mode;
   /// Log2 of the most terms in a sum, rounded up.
   i32 term_bits;
+  /// The sums are floats, keys are neighbours, and each query's start on 16 bytes.
+  bool is_lined_up = false;
 
   /// Log2 of the fixed point's unit.
   [[nodiscard]] i32 unit_exponent() const {
@@ -250,6 +252,8 @@ struct BiasParameters {
   void* gradient;
   Scalar type;
   i64 dims[4], strides[4];
+  /// Like the sums, which spares a division for each dim.
+  bool is_row_major;
 };
 
 }  // namespace treadle::attention

@@ -277,14 +277,15 @@ __forceinline__ void clear_or_round_bias_sums(const BiasParameters& p) {
     i64* const fixed = static_cast<i64*>(p.sums.data) + i;
     float* const floating = static_cast<float*>(p.sums.data) + i;
     if (p.gradient == nullptr) {
-      if (i == 0) *p.sums.largest = 0;
+      if (fixed_point && i == 0) *p.sums.largest = 0;
       if (fixed_point) *fixed = 0;
       if (!fixed_point) *floating = 0;
       continue;
     }
-    i64 at = 0;
+    i64 at = p.is_row_major ? i : 0;
     i64 rest = i;
-    for (int dim = 3; dim >= 0; rest /= p.dims[dim--]) at += rest % p.dims[dim] * p.strides[dim];
+    for (int dim = 3; dim >= 0 && !p.is_row_major; rest /= p.dims[dim--])
+      at += rest % p.dims[dim] * p.strides[dim];
     float sum = *floating;
     if (fixed_point) {
       // A term that is not finite has no fixed-point form, and spoils every sum.

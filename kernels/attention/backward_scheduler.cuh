@@ -66,8 +66,8 @@ class BackwardScheduler {
     const Visibility visibility = Visibility::of(p.order.band, sequence.rows, sequence.columns);
     const int top = first_token(p, next);
     ColumnRange columns = visible_columns(p.order, sequence, top);
-    // An even start lets the bias be read in pairs.
-    if constexpr (kConfig.score.bias != Scalar::kNone) columns.begin &= ~1;
+    // Such a start lets the bias be read in pairs, and its gradient be added in fours.
+    if constexpr (kConfig.score.bias != Scalar::kNone) columns.begin &= ~3;
     if (parts > 1)
       columns = part_of(columns, p.order.cuts.parts.remainder(next.slot), parts, kConfig.block);
     work.column_begin = columns.begin;

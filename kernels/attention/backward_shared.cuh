@@ -56,7 +56,7 @@ struct BackwardShared {
   struct alignas(16) Columns {
     float lse[kConfig.block];
     float delta[kConfig.block];
-    DropoutRow dropout[kConfig.score.dropout ? kConfig.block : 1];
+    DropoutRow dropout[kConfig.streams_dropout() ? kConfig.block : 1];
 
     static constexpr int place(int column) {
       return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;

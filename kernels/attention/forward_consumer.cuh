@@ -203,6 +203,7 @@ class Consumer {
     if constexpr (!kReadsDetail) mask = find_mask<kWidth>(masked);
     issue_values();
     if constexpr (kReadsDetail && !kMasksEarly) mask = find_mask<kWidth>(masked);
+    prefetch_bias();
     tile::wgmma_wait<1>();
     start_softmax<kWidth>(scores, [&] {
       if (masked) mask.apply(scores, hidden_score<kConfig.score>());
@@ -243,6 +244,7 @@ class Consumer {
     issue_scores<kBlock>(scores);
     rescale_output();
     issue_values();
+    prefetch_bias();
     tile::wgmma_wait<1>();
     start_softmax<kBlock>(scores, [] {});
     wait_for_values();
@@ -301,6 +303,13 @@ class Consumer {
     release_in_cluster(Shared::v_ring().empty(kv_at_));
   }
 
+  /// For the next block. Wide values beside a wide O would spill.
+  __forceinline__ void prefetch_bias() const {
+    constexpr int kBytes = sizeof(typename ScalarType<kConfig.score.bias>::Type);
+    if constexpr (kConfig.score.bias != Scalar::kNone && (kConfig.v_size <= 64 || kBytes <= 2))
+      policy_.bias().template prefetch<kBlock>(parameters_.score.bias, key_ - kBlock);
+  }
+
   /// The part that leaves P's registers alone, and so can run under P V.
   template <int kWidth, class Mask>
   __forceinline__ void start_softmax(Scores& scores, Mask mask) {
@@ -312,7 +321,7 @@ class Consumer {
                                             work().first_head, thread_rows(), key_)
           .template apply<kWidth>(scores, scores);
     }
-    policy_.template add_terms<kWidth>(scores, parameters_.score, work().visibility, key_);
+    policy_.template add_terms<kWidth, true>(scores, parameters_.score, work().visibility, key_);
     mask();
     softmax_.template raise_peak<kWidth>(scores, parameters_.score.to_log2, rescale_);
     softmax_.template exponentiate<kWidth, 0, tile::lesser(kConfig.overlap, kWidth / 2)>(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/band.h"
+#include "attention/bias.cuh"
 #include "attention/score_parameters.h"
 #include "attention/silu.cuh"
 #include "attention/softmax.cuh"
@@ -71,13 +72,11 @@ __forceinline__ float output_scale(const ScoreParameters& parameters, int batch,
 template <FunctionConfig kConfig, bool kByKeys = false>
 class ScoreFunction;
 
-/// A bias that cannot be read in pairs is read `kBiasRun` columns at a time, which bounds the
-/// registers that its addresses take.
+/// `kBiasRun` is the `kRun` of bias.cuh.
 template <ScoreConfig kConfig, int kBlock, int kBiasRun = 16>
 class ScorePolicy {
  public:
   using Scores = tile::Accumulator<kBlock>;
-  using BiasValue = typename ScalarType<kConfig.bias>::Type;
 
   __forceinline__ void move_to(const ScoreParameters& parameters, const Visibility& visibility,
                                int batch, int first_head, const ThreadRows& rows) {
@@ -92,13 +91,8 @@ class ScorePolicy {
         slope_[half] = visibility.rows > 0 ? head_value(parameters.alibi_slopes, batch, head) : 0;
         diagonal_[half] = rows.token[half] + visibility.diagonal;
       }
-      if constexpr (kConfig.bias != Scalar::kNone) {
-        const Bias& bias = parameters.bias;
-        // Rows past the length reread the last real one: their own may be NaN, or not exist.
-        const int token = tile::lesser(rows.token[half], visibility.rows - 1);
-        bias_row_[half] = static_cast<const BiasValue*>(bias.data) + batch * bias.batch_stride +
-                          head * bias.head_stride + token * bias.row_stride;
-      }
+      if constexpr (kConfig.bias != Scalar::kNone)
+        bias_.move_to(parameters.bias, half, batch, head, rows.token[half], visibility.rows);
     }
   }
 
@@ -125,9 +119,42 @@ class ScorePolicy {
     }
   }
 
-  template <int kWidth>
+  template <int kWidth, bool kInEights = false>
   __forceinline__ void add_terms(Scores& scores, const ScoreParameters& parameters,
                                  const Visibility& visibility, int first_column) const {
+    add_slopes<kWidth>(scores, parameters, first_column);
+    if constexpr (kConfig.bias != Scalar::kNone) {
+      if (visibility.rows == 0 || visibility.columns == 0) return;
+      bias_.template apply<kWidth, kInEights>(scores, parameters.bias, first_column,
+                                              visibility.columns);
+    }
+  }
+
+  /// `add_terms` where rows are keys. The whole warp calls it.
+  __forceinline__ void add_terms_by_keys(Scores& scores, const ScoreParameters& parameters,
+                                         const Visibility& visibility, int first_column,
+                                         const ThreadRows& rows) const {
+    add_slopes<kBlock>(scores, parameters, first_column);
+    if constexpr (kConfig.bias != Scalar::kNone) {
+      if (visibility.rows == 0 || visibility.columns == 0) return;
+      bias_.apply_by_keys(scores, parameters.bias, first_column, visibility.columns,
+                          !tile::any_lane(rows.token[1] >= visibility.rows));
+    }
+  }
+
+  [[nodiscard]] __forceinline__ const auto& bias() const { return bias_; }
+
+ private:
+  /// The hardware's tanh is about as exact as a bf16 weight, but coarser than an fp16 one.
+  static __forceinline__ float hyperbolic_tangent(float x) {
+    if constexpr (kConfig.element == Scalar::kBFloat16) return tile::fast_tanh(x);
+    return 1 - 2 * tile::fast_reciprocal(tile::fast_exp2(x * (2 * kLog2E)) + 1);
+  }
+
+  /// Scales, if that cannot wait, and adds ALiBi.
+  template <int kWidth>
+  __forceinline__ void add_slopes(Scores& scores, const ScoreParameters& parameters,
+                                  int first_column) const {
     if constexpr (kConfig.scales_early()) {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) scores.values[i] *= parameters.scale;
@@ -141,66 +168,12 @@ class ScorePolicy {
         scores.values[i] -= slope_[half] * tile::absolute(ahead);
       }
     }
-    if constexpr (kConfig.bias != Scalar::kNone) {
-      if (visibility.rows == 0 || visibility.columns == 0) return;
-      if (parameters.bias.paired && first_column + kWidth <= visibility.columns) {
-        add_paired_bias<kWidth>(scores, own_column);
-      } else {
-        add_strided_bias<kWidth>(scores, parameters.bias, first_column, visibility.columns - 1);
-      }
-    }
-  }
-
- private:
-  /// The hardware's tanh is about as exact as a bf16 weight, but coarser than an fp16 one.
-  static __forceinline__ float hyperbolic_tangent(float x) {
-    if constexpr (kConfig.element == Scalar::kBFloat16) return tile::fast_tanh(x);
-    return 1 - 2 * tile::fast_reciprocal(tile::fast_exp2(x * (2 * kLog2E)) + 1);
-  }
-
-  static __forceinline__ void apply_bias(float& score, BiasValue bias) {
-    if constexpr (kConfig.additive_bias()) {
-      score += widen(bias);
-    } else if (bias == 0) {
-      score = minus_infinity();
-    }
-  }
-
-  template <int kWidth>
-  __forceinline__ void add_paired_bias(Scores& scores, int own_column) const {
-    struct alignas(2 * sizeof(BiasValue)) Pair {
-      BiasValue first, second;
-    };
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; i += 2) {
-      const BiasValue* const own = bias_row_[Scores::half(i)] + own_column;
-      const Pair pair = *reinterpret_cast<const Pair*>(own + Scores::column(i));
-      apply_bias(scores.values[i], pair.first);
-      apply_bias(scores.values[i + 1], pair.second);
-    }
-  }
-
-  /// Columns past `last_column` reread it, and are masked afterwards.
-  template <int kWidth>
-  __forceinline__ void add_strided_bias(Scores& scores, const Bias& bias, int first_column,
-                                        int last_column) const {
-    const int own_column = first_column + tile::fragment_column();
-    const tile::u32 stride = bias.column_stride * sizeof(BiasValue);
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
-      const bool starts_run = i > 0 && i % (kBiasRun / 2) == 0;
-      if (starts_run && first_column + Scores::column(i) > last_column) return;
-      const tile::u32 column = tile::lesser(own_column + Scores::column(i), last_column);
-      const char* const row = reinterpret_cast<const char*>(bias_row_[Scores::half(i)]);
-      apply_bias(scores.values[i],
-                 *reinterpret_cast<const BiasValue*>(row + tile::u64{column} * stride));
-    }
   }
 
   float descale_[2];
   float slope_[2];
   int diagonal_[2];
-  const BiasValue* bias_row_[2];
+  BiasRows<kConfig.bias, kBiasRun> bias_;
 };
 
 }  // namespace treadle::attention

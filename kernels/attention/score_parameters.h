@@ -93,6 +93,10 @@ struct Bias {
   i64 batch_stride, head_stride, row_stride, column_stride;
   /// Each even column and the next can be read as one aligned value.
   bool paired;
+  /// So can each even row and the next, and columns differ.
+  bool paired_rows;
+  /// So can eight columns, and rows differ.
+  bool in_eights;
 };
 
 struct RoundingParameters {

@@ -45,6 +45,8 @@ class Executable {
   [[nodiscard]] virtual std::size_t workspace_bytes() const { return 0; }
   /// Further scratch memory that makes it faster, but that it can do without.
   [[nodiscard]] virtual std::size_t spare_bytes() const { return 0; }
+  /// Whether those can be so many that a caller's fixed workspace may well lack them.
+  [[nodiscard]] virtual bool has_large_spare() const { return false; }
   /// Bytes to which this operand's address must be aligned. The plan checks it before any launch.
   [[nodiscard]] virtual int alignment(const graph::Operand& operand) const {
     return size_of(operand.type);

@@ -150,7 +150,9 @@ void Plan::execute(const std::vector<Binding>& bindings, Workspace workspace, vo
 
   collect_bindings(plan, bindings, addresses);
   for (const int id : plan.bound) check_address(plan.slots[id], addresses[id]);
-  const bool has_spare = plan.spare_bytes > 0 && workspace.bytes != plan.workspace_bytes;
+  const bool has_spare = plan.has_large_spare
+                             ? workspace.bytes >= workspace_bytes()
+                             : plan.spare_bytes > 0 && workspace.bytes != plan.workspace_bytes;
   const std::size_t needed = has_spare ? workspace_bytes() : plan.workspace_bytes;
   if (needed > 0) check_workspace(plan, workspace, needed, addresses);
   if (plan.checks_overlap) check_outputs_are_apart(plan, addresses);

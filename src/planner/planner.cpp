@@ -88,6 +88,7 @@ void add_step(Plan::State& plan, const graph::TensorTable& tensors, const Step& 
   plan.engines.emplace_back(choice.engine);
   plan.workspace_bytes = std::max(plan.workspace_bytes, executable->workspace_bytes());
   plan.spare_bytes = std::max(plan.spare_bytes, executable->spare_bytes());
+  plan.has_large_spare |= executable->has_large_spare();
   for (const auto& [role, operand] : step.operands()) {
     for (const int id : {operand->id, owner_of(tensors, operand->id)}) {
       Slot& slot = plan.slots[id];

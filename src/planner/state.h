@@ -60,6 +60,8 @@ struct Plan::State {
   std::size_t workspace_bytes = 0;
   /// What the steps can do without. It comes last.
   std::size_t spare_bytes = 0;
+  /// Then any workspace that lacks it will do, and not only one of the least size.
+  bool has_large_spare = false;
 };
 
 }  // namespace treadle

@@ -11,6 +11,7 @@
 #include "engines/attention/sm80_config.h"
 #include "engines/attention/sm90_backward_config.h"
 #include "engines/attention/sm90_config.h"
+#include "engines/attention/sm90_short_config.h"
 #include "engines/attention/tile_cuts.h"
 #include "runtime/library.h"
 #include "shipped.h"
@@ -111,7 +112,7 @@ graph::AttentionBackwardProblem problem_of(const Variant& variant, int qk_size, 
   graph::AttentionBackwardProblem problem;
   graph::AttentionProblem& forward = problem.forward;
   forward.q.type = forward.k.type = variant.type;
-  forward.q.dims = forward.k.dims = {2, 8, 4096, qk_size};
+  forward.q.dims = forward.k.dims = forward.output.dims = {2, 8, 4096, qk_size};
   forward.v.dims = {2, 8, 4096, v_size};
   forward.scale = variant.scale;
   forward.window_left = variant.window;
@@ -130,7 +131,7 @@ graph::AttentionBackwardProblem problem_of(const Variant& variant, int qk_size, 
     plan.block_size = *variant.mask_block;
     if (plan.block_size == 0) plan.detail.emplace().dims = {1, 1, 1, variant.interval_ends};
   }
-  if (variant.bias_gradient) problem.bias_gradient.emplace();
+  if (variant.bias_gradient) problem.bias_gradient.emplace().dims = {1, 8, 4096, 4096};
   forward.weight_rounding = variant.rounding;
   if (variant.rounding == DataType::kFloat8E4M3) {
     problem.score_gradient_rounding = DataType::kFloat8E5M2;
@@ -278,6 +279,28 @@ TEST(ShippedSm80Forward, CompilesWithoutFaults) {
         check_sm80_forward(gpu, {}, 128, 128, cache, queries);
         check_sm80_forward(gpu, {}, 576, 512, cache, queries);
       }
+    }
+  }
+}
+
+void check_short(const Variant& variant, int size) {
+  const graph::AttentionBackwardProblem problem = problem_of(variant, size, size);
+  Knobs none;
+  for (const auto& plan : {plan_short(problem.forward, kPortableGpus[2], none),
+                           plan_short(problem, kPortableGpus[2], none)}) {
+    if (plan)
+      expect_no_faults(concat(variant.name, " D=", size, ' ', plan->kernels[0].source.entry),
+                       plan->kernels[0].source);
+  }
+}
+
+TEST(ShippedShortKernels, CompileWithoutFaults) {
+  check_short({}, 64);
+  if (!shipped::wants_more_kernels()) return;
+  for (const Variant& variant : variants()) {
+    if (variant.lengths && variant.name != "Everything") continue;
+    for (int size = 8; size <= 128; size += 8) {
+      if (wants_all_kernels() || size % 32 == 0) check_short(variant, size);
     }
   }
 }

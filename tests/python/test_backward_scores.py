@@ -15,6 +15,7 @@ from harness.backward import (
     sampled_modes,
 )
 from harness.case import Case
+from harness.check import check
 from harness.device import DTYPES, sample
 from harness.gradients import expected_gradients
 from harness.memory import placed
@@ -215,3 +216,19 @@ def test_halves_merged_by_their_lse_give_the_gradients_of_the_whole() -> None:
         pieces = [part[name].double() for part in parts]
         merged = sum(pieces) if name == "q" else torch.cat(pieces, 2)
         assert (merged - wanted.value).norm() < torch.finfo(case.dtype).eps * wanted.value.norm()
+
+
+@pytest.mark.parametrize(
+    ("size", "bias_dtype"),
+    sample(
+        [(64, None), (64, torch.bool), (128, None), (128, torch.bool), (256, None)],
+        emulator=[(64, None), (64, torch.bool)],
+        cpu=[(64, None)],
+    ),
+    ids=str,
+)
+def test_a_bias_whose_rows_can_be_read_in_wide_pieces(size, bias_dtype) -> None:
+    aligned = Case(sq=136, skv=400, d=size, bias="hqk", bias_dtype=bias_dtype, deterministic=True)
+    for case in (aligned, replace(aligned, window=(261, 3)), replace(aligned, bias="k")):
+        check(case)
+        check_backward(case)

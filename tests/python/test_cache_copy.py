@@ -110,25 +110,28 @@ def paged_graph(batch: int, queries: int, pool: int, width: int):
 
 def test_the_copy_is_bounded_by_the_pool_and_by_a_limit() -> None:
     for pool, most_bytes in [(5000, 2 << 20), (1 << 24, 257 << 20)]:
-        graph, _ = paged_graph(batch=64, queries=600, pool=pool, width=1 << 20)
-        graph.build_plans()
-        assert "first copies" in graph.explain()
-        assert most_bytes / 2 < graph.get_workspace_size() < most_bytes
+        whole, thrifty = (paged_graph(64, 600, pool, width=1 << 20)[0] for _ in range(2))
+        whole.build_plans()
+        thrifty.deselect_workspace_greater_than(whole.get_workspace_size() - 1).build_plans()
+        assert "first copies" in whole.explain()
+        assert (
+            most_bytes / 2 < whole.get_workspace_size() - thrifty.get_workspace_size() < most_bytes
+        )
 
 
-def test_a_plan_that_copies_also_runs_with_the_least_workspace() -> None:
+def test_a_plan_that_copies_also_runs_with_less_workspace() -> None:
     case = Case(heads=16, k_heads=1, sq=300, skv=90, kv_lengths=(90,), page_size=1, layout="bhsd")
     arguments = replace(case, dtype=torch.float16).arguments()
     table, result = arguments["page_table"], poisoned(arguments["q"].shape, torch.float16)
     indices = table, placed(torch.tensor([300]).int()), arguments["kv_lengths"]
     tensors = [*map(arguments.get, "qkv"), *(x.view(1, 1, -1, 1) for x in indices), result]
     sizes = []
-    for most_bytes in (1 << 30, 1 << 10):
+    for most_bytes, lacking in [(1 << 30, 0), (1 << 10, 0), (1 << 30, 5000)]:
         graph, declared = paged_graph(1, 300, len(arguments["k"]), table.shape[1])
         graph.deselect_workspace_greater_than(most_bytes)
         graph.build_plans()
         sizes.append(graph.get_workspace_size())
-        given = [*tensors, poisoned([sizes[-1]], torch.uint8)]
+        given = [*tensors, poisoned([sizes[-1] - lacking], torch.uint8)]
         result.fill_(torch.nan)
         with emulator.Registry() as registry:
             if device.NAME == "emulator":

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 import treadle
 from harness import device
 from harness.backward import check_backward
 from harness.case import Case
 from harness.check import check
+from harness.cudnn import Session, random
 from treadle import _tuning
 
 pytestmark = pytest.mark.hopper
@@ -67,6 +69,39 @@ def test_a_single_backward_pass_gives_the_same_gradients(sizes):
             check_backward(replace(case, d=sizes[0], dv=sizes[1]))
 
 
+DROPOUT = {"d": 128, "dropout": 0.2, "dtype": torch.float16}
+BIAS = {"d": 72, "bias": "hqk", "alibi": "h", "sinks": True}
+
+
+@pytest.mark.parametrize(
+    "options",
+    device.sample(
+        [
+            BIAS,
+            {"dropout": 0.2},
+            DROPOUT,
+            {"dropout": 0.3, "bias": "bqk", "bias_gradient": False},
+            {"alibi": "bh"},
+            {"score_function": "alibi"},
+            {"d": 128, "score_function": "straight_through"},
+            {"bias": "bhqk", "bias_gradient": False},
+            {"d": 128, "bias": "qk", "bias_dtype": torch.float32},
+            {"d": 40, "bias": "bqk", "bias_dtype": torch.bool},
+        ],
+        emulator=[BIAS, DROPOUT],
+    ),
+    ids=str,
+)
+def test_a_single_backward_pass_takes_score_options(options):
+    padded = Case(heads=4, k_heads=2, sq=200, skv=300, q_lengths=(77, 200), kv_lengths=(7, 151))
+    cases = [replace(case, **options) for case in (DENSE[0], DENSE[2], padded)]
+    if "bias" in options:
+        cases += [replace(cases[-1], bias=axes, window=(90, 21)) for axes in ("bk", "hq")]
+    with _tuning.knobs(single_pass=1):
+        for case in cases:
+            check_backward(case)
+
+
 @pytest.mark.parametrize(
     "knobs",
     [
@@ -101,3 +136,23 @@ def test_split_roles_hand_over_every_feature():
 def test_impossible_knobs_are_refused(knobs, message):
     with _tuning.knobs(**knobs), pytest.raises(treadle.InvalidArgumentError, match=message):
         check(Case())
+
+
+def backward_graph(queries, **options):
+    session = Session(**options)
+    q, out, grad = (random(1, 1, queries, 128, seed=seed) for seed in range(3))
+    k, v = (random(1, 1, 600, 128, seed=seed) for seed in (3, 4))
+    stats = (q.float() @ k.float().mT / 16).logsumexp(-1, keepdim=True)
+    inputs = map(session.input, (q, k, v, out, grad, stats))
+    return session, session.graph.sdpa_backward(*inputs, attn_scale=1 / 16)
+
+
+def test_few_queries_sum_their_gradient_only_in_the_spare_workspace():
+    sizes, results = [], []
+    for is_thrifty in (False, True):
+        session, gradients = backward_graph(60, is_override_shape_enabled=is_thrifty)
+        results.append(session.run(*gradients))
+        sizes.append(session.graph.get_workspace_size())
+    assert sizes[0] > 60 * 128 * 4 > sizes[1]
+    for one_pass, two_passes in zip(*results, strict=True):
+        torch.testing.assert_close(one_pass, two_passes, atol=1e-3, rtol=2e-3)

@@ -85,6 +85,13 @@ __forceinline__ int atomic_add(int* address, int value) { return atomicAdd(addre
 
 // On global memory.
 __forceinline__ void atomic_accumulate(float* address, float value) { atomicAdd(address, value); }
+/// Predicated, like `store_global_if`.
+__forceinline__ void atomic_accumulate_if(bool wanted, float* address, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(int{wanted}),
+      "l"(address), "f"(value)
+      : "memory");
+}
 /// Each of the four on its own.
 __forceinline__ void atomic_accumulate(float* address, const Floats<4>& four) {
 #if __CUDA_ARCH__ < 900

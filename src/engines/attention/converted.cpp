@@ -98,6 +98,10 @@ class Converted final : public Executable {
     return route_.bytes + most;
   }
 
+  [[nodiscard]] bool has_large_spare() const override {
+    return std::ranges::any_of(steps_, &Executable::has_large_spare);
+  }
+
   [[nodiscard]] std::size_t spare_bytes() const override {
     std::size_t most = 0;
     for (const auto& step : steps_) most = std::max(most, step->spare_bytes());

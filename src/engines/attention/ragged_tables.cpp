@@ -52,6 +52,7 @@ class UnpackThenAttend final : public Executable {
   }
 
   [[nodiscard]] std::size_t spare_bytes() const override { return attend_->spare_bytes(); }
+  [[nodiscard]] bool has_large_spare() const override { return attend_->has_large_spare(); }
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     return attend_->alignment(operand);

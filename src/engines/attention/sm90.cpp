@@ -14,6 +14,7 @@
 #include "engines/attention/sm90_decode_config.h"
 #include "engines/attention/sm90_fp8.h"
 #include "engines/attention/sm90_gather.h"
+#include "engines/attention/sm90_short.h"
 #include "engines/attention/sm90_support.h"
 #include "engines/attention/tile_cuts.h"
 #include "engines/knobs.h"
@@ -158,14 +159,14 @@ class Sm90Forward final : public Executable {
     if (config.may_copy()) {
       copier_ =
           sm90::DenseCopier::plan(problem, config, runtime::device_facts(device).sm_count, knobs);
-      if (copier_ || sm90::loads_cuts_ahead()) requests.push_back(sm90::dense_copy_kernel(config));
+      if (copier_ || sm90::loads_ahead()) requests.push_back(sm90::dense_copy_kernel(config));
     }
     const bool may_cut = config.may_cut() && !problem.batch_invariant;
     if (may_cut) {
       cut_ =
           sm90::plan_cuts(workload_of(problem, config, parameters_, most, least_tokens > 0), knobs);
     }
-    if (cut_ || (may_cut && sm90::loads_cuts_ahead())) {
+    if (cut_ || (may_cut && sm90::loads_ahead())) {
       form_ = sm90::decode_features(problem).partial_form();
       requests.push_back(sm90::forward_kernel(sm90::that_cuts(config), function_));
       requests.push_back(sm90::forward_merge_kernel());
@@ -184,6 +185,8 @@ class Sm90Forward final : public Executable {
   [[nodiscard]] std::size_t spare_bytes() const override {
     return copier_ ? copy_offset() + copier_->bytes() : cut_.spare_bytes;
   }
+
+  [[nodiscard]] bool has_large_spare() const override { return copier_.has_value(); }
 
   [[nodiscard]] std::string details() const override {
     return (copier_ ? copier_->details() : "") + cut_.details("keys");
@@ -303,6 +306,7 @@ std::unique_ptr<Executable> sm90::build_forward(const AttentionProblem& problem,
   return std::make_unique<Sm90Forward>(problem, config, schedule, 0, device, knobs);
 }
 
-const AttentionEngine kSm90Attention = {"sm90", decline, with_ragged_tables<build>};
+const AttentionEngine kSm90Attention = {"sm90", decline,
+                                        with_ragged_tables<sm90::with_short_route<build>>};
 
 }  // namespace treadle::engines

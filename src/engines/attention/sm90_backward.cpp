@@ -11,7 +11,9 @@
 #include "engines/attention/sm90_backward_plan.h"
 #include "engines/attention/sm90_backward_rows.h"
 #include "engines/attention/sm90_common.h"
+#include "engines/attention/sm90_short.h"
 #include "engines/attention/sm90_support.h"
+#include "engines/given_spare.h"
 #include "engines/knobs.h"
 #include "engines/row_window_map.h"
 
@@ -66,6 +68,8 @@ class Sm90Backward final : public Executable {
     }
   }
 
+  [[nodiscard]] bool is_single_pass() const { return plan_.single_pass; }
+
   [[nodiscard]] std::size_t workspace_bytes() const override {
     return std::max(plan_.at.end, without_spare_ ? without_spare_->workspace_bytes() : 0);
   }
@@ -88,7 +92,7 @@ class Sm90Backward final : public Executable {
       return;
     }
     rows_.run<BackwardParameters>(execution, function_, [&](BackwardParameters& p, bool by_keys) {
-      launch_pass(p, execution, plan_.single_pass ? 2 : (by_keys ? 1 : 0));
+      launch_pass(p, execution, plan_.single_pass ? passes_.size() - 1 : (by_keys ? 1 : 0));
     });
   }
 
@@ -126,8 +130,8 @@ class Sm90Backward final : public Executable {
   std::vector<RowWindowMap> maps_;
 };
 
-std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Device device,
-                                  const Knobs& knobs) {
+std::unique_ptr<Sm90Backward> build_passes(const AttentionBackwardProblem& problem, Device device,
+                                           const Knobs& knobs) {
   Knobs unused = knobs;
   std::vector<BackwardConfig> passes = sm90::choose_passes(problem, unused);
   const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
@@ -135,6 +139,8 @@ std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Devic
   const sm90::BackwardPlan cut =
       sm90::with_cuts(whole, problem, passes, !knobs.contains("unit_heads"), facts, unused);
   refuse_unknown_knobs(unused, "sm90");
+  if (!sm90::loads_ahead())
+    std::erase_if(passes, [&](const auto& pass) { return pass.sums_queries != cut.single_pass; });
   std::unique_ptr<Executable> without_spare;
   if (whole.has_parts && !cut.has_parts)
     without_spare = std::make_unique<Sm90Backward>(problem, passes, whole, device.index);
@@ -142,8 +148,21 @@ std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Devic
                                         std::move(without_spare));
 }
 
+std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Device device,
+                                  const Knobs& knobs) {
+  std::unique_ptr<Sm90Backward> best = build_passes(problem, device, knobs);
+  if (!best->is_single_pass() || knobs.contains("single_pass") ||
+      sm90::choose_single_pass(problem) == sm90::SinglePass::kAlways) {
+    return best;
+  }
+  Knobs two_passes = knobs;
+  two_passes["single_pass"] = 0;
+  return std::make_unique<GivenSpare>(std::move(best), build_passes(problem, device, two_passes));
+}
+
 }  // namespace
 
-const AttentionBackwardEngine kSm90AttentionBackward = {"sm90", sm90::decline_backward, build};
+const AttentionBackwardEngine kSm90AttentionBackward = {"sm90", sm90::decline_backward,
+                                                        sm90::with_short_route<build>};
 
 }  // namespace treadle::engines

@@ -71,9 +71,26 @@ std::optional<BackwardConfig> single_pass(BackwardConfig config) {
   config.block = config.splits_by_queries() ? 128 : 64;
   config.stages = 3;
   config.held_stages = 1;
-  const bool suits = config.qk_size <= 128 && config.score.plain() && !config.score.softcap &&
-                     !config.score.function.present;
-  return suits && fits(config) ? std::optional(config) : std::nullopt;
+  const attention::ScoreConfig& score = config.score;
+  if (config.qk_size > 128 || score.softcap) return std::nullopt;
+  // A function fits as a feature if it keeps no slope, and no tensor varies within a head.
+  constexpr int kBatchAndHead = 3;
+  if (const auto& function = score.function;
+      function.present &&
+      (function.kept != attention::Kept::kNothing || function.tensor_axes > kBatchAndHead ||
+       score.dropout || score.bias != attention::Scalar::kNone)) {
+    return std::nullopt;
+  }
+  if (score.plain()) return fits(config) ? std::optional(config) : std::nullopt;
+  // The registers just suffice for one more feature. Two spill a few words, which costs less than a
+  // second pass. dBias and a wide bias spill more.
+  const bool has_wide_bias =
+      score.bias == attention::Scalar::kFloat32 || score.bias == attention::Scalar::kFloat64;
+  const bool is_tight = config.splits_by_queries() || score.dropout;
+  const bool suits = !(is_tight && (config.bias_gradient || has_wide_bias)) &&
+                     !score.rounding.any() && !config.planned() && config.tile_registers() <= 192 &&
+                     attention::shared_layout(config).bytes <= kSharedBytes;
+  return suits ? std::optional(config) : std::nullopt;
 }
 
 void apply_knobs(BackwardConfig& config, Knobs& knobs) {
@@ -173,6 +190,7 @@ std::vector<BackwardConfig> choose_passes(const graph::AttentionBackwardProblem&
     apply_knobs(pass, knobs);
     require_resources(attention::shared_layout(pass).bytes, pass.tile_registers(), pass.consumers);
   }
+  by_keys.bias_gradient = by_queries.bias_gradient;
   if (auto single = single_pass(by_keys);
       single && !problem.deterministic && !has_narrow_blocks(problem.forward)) {
     passes.push_back(*single);

@@ -1,10 +1,10 @@
 #include "engines/attention/sm90_backward_plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "engines/attention/batch_layout.h"
+#include "engines/attention/bias_sums.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/knobs.h"
 #include "support/text.h"
@@ -22,21 +22,6 @@ bool is_packed(const graph::SequenceOperand& gradient) {
 std::int64_t workspace_rows(const graph::SequenceOperand& gradient) {
   const std::int64_t dense = gradient.dims[0] * gradient.dims[2];
   return gradient.ragged ? gradient.ragged->total_rows.value_or(dense) : dense;
-}
-
-// One pass saves two of seven products, but clears and rounds fp32 sums of dQ, and drains at the
-// end of each tile. That pays when a query sees many keys.
-bool gains_from_single_pass(const AttentionBackwardProblem& whole) {
-  const AttentionProblem& problem = whole.forward;
-  const std::int64_t batch = std::max<std::int64_t>(problem.batch(), 1);
-  const std::int64_t enough_keys = problem.qk_size() <= 64 ? 1000 : 3000;
-  const std::int64_t keys = workspace_rows(whole.k_gradient) / batch;
-  const std::int64_t queries = workspace_rows(whole.q_gradient) / batch;
-  const std::int64_t window =
-      problem.window_left.value_or(keys) + problem.window_right.value_or(keys);
-  const std::int64_t length = std::min(keys, queries * sharing_heads(problem));
-  return std::min(problem.window_right || problem.mask ? length / 2 : length, window) >=
-         enough_keys;
 }
 
 // One more launch, and a trip through memory.
@@ -110,33 +95,6 @@ PassTiles plan_tiles(const AttentionBackwardProblem& problem, const PassShape& p
   return tiles;
 }
 
-attention::BiasSums plan_bias_sums(const AttentionBackwardProblem& problem,
-                                   const graph::Operand& gradient) {
-  const AttentionProblem& forward = problem.forward;
-  const std::int64_t scores[] = {forward.batch(), forward.heads(), forward.q_extent(),
-                                 forward.kv_extent()};
-  std::int64_t strides[4] = {};
-  std::int64_t count = 1;
-  int term_bits = 0;
-  for (int dim = 3; dim >= 0; count *= gradient.dims[dim--]) {
-    if (gradient.dims[dim] > 1) {
-      strides[dim] = count;
-    } else if (scores[dim] > 1) {
-      term_bits += static_cast<int>(std::bit_width(static_cast<std::uint64_t>(scores[dim] - 1)));
-    }
-  }
-  using Mode = attention::BiasSums::Mode;
-  // No sum has more terms than a GPU could compute.
-  return {nullptr,
-          nullptr,
-          strides[0],
-          strides[1],
-          strides[2],
-          strides[3],
-          problem.deterministic && term_bits > 0 ? Mode::kFixedPoint : Mode::kFloat,
-          std::min(term_bits, 44)};
-}
-
 void lay_out_workspace(const AttentionBackwardProblem& problem, BackwardPlan& plan) {
   const AttentionProblem& forward = problem.forward;
   auto& at = plan.at;
@@ -198,14 +156,43 @@ Workload workload_of(const AttentionProblem& problem, const BackwardPlan& plan,
 
 bool has_device_lengths(const AttentionBackwardProblem& problem) {
   return problem.forward.mask || has_device_lengths(problem.forward) ||
-         problem.output_gradient.ragged || problem.q_gradient.ragged || problem.k_gradient.ragged ||
+         has_ragged_gradient(problem);
+}
+
+bool has_ragged_gradient(const AttentionBackwardProblem& problem) {
+  return problem.output_gradient.ragged || problem.q_gradient.ragged || problem.k_gradient.ragged ||
          problem.v_gradient.ragged || (problem.lse_gradient && problem.lse_gradient->ragged);
+}
+
+// One pass saves two of seven products, but clears and rounds fp32 sums of dQ, and drains at the
+// end of each tile. That pays when a query sees many keys, and sooner where each pass would repeat
+// the work of a feature. With very few queries it pays by reading K and V only once. The limits are
+// from an H200, at D64 and D128 with 40 to 4096 queries.
+SinglePass choose_single_pass(const AttentionBackwardProblem& whole) {
+  const AttentionProblem& problem = whole.forward;
+  const std::int64_t batch = std::max<std::int64_t>(problem.batch(), 1);
+  const std::int64_t keys = workspace_rows(whole.k_gradient) / batch;
+  const std::int64_t queries = workspace_rows(whole.q_gradient) / batch;
+  const std::int64_t window =
+      problem.window_left.value_or(keys) + problem.window_right.value_or(keys);
+  const std::int64_t length = std::min(keys, queries * sharing_heads(problem));
+  const std::int64_t seen =
+      std::min(problem.window_right || problem.mask ? length / 2 : length, window);
+  const bool is_narrow = problem.qk_size() <= 64;
+  const bool has_features =
+      problem.bias || problem.dropout || problem.alibi_slopes || problem.score_function;
+  if (!has_features && seen >= (is_narrow ? 1000 : 3000)) return SinglePass::kAlways;
+  const bool has_few_queries = length <= 64 && std::min(keys, window) >= 512 && !problem.mask;
+  const bool gains = has_few_queries ? has_features || !is_narrow
+                                     : has_features && seen >= (is_narrow ? 200 : 640);
+  return gains ? SinglePass::kGivenSpare : SinglePass::kNever;
 }
 
 BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
                            std::span<const attention::BackwardConfig> passes,
                            const runtime::DeviceFacts& facts, Knobs& knobs) {
-  bool single_pass = passes.back().sums_queries && gains_from_single_pass(problem);
+  bool single_pass =
+      passes.back().sums_queries && choose_single_pass(problem) != SinglePass::kNever;
   take_knob(knobs, "single_pass", single_pass, 0, passes.back().sums_queries ? 1 : 0);
   const attention::BackwardConfig& by_keys = single_pass ? passes.back() : passes[1];
   return plan_backward(problem,
@@ -274,7 +261,7 @@ BackwardPlan with_cuts(BackwardPlan plan, const AttentionBackwardProblem& proble
       lay_out_workspace(problem, plan);
     }
   }
-  plan.loads_cuts = plan.by_keys.cut || plan.by_queries.cut || loads_cuts_ahead();
+  plan.loads_cuts = plan.by_keys.cut || plan.by_queries.cut || loads_ahead();
   return plan;
 }
 

@@ -61,6 +61,12 @@ struct BackwardShape {
 
 /// Whether tiles come from a table. They do under a mask plan too, since they differ in cost.
 bool has_device_lengths(const graph::AttentionBackwardProblem& problem);
+bool has_ragged_gradient(const graph::AttentionBackwardProblem& problem);
+
+/// With `kGivenSpare` the sums of dQ must not count towards the least workspace.
+enum class SinglePass { kNever, kGivenSpare, kAlways };
+/// For a problem that has a kernel for one pass.
+SinglePass choose_single_pass(const graph::AttentionBackwardProblem& whole);
 
 // These apply and remove the knobs they know.
 BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "engines/attention/batch_layout.h"
+#include "engines/attention/bias_sums.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/mask_plan/engines.h"
 
@@ -122,9 +123,9 @@ void BackwardRows::describe_pass(attention::BackwardParameters& p, const Executi
     p.second = key_gradient(execution, 1);
   } else {
     p.first = query_gradient(execution);
-    p.bias_sums = bias_sums(execution);
-    if (measures) p.bias_sums.mode = attention::BiasSums::Mode::kFindLargest;
   }
+  p.bias_sums = bias_sums(execution);
+  if (measures) p.bias_sums.mode = attention::BiasSums::Mode::kFindLargest;
   p.key_rows = plan_.key_rows;
   p.score = score_parameters(forward(), execution, by_keys);
   p.mask = planned_mask(forward(), execution, by_keys);
@@ -239,18 +240,8 @@ void BackwardRows::sum_parts(const Execution& execution) const {
 void BackwardRows::clear_or_round_bias_sums(const Execution& execution, bool round) const {
   const auto& gradient = problem_.bias_gradient;
   if (!gradient) return;
-  attention::BiasParameters p = {};
-  p.sums = bias_sums(execution);
-  p.gradient = round ? execution.addresses[gradient->id] : nullptr;
-  p.type = scalar_of(gradient->type);
-  std::ranges::copy(gradient->dims, p.dims);
-  std::ranges::copy(gradient->strides, p.strides);
-  const auto blocks = tile::ceil_div<attention::i64>(p.dims[0] * p.dims[1] * p.dims[2] * p.dims[3],
-                                                     attention::kRowThreads);
-  launch(BackwardHelper::kBias,
-         {.blocks = static_cast<unsigned>(tile::clamp<attention::i64>(blocks, 1, 4096)),
-          .threads = attention::kRowThreads},
-         p, execution);
+  launch_on_bias_sums(*helpers_[static_cast<int>(BackwardHelper::kBias)], bias_sums(execution),
+                      *gradient, round, execution);
 }
 
 void BackwardRows::write_sink_gradient(const Execution& execution) const {

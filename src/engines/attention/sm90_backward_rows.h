@@ -51,13 +51,13 @@ class BackwardRows {
       if (p.order.cuts.count > 0) sum_cut_tiles(p, execution, by_keys);
     };
     prepare(execution);
+    clear_or_round_bias_sums(execution, false);
     run_pass(true, false);
     if (!plan_.single_pass) {
-      clear_or_round_bias_sums(execution, false);
       if (plan_.bias_sums.mode == attention::BiasSums::Mode::kFixedPoint) run_pass(false, true);
       run_pass(false, false);
-      clear_or_round_bias_sums(execution, true);
     }
+    clear_or_round_bias_sums(execution, true);
     finish(execution, factor);
   }
 

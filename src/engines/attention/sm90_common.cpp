@@ -204,9 +204,15 @@ attention::ScoreParameters score_parameters(const AttentionProblem& problem,
     const std::int64_t row = strides[by_keys ? 3 : 2];
     const std::int64_t column = strides[by_keys ? 2 : 3];
     const auto first = reinterpret_cast<std::intptr_t>(data) / size_of(bias->type);
-    score.bias = {data,       strides[0],
-                  strides[1], row,
-                  column,     column == 1 && (first | strides[0] | strides[1] | row) % 2 == 0};
+    const std::int64_t starts = first | strides[0] | strides[1];
+    score.bias = {.data = data,
+                  .batch_stride = strides[0],
+                  .head_stride = strides[1],
+                  .row_stride = row,
+                  .column_stride = column,
+                  .paired = column == 1 && (starts | row) % 2 == 0,
+                  .paired_rows = row == 1 && column != 0 && (starts | column) % 2 == 0,
+                  .in_eights = column == 1 && row != 0 && (starts | row) % 8 == 0};
   }
   if (const auto& slopes = problem.alibi_slopes) {
     score.alibi_slopes = {execution.addresses[slopes->id], slopes->strides[0], slopes->strides[1],

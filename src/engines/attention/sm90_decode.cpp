@@ -77,6 +77,7 @@ class PrefillAndDecode final : public Executable {
     return prefill_->workspace_bytes() + decode_->workspace_bytes();
   }
   [[nodiscard]] std::size_t spare_bytes() const override { return prefill_->spare_bytes(); }
+  [[nodiscard]] bool has_large_spare() const override { return prefill_->has_large_spare(); }
   [[nodiscard]] std::string details() const override { return prefill_->details(); }
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     return prefill_->alignment(operand);

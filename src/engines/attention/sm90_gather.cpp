@@ -32,9 +32,11 @@ int64_t step_of(const SequenceOperand& cache) {
   return int64_t{1} << std::countr_zero(strides | 1 << 30);
 }
 
-// Rows of queries that must read a key before one copy costs less than a gather for each tile.
+// Rows of queries that must read a key before one copy costs less than a gather for each tile. From
+// an H200, on 4 x 8192 keys with heads of 64, 128 and 256.
 int64_t break_even_rows(const attention::ForwardConfig& config) {
-  return config.widens() ? 1024 : 4096;
+  if (config.widens()) return 256;
+  return config.qk_size <= 128 ? 1024 : 2048;
 }
 
 // As many as the sequences that gain could have, within the limit on bytes.

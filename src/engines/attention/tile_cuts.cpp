@@ -93,7 +93,7 @@ std::string CutPlan::details(const char* columns) const {
                          ", in up to ", cuts.parts.value, " parts, given a spare workspace\n");
 }
 
-bool loads_cuts_ahead() { return runtime::environment("TREADLE_TEST_LOAD_LATE") != "1"; }
+bool loads_ahead() { return runtime::environment("TREADLE_TEST_LOAD_LATE") != "1"; }
 
 std::optional<int64_t> most_tiles_of(const attention::TileShape& shape, bool device_lengths,
                                      int64_t batch, int64_t extent,

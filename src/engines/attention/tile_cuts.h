@@ -47,9 +47,9 @@ struct CutPlan {
   [[nodiscard]] std::string details(const char* columns) const;
 };
 
-/// Whether a plan loads the kernels that cut even if it cuts nothing, so that no other length
-/// compiles them. The test suite, whose time goes to compiling, turns that off.
-bool loads_cuts_ahead();
+/// Whether a plan also loads the kernels that only other lengths need, such as those that cut, so
+/// that no length compiles. The test suite, whose time goes to compiling, turns that off.
+bool loads_ahead();
 
 template <class Config>
 Config that_cuts(Config config) {

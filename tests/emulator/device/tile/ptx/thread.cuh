@@ -65,6 +65,9 @@ inline void allow_next_grid() {}
 
 // Fibers switch only inside the emulator's own functions.
 inline void atomic_accumulate(float* address, float value) { *address += value; }
+inline void atomic_accumulate_if(bool wanted, float* address, float value) {
+  if (wanted) *address += value;
+}
 inline void atomic_accumulate(float* address, const Floats<4>& four) {
   Floats<4> sums = *reinterpret_cast<Floats<4>*>(address);
   for (int i = 0; i < 4; ++i) sums.values[i] += four.values[i];

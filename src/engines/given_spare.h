@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+
+#include "engines/engine.h"
+#include "tile/scalars.h"
+
+namespace treadle::engines {
+
+/// Runs `fast` wholly in the spare workspace, and `frugal` if there is none. They need their
+/// operands aligned alike.
+class GivenSpare final : public Executable {
+ public:
+  GivenSpare(std::unique_ptr<Executable> fast, std::unique_ptr<Executable> frugal)
+      : fast_(std::move(fast)), frugal_(std::move(frugal)) {}
+
+  [[nodiscard]] std::size_t workspace_bytes() const override { return frugal_->workspace_bytes(); }
+  [[nodiscard]] std::size_t spare_bytes() const override {
+    return fast_bytes() + fast_->spare_bytes();
+  }
+  [[nodiscard]] bool has_large_spare() const override { return true; }
+  [[nodiscard]] int alignment(const graph::Operand& operand) const override {
+    return fast_->alignment(operand);
+  }
+  [[nodiscard]] std::string details() const override { return fast_->details(); }
+
+  void run(const Execution& execution) const override {
+    if (execution.spare == nullptr) {
+      frugal_->run(execution);
+      return;
+    }
+    fast_->run({execution.addresses, execution.spare, execution.stream,
+                static_cast<char*>(execution.spare) + fast_bytes()});
+  }
+
+ private:
+  [[nodiscard]] std::size_t fast_bytes() const {
+    return tile::round_up<std::size_t>(fast_->workspace_bytes(), 256);
+  }
+
+  std::unique_ptr<Executable> fast_, frugal_;
+};
+
+}  // namespace treadle::engines
