@@ -128,6 +128,31 @@ def test_a_selected_plan_is_kept_and_the_steps_that_are_left_out_are_run() -> No
 
 
 @on_cpu
+def test_build_sees_what_changed_after_a_plan_was_pinned() -> None:
+    graph, values = new_graph(), random(8)
+    x = graph.tensor_like(values).set_is_pass_by_value(False)
+    r = graph.relu(x)
+    y = graph.neg(r).set_output(True)
+    graph.create_execution_plans()
+    graph.create_execution_plan(*graph.get_engine_and_knobs_at_index(0))
+    plans = graph.plans
+    r.set_output(True).set_data_type(torch.float16)
+    graph.build()
+    assert graph.plans == plans
+    pack = {x: values, r: poisoned([8], torch.float16), y: poisoned([8], torch.float16)}
+    execute(graph, pack)
+    assert torch.equal(pack[r], values.relu())
+
+
+@on_cpu
+def test_a_plan_is_built_to_be_executed_by_its_index() -> None:
+    graph, pack, wanted = fixture_graph(), fixture_pack(), fixture_pack()
+    graph.execute_plan_at_index(pack, poisoned([1 << 22], torch.uint8), 0)
+    execute(built(), wanted)
+    assert torch.equal(pack[9], wanted[9])
+
+
+@on_cpu
 def test_a_graph_takes_arrays_names_and_few_declarations() -> None:
     cpu = cudnn.create_device_properties(-1)
     graph = cudnn.pygraph(io_data_type=torch.float32, device_property=cpu)
@@ -160,7 +185,7 @@ def test_a_graph_takes_arrays_names_and_few_declarations() -> None:
 
 
 @on_cpu
-def test_uids_and_plain_dims_can_be_read_before_validation() -> None:
+def test_plain_dims_can_be_read_before_validation() -> None:
     graph = new_graph()
     q, k, v = (graph.tensor([1, 2, rows, size]) for rows, size in ((8, 64), (16, 64), (16, 32)))
     o, stats = graph.sdpa(q, k, v, generate_stats=True)
@@ -169,13 +194,62 @@ def test_uids_and_plain_dims_can_be_read_before_validation() -> None:
         cudnn.norm_forward_phase.INFERENCE,
     )  # fmt: skip
     assert isinstance(y.set_output(True), cudnn.Tensor)
-    assert (q.uid, k.uid) == (1, 2)
-    # The caller's choice displaces one that was only given.
-    v.set_uid(1)
-    early = [(x.uid, x.dim, x.stride) for x in (q, k, v, o, stats.set_output(True))], y.dim
-    assert (q.uid, k.uid, v.uid) == (3, 2, 1)
+    assert (o.dim, y.dim) == ([1, 2, 8, 32], [1, 2, 8, 32])
+    q.set_dim([1, 2, 4, 64])
+    early = [(x.dim, x.stride) for x in (o, stats.set_output(True))], y.dim
     graph.validate()
-    assert early == ([(x.uid, x.dim, x.stride) for x in (q, k, v, o, stats)], y.dim)
+    assert early == ([(x.dim, x.stride) for x in (o, stats)], y.dim)
+
+
+@on_cpu
+def test_dims_can_be_read_at_the_end_of_a_long_chain() -> None:
+    graph = new_graph()
+    x = graph.tensor([1, 2, 8, 64])
+    for _ in range(2000):
+        x, _ = graph.sdpa(x, x, x, generate_stats=False)
+    assert x.dim == [1, 2, 8, 64]
+
+
+@on_cpu
+def test_reading_a_uid_assigns_none() -> None:
+    graph = new_graph()
+    a, b = graph.tensor([8]), new_graph().tensor([8])
+    y = graph.sub(a, b).set_output(True)
+    assert (y.uid, b.uid, a.uid) == (0, 0, 0)
+    graph.validate()
+    assert (a.uid, b.uid, y.uid) == (1, 2, 3)
+
+
+@on_cpu
+def test_looking_a_name_up_assigns_no_uid() -> None:
+    cpu = cudnn.create_device_properties(-1)
+    with cudnn.Graph(io_data_type=FLOAT, device_property=cpu, outputs=["y"]) as graph:
+        a, b = graph.tensor([8]), graph.tensor([8])
+        y = graph.sub(b=b, a=a, compute_data_type=FLOAT).set_name("y")
+    assert (a.uid, b.uid, y.uid) == (1, 2, 3)
+
+
+@on_cpu
+def test_an_array_of_one_element_is_a_number_as_scale_and_probability() -> None:
+    def key(number: Any) -> Any:
+        graph = new_graph()
+        x, seed = graph.tensor([1, 1, 4, 8]), graph.tensor([1] * 4, data_type=torch.int64)
+        options = {"attn_scale": number, "dropout": (number, seed, seed)}
+        graph.sdpa(x, x, x, generate_stats=False, **options)[0].set_output(True)
+        graph.validate()
+        return graph.key()
+
+    assert key(torch.tensor([0.5])) == key(torch.full((1, 1, 1, 1), 0.5)) == key(0.5)
+
+
+@on_cpu
+def test_a_string_is_a_name_only_by_position() -> None:
+    graph = new_graph()
+    x = graph.tensor([1, 1, 4, 8])
+    assert graph.add(x, x, "sum", FLOAT).name == graph.add(x, x, "sum").name == "sum::OUT_0"
+    for operation in (graph.add, graph.matmul, graph.conv_fprop, graph.rope):
+        with pytest.raises(ValueError, match="a data type is 'float64'"):
+            operation(x, x, compute_data_type="float64")
 
 
 @on_cpu

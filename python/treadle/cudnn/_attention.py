@@ -1,5 +1,6 @@
 """`pygraph.sdpa` and `pygraph.sdpa_backward`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,8 +53,8 @@ def optional_count(value: Any) -> int | None:
 
 
 def _is_tensor(value: object) -> bool:
-    """An array without dims counts as a number."""
-    return isinstance(value, tensor) or getattr(value, "ndim", 0) > 0
+    """An array of one element counts as a number."""
+    return isinstance(value, tensor) or math.prod(getattr(value, "shape", ())) != 1
 
 
 def scale_and_dropout(scale: float | tensor | None, dropout: tuple[Any, ...] | None) -> Entries:

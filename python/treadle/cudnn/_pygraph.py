@@ -79,6 +79,10 @@ class PlanConfig:
     knobs: dict[Any, int]
 
 
+def _numbered_knobs(knobs: Mapping[Any, int]) -> dict[int, int]:
+    return {int(kind): value for kind, value in knobs.items()}
+
+
 def _overrides(uids: Sequence[int] | None, shapes: Shapes | None, strides: Shapes | None) -> Any:
     return _core.cudnn.Overrides(uids or [], shapes or [], strides or [])
 
@@ -232,7 +236,7 @@ class pygraph(Float8Attention, Pointwise, Norm, Matmul, Conv, Rope):
         """Add the plan that `get_engine_and_knobs_at_index` described, in any process."""
         if not self._is_validated:
             self.validate()
-        self._graph.create_plan(engine_id, {int(kind): x for kind, x in (knobs or {}).items()})
+        self._graph.create_plan(engine_id, _numbered_knobs(knobs or {}))
         self._keeps_plans = True
         return self
 
@@ -278,10 +282,25 @@ class pygraph(Float8Attention, Pointwise, Norm, Matmul, Conv, Rope):
 
     @_also_spelled(modes="heuristics")
     def build(self, heuristics: Iterable[Any] | None = None) -> None:
-        if not (self._is_validated and self._keeps_plans):
-            self.validate()
+        """Validate, since tensors may have changed, then list the plans and build one."""
+        kept, selected = self.plans if self._keeps_plans else [], self._selected
+        self.validate()
+        if not (kept and self._list_again(kept, selected)):
             self.create_execution_plans(heuristics)
         self.build_plans()
+
+    def _list_again(self, plans: Sequence[PlanConfig], selected: int | None) -> bool:
+        """Put back the caller's plans after `validate`, and tell whether they still serve."""
+        try:
+            # A deserialised graph has not lost them.
+            for plan in plans[self.get_execution_plan_count() :]:
+                self._graph.create_plan(plan.engine_id, _numbered_knobs(plan.knobs))
+            if selected is None:
+                self._graph.check_support()
+        except UnsupportedError:
+            return False
+        self._keeps_plans, self._selected = True, selected
+        return True
 
     def _build_selected(self) -> None:
         """Otherwise a plan that was built before `select_plan` would answer for the graph."""
@@ -398,6 +417,10 @@ class pygraph(Float8Attention, Pointwise, Norm, Matmul, Conv, Rope):
         override_shapes: Shapes | None = None,
         override_strides: Shapes | None = None,
     ) -> None:
+        self._build_selected()
+        if not self._is_built:
+            self._list_plans()
+            self.build_plan_at_index(index)
         self._run(
             tensor_dict, workspace, index, handle, override_uids, override_shapes, override_strides
         )

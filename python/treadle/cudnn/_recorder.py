@@ -1,32 +1,41 @@
 """What every family of operations builds on: a generic graph, to which it adds nodes."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle._errors import InvalidArgumentError
 from treadle.cudnn._registry import Registry
-from treadle.cudnn._tensor import row_major, tensor
+from treadle.cudnn._tensor import Foreseen, tensor
 from treadle.cudnn.datatypes import _library_type
 
 Tensors = Mapping[str, tensor | None]
-Layout = tuple[list[int], list[int]]
 
 # By a result's role, the input whose dims it has.
 _MODELS = {"Y": "input", "OUTPUT": "input", "DX": "input", "DSCALE": "scale", "DBIAS": "scale"}
 
 
-def _foresee(operation: str, role: str, inputs: Mapping[str, tensor]) -> Layout:
-    """Return what is plain of a result's layout at once. Callers read it to allocate buffers."""
-    if operation.startswith("sdpa") and all(x in inputs and inputs[x].get_dim() for x in "qkv"):
-        q, k, v = (inputs[x].get_dim() for x in "qkv")
-        known = {"O": q[:-1] + v[-1:], "Stats": [*q[:-1], 1], "dQ": q, "dK": k, "dV": v}
-        dims = known.get(role, [])
-        is_ragged = any(inputs[x].ragged_offset is not None for x in "qkv")
-        return dims, [] if is_ragged else row_major(dims)
+def _foresee(operation: str, role: str, inputs: Mapping[str, tensor]) -> Foreseen | None:
+    if operation.startswith("sdpa") and all(x in inputs for x in "qkv"):
+        q, k, v = (inputs[x] for x in "qkv")
+        known = {"O": (q, v), "Stats": (q, None), "dQ": (q, q), "dK": (k, k), "dV": (v, v)}
+        return Foreseen(*known[role], (q, k, v)) if role in known else None
     if "norm" in operation or operation.startswith("rope"):
         model = inputs.get(_MODELS.get(role.upper(), ""))
-        return model.get_dim() if model else [], []
-    return [], []
+        return Foreseen(model, model) if model else None
+    return None
+
+
+def _checking_compute_type(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuse a string given by keyword, which `_add` could not tell from a name by position."""
+
+    @functools.wraps(method)
+    def call(*positional: Any, **keywords: Any) -> Any:
+        _library_type(keywords.get("compute_data_type"))
+        return method(*positional, **keywords)
+
+    return call
 
 
 def numbered(tensors: Sequence[tensor | None], prefix: str = "") -> Tensors:
@@ -42,6 +51,14 @@ class Recorder:
     _registry: Registry
     _is_validated = False
     _is_built = False
+
+    def __init_subclass__(cls) -> None:
+        for name, member in list(vars(cls).items()):
+            if name.startswith("_") or not inspect.isfunction(member):
+                continue
+            parameters = inspect.signature(member).parameters.values()
+            if any(x.name == "compute_data_type" or x.kind is x.VAR_KEYWORD for x in parameters):
+                setattr(cls, name, _checking_compute_type(member))
 
     def _given(self, operation: str, name: str, tensors: Tensors) -> dict[str, tensor]:
         given = {role: value for role, value in tensors.items() if value is not None}

@@ -1,7 +1,5 @@
 """What Python knows of a graph's tensors before C++ has validated it."""
 
-import itertools
-import weakref
 from typing import Any
 
 from treadle._errors import InvalidArgumentError
@@ -15,11 +13,8 @@ class Registry:
         # Arrays that were given in place of graph tensors. Holding them keeps their ids theirs.
         self.buffers: dict[tensor, Any] = {}
         self._stand_ins: dict[int, tensor] = {}
-        self._lent: dict[int, tensor] = {}
 
     def add(self, new: tensor) -> tensor:
-        # C++ holds the tensors, so the collector could not break a cycle through them.
-        new._registry = weakref.ref(self)
         self.tensors.append(new)
         return new
 
@@ -28,17 +23,6 @@ class Registry:
             new = self._stand_ins[id(array)] = self.add(tensor_like(array).set_name(name))
             self.buffers[new] = array
         return self._stand_ins[id(array)]
-
-    def lend_uid(self, borrower: tensor) -> None:
-        """Give it a free uid, which it keeps unless the caller sets that on another tensor."""
-        taken = {each._uid for each in self.tensors}
-        borrower._uid = next(uid for uid in itertools.count(1) if uid not in taken)
-        self._lent[borrower._uid] = borrower
-
-    def claim_uid(self, claimant: tensor, uid: int) -> None:
-        self._lent.pop(claimant._uid, None)
-        if (borrower := self._lent.pop(uid, None)) is not None:
-            borrower._uid = None
 
     def find(self, key: str | int) -> tensor | None:
         field = "_name" if isinstance(key, str) else "_uid"
@@ -58,5 +42,5 @@ class Registry:
             found = self.find(key) if isinstance(key, str) else key
             if found is None and key is not None:
                 raise InvalidArgumentError(f"the graph has no tensor named {key!r}")
-            buffers[found.get_uid() if isinstance(found, tensor) else found] = value
+            buffers[found._uid if isinstance(found, tensor) else found] = value
         return buffers

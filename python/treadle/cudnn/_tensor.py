@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from treadle import _core
@@ -25,15 +26,24 @@ def row_major(dims: Sequence[int]) -> list[int]:
     return [math.prod(dims[axis + 1 :]) for axis in range(len(dims))]
 
 
+@dataclass(frozen=True)
+class Foreseen:
+    """Where a result's layout will come from. Callers read it early, to allocate buffers."""
+
+    # The input that gives all dims but the last.
+    rows: "tensor"
+    # The input that gives the last dim, or None if that is 1.
+    columns: "tensor | None"
+    # If there are any and none is ragged, the result is row-major.
+    packed_like: Sequence["tensor"] = ()
+
+
 class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
     """Its properties may be set until the graph is validated. Every setter returns it."""
 
     __module__ = "treadle.cudnn"
 
-    # The registry of its graph, for as long as that lives.
-    _registry: Callable[[], Any] = staticmethod(lambda: None)
-    # The dims and strides that a result is known to get, before `validate` sets them.
-    _foreseen: tuple[Sequence[int], Sequence[int]] = ((), ())
+    _foreseen: Foreseen | None = None
 
     def _with(self, field: str, value: object) -> "tensor":
         setattr(self, field, value)
@@ -43,8 +53,6 @@ class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
         return self._with("_name", name)
 
     def set_uid(self, uid: int) -> "tensor":
-        if (registry := self._registry()) is not None:
-            registry.claim_uid(self, int(uid))
         return self._with("_uid", int(uid))
 
     def set_dim(self, dim: Iterable[int]) -> "tensor":
@@ -88,17 +96,27 @@ class tensor(_core.cudnn.Tensor):  # type: ignore[misc]
         return str(self._name)
 
     def get_uid(self) -> int:
-        """A tensor of a graph is given one if it has none yet."""
-        if self._uid is None and (registry := self._registry()) is not None:
-            registry.lend_uid(self)
+        """Return 0 until one is set, or assigned by `validate`."""
         return int(self._uid or 0)
 
+    def _inherited_dims(self, side: str) -> list[int]:
+        """Follow one side of `Foreseen` to dims that are set. It may be too far to recurse."""
+        source: tensor | None = self
+        while source is not None and not source._dims and source._foreseen:
+            source = getattr(source._foreseen, side)
+        return [1] if source is None else list(source._dims)
+
     def get_dim(self) -> list[int]:
-        return list(self._dims or self._foreseen[0])
+        if self._dims:
+            return list(self._dims)
+        rows, columns = self._inherited_dims("rows"), self._inherited_dims("columns")
+        return rows[:-1] + columns[-1:] if rows and columns else []
 
     def get_stride(self) -> list[int]:
-        dims, strides = self._foreseen
-        return list(self._strides or (strides if self.get_dim() == dims else ()))
+        models = self._foreseen.packed_like if self._foreseen else ()
+        if self._strides or not models or any(x.ragged_offset is not None for x in models):
+            return list(self._strides)
+        return row_major(self.get_dim())
 
     def get_data_type(self) -> Any:
         return _enums.data_type(self._type)
