@@ -281,7 +281,8 @@ void define_gradient(Lowering& lowering, const std::string& role, std::optional<
   if (!index) return;
   if (!gradient || !of) missing(role, " is given without the tensor whose gradient it is");
   const TensorEntry& model = lowering.entry(*of);
-  const Dims strides = model.ragged_offset ? model.strides : row_major(model.dims);
+  const Dims strides =
+      model.ragged_offset ? model.strides : strides_like(model.dims, model.strides);
   lowering.define(
       *index, {*gradient, type.value_or(lowering.held_type(*of)), model.dims, strides, total_rows});
 }

@@ -90,16 +90,15 @@ int axis_of(std::optional<std::int64_t> axis) {
   return static_cast<int>(*axis);
 }
 
-/// As in cuDNN, those of the last argument with the result's dims, gaps and all.
+/// Those of the first argument with the result's dims, gaps and all: callers write in place.
 Dims inherited_strides(Lowering& lowering, const std::vector<Index>& arguments,
                        const TensorSpec& result) {
-  Dims strides = result.strides;
   for (const Index index : arguments) {
     const TensorEntry& argument = lowering.entry(index);
     if (argument.dims == result.dims && std::ranges::count(argument.strides, 0) == 0)
-      strides = argument.strides;
+      return argument.strides;
   }
-  return strides;
+  return result.strides;
 }
 
 void lower_pointwise(Lowering& lowering) {
@@ -194,8 +193,6 @@ void lower_reshape(Lowering& lowering) {
   TensorEntry& to = lowering.entry(lowering.output("Y"));
   if (to.dims.empty()) missing("the result has no dims; set them");
   if (to.strides.empty()) to.strides = channels_last(to.dims);
-  if (to.type == fe::DataType_t::NOT_SET && !to.is_virtual)
-    to.type = lowering.description().io_type;
   if (element_count(from.dims) != element_count(to.dims)) {
     refuse(label_of(from), " has dims ", from.dims, " and cannot be reshaped to ", to.dims);
   }

@@ -114,12 +114,6 @@ void lower_norm(Lowering& lowering) {
   }
 }
 
-Dims gradient_strides(const std::string& operation, const TensorEntry& of) {
-  if (operation == "layernorm_backward" || operation == "rmsnorm_backward")
-    return strides_of_copy(of);
-  return operation == "adalayernorm_backward" ? row_major(of.dims) : channels_last(of.dims);
-}
-
 void lower_norm_backward(Lowering& lowering) {
   const bool is_rms = lowering.operation() == "rmsnorm_backward";
   const std::string scale_role = is_rms ? "Dscale" : "DSCALE";
@@ -143,10 +137,8 @@ void lower_norm_backward(Lowering& lowering) {
   const NormGradients gradients = lowering.graph().norm_backward(inputs, options);
   const auto define = [&](const std::string& role, std::optional<Tensor> gradient,
                           std::optional<DataType> type, Index of) {
-    if (!gradient || !type) return;
-    const TensorEntry& model = lowering.entry(of);
-    lowering.define(role,
-                    {*gradient, *type, model.dims, gradient_strides(lowering.operation(), model)});
+    const Dims& dims = lowering.entry(of).dims;
+    if (gradient && type) lowering.define(role, {*gradient, *type, dims, channels_last(dims)});
   };
   define("DX", gradients.x, options.x_type, x);
   define(scale_role, gradients.scale, options.scale_type, scale);

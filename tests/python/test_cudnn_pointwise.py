@@ -132,16 +132,6 @@ def test_results_inherit_strides_so_that_they_can_replace_their_arguments() -> N
     assert torch.equal(whole, torch.cat([a - b, a + b, before[..., 16:]], -1))
 
 
-@pytest.mark.devices("cpu")
-def test_unset_strides_are_the_last_full_arguments_and_a_reshape_has_the_io_type() -> None:
-    graph = Session().graph
-    total = graph.add(graph.tensor([4, 6]), graph.tensor([4, 6], [1, 4]))
-    scaled = graph.mul(total, graph.tensor([1, 6])).set_output(True)
-    flat = graph.reshape(total, out_dims=[24]).set_output(True)
-    graph.validate()
-    assert (scaled.stride, flat.data_type) == ([1, 4], cudnn.data_type.HALF)
-
-
 def test_booleans_are_bytes_in_a_pointwise_graph() -> None:
     session, a = Session(DOUBLE), doubles(3, 7)
     flags = doubles(3, 7, seed=1) > 0
