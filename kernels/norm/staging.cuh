@@ -15,7 +15,12 @@ __forceinline__ void start_copy(Elements& staged, const Operand* operands, const
   const auto offset = place.template offset<A::kConfig>(operand);
   const tile::u32 to = tile::shared_address(&staged);
   if constexpr (pointwise::kIsBits<A>) {
-    tile::copy_async<4>(to, static_cast<const tile::u32*>(operand.address) + (offset >> 5));
+    if (reinterpret_cast<tile::u64>(operand.address) % 4 == 0) {
+      tile::copy_async<4>(to, static_cast<const tile::u32*>(operand.address) + (offset >> 5));
+    } else {
+      const tile::u32 byte = static_cast<const tile::u8*>(operand.address)[offset >> 3];
+      staged.words[0] = byte << (offset & 24);
+    }
   } else {
     const auto* const from = reinterpret_cast<tile::u8*>(&Elements::at(operand.address, offset));
 #pragma unroll

@@ -29,9 +29,11 @@ bool is_same(const Access& a, const Access& b) {
          a.strides == b.strides;
 }
 
-/// Reorders the axes of a region that reduces nothing, if its result is then laid out as `model`.
+/// Reorders the axes of a region that makes flags for a mask, if they are then laid out as `model`.
+/// Other results stay apart, since a chain would need them aligned.
 bool transpose_like(const Access& model, Region& region) {
   const Access& result = region.outputs[0];
+  if (result.type != DataType::kBool) return false;
   if (!region.reduced.empty() || result.dims.size() != model.dims.size()) return false;
   std::vector<std::size_t> unused(model.dims.size());
   std::iota(unused.begin(), unused.end(), 0);

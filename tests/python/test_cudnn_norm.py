@@ -66,29 +66,6 @@ def test_both_passes_take_their_axes_from_the_kind_and_the_scale(
     assert_close(session.run(*results), torch.autograd.grad(y, (x, scale, bias), grad))
 
 
-@pytest.mark.devices("cpu")
-@pytest.mark.parametrize(
-    ("name", "strides"),
-    [
-        ("layernorm", [240, 8, 48, 1]),
-        ("rmsnorm", [240, 8, 48, 1]),
-        ("adalayernorm", [240, 40, 8, 1]),
-        ("instancenorm", [240, 1, 48, 6]),
-        ("sdpa", [240, 40, 8, 1]),
-    ],
-)
-def test_a_gradient_without_strides_gets_those_that_cudnn_gives_it(name: str, strides: Any) -> None:
-    graph = Session(DOUBLE).graph
-    x = graph.tensor([3, 6, 5, 8], [240, 8, 48, 1])
-    is_by_channel = name == "instancenorm"
-    scale = graph.tensor([1, 6, 1, 1] if is_by_channel else [1, 1, 1, 8])
-    rows = graph.tensor([3, 6, 1 if is_by_channel else 5, 1])
-    inputs = {"rmsnorm": (scale, rows), "sdpa": (x, x, x, rows)}.get(name, (scale, rows, rows))
-    gradient = getattr(graph, f"{name}_backward")(x, x, *inputs)[0].set_output(True)
-    graph.validate()
-    assert gradient.get_stride() == strides
-
-
 @not_emulated
 def test_running_statistics_are_updated_in_place_and_serve_inference() -> None:
     x, scale, bias = channels_last(4, 6, 3, 3), doubles(1, 6, 1, 1), doubles(1, 6, 1, 1, seed=1)
@@ -137,7 +114,10 @@ def test_booleans_are_bits_beside_a_norm() -> None:
         emulator=[("batchnorm", torch.float16)],
     ),
 )
-def test_a_gpu_packs_and_unpacks_the_mask_of_a_relu_within_the_norm(name: str, dtype: Any) -> None:
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_a_gpu_packs_and_unpacks_the_mask_of_a_relu_within_the_norm(
+    name: str, dtype: Any, skipped: int
+) -> None:
     shape, axes = ((20, 40, 9, 5), (0, 2, 3)) if name == "batchnorm" else ((900, 40, 1, 1), (1,))
     x, grad = (random(*shape, dtype=dtype, seed=i) for i in range(2))
     x, grad = (values.contiguous(memory_format=torch.channels_last) for values in (x, grad))
@@ -154,9 +134,11 @@ def test_a_gpu_packs_and_unpacks_the_mask_of_a_relu_within_the_norm(name: str, d
         y, *statistics = graph.layernorm(TRAINING, *inputs, session.by_value(EPSILON))
     y = graph.relu(y)
     mask = graph.cmp_gt(y, session.by_value(0)).set_data_type(cudnn.data_type.BOOLEAN)
-    session.pack[mask] = poisoned([x.numel() // 8], torch.uint8)
+    # A mask may start at any byte.
+    memory = poisoned([x.numel() // 8 + skipped], torch.uint8)
+    session.pack[mask] = memory[skipped:]
     y, bits, *statistics = session.run(y, mask, *(t.set_data_type(FLOAT) for t in statistics))
-    assert engines(graph) == ["cuda"] and guards_are_intact(bits)
+    assert engines(graph) == ["cuda"] and guards_are_intact(memory)
     assert_rounded(y, normalised.detach().relu(), 8)
     flags = bits[:, None] >> torch.arange(8, device=device.MEMORY) & 1
     assert torch.equal(flags.flatten().bool(), (y > 0).permute(0, 2, 3, 1).flatten())

@@ -42,7 +42,7 @@ class CudaChain final : public Executable {
 
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     const ChainProgram& program = choice_.program;
-    if (program.holds_bits(operand)) return 4;
+    if (program.holds_bits(operand)) return 1;
     for (std::size_t i = 0; i < program.accesses.size(); ++i) {
       if (program.accesses[i].id == operand.id &&
           program.configs[i].pattern == pointwise::Pattern::kVector) {

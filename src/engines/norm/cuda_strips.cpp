@@ -64,10 +64,6 @@ class CudaStrips final : public Executable {
     return has_parts() ? 8 * columns * choice_.nest.blocks * choice_.config.totals : 0;
   }
 
-  [[nodiscard]] int alignment(const graph::Operand& operand) const override {
-    return choice_.program.holds_bits(operand) ? 4 : size_of(operand.type);
-  }
-
   void run(const Execution& execution) const override {
     Parameters parameters = parameters_;
     const bool is_aligned = choice_.program.bind(parameters.operands, execution);
