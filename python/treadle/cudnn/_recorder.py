@@ -20,7 +20,8 @@ def _foresee(operation: str, role: str, inputs: Mapping[str, tensor]) -> Foresee
     if operation.startswith("sdpa") and all(x in inputs for x in "qkv"):
         q, k, v = (inputs[x] for x in "qkv")
         known = {"O": (q, v), "Stats": (q, None), "dQ": (q, q), "dK": (k, k), "dV": (v, v)}
-        return Foreseen(*known[role], (q, k, v)) if role in known else None
+        packed_like = (q, k, v) if role in ("O", "Stats") else ()
+        return Foreseen(*known[role], packed_like) if role in known else None
     if "norm" in operation or operation.startswith("rope"):
         model = inputs.get(_MODELS.get(role.upper(), ""))
         return Foreseen(model, model) if model else None
