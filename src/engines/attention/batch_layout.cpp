@@ -87,10 +87,8 @@ attention::CacheRows cache_rows(const graph::SequenceOperand& cache, const Execu
 
 attention::TermArrays term_arrays(const graph::AttentionProblem& problem,
                                   const Execution& execution) {
-  const auto address = [&execution](const std::optional<graph::SequenceOperand>& term) {
-    return term ? static_cast<float*>(execution.addresses[term->id]) : nullptr;
-  };
-  return {address(problem.row_max), address(problem.row_sum)};
+  return {address_of<float>(problem.row_max, execution),
+          address_of<float>(problem.row_sum, execution)};
 }
 
 attention::DropoutParameters dropout_parameters(const graph::DropoutOperands& dropout,

@@ -9,8 +9,8 @@
 
 namespace treadle::engines {
 
-template <class T>
-T* address_of(const std::optional<graph::Operand>& operand, const Execution& execution) {
+template <class T, class Operand>
+T* address_of(const std::optional<Operand>& operand, const Execution& execution) {
   return operand ? static_cast<T*>(execution.addresses[operand->id]) : nullptr;
 }
 

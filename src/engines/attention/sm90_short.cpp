@@ -90,7 +90,7 @@ class ShortForward final : public ShortPass<AttentionProblem, attention::Sequenc
         .k = at[problem_.k.id],
         .v = at[problem_.v.id],
         .output = at[problem_.output.id],
-        .lse = problem_.lse ? static_cast<float*>(at[problem_.lse->id]) : nullptr,
+        .lse = address_of<float>(problem_.lse, execution),
         .layout = aligned_layout(problem_, execution),
         .table = table(execution),
         .band = band_of(problem_),
@@ -120,17 +120,14 @@ class ShortBackward final
   void run(const Execution& execution) const override {
     const AttentionProblem& forward = problem_.forward;
     const auto& at = execution.addresses;
-    const auto floats = [&at](const std::optional<graph::SequenceOperand>& tensor) {
-      return tensor ? static_cast<const float*>(at[tensor->id]) : nullptr;
-    };
     const attention::ShortBackwardParameters p = {
         .q = at[forward.q.id],
         .k = at[forward.k.id],
         .v = at[forward.v.id],
         .output = at[forward.output.id],
         .output_gradient = at[problem_.output_gradient.id],
-        .lse = floats(forward.lse),
-        .lse_gradient = floats(problem_.lse_gradient),
+        .lse = address_of<float>(forward.lse, execution),
+        .lse_gradient = address_of<float>(problem_.lse_gradient, execution),
         .q_gradient = at[problem_.q_gradient.id],
         .k_gradient = at[problem_.k_gradient.id],
         .v_gradient = at[problem_.v_gradient.id],

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "engines/engine.h"
-#include "runtime/kernel.h"
 
 namespace treadle::engines::sm90 {
 
