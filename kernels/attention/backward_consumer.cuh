@@ -441,7 +441,7 @@ class BackwardConsumer {
       if (!kept) weights.values[i] = 0;
     }
     if constexpr (kConfig.bias_gradient && !kByKeys) {
-      add_to_bias_sums(parameters_.bias_sums, work(), rows, column, gradients);
+      add_to_bias_sums<kConfig.score.bias>(parameters_.bias_sums, work(), rows, column, gradients);
     }
     if constexpr (kConfig.score.softcap) {
 #pragma unroll

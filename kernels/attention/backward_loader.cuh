@@ -93,6 +93,9 @@ __forceinline__ void stream_statistics(const BackwardParameters& parameters) {
   const Statistics& statistics = parameters.statistics;
   const auto ring = Shared::qk_ring();
   const int lane = tile::lane_index();
+  // Every step waits for this warp, and the next pass relies on it too.
+  tile::wait_for_previous_grid();
+  tile::allow_next_grid();
   for_each_step<kConfig, true>(
       parameters, ring, [&](const auto& work, int column, int head, auto at) {
         const i64 start = work.statistics_start + head * statistics.rows + column;

@@ -144,9 +144,10 @@ struct QuerySums {
 };
 
 /// dBias is summed in the workspace, row-major in the bias's own shape. A deterministic sum is in
-/// fixed point, whose scale is found by an earlier run of the same pass.
+/// fixed point, whose scale is found by an earlier run of the same pass. Where each sum has one
+/// term, `kDirect` writes it to the gradient itself, which has the bias's type.
 struct BiasSums {
-  enum class Mode : int { kFloat, kFindLargest, kFixedPoint };
+  enum class Mode : int { kFloat, kFindLargest, kFixedPoint, kDirect };
 
   void* data;
   /// The bits of the largest magnitude among the terms.
@@ -155,7 +156,7 @@ struct BiasSums {
   Mode mode;
   /// Log2 of the most terms in a sum, rounded up.
   i32 term_bits;
-  /// The sums are floats, keys are neighbours, and each query's start on 16 bytes.
+  /// The sums are not in fixed point, keys are neighbours, and each query's start on 16 bytes.
   bool is_lined_up = false;
 
   /// Log2 of the fixed point's unit.
@@ -182,9 +183,18 @@ struct BackwardParameters {
   i32 unit_heads, pack_shift;
   u32 heads_per_k, heads_per_v;
   PlannedMask mask;
+  /// By keys, it starts beside the statistics; by queries, beside the pass by keys.
+  bool is_beside;
 };
 
-inline constexpr int kRowThreads = 256;
+inline constexpr int kRowThreads = kCutThreads;
+inline constexpr int kRowBlocksPerSm = kCutBlocksPerSm;
+
+/// The tiles of a memory-bound kernel. Where they are few, `slices` blocks share each, so that a
+/// thread waits for memory only once.
+struct RowTiles : TileOrder<PassSequence> {
+  tile::Divisor slices;
+};
 
 struct StatisticsParameters {
   const void* output;
@@ -198,7 +208,7 @@ struct StatisticsParameters {
   DropoutParameters dropout;
   Statistics statistics;
   QuerySums query_sums;
-  TileOrder<PassSequence> order;
+  RowTiles order;
 };
 
 struct ClearingParameters {
@@ -207,6 +217,9 @@ struct ClearingParameters {
   i64 count;
 };
 
+// The kernels that follow the passes need nothing of each other, so all but the first are beside
+// it.
+
 struct QuerySumsParameters {
   QuerySums sums;
   i64 query_rows;
@@ -214,7 +227,8 @@ struct QuerySumsParameters {
   Scalar element;
   i32 qk_size, pack_shift;
   float scale;
-  TileOrder<PassSequence> order;
+  RowTiles order;
+  bool is_beside = false;
 };
 
 struct PartsParameters {
@@ -223,7 +237,9 @@ struct PartsParameters {
   i64 key_rows;
   Scalar element;
   i32 unit_heads;
-  TileOrder<PassSequence> order;
+  /// Its slices are even: half take each gradient.
+  RowTiles order;
+  bool is_beside = false;
 };
 
 struct CutSumsParameters {
@@ -234,6 +250,7 @@ struct CutSumsParameters {
   i32 unit_heads, pack_shift;
   TileOrder<PassSequence> order;
   tile::Divisor blocks_per_tile;
+  bool is_beside = false;
 };
 
 struct SinkParameters {
@@ -244,16 +261,19 @@ struct SinkParameters {
   HeadValues sinks;
   void* gradient;
   i64 gradient_stride;
+  bool is_beside = false;
 };
 
 struct BiasParameters {
   BiasSums sums;
-  /// Null to clear the sums.
+  /// Null to clear the sums. Without sums, it is cleared itself.
   void* gradient;
   Scalar type;
   i64 dims[4], strides[4];
   /// Like the sums, which spares a division for each dim.
   bool is_row_major;
+  /// So many runs of four from the start are each moved whole.
+  i64 fours;
 };
 
 }  // namespace treadle::attention

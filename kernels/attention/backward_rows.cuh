@@ -37,6 +37,43 @@ __forceinline__ float dot<float>(const Eight& a, const Eight& b) {
   return sum;
 }
 
+/// Calls `visit(tile, slice)` for this block's share.
+template <class Visit>
+__forceinline__ void for_each_slice(const RowTiles& order, Visit visit) {
+  using Next = NextTile<PassSequence>;
+  const FixedOrder& fixed = order.fixed;
+  const u32 units = fixed.sections_before_last * fixed.section_units + fixed.last_units;
+  const auto block = static_cast<i32>(tile::block_index());
+  const u32 step = order.slices.divide(static_cast<i32>(tile::block_count()));
+  int entry = 0;
+  for (u32 index = order.slices.divide(block);; index += step) {
+    Next next = {.finished = true};
+    if (order.table.entries != nullptr) {
+      find_entry(order.table, index, entry);
+      next = Next::listed(order, entry, index);
+    } else if (index < units * fixed.tiles_per_unit) {
+      next = Next::dense(order, place_in_section(0, units, index));
+    }
+    if (next.finished) return;
+    visit(next, order.slices.remainder(block));
+  }
+}
+
+/// The first of several kernels lets the next start once it has waited for the passes. The others
+/// wait at their end, so that the last one ends after all.
+template <class Body>
+__forceinline__ void after_passes(bool is_beside, Body body) {
+  if (!is_beside) tile::wait_for_previous_grid();
+  tile::allow_next_grid();
+  body();
+  if (tile::block_index() == 0) tile::wait_for_previous_grid();
+}
+
+template <class Parameters, class Visit>
+__forceinline__ void for_each_slice_after_passes(const Parameters& p, Visit visit) {
+  after_passes(p.is_beside, [&] { for_each_slice(p.order, visit); });
+}
+
 // `Stored` is float, or u16 for the 16-bit type that the parameters name.
 
 /// Writes each query's LSE, delta and dropout key, and clears its sums of dQ. Four lanes share a
@@ -46,10 +83,11 @@ __forceinline__ void write_statistics(const StatisticsParameters& p) {
   constexpr int kEach = sizeof(Eight) / sizeof(Stored);
   tile::wait_for_previous_grid();
   tile::allow_next_grid();
-  for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
+  for_each_slice(p.order, [&](const NextTile<PassSequence>& next, int slice) {
     const PassSequence& sequence = next.sequence;
     const int tile_rows = p.order.shape.tokens << p.pack_shift;
-    for (int row = tile::thread_index() / 4; row < tile_rows; row += kRowThreads / 4) {
+    for (int row = (slice * kRowThreads + tile::thread_index()) / 4; row < tile_rows;
+         row += p.order.slices.value * kRowThreads / 4) {
       const int token = next.rank * p.order.shape.tokens + (row >> p.pack_shift);
       const int head = (next.unit << p.pack_shift) + (row & ((1 << p.pack_shift) - 1));
       const bool real = token < sequence.rows;
@@ -120,12 +158,13 @@ __forceinline__ u32 pack_as(Scalar element, float low, float high) {
 
 /// Scales and rounds the sums of dQ. Each thread writes eight columns at a time.
 __forceinline__ void round_query_sums(const QuerySumsParameters& p) {
-  for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
+  for_each_slice_after_passes(p, [&](const NextTile<PassSequence>& next, int slice) {
     const PassSequence& sequence = next.sequence;
     const int eights = p.qk_size / 8;
     const int count = (p.order.shape.tokens << p.pack_shift) * eights;
 #pragma unroll 2
-    for (int i = tile::thread_index(); i < count; i += kRowThreads) {
+    for (int i = slice * kRowThreads + tile::thread_index(); i < count;
+         i += p.order.slices.value * kRowThreads) {
       const int row = i / eights;
       const int eight = i % eights;
       const int token = next.rank * p.order.shape.tokens + (row >> p.pack_shift);
@@ -150,7 +189,7 @@ __forceinline__ void round_query_sums(const QuerySumsParameters& p) {
 
 /// Of `count` that lie `stride` apart, in their order.
 __forceinline__ Four sum_of(const Four* first, i64 stride, int count) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = 8;
   Four sum = {};
 #pragma unroll 1
   for (int done = 0; done < count; done += kInFlight) {
@@ -181,26 +220,25 @@ __forceinline__ void store_four(Stored* row, int index, Scalar element, const Fo
 /// rows.
 template <class Stored = tile::u16>
 __forceinline__ void sum_parts(const PartsParameters& p) {
-  for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
+  for_each_slice_after_passes(p, [&](const NextTile<PassSequence>& next, int slice) {
     const PassSequence& sequence = next.sequence;
-    for (int which = 0; which < 2; ++which) {
-      const Gradient& gradient = p.gradients[which];
-      const int units = static_cast<int>(gradient.heads_per_head) / p.unit_heads;
-      const int head = next.unit / units;
-      const int fours = p.sizes[which] / 4;
-      const i64 start = which == 0 ? sequence.first_start : sequence.second_start;
-      const int written_rows = which == 0 ? sequence.first_rows : sequence.second_rows;
-      for (int i = next.unit % units * kRowThreads + tile::thread_index();
-           i < p.order.shape.tokens * fours; i += units * kRowThreads) {
-        const int token = next.rank * p.order.shape.tokens + i / fours;
-        if (token >= written_rows) break;
-        const i64 row = head * units * p.key_rows + sequence.key_row + token;
-        const Four sum =
-            sum_of(reinterpret_cast<const Four*>(gradient.parts) + row * fours + i % fours,
-                   p.key_rows * fours, token < sequence.rows ? units : 0);
-        store_four(static_cast<Stored*>(gradient.data) + start + gradient.rows.offset(head, token),
-                   i % fours, p.element, sum);
-      }
+    const int which = slice % 2;
+    const Gradient& gradient = p.gradients[which];
+    const int units = static_cast<int>(gradient.heads_per_head) / p.unit_heads;
+    const int head = next.unit / units;
+    const int fours = p.sizes[which] / 4;
+    const i64 start = which == 0 ? sequence.first_start : sequence.second_start;
+    const int written_rows = which == 0 ? sequence.first_rows : sequence.second_rows;
+    for (int i = (slice / 2 * units + next.unit % units) * kRowThreads + tile::thread_index();
+         i < p.order.shape.tokens * fours; i += p.order.slices.value / 2 * units * kRowThreads) {
+      const int token = next.rank * p.order.shape.tokens + i / fours;
+      if (token >= written_rows) break;
+      const i64 row = head * units * p.key_rows + sequence.key_row + token;
+      const Four sum =
+          sum_of(reinterpret_cast<const Four*>(gradient.parts) + row * fours + i % fours,
+                 p.key_rows * fours, token < sequence.rows ? units : 0);
+      store_four(static_cast<Stored*>(gradient.data) + start + gradient.rows.offset(head, token),
+                 i % fours, p.element, sum);
     }
   });
 }
@@ -214,34 +252,33 @@ __forceinline__ void sum_cut_tiles(const CutSumsParameters& p) {
   const PassSequence& sequence = next.sequence;
   const i32 first_token = (p.by_keys ? next.rank : next.reverse_rank) * p.order.shape.tokens;
   const i32 parts = p.order.cuts.parts_of(visible_columns(p.order, sequence, first_token));
-  tile::wait_for_previous_grid();
-  tile::allow_next_grid();
-  if (next.finished || parts == 1) return;
-
+  const i32 rows = next.finished || parts == 1 ? 0 : p.order.shape.tokens << p.pack_shift;
+  const i32 first_items = rows * p.sizes[0] / 4;
+  const i32 all_items = first_items + (p.by_keys ? rows * p.sizes[1] / 4 : 0);
+  after_passes(p.is_beside, [&] {
 #pragma unroll 1
-  for (int which = 0; which <= p.by_keys; ++which) {
-    const Gradient& gradient = p.gradients[which];
-    const i32 fours = p.sizes[which] / 4;
-    const i32 items = (p.order.shape.tokens << p.pack_shift) * fours;
-    const Four* const slots = reinterpret_cast<const Four*>(gradient.parts) +
-                              i64{blocks.divide(block)} * p.order.cuts.parts.value * items;
-    const i64 start = which == 0 ? sequence.first_start : sequence.second_start;
-#pragma unroll 1
-    for (i32 item = blocks.remainder(block) * kCutThreads + tile::thread_index(); item < items;
-         item += blocks.value * kCutThreads) {
+    for (i32 i = blocks.remainder(block) * kCutThreads + tile::thread_index(); i < all_items;
+         i += blocks.value * kCutThreads) {
+      const bool is_second = i >= first_items;
+      const Gradient& gradient = p.gradients[is_second];
+      const i32 item = is_second ? i - first_items : i;
+      const i32 fours = p.sizes[is_second] / 4;
       const i32 token = first_token + (item / fours >> p.pack_shift);
-      if (token >= (which == 0 ? sequence.first_rows : sequence.second_rows)) break;
+      if (token >= (is_second ? sequence.second_rows : sequence.first_rows)) continue;
       const u32 head = next.unit * p.unit_heads + item / fours % (1 << p.pack_shift);
-      store_four(static_cast<tile::u16*>(gradient.data) + start +
+      const Four* const slots = reinterpret_cast<const Four*>(gradient.parts) +
+                                i64{blocks.divide(block)} * p.order.cuts.parts.value * rows * fours;
+      store_four(static_cast<tile::u16*>(gradient.data) +
+                     (is_second ? sequence.second_start : sequence.first_start) +
                      gradient.rows.offset(head / gradient.heads_per_head, token),
                  item % fours, p.element,
-                 sum_of(slots + item, items, token < sequence.rows ? parts : 0));
+                 sum_of(slots + item, rows * fours, token < sequence.rows ? parts : 0));
     }
-  }
+  });
 }
 
 /// One block for each head, summing in a fixed order.
-__forceinline__ void write_sink_gradient(const SinkParameters& p) {
+__forceinline__ void sum_sink_terms(const SinkParameters& p) {
   const int head = tile::block_index();
   const int thread = tile::thread_index();
   const int batch = p.layout.forward.batch;
@@ -268,33 +305,8 @@ __forceinline__ void write_sink_gradient(const SinkParameters& p) {
   store_value(p.gradient, p.sinks.type, head * p.gradient_stride, sum);
 }
 
-/// Clears the sums of dBias, or rounds them into the gradient.
-__forceinline__ void clear_or_round_bias_sums(const BiasParameters& p) {
-  const bool fixed_point = p.sums.mode != BiasSums::Mode::kFloat;
-  const i64 count = p.dims[0] * p.dims[1] * p.dims[2] * p.dims[3];
-  for (i64 i = i64{tile::block_index()} * kRowThreads + tile::thread_index(); i < count;
-       i += i64{tile::block_count()} * kRowThreads) {
-    i64* const fixed = static_cast<i64*>(p.sums.data) + i;
-    float* const floating = static_cast<float*>(p.sums.data) + i;
-    if (p.gradient == nullptr) {
-      if (fixed_point && i == 0) *p.sums.largest = 0;
-      if (fixed_point) *fixed = 0;
-      if (!fixed_point) *floating = 0;
-      continue;
-    }
-    i64 at = p.is_row_major ? i : 0;
-    i64 rest = i;
-    for (int dim = 3; dim >= 0 && !p.is_row_major; rest /= p.dims[dim--])
-      at += rest % p.dims[dim] * p.strides[dim];
-    float sum = *floating;
-    if (fixed_point) {
-      // A term that is not finite has no fixed-point form, and spoils every sum.
-      const bool finite = *p.sums.largest < tile::bits_of(-minus_infinity());
-      const float unit = tile::float_from_bits((127 + p.sums.unit_exponent()) << 23);
-      sum = finite ? static_cast<float>(*fixed) * unit : tile::float_from_bits(0x7fc00000);
-    }
-    store_value(p.gradient, p.type, at, sum);
-  }
+__forceinline__ void write_sink_gradient(const SinkParameters& p) {
+  after_passes(p.is_beside, [&] { sum_sink_terms(p); });
 }
 
 }  // namespace treadle::attention

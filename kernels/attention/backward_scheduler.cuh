@@ -14,8 +14,15 @@ class BackwardScheduler {
 
  public:
   static __forceinline__ void run(const BackwardParameters& parameters) {
-    tile::wait_for_previous_grid();
-    tile::allow_next_grid();
+    if (!parameters.is_beside) tile::wait_for_previous_grid();
+    if constexpr (!kConfig.streams_statistics()) tile::allow_next_grid();
+    schedule(parameters);
+    // So this pass ends after the one beside it.
+    if (tile::block_index() == 0) tile::wait_for_previous_grid();
+  }
+
+ private:
+  static __forceinline__ void schedule(const BackwardParameters& parameters) {
     TileSource<kConfig.device_lengths, kConfig.cuts> tiles;
     typename Shared::WorkRing::Position work_at;
     [[maybe_unused]] tile::RingPosition<kCellStages> cells_at;
@@ -43,7 +50,6 @@ class BackwardScheduler {
     }
   }
 
- private:
   /// Under a causal mask the last queries and the first keys cost most.
   static __forceinline__ int first_token(const BackwardParameters& parameters, const Next& next) {
     return (kConfig.by_keys ? next.rank : next.reverse_rank) * parameters.order.shape.tokens;
@@ -66,8 +72,8 @@ class BackwardScheduler {
     const Visibility visibility = Visibility::of(p.order.band, sequence.rows, sequence.columns);
     const int top = first_token(p, next);
     ColumnRange columns = visible_columns(p.order, sequence, top);
-    // Such a start lets the bias be read in pairs, and its gradient be added in fours.
-    if constexpr (kConfig.score.bias != Scalar::kNone) columns.begin &= ~3;
+    // Such a start lets the bias be read, and its gradient be written, in runs of eight.
+    if constexpr (kConfig.score.bias != Scalar::kNone) columns.begin &= ~7;
     if (parts > 1)
       columns = part_of(columns, p.order.cuts.parts.remainder(next.slot), parts, kConfig.block);
     work.column_begin = columns.begin;

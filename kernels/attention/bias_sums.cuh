@@ -51,8 +51,35 @@ __forceinline__ void add_in_fours(float* own, const tile::Accumulator<kBlock>& t
   }
 }
 
-/// Where rows are queries. The whole warp calls it.
-template <class Work, int kBlock>
+/// Writes a row of a 16-bit or float32 gradient in runs of 16 or 8 bytes.
+template <class Value, int kBlock>
+__forceinline__ void store_in_runs(Value* row, const tile::Accumulator<kBlock>& terms, int half) {
+  if constexpr (sizeof(Value) == 2) {
+    tile::store_scaled_row(row, terms, half, {1, 1}, true);
+  } else {
+    tile::store_float_row(row, terms, half, 1);
+  }
+}
+
+/// For `kDirect`, where rows are keys.
+template <Scalar kType, int kBlock>
+__forceinline__ void store_bias_gradient_by_keys(const BiasSums& sums, const Visibility& visibility,
+                                                 int batch, int head, const ThreadRows& rows,
+                                                 int first_query,
+                                                 const tile::Accumulator<kBlock>& gradients) {
+  const i64 start = batch * sums.batch_stride + head * sums.head_stride;
+#pragma unroll
+  for (int i = 0; i < gradients.kCount; ++i) {
+    const int key = rows.token[gradients.half(i)];
+    const int query = first_query + tile::fragment_column() + gradients.column(i);
+    if (key >= visibility.rows || query >= visibility.columns) continue;
+    store_value(sums.data, kType, start + query * sums.row_stride + key * sums.column_stride,
+                gradients.values[i]);
+  }
+}
+
+/// Where rows are queries. The whole warp calls it. `kType` is the bias's.
+template <Scalar kType, class Work, int kBlock>
 __forceinline__ void add_to_bias_sums(const BiasSums& sums, const Work& work,
                                       const ThreadRows& rows, int first_key,
                                       const tile::Accumulator<kBlock>& gradients) {
@@ -70,12 +97,22 @@ __forceinline__ void add_to_bias_sums(const BiasSums& sums, const Work& work,
       add(place(half, key), gradients.values[i]);
     }
   };
+  using Value = typename ScalarType<kType>::Type;
+  const bool is_direct = sizeof(Value) <= 4 && sums.mode == BiasSums::Mode::kDirect;
   const bool is_whole = rows.token[1] < work.visibility.rows &&
-                        first_key + kBlock <= work.visibility.columns && first_key % 4 == 0;
+                        first_key + kBlock <= work.visibility.columns &&
+                        first_key % (is_direct ? 8 : 4) == 0;
   if (kBlock % 16 == 0 && sums.is_lined_up && !tile::any_lane(!is_whole)) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      add_in_fours(static_cast<float*>(sums.data) + place(half, own_key), gradients, half);
+    for (int half = 0; half < 2; ++half) {
+      if (!is_direct) {
+        add_in_fours(static_cast<float*>(sums.data) + place(half, own_key), gradients, half);
+      } else if constexpr (sizeof(Value) <= 4) {
+        store_in_runs(static_cast<Value*>(sums.data) + place(half, first_key), gradients, half);
+      }
+    }
+  } else if (is_direct) {
+    for_each_term([&](i64 at, float term) { store_value(sums.data, kType, at, term); });
   } else if (sums.mode == BiasSums::Mode::kFloat) {
     for_each_term([&](i64 at, float term) {
       tile::atomic_accumulate(static_cast<float*>(sums.data) + at, term);

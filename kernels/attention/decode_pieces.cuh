@@ -39,7 +39,7 @@ __forceinline__ Sequence describe_by_steps(BatchLayout layout, const i64 (&limit
     units[i] = step == 1 ? rows.row_stride : 1;
     rows.row_stride = tile::greater(step, 1);
     rows.multiplier = 1;
-    rows.limit = limits[i];
+    rows.limit = rows.last_offset = limits[i];
     if (step == 1) rows.low_bits = 0;
   }
   Sequence s = describe_sequence(layout, index);

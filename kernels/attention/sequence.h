@@ -31,6 +31,8 @@ struct RowLayout {
   i64 multiplier;
   /// total_rows * row_stride; very large if the buffer's size is unknown.
   i64 limit;
+  /// limit / multiplier, which would take a lone warp long.
+  i64 last_offset;
   /// Cleared in every start, so that a bad offset cannot cause a misaligned access.
   i64 low_bits;
 
@@ -42,7 +44,7 @@ struct RowLayout {
 
   [[nodiscard]] i64 start(i32 batch) const {
     if (!ragged()) return batch * batch_stride;
-    return tile::clamp<i64>(offsets.at(batch), 0, limit / multiplier) * multiplier & ~low_bits;
+    return tile::clamp<i64>(offsets.at(batch), 0, last_offset) * multiplier & ~low_bits;
   }
 
   /// Whole rows between two elements, at most `most`.
@@ -52,7 +54,7 @@ struct RowLayout {
 
   /// How many of `rows` rows from element `from` lie inside the buffer.
   [[nodiscard]] i32 fit(i64 from, i32 rows) const {
-    return ragged() ? rows_between(from, limit, rows) : rows;
+    return ragged() && from + rows * row_stride > limit ? rows_between(from, limit, rows) : rows;
   }
 };
 

@@ -146,6 +146,8 @@ struct TileOrder {
   SequenceTable<Description> table;
   ClaimedOrder claimed;
   TileCuts cuts;
+  /// If not 0, the size of a dense batch whose units are counted with the batch innermost.
+  u32 inner_batch;
 };
 
 /// Batch entry `batch` of a dense batch, from entry 1.

@@ -19,9 +19,12 @@ struct NextTile {
 
   static __forceinline__ NextTile dense(const TileOrder<Description>& order, TilePlace place) {
     if (place.unit < 0) return {.finished = true};
-    const i32 batch = static_cast<i32>(static_cast<u32>(place.unit) / order.shape.units);
-    return {dense_entry(order.dense, batch), place.unit - batch * order.shape.units, place.rank,
-            static_cast<i32>(order.fixed.tiles_per_unit) - 1 - place.rank};
+    const bool by_batch = order.inner_batch > 0;
+    const u32 count = by_batch ? order.inner_batch : order.shape.units;
+    const auto outer = static_cast<i32>(static_cast<u32>(place.unit) / count);
+    const auto inner = static_cast<i32>(place.unit - outer * count);
+    return {dense_entry(order.dense, by_batch ? inner : outer), by_batch ? outer : inner,
+            place.rank, static_cast<i32>(order.fixed.tiles_per_unit) - 1 - place.rank};
   }
 
   /// Tile `index` of a dense batch of which some are cut.
@@ -132,25 +135,6 @@ __forceinline__ NextTile<Description> cut_tile(const TileOrder<Description>& ord
   int entry = 0;
   find_entry(order.table, index, entry);
   return Next::listed(order, entry, index);
-}
-
-/// For kernels whose tiles all cost the same: calls `visit(tile)` for this block's share.
-template <class Description, class Visit>
-__forceinline__ void for_each_tile(const TileOrder<Description>& order, Visit visit) {
-  const FixedOrder& fixed = order.fixed;
-  const u32 units = fixed.sections_before_last * fixed.section_units + fixed.last_units;
-  int entry = 0;
-  for (u32 index = tile::block_index();; index += tile::block_count()) {
-    NextTile<Description> next = {.finished = true};
-    if (order.table.entries != nullptr) {
-      find_entry(order.table, index, entry);
-      next = NextTile<Description>::listed(order, entry, index);
-    } else if (index < units * fixed.tiles_per_unit) {
-      next = NextTile<Description>::dense(order, place_in_section(0, units, index));
-    }
-    if (next.finished) return;
-    visit(next);
-  }
 }
 
 }  // namespace treadle::attention

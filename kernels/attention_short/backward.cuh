@@ -151,9 +151,15 @@ class ShortBackwardWarp {
             .apply(weights[0], minus_infinity());
       }
       differentiate(weights[0], gradients, rows, strip);
-      if constexpr (kConfig.bias_gradient)
-        add_to_bias_sums_by_keys(p_.bias_sums, visibility_, whole_.forward.batch, head, rows,
-                                 column, gradients);
+      if constexpr (kConfig.bias_gradient) {
+        const int batch = whole_.forward.batch;
+        if (p_.bias_sums.mode == BiasSums::Mode::kDirect) {
+          store_bias_gradient_by_keys<kConfig.score.bias>(p_.bias_sums, visibility_, batch, head,
+                                                          rows, column, gradients);
+        } else {
+          add_to_bias_sums_by_keys(p_.bias_sums, visibility_, batch, head, rows, column, gradients);
+        }
+      }
 #pragma unroll
       for (int i = 0; kConfig.score.softcap && i < Scores::kCount; ++i)
         gradients.values[i] *= 1 - capped.values[i] * capped.values[i];

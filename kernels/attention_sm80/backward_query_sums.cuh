@@ -8,11 +8,12 @@ namespace treadle::attention {
 /// With `kFours`, column 8t + g of a panel lies at 4g + t. Otherwise the columns are in order.
 template <class Stored, bool kFours>
 __forceinline__ void round_transposed_sums(const QuerySumsParameters& p) {
-  for_each_tile(p.order, [&](const NextTile<PassSequence>& next) {
+  for_each_slice_after_passes(p, [&](const NextTile<PassSequence>& next, int slice) {
     const PassSequence& sequence = next.sequence;
     // Eight lanes take a panel at a time.
-    for (int row = tile::thread_index() / 8; row < p.order.shape.tokens << p.pack_shift;
-         row += kRowThreads / 8) {
+    for (int row = (slice * kRowThreads + tile::thread_index()) / 8;
+         row < p.order.shape.tokens << p.pack_shift;
+         row += p.order.slices.value * kRowThreads / 8) {
       const int token = next.rank * p.order.shape.tokens + (row >> p.pack_shift);
       const int head = (next.unit << p.pack_shift) + (row & ((1 << p.pack_shift) - 1));
       if (token >= sequence.first_rows) break;

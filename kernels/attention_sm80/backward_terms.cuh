@@ -243,7 +243,7 @@ class Terms {
   /// Takes dS back to the raw scores.
   __forceinline__ void pull_back(Strip& gradients, const Strip& kept, const Place& at, int strip) {
     if constexpr (kConfig.bias_gradient) {
-      add_to_bias_sums(p_.bias_sums, at.work, rows_of(strip), at.column, gradients);
+      add_to_bias_sums<kScore.bias>(p_.bias_sums, at.work, rows_of(strip), at.column, gradients);
     }
     if constexpr (kScore.softcap) {
 #pragma unroll

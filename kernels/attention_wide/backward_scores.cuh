@@ -173,7 +173,7 @@ class ScoresKernel {
       if constexpr (kConfig.bias_gradient) {
         const BackwardWork place = {
             .visibility = work.visibility, .batch = work.batch, .first_head = work.head};
-        add_to_bias_sums(p_.bias_sums, place, queries.rows, key, gradients);
+        add_to_bias_sums<kConfig.score.bias>(p_.bias_sums, place, queries.rows, key, gradients);
       }
       if constexpr (kConfig.score.softcap) {
 #pragma unroll

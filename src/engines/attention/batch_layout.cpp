@@ -30,6 +30,7 @@ attention::RowLayout ragged_rows(const graph::RaggedOperand& ragged, std::int64_
   layout.offsets = index_array(ragged.offsets, execution);
   layout.multiplier = ragged.multiplier;
   layout.limit = ragged.total_rows ? *ragged.total_rows * row_stride : kUnknownLimit;
+  layout.last_offset = layout.limit / layout.multiplier;
   return layout;
 }
 

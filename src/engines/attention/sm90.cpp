@@ -7,6 +7,7 @@
 
 #include "attention/forward_parameters.h"
 #include "engines/attention/batch_layout.h"
+#include "engines/attention/bias_order.h"
 #include "engines/attention/ragged_tables.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/attention/sm90_config.h"
@@ -37,6 +38,7 @@ struct Schedule {
   int pack_shift = 0;
   int cluster = 1;
   bool values_transposed = false;
+  sm90::BiasOrder bias = {};
 };
 
 // Sharing K and V gains about 2%, but doubles the tile, and with it what the edges waste.
@@ -53,12 +55,14 @@ bool gains_from_cluster(const AttentionProblem& problem, const ForwardConfig& co
   return idle_block + masked_keys / static_cast<double>(problem.kv_extent()) < 0.02;
 }
 
-Schedule choose_schedule(const AttentionProblem& problem, const ForwardConfig& config, int sm_count,
-                         Knobs& knobs) {
+Schedule choose_schedule(const AttentionProblem& problem, const ForwardConfig& config,
+                         const runtime::DeviceFacts& facts, Knobs& knobs) {
   Schedule schedule = {.pack_shift = sm90::pack_shift(problem)};
   take_knob(knobs, "pack_shift", schedule.pack_shift, 0, schedule.pack_shift);
-  schedule.cluster = gains_from_cluster(problem, config, schedule.pack_shift, sm_count) ? 2 : 1;
+  schedule.cluster =
+      gains_from_cluster(problem, config, schedule.pack_shift, facts.sm_count) ? 2 : 1;
   take_knob(knobs, "cluster", schedule.cluster, 1, config.multicast ? 2 : 1);
+  schedule.bias = sm90::BiasOrder::of(problem, facts.l2_bytes, knobs);
   return schedule;
 }
 
@@ -94,6 +98,7 @@ ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardCo
     attention::BatchLayout layout = batch_layout(problem, {});
     layout.batch = 2;
     p.order.dense = attention::describe_sequence(layout, 1);
+    schedule.bias.apply(p.order);
     if (config.planned() && p.order.shape.units > 0) {
       p.order.claimed = {
           static_cast<unsigned>(problem.batch()),
@@ -128,7 +133,8 @@ sm90::Workload workload_of(const AttentionProblem& problem, const ForwardConfig&
           .blocks = clusters,
           .cluster = p.cluster,
           .block = config.key_block,
-          .step_flops = 2.0 * rows * config.key_block * (config.qk_size + config.v_size),
+          .step_flops = sm90::score_flops(config.score, config.qk_size + config.v_size) * rows *
+                        config.key_block,
           .slot_bytes = sizeof(float) * rows * p.cluster * (config.v_size + 2)};
 }
 
@@ -285,7 +291,7 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
   Knobs unused = knobs;
   const ForwardConfig config = sm90::choose_config(problem, unused);
   const Schedule schedule =
-      choose_schedule(problem, config, runtime::device_facts(device.index).sm_count, unused);
+      choose_schedule(problem, config, runtime::device_facts(device.index), unused);
   std::unique_ptr<Executable> decode;
   if (sm90::may_hold_decodes(problem)) decode = sm90::build_decode(problem, device.index, unused);
   const int least_tokens = decode ? sm90::most_decode_tokens(problem) + 1 : 0;
@@ -300,8 +306,7 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
 std::unique_ptr<Executable> sm90::build_forward(const AttentionProblem& problem,
                                                 const ForwardConfig& config, bool values_transposed,
                                                 int device, Knobs& knobs) {
-  Schedule schedule =
-      choose_schedule(problem, config, runtime::device_facts(device).sm_count, knobs);
+  Schedule schedule = choose_schedule(problem, config, runtime::device_facts(device), knobs);
   schedule.values_transposed = values_transposed;
   return std::make_unique<Sm90Forward>(problem, config, schedule, 0, device, knobs);
 }

@@ -74,9 +74,7 @@ class Sm90Backward final : public Executable {
     return std::max(plan_.at.end, without_spare_ ? without_spare_->workspace_bytes() : 0);
   }
 
-  [[nodiscard]] std::size_t spare_bytes() const override {
-    return std::max(plan_.by_keys.cut.spare_bytes, plan_.by_queries.cut.spare_bytes);
-  }
+  [[nodiscard]] std::size_t spare_bytes() const override { return plan_.spare_bytes(); }
 
   [[nodiscard]] std::string details() const override {
     return plan_.by_keys.cut.details("queries") + plan_.by_queries.cut.details("keys");

@@ -105,12 +105,13 @@ void apply_knobs(BackwardConfig& config, Knobs& knobs) {
 }
 
 KernelText row_kernel(const std::string& function, const std::string& parameter_type,
-                      const std::string& arguments = "") {
+                      const std::string& arguments = "",
+                      int blocks_per_sm = attention::kRowBlocksPerSm) {
   return {.entry = "attention_" + function,
           .header = "attention/backward_rows.cuh",
           .name_space = "treadle::attention",
           .parameter_type = parameter_type,
-          .launch_bounds = "kRowThreads",
+          .launch_bounds = "kRowThreads, " + std::to_string(blocks_per_sm),
           .body = function + arguments + "(parameters);"};
 }
 
@@ -118,16 +119,13 @@ KernelText helper_text(BackwardHelper helper, const HelperTarget& target) {
   const std::string stored = target.float32 ? "<float>" : "";
   switch (helper) {
     case BackwardHelper::kStatistics:
-      return row_kernel("write_statistics", "StatisticsParameters", stored);
+      return row_kernel("write_statistics", "StatisticsParameters", stored, 3);
     case BackwardHelper::kClearing:
       return row_kernel("clear_query_sums", "ClearingParameters");
     case BackwardHelper::kParts:
       return row_kernel("sum_parts", "PartsParameters", stored);
-    case BackwardHelper::kCutSums: {
-      KernelText text = row_kernel("sum_cut_tiles", "CutSumsParameters");
-      text.launch_bounds = "kCutThreads, kCutBlocksPerSm";
-      return text;
-    }
+    case BackwardHelper::kCutSums:
+      return row_kernel("sum_cut_tiles", "CutSumsParameters");
     case BackwardHelper::kQuerySums: {
       if (target.sums == QuerySumsOrder::kSm90) {
         return row_kernel("round_query_sums", "QuerySumsParameters");
@@ -140,9 +138,12 @@ KernelText helper_text(BackwardHelper helper, const HelperTarget& target) {
       return text;
     }
     case BackwardHelper::kSinks:
-      return row_kernel("write_sink_gradient", "SinkParameters");
-    case BackwardHelper::kBias:
-      return row_kernel("clear_or_round_bias_sums", "BiasParameters");
+      return row_kernel("write_sink_gradient", "SinkParameters", "", 1);
+    case BackwardHelper::kBias: {
+      KernelText text = row_kernel("clear_or_round_bias_sums", "BiasParameters");
+      text.header = "attention/bias_rows.cuh";
+      return text;
+    }
     case BackwardHelper::kTables:
       break;
   }

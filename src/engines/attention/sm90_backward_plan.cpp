@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "engines/attention/batch_layout.h"
-#include "engines/attention/bias_sums.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/knobs.h"
 #include "support/text.h"
@@ -68,7 +67,7 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
 }
 
 PassTiles plan_tiles(const AttentionBackwardProblem& problem, const PassShape& pass, bool by_keys,
-                     int unit_heads, const runtime::DeviceFacts& facts) {
+                     int unit_heads, const BiasOrder& bias, const runtime::DeviceFacts& facts) {
   const AttentionProblem& forward = problem.forward;
   PassTiles tiles = {.unit_heads = unit_heads};
   auto& order = tiles.order;
@@ -87,9 +86,12 @@ PassTiles plan_tiles(const AttentionBackwardProblem& problem, const PassShape& p
     attention::BackwardLayout layout = backward_layout(problem, {});
     layout.forward.batch = 2;
     order.dense = attention::describe_pass(layout, {}, 1, by_keys);
+    bias.apply(order);
   }
   const std::int64_t rows = by_keys ? forward.kv_extent() : forward.q_extent();
   tiles.row_blocks = share_out(order, forward.batch(), rows, std::int64_t{32} * facts.sm_count);
+  tiles.row_slices = std::max<int>(
+      attention::kRowBlocksPerSm * facts.sm_count / std::max(tiles.row_blocks, 1U), 1);
   tiles.blocks =
       share_out(order, forward.batch(), rows, std::int64_t{pass.blocks_per_sm} * facts.sm_count);
   return tiles;
@@ -117,12 +119,7 @@ void lay_out_workspace(const AttentionBackwardProblem& problem, BackwardPlan& pl
   const std::size_t part_rows = plan.has_parts ? plan.by_keys.order.shape.units * plan.key_rows : 0;
   at.parts[0] = take(part_rows * forward.qk_size() * sizeof(float));
   at.parts[1] = take(part_rows * forward.v_size() * sizeof(float));
-  if (const auto& bias = problem.bias_gradient) {
-    const bool wide = plan.bias_sums.mode == attention::BiasSums::Mode::kFixedPoint;
-    at.largest_bias_term = take(4);
-    at.bias_sums =
-        take(bias->dims[0] * bias->dims[1] * bias->dims[2] * bias->dims[3] * (wide ? 8 : 4));
-  }
+  if (plan.bias) at.bias_sums = take(plan.bias->workspace_bytes());
 }
 
 Workload workload_of(const AttentionProblem& problem, const BackwardPlan& plan,
@@ -148,7 +145,8 @@ Workload workload_of(const AttentionProblem& problem, const BackwardPlan& plan,
       .blocks = sm_count * pass.blocks_per_sm(),
       .cluster = 1,
       .block = pass.block,
-      .step_flops = 2.0 * rows * pass.block * depth * (pass.by_keys ? tiles.unit_heads : 1),
+      .step_flops = score_flops(pass.score, depth) * rows * pass.block *
+                    (pass.by_keys ? tiles.unit_heads : 1),
       .slot_bytes = sizeof(float) * rows * summed};
 }
 
@@ -169,6 +167,8 @@ bool has_ragged_gradient(const AttentionBackwardProblem& problem) {
 // the work of a feature. With very few queries it pays by reading K and V only once. The limits are
 // from an H200, at D64 and D128 with 40 to 4096 queries.
 SinglePass choose_single_pass(const AttentionBackwardProblem& whole) {
+  // Only the pass by queries spares dBias its sums.
+  if (has_direct_bias_gradient(whole)) return SinglePass::kNever;
   const AttentionProblem& problem = whole.forward;
   const std::int64_t batch = std::max<std::int64_t>(problem.batch(), 1);
   const std::int64_t keys = workspace_rows(whole.k_gradient) / batch;
@@ -226,9 +226,11 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem, const Backwa
         support::concat("knob unit_heads is ", unit_heads, "; it must divide ", sharing));
   }
   plan.has_parts = unit_heads * std::min(forward.k.dims[1], forward.v.dims[1]) != forward.heads();
-  plan.by_queries = plan_tiles(problem, shape.by_queries, false, 1 << pack_shift(forward), facts);
-  plan.by_keys = plan_tiles(problem, shape.by_keys, true, unit_heads, facts);
-  if (problem.bias_gradient) plan.bias_sums = plan_bias_sums(problem, *problem.bias_gradient);
+  plan.bias_order = BiasOrder::of(forward, facts.l2_bytes, knobs);
+  plan.by_queries = plan_tiles(problem, shape.by_queries, false, 1 << pack_shift(forward),
+                               plan.bias_order, facts);
+  plan.by_keys = plan_tiles(problem, shape.by_keys, true, unit_heads, plan.bias_order, facts);
+  plan.bias = BiasGradient::of(problem, !plan.single_pass);
   lay_out_workspace(problem, plan);
   return plan;
 }
@@ -249,7 +251,8 @@ BackwardPlan with_cuts(BackwardPlan plan, const AttentionBackwardProblem& proble
   if (!plan.has_parts) {
     plan.by_keys.cut = plan_cuts(work(by_keys, plan.by_keys), knobs, "dk_");
   } else if (may_join_heads && forward.k.dims[1] == forward.v.dims[1]) {
-    PassTiles joined = plan_tiles(problem, shape_of(by_keys), true, sharing_heads(forward), facts);
+    PassTiles joined = plan_tiles(problem, shape_of(by_keys), true, sharing_heads(forward),
+                                  plan.bias_order, facts);
     joined.cut = plan_cuts(work(by_keys, joined), knobs, "dk_");
     const auto part_floats = static_cast<double>(plan.by_keys.order.shape.units * plan.key_rows *
                                                  (forward.qk_size() + forward.v_size()));

@@ -5,6 +5,8 @@
 #include <span>
 
 #include "attention/backward_parameters.h"
+#include "engines/attention/bias_order.h"
+#include "engines/attention/bias_sums.h"
 #include "engines/attention/tile_cuts.h"
 #include "graph/attention.h"
 #include "runtime/device.h"
@@ -19,6 +21,8 @@ struct PassTiles {
   /// Blocks of the persistent kernel, and of a kernel that goes through the same tiles' rows.
   unsigned blocks = 0;
   unsigned row_blocks = 0;
+  /// How many times the GPU has room for the latter.
+  int row_slices = 1;
   CutPlan cut = {};
 };
 
@@ -34,14 +38,18 @@ struct BackwardPlan {
   bool single_pass = false;
   /// Whether to load the kernels that cut tiles.
   bool loads_cuts = false;
-  /// Without its addresses.
-  attention::BiasSums bias_sums = {};
+  std::optional<BiasGradient> bias;
+  BiasOrder bias_order;
 
   /// Offsets into the workspace.
   struct {
-    std::size_t tables[2], statistics, dropout, query_sums, parts[2], largest_bias_term, bias_sums,
-        end;
+    std::size_t tables[2], statistics, dropout, query_sums, parts[2], bias_sums, end;
   } at = {};
+
+  /// The passes run side by side, so each has slots of its own.
+  [[nodiscard]] std::size_t spare_bytes() const {
+    return by_keys.cut.spare_bytes + by_queries.cut.spare_bytes;
+  }
 };
 
 struct PassShape {

@@ -4,7 +4,6 @@
 #include <numbers>
 
 #include "engines/attention/batch_layout.h"
-#include "engines/attention/bias_sums.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/mask_plan/engines.h"
 
@@ -57,9 +56,32 @@ void BackwardRows::prepare(const Execution& execution) const {
 }
 
 void BackwardRows::finish(const Execution& execution, float factor) const {
-  if (plan_.single_pass) round_query_sums(execution, factor);
-  if (plan_.has_parts) sum_parts(execution);
-  write_sink_gradient(execution);
+  bool is_beside = false;
+  if (plan_.has_parts) sum_parts(execution, is_beside);
+  for (const bool by_keys : {true, false}) {
+    if (cuts(execution, by_keys)) sum_cut_tiles(execution, by_keys, is_beside);
+  }
+  if (plan_.single_pass) round_query_sums(execution, factor, is_beside);
+  write_sink_gradient(execution, is_beside);
+  if (plan_.bias) {
+    plan_.bias->round(helper(BackwardHelper::kBias), execution,
+                      in_workspace<char>(execution, plan_.at.bias_sums));
+  }
+}
+
+attention::RowTiles BackwardRows::row_tiles(const Execution& execution, bool by_keys,
+                                            std::int64_t items, int kinds) const {
+  const int room = (by_keys ? plan_.by_keys : plan_.by_queries).row_slices / kinds;
+  const auto useful = static_cast<int>(tile::ceil_div<std::int64_t>(items, attention::kRowThreads));
+  attention::RowTiles tiles = {order(execution, by_keys),
+                               tile::Divisor::of(kinds * std::max(std::min(room, useful), 1))};
+  // Neighbouring heads often share lines of memory.
+  tiles.inner_batch = 0;
+  return tiles;
+}
+
+int BackwardRows::tile_queries() const {
+  return plan_.by_queries.order.shape.tokens << pack_shift(forward());
 }
 
 attention::TileOrder<attention::PassSequence> BackwardRows::order(const Execution& execution,
@@ -104,10 +126,8 @@ attention::QuerySums BackwardRows::query_sums(const Execution& execution) const 
 }
 
 attention::BiasSums BackwardRows::bias_sums(const Execution& execution) const {
-  attention::BiasSums sums = plan_.bias_sums;
-  sums.data = in_workspace<char>(execution, plan_.at.bias_sums);
-  sums.largest = in_workspace<unsigned>(execution, plan_.at.largest_bias_term);
-  return sums;
+  if (!plan_.bias) return {};
+  return plan_.bias->sums(execution, in_workspace<char>(execution, plan_.at.bias_sums));
 }
 
 std::array<const graph::SequenceOperand*, 4> BackwardRows::tensors_of(bool by_keys) const {
@@ -115,15 +135,24 @@ std::array<const graph::SequenceOperand*, 4> BackwardRows::tensors_of(bool by_ke
   return {&forward().q, &problem_.output_gradient, &forward().k, &forward().v};
 }
 
+void BackwardRows::describe_results(attention::TileOrder<attention::PassSequence>& tiles,
+                                    attention::Gradient& first, attention::Gradient& second,
+                                    const Execution& execution, bool by_keys) const {
+  tiles = order(execution, by_keys);
+  first = by_keys ? key_gradient(execution, 0) : query_gradient(execution);
+  if (by_keys) second = key_gradient(execution, 1);
+  if (!cuts(execution, by_keys)) return;
+  tiles.cuts = (by_keys ? plan_.by_keys : plan_.by_queries).cut.cuts;
+  first.parts = static_cast<float*>(execution.spare) +
+                (by_keys ? 0 : plan_.by_keys.cut.spare_bytes / sizeof(float));
+  if (by_keys)
+    second.parts = first.parts + forward().qk_size() * tiles.shape.tokens * tiles.cuts.slots();
+}
+
 // A run that only measures dBias's terms claims its tiles from a counter of its own.
 void BackwardRows::describe_pass(attention::BackwardParameters& p, const Execution& execution,
                                  bool by_keys, bool measures) const {
-  if (by_keys) {
-    p.first = key_gradient(execution, 0);
-    p.second = key_gradient(execution, 1);
-  } else {
-    p.first = query_gradient(execution);
-  }
+  describe_results(p.order, p.first, p.second, execution, by_keys);
   p.bias_sums = bias_sums(execution);
   if (measures) p.bias_sums.mode = attention::BiasSums::Mode::kFindLargest;
   p.key_rows = plan_.key_rows;
@@ -133,18 +162,8 @@ void BackwardRows::describe_pass(attention::BackwardParameters& p, const Executi
                 address_of<float>(problem_.score_gradient_scale, execution),
                 address_of<attention::u32>(problem_.score_gradient_amax, execution), 0};
   p.statistics = statistics(execution);
-  p.order = order(execution, by_keys);
   if (p.order.table.count > 0 && measures) ++p.order.table.claimed_tiles;
-  const PassTiles& tiles = by_keys ? plan_.by_keys : plan_.by_queries;
-  if (tiles.cut && execution.spare != nullptr) {
-    p.order.cuts = tiles.cut.cuts;
-    p.first.parts = static_cast<float*>(execution.spare);
-    if (by_keys) {
-      p.second.parts =
-          p.first.parts + forward().qk_size() * p.order.shape.tokens * p.order.cuts.slots();
-    }
-  }
-  p.unit_heads = tiles.unit_heads;
+  p.unit_heads = (by_keys ? plan_.by_keys : plan_.by_queries).unit_heads;
   p.pack_shift = pack_shift(forward());
   p.heads_per_k = forward().heads() / forward().k.dims[1];
   p.heads_per_v = forward().heads() / forward().v.dims[1];
@@ -178,25 +197,19 @@ void BackwardRows::write_statistics(const Execution& execution) const {
   if (const auto& dropout = forward().dropout) p.dropout = dropout_parameters(*dropout, execution);
   p.statistics = statistics(execution);
   p.query_sums = query_sums(execution);
-  p.order = order(execution, false);
-  launch(BackwardHelper::kStatistics,
-         {.blocks = plan_.by_queries.row_blocks,
-          .threads = attention::kRowThreads,
-          .overlaps_previous = overlaps()},
+  p.order = row_tiles(execution, false, std::int64_t{4} * tile_queries());
+  launch(BackwardHelper::kStatistics, row_shape(plan_.by_queries.row_blocks * p.order.slices.value),
          p, execution);
 }
 
 void BackwardRows::clear_query_sums(const Execution& execution) const {
   const attention::ClearingParameters p = {
       query_sums(execution).data, forward().heads() * plan_.query_rows * plan_.query_sum_columns};
-  launch(BackwardHelper::kClearing,
-         {.blocks = plan_.by_queries.row_blocks,
-          .threads = attention::kRowThreads,
-          .overlaps_previous = overlaps()},
-         p, execution);
+  launch(BackwardHelper::kClearing, row_shape(plan_.by_queries.row_blocks), p, execution);
 }
 
-void BackwardRows::round_query_sums(const Execution& execution, float factor) const {
+void BackwardRows::round_query_sums(const Execution& execution, float factor,
+                                    bool& is_beside) const {
   const attention::QuerySumsParameters p = {
       .sums = query_sums(execution),
       .query_rows = plan_.query_rows,
@@ -205,46 +218,48 @@ void BackwardRows::round_query_sums(const Execution& execution, float factor) co
       .qk_size = static_cast<int>(forward().qk_size()),
       .pack_shift = pack_shift(forward()),
       .scale = problem_.score_gradient_rounding ? 1 : gradient_scale() * factor,
-      .order = order(execution, false)};
-  launch(BackwardHelper::kQuerySums,
-         {.blocks = plan_.by_queries.row_blocks, .threads = attention::kRowThreads}, p, execution);
+      .order = row_tiles(execution, false, tile_queries() * forward().qk_size() / 8)};
+  launch_after_passes(BackwardHelper::kQuerySums,
+                      plan_.by_queries.row_blocks * p.order.slices.value, p, execution, is_beside);
 }
 
-void BackwardRows::sum_cut_tiles(const attention::BackwardParameters& pass,
-                                 const Execution& execution, bool by_keys) const {
-  const CutPlan& cut = (by_keys ? plan_.by_keys : plan_.by_queries).cut;
-  const attention::CutSumsParameters p = {
-      .gradients = {pass.first, pass.second},
-      .sizes = {static_cast<int>(forward().qk_size()), static_cast<int>(forward().v_size())},
-      .element = score_.element,
-      .by_keys = by_keys,
-      .unit_heads = pass.unit_heads,
-      .pack_shift = by_keys ? 0 : pass.pack_shift,
-      .order = pass.order,
-      .blocks_per_tile = cut.merging_blocks};
-  launch(BackwardHelper::kCutSums, cut.merging_shape(), p, execution);
+void BackwardRows::sum_cut_tiles(const Execution& execution, bool by_keys, bool& is_beside) const {
+  const PassTiles& tiles = by_keys ? plan_.by_keys : plan_.by_queries;
+  attention::CutSumsParameters p = {};
+  describe_results(p.order, p.gradients[0], p.gradients[1], execution, by_keys);
+  p.sizes[0] = static_cast<int>(forward().qk_size());
+  p.sizes[1] = static_cast<int>(forward().v_size());
+  p.element = score_.element;
+  p.by_keys = by_keys;
+  p.unit_heads = tiles.unit_heads;
+  p.pack_shift = by_keys ? 0 : pack_shift(forward());
+  p.blocks_per_tile = tiles.cut.merging_blocks;
+  launch_after_passes(BackwardHelper::kCutSums, tiles.cut.merging_shape().blocks, p, execution,
+                      is_beside);
 }
 
-void BackwardRows::sum_parts(const Execution& execution) const {
+void BackwardRows::sum_parts(const Execution& execution, bool& is_beside) const {
+  const PassTiles& tiles = plan_.by_keys;
+  const std::int64_t items =
+      tiles.order.shape.tokens * std::max(forward().qk_size(), forward().v_size()) / 4;
   const attention::PartsParameters p = {
       .gradients = {key_gradient(execution, 0), key_gradient(execution, 1)},
       .sizes = {static_cast<int>(forward().qk_size()), static_cast<int>(forward().v_size())},
       .key_rows = plan_.key_rows,
       .element = score_.element,
-      .unit_heads = plan_.by_keys.unit_heads,
-      .order = order(execution, true)};
-  launch(BackwardHelper::kParts,
-         {.blocks = plan_.by_keys.row_blocks, .threads = attention::kRowThreads}, p, execution);
+      .unit_heads = tiles.unit_heads,
+      .order = row_tiles(execution, true, items * tiles.unit_heads / sharing_heads(forward()), 2)};
+  launch_after_passes(BackwardHelper::kParts, tiles.row_blocks * p.order.slices.value, p, execution,
+                      is_beside);
 }
 
-void BackwardRows::clear_or_round_bias_sums(const Execution& execution, bool round) const {
-  const auto& gradient = problem_.bias_gradient;
-  if (!gradient) return;
-  launch_on_bias_sums(*helpers_[static_cast<int>(BackwardHelper::kBias)], bias_sums(execution),
-                      *gradient, round, execution);
+void BackwardRows::clear_bias_sums(const Execution& execution) const {
+  if (!plan_.bias) return;
+  plan_.bias->clear(helper(BackwardHelper::kBias), execution,
+                    in_workspace<char>(execution, plan_.at.bias_sums));
 }
 
-void BackwardRows::write_sink_gradient(const Execution& execution) const {
+void BackwardRows::write_sink_gradient(const Execution& execution, bool& is_beside) const {
   const auto& gradient = problem_.sinks_gradient;
   if (!gradient) return;
   const attention::SinkParameters p = {.layout = aligned_layout(problem_, execution),
@@ -254,9 +269,8 @@ void BackwardRows::write_sink_gradient(const Execution& execution) const {
                                        .sinks = score_parameters(forward(), execution).sinks,
                                        .gradient = execution.addresses[gradient->id],
                                        .gradient_stride = gradient->strides[0]};
-  launch(BackwardHelper::kSinks,
-         {.blocks = static_cast<unsigned>(forward().heads()), .threads = attention::kRowThreads}, p,
-         execution);
+  launch_after_passes(BackwardHelper::kSinks, static_cast<unsigned>(forward().heads()), p,
+                      execution, is_beside);
 }
 
 }  // namespace treadle::engines::sm90

@@ -31,9 +31,9 @@ class BackwardRows {
 
   /// Writes the tables, if lengths are on the device, and each query's statistics, if it has any.
   void prepare(const Execution& execution) const;
-  void clear_or_round_bias_sums(const Execution& execution, bool round) const;
-  /// Rounds the sums of dQ, sums the parts of dK and dV, and writes dSink, where there are such.
-  /// `factor` is what a score function's gradients lack.
+  void clear_bias_sums(const Execution& execution) const;
+  /// Sums the parts of dQ, dK and dV, rounds the sums of dQ and dBias, and writes dSink, where
+  /// there are such. `factor` is what a score function's gradients lack.
   void finish(const Execution& execution, float factor = 1) const;
 
   /// All of that, around the plan's passes. `launch_pass(parameters, by_keys)` adds where its held
@@ -42,22 +42,23 @@ class BackwardRows {
   void run(const Execution& execution, const ScoreFunction& function,
            const LaunchPass& launch_pass) const {
     float factor = 1;
-    const auto run_pass = [&](bool by_keys, bool measures) {
+    const auto run_pass = [&](bool by_keys, bool is_beside, bool measures = false) {
       attention::WithFunction<Parameters> p = {};
       describe_pass(p, execution, by_keys, measures);
+      p.is_beside = is_beside;
       factor = function.bind(p, execution);
       set_gradient_scale(p, factor);
       launch_pass(p, by_keys);
-      if (p.order.cuts.count > 0) sum_cut_tiles(p, execution, by_keys);
     };
     prepare(execution);
-    clear_or_round_bias_sums(execution, false);
-    run_pass(true, false);
-    if (!plan_.single_pass) {
-      if (plan_.bias_sums.mode == attention::BiasSums::Mode::kFixedPoint) run_pass(false, true);
+    clear_bias_sums(execution);
+    run_pass(true, !score_.silu && plan_.by_queries.row_blocks > 0);
+    if (plan_.bias && plan_.bias->is_in_fixed_point()) {
+      run_pass(false, plan_.by_keys.blocks > 0, true);
       run_pass(false, false);
+    } else if (!plan_.single_pass) {
+      run_pass(false, plan_.by_keys.blocks > 0);
     }
-    clear_or_round_bias_sums(execution, true);
     finish(execution, factor);
   }
 
@@ -82,21 +83,47 @@ class BackwardRows {
   [[nodiscard]] float lse_scale() const;
 
   template <class Parameters>
-  void launch(BackwardHelper helper, const runtime::LaunchShape& shape,
-              const Parameters& parameters, const Execution& execution) const {
-    helpers_[static_cast<int>(helper)]->launch(shape, &parameters, execution.stream);
+  void launch(BackwardHelper which, const runtime::LaunchShape& shape, const Parameters& parameters,
+              const Execution& execution) const {
+    helper(which).launch(shape, &parameters, execution.stream);
   }
 
+  /// `is_beside` says whether another such launch has gone ahead, and is set if this one does.
+  template <class Parameters>
+  void launch_after_passes(BackwardHelper which, unsigned blocks, Parameters parameters,
+                           const Execution& execution, bool& is_beside) const {
+    parameters.is_beside = is_beside;
+    launch(which, row_shape(blocks), parameters, execution);
+    is_beside |= blocks > 0;
+  }
+
+  [[nodiscard]] runtime::LaunchShape row_shape(unsigned blocks) const {
+    return {.blocks = blocks, .threads = attention::kRowThreads, .overlaps_previous = overlaps()};
+  }
+  /// `items` is the most threads that a tile could keep busy, in each of `kinds` kinds of slice.
+  [[nodiscard]] attention::RowTiles row_tiles(const Execution& execution, bool by_keys,
+                                              std::int64_t items, int kinds = 1) const;
+  [[nodiscard]] int tile_queries() const;
+  [[nodiscard]] const runtime::Kernel& helper(BackwardHelper which) const {
+    return *helpers_[static_cast<int>(which)];
+  }
+
+  [[nodiscard]] bool cuts(const Execution& execution, bool by_keys) const {
+    return (by_keys ? plan_.by_keys : plan_.by_queries).cut && execution.spare != nullptr;
+  }
+  /// A pass's order and gradients, with its cuts if it has any.
+  void describe_results(attention::TileOrder<attention::PassSequence>& tiles,
+                        attention::Gradient& first, attention::Gradient& second,
+                        const Execution& execution, bool by_keys) const;
   void describe_pass(attention::BackwardParameters& p, const Execution& execution, bool by_keys,
                      bool measures) const;
   void set_gradient_scale(attention::BackwardParameters& p, float factor) const;
   void write_statistics(const Execution& execution) const;
   void clear_query_sums(const Execution& execution) const;
-  void round_query_sums(const Execution& execution, float factor) const;
-  void sum_cut_tiles(const attention::BackwardParameters& pass, const Execution& execution,
-                     bool by_keys) const;
-  void sum_parts(const Execution& execution) const;
-  void write_sink_gradient(const Execution& execution) const;
+  void round_query_sums(const Execution& execution, float factor, bool& is_beside) const;
+  void sum_cut_tiles(const Execution& execution, bool by_keys, bool& is_beside) const;
+  void sum_parts(const Execution& execution, bool& is_beside) const;
+  void write_sink_gradient(const Execution& execution, bool& is_beside) const;
 
   const graph::AttentionBackwardProblem& problem_;
   const BackwardPlan& plan_;

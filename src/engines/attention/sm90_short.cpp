@@ -111,14 +111,12 @@ class ShortBackward final
   using ShortPass::ShortPass;
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
-    const auto& bias = problem_.bias_gradient;
-    if (!bias) return ShortPass::workspace_bytes();
-    const std::size_t sums = bias->dims[0] * bias->dims[1] * bias->dims[2] * bias->dims[3];
-    return std::max(other_bytes_, table_bytes_ + sums * sizeof(float));
+    return std::max(other_bytes_, table_bytes_ + (bias_ ? bias_->workspace_bytes() : 0));
   }
 
   void run(const Execution& execution) const override {
     const AttentionProblem& forward = problem_.forward;
+    void* const sums = in_workspace<char>(execution, table_bytes_);
     const auto& at = execution.addresses;
     const attention::ShortBackwardParameters p = {
         .q = at[forward.q.id],
@@ -136,24 +134,18 @@ class ShortBackward final
         .band = band_of(forward, true),
         .score = score_parameters(forward, execution, true),
         .scale = static_cast<float>(forward.scale),
-        .bias_sums = bias_sums(execution),
+        .bias_sums = bias_ ? bias_->sums(execution, sums) : attention::BiasSums{},
         .at = attention::ShortBackwardLayout::of(config_, warps_),
         .warps = warps_,
         .group = sharing_heads(forward),
         .units = divisor_of(forward.k.dims[1])};
-    const auto& bias = problem_.bias_gradient;
-    if (bias) launch_on_bias_sums(*kernels_.back(), p.bias_sums, *bias, /*round=*/false, execution);
+    if (bias_) bias_->clear(*kernels_.back(), execution, sums);
     launch(p, execution);
-    if (bias) launch_on_bias_sums(*kernels_.back(), p.bias_sums, *bias, /*round=*/true, execution);
+    if (bias_) bias_->round(*kernels_.back(), execution, sums);
   }
 
  private:
-  [[nodiscard]] attention::BiasSums bias_sums(const Execution& execution) const {
-    if (!problem_.bias_gradient) return {};
-    attention::BiasSums sums = plan_bias_sums(problem_, *problem_.bias_gradient);
-    sums.data = in_workspace<float>(execution, table_bytes_);
-    return sums;
-  }
+  std::optional<BiasGradient> bias_ = BiasGradient::of(problem_, true);
 };
 
 template <class Pass, class Build, class Problem>

@@ -79,7 +79,7 @@ class WideBackward final : public Executable {
     ScoresParameters scores = scores_parameters(schedule, execution);
     wide::GradientsParameters gradients = gradients_parameters(schedule, execution);
     gradients.scale *= function_.bind(scores, execution);
-    rows_.clear_or_round_bias_sums(execution, false);
+    rows_.clear_bias_sums(execution);
     if (scores.bias_sums.mode == attention::BiasSums::Mode::kFixedPoint) {
       ScoresParameters measuring = scores;
       measuring.bias_sums.mode = attention::BiasSums::Mode::kFindLargest;
@@ -94,7 +94,6 @@ class WideBackward final : public Executable {
       launch(1, plan_.scores_blocks, &scores, execution);
       launch(2, plan_.gradients_blocks, &gradients, execution);
     }
-    rows_.clear_or_round_bias_sums(execution, true);
     rows_.finish(execution);
   }
 

@@ -103,6 +103,13 @@ std::optional<int64_t> most_tiles_of(const attention::TileShape& shape, bool dev
                                     : batch * tile::ceil_div<int64_t>(extent, shape.tokens));
 }
 
+// Below a head size of 80 the exponentials bound a step.
+double score_flops(const attention::ScoreConfig& score, int depth) {
+  const int large = int{score.bias != attention::Scalar::kNone} + int{score.dropout};
+  const int small = int{score.alibi} + int{score.softcap} + int{score.function.present};
+  return std::max(2 * depth, 320) + 340 * large + 90 * small;
+}
+
 double uncut_seconds(const Workload& work) {
   return tiles_of(work) > 0 ? seconds_of(work, costs_of(work), tiles_of(work), 1) : 0;
 }

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "attention/score_parameters.h"
 #include "attention/tile_order.h"
 #include "runtime/kernel.h"
 #include "treadle/plan.h"
@@ -61,6 +62,9 @@ Config that_cuts(Config config) {
 std::optional<std::int64_t> most_tiles_of(const attention::TileShape& shape, bool device_lengths,
                                           std::int64_t batch, std::int64_t extent,
                                           std::optional<std::int64_t> packed_rows);
+
+/// What a score costs, in the tensor cores' operations, if its products have `depth` terms in all.
+double score_flops(const attention::ScoreConfig& score, int depth);
 
 double uncut_seconds(const Workload& work);
 

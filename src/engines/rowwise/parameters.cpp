@@ -20,6 +20,7 @@ rowwise::Rows rows_of(const SequenceOperand& tensor, const Execution& execution)
     rows.layout.multiplier = ragged->multiplier;
     rows.layout.limit =
         ragged->total_rows ? *ragged->total_rows * tensor.strides[2] : graph::kMaxBytes;
+    rows.layout.last_offset = rows.layout.limit / ragged->multiplier;
   }
   return rows;
 }
