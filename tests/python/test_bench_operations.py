@@ -23,6 +23,7 @@ from treadle.bench import (
 from treadle.bench.contest import compare_outputs, time_contenders
 from treadle.bench.frontend import norms as frontend_norms
 from treadle.bench.frontend import pointwise as frontend_pointwise
+from treadle.bench.frontend import rope
 from treadle.bench.frontend.attention import Sdpa
 from treadle.bench.frontend.program import built
 from treadle.bench.results import TREADLE, Result
@@ -62,9 +63,12 @@ def test_pointwise_work_agrees_with_pytorch_and_counts_its_bytes(kind: str) -> N
 
 
 @on_cpu
-@pytest.mark.parametrize("suite", [frontend_norms, frontend_pointwise], ids=["norms", "pointwise"])
+@pytest.mark.parametrize(
+    "suite", [frontend_norms, frontend_pointwise, rope], ids=["norms", "pointwise", "rope"]
+)
 def test_norms_and_pointwise_programs_agree_with_their_references(suite: Any) -> None:
-    small = [replace(x, shape=(3, 8, 4, 5)[: len(x.shape)]) for x in suite.all_work(0)]
+    shape = (3, 8, 4, 96 if suite is rope else 5)
+    small = [replace(x, shape=shape[: len(x.shape)]) for x in suite.all_work(0)]
     for work in dict.fromkeys(small):
         result, inputs = Result(work.name), work.inputs("cpu", 0)
         outputs = {TREADLE: built(work, inputs, "cpu")(), "float64": work.reference(inputs)}

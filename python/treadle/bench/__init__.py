@@ -12,7 +12,7 @@ _SUITES = (
     "decode", "decode-random", "decode-lengths", "cache", "cache-prefill",
     "append", "merge", "onnx", "mask-plans", "block-sparse", "hstu", "masks-random",
     "norm", "norm-widths", "norm-kinds", "norm-random", "pointwise", "pointwise-random",
-    "frontend-norms", "frontend-pointwise",
+    "frontend-norms", "frontend-pointwise", "frontend-rope",
     "matmul", "matmul-random", "matmul-types", "matmul-prologues",
     "wide", "wide-random", "mla", "mla-random",
     "wide-train", "wide-train-random", "sparse", "sparse-random",

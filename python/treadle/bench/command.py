@@ -48,7 +48,7 @@ from treadle.bench.attention import (
     training,
     wide,
 )
-from treadle.bench.frontend import attention_rows
+from treadle.bench.frontend import attention_rows, rope
 from treadle.bench.frontend import norms as frontend_norms
 from treadle.bench.frontend import pointwise as frontend_pointwise
 from treadle.bench.results import Result, Row, estimate_absent_peers, first_line
@@ -127,6 +127,7 @@ SUITES = {
     "pointwise-random": Suite(pointwise.random_rows, remarks=floor.remarks),
     "frontend-norms": Suite(frontend_norms.rows, remarks=floor.remarks),
     "frontend-pointwise": Suite(frontend_pointwise.rows, remarks=floor.remarks),
+    "frontend-rope": Suite(rope.rows, remarks=floor.remarks),
     "matmul": Suite(matmul.listed_rows),
     "matmul-random": Suite(matmul.random_rows),
     "matmul-types": Suite(matmul.type_rows),
