@@ -87,9 +87,21 @@ class BackwardConsumer {
     return Shared::work(work_at_.stage);
   }
 
+  [[nodiscard]] __forceinline__ int warp_first_token(const BackwardWork& tile) const {
+    const int row = 16 * (kConfig.split_roles ? warp_ % 4 : warp_);
+    return tile.first_token + (row >> Shared::pack_shift(parameters_));
+  }
+
   [[nodiscard]] __forceinline__ ThreadRows thread_rows(const BackwardWork& tile) const {
-    const int shift = Shared::pack_shift(parameters_);
-    return {shift, tile.first_token + (16 * (kConfig.split_roles ? warp_ % 4 : warp_) >> shift)};
+    return {Shared::pack_shift(parameters_), warp_first_token(tile)};
+  }
+
+  /// A bit for each run of the block's columns that the band hides from all of this warp's rows.
+  [[nodiscard]] __forceinline__ int hidden_runs(int column) const {
+    const ColumnRange seen = work().visibility.any(parameters_.order.band, warp_first_token(work()),
+                                                   16 >> Shared::pack_shift(parameters_));
+    const int first = column + kRun * tile::lane_index();
+    return static_cast<int>(tile::ballot(first + kRun <= seen.begin || first >= seen.end));
   }
 
   [[nodiscard]] __forceinline__ auto function_at(int column, int head) const {
@@ -231,7 +243,8 @@ class BackwardConsumer {
       release(Shared::held_ring(consumer_).empty(held_at_), frees_held);
     }
     exponentiate<kEarly, Scores::kCount>(scores, lse);
-    differentiate(scores, gradients, capped, column, head);
+    differentiate(scores, gradients, capped, column, head,
+                  kSkipsRuns && masked ? hidden_runs(column) : 0);
     if constexpr (kSumsQueries) {
       summer_.keep(score_gradients_);
       summer_.advance();
@@ -335,9 +348,10 @@ class BackwardConsumer {
   [[nodiscard]] __forceinline__ float score_gradient(float weight, float weight_gradient,
                                                      float delta, bool kept) const {
     if constexpr (kSilu) return tile::multiply_add(weight, weight_gradient, weight_gradient);
-    if constexpr (kConfig.score.dropout) {
-      weight_gradient = kept ? weight_gradient * parameters_.score.dropout.keep_scale : 0;
-    }
+    const float scaled = weight_gradient * parameters_.score.dropout.keep_scale;
+    // This shares its choice with the weight's, but takes more registers.
+    if constexpr (kSkipsRuns) return tile::multiply_add(kept ? weight : 0, scaled, -weight * delta);
+    if constexpr (kConfig.score.dropout) weight_gradient = kept ? scaled : 0;
     return weight * (weight_gradient - delta);
   }
 
@@ -409,19 +423,14 @@ class BackwardConsumer {
     }
   }
 
-  /// Turns dP into dS, and rounds the operands of the gradient products.
-  __forceinline__ void differentiate(Scores& weights, Scores& gradients, const Scores& capped,
-                                     int column, int head) {
+  /// Turns dP into dS from score `begin` on, and drops weights.
+  __forceinline__ void differentiate_run(Scores& weights, Scores& gradients, ColumnValues& deltas,
+                                         const ThreadRows& rows, int column, int begin) const {
     const DropoutParameters& dropout = parameters_.score.dropout;
-    const ThreadRows rows = thread_rows(work());
     const int own_column = column + tile::fragment_column();
-    ColumnValues deltas(Shared::columns(at_.stage).delta);
-    if constexpr (kReadsEarly && kFirst) {
-      deltas.read(0, Scores::kCount);
-    }
     [[maybe_unused]] DropoutRow pair[2];
 #pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i) {
+    for (int i = begin; i < begin + kRun / 2; ++i) {
       const int half = Scores::half(i);
       bool kept = true;
       if constexpr (kConfig.score.dropout && kByKeys) {
@@ -439,6 +448,23 @@ class BackwardConsumer {
         gradients.values[i] = kept ? weights.values[i] : -weights.values[i];
       }
       if (!kept) weights.values[i] = 0;
+    }
+  }
+
+  /// Also rounds the operands of the gradient products. `hidden` is from `hidden_runs`.
+  __forceinline__ void differentiate(Scores& weights, Scores& gradients, const Scores& capped,
+                                     int column, int head, int hidden) {
+    const ThreadRows rows = thread_rows(work());
+    ColumnValues deltas(Shared::columns(at_.stage).delta);
+    if constexpr (kReadsEarly && kFirst) deltas.read(0, Scores::kCount);
+#pragma unroll
+    for (int run = 0; run < kBlock / kRun; ++run) {
+      if ((hidden >> run & 1) == 0) {
+        differentiate_run(weights, gradients, deltas, rows, column, run * kRun / 2);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < kRun / 2; ++i) gradients.values[run * kRun / 2 + i] = 0;
     }
     if constexpr (kConfig.bias_gradient && !kByKeys) {
       add_to_bias_sums<kConfig.score.bias>(parameters_.bias_sums, work(), rows, column, gradients);
@@ -496,6 +522,12 @@ class BackwardConsumer {
     if (now & first_lane_) tile::mbarrier_arrive(barrier);
   }
 
+  /// Dropout's hashes bound a step, and padding takes much of these large blocks. The other kernels
+  /// lack the registers to skip it.
+  static constexpr bool kSkipsRuns = kConfig.score.dropout && kConfig.device_lengths &&
+                                     kSumsQueries && kConfig.splits_by_queries() && !kBias &&
+                                     !kConfig.score.alibi;
+  static constexpr int kRun = kSkipsRuns ? 32 : kBlock;
   /// Scores that are exponentiated ahead of the wait for dP: about as many as its time allows.
   static constexpr int kEarly = Scores::kCount / 16 * 8;
   /// Where there are registers for it, the columns' statistics are read well before their use: the

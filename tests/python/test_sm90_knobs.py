@@ -156,3 +156,12 @@ def test_few_queries_sum_their_gradient_only_in_the_spare_workspace():
     assert sizes[0] > 60 * 128 * 4 > sizes[1]
     for one_pass, two_passes in zip(*results, strict=True):
         torch.testing.assert_close(one_pass, two_passes, atol=1e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "mask", [{}, {"causal": True}, {"window": (40, 9), "diagonal": "top_left"}], ids=repr
+)
+def test_a_single_pass_with_dropout_skips_only_what_is_hidden(mask):
+    lengths = {"q_lengths": (300, 33, 160, 0), "kv_lengths": (145, 290, 16, 7)}
+    with _tuning.knobs(single_pass=1):
+        check_backward(Case(heads=2, k_heads=1, sq=300, skv=290, dropout=0.3, **lengths, **mask))
