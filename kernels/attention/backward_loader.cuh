@@ -70,7 +70,8 @@ __forceinline__ void stream_tensor(const BackwardParameters& parameters, Tile st
           const int steps_left =
               (column - work.column_begin) / kConfig.block * heads + heads - 1 - head;
           const bool first = column == work.last_column && head == 0;
-          if (first ? steps_left <= kClaimLead : steps_left == kClaimLead) {
+          if (parameters.order.table.count > 0 &&
+              (first ? steps_left <= kClaimLead : steps_left == kClaimLead)) {
             tile::mbarrier_arrive(Shared::claim_barrier());
           }
         }

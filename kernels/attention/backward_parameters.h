@@ -50,6 +50,11 @@ inline PassSequence dense_entry(PassSequence s, i32 batch) {
   return s;
 }
 
+inline void shorten(PassSequence& s, const IndexArray (&lengths)[2]) {
+  s.rows = length_within(lengths[0], s.batch, s.rows);
+  s.columns = length_within(lengths[1], s.batch, s.columns);
+}
+
 /// The workspace has a row for each row of dQ, and of dK. Where these are packed, so is it.
 struct WorkspaceRows {
   bool packed_queries, packed_keys;

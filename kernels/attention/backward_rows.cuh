@@ -52,7 +52,7 @@ __forceinline__ void for_each_slice(const RowTiles& order, Visit visit) {
       find_entry(order.table, index, entry);
       next = Next::listed(order, entry, index);
     } else if (index < units * fixed.tiles_per_unit) {
-      next = Next::dense(order, place_in_section(0, units, index));
+      next = Next::padded(order, place_in_section(0, units, index));
     }
     if (next.finished) return;
     visit(next, order.slices.remainder(block));

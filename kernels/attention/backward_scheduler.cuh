@@ -23,7 +23,7 @@ class BackwardScheduler {
 
  private:
   static __forceinline__ void schedule(const BackwardParameters& parameters) {
-    TileSource<kConfig.device_lengths, kConfig.cuts> tiles;
+    TileSource<kConfig.device_lengths, kConfig.cuts, kConfig.planned()> tiles;
     typename Shared::WorkRing::Position work_at;
     [[maybe_unused]] tile::RingPosition<kCellStages> cells_at;
     for (typename Shared::HeldRing::Position held_at;; work_at.advance(), held_at.advance()) {

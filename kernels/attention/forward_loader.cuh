@@ -36,7 +36,9 @@ class Stream {
       const int key_begin = uniform(work.key_begin);
       // A plan's reader may still be writing it.
       const int last_key = kConfig.planned() ? 0 : uniform(work.last_key);
-      const int claim_key = tile::lesser(last_key, key_begin + kClaimLead * kBlock);
+      const int claim_key = parameters_.order.table.count == 0
+                                ? -1
+                                : tile::lesser(last_key, key_begin + kClaimLead * kBlock);
       move_to(work);
       arrive(Shared::work_ring().empty(work_at));
 

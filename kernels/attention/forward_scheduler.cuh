@@ -73,7 +73,7 @@ __forceinline__ void schedule_tiles(const ForwardParameters& parameters) {
   using Shared = ForwardShared<kConfig>;
   if constexpr (kConfig.device_lengths && !kConfig.planned()) tile::wait_for_previous_grid();
   if constexpr (kConfig.cuts) tile::allow_next_grid();
-  TileSource<kConfig.device_lengths, kConfig.cuts, kConfig.planned()> tiles;
+  TileSource<kConfig.device_lengths, kConfig.cuts, kConfig.planned(), kConfig.planned()> tiles;
   typename Shared::WorkRing::Position work_at;
   typename Shared::QRing::Position q_at;
   for (;; work_at.advance(), q_at.advance()) {

@@ -85,12 +85,15 @@ struct Sequence {
 
 inline constexpr i32 kMostRows = (1 << 30) - 1;
 
+/// The whole extent if there are no lengths.
+inline i32 length_within(const IndexArray& lengths, i32 batch, i32 extent) {
+  if (lengths.data == nullptr) return extent;
+  return static_cast<i32>(tile::clamp<i64>(lengths.at(batch), 0, extent));
+}
+
 inline i32 sequence_length(const IndexArray& lengths, const RowLayout& layout, i32 batch,
                            i32 extent) {
-  if (lengths.data != nullptr) {
-    return static_cast<i32>(tile::clamp<i64>(lengths.at(batch), 0, extent));
-  }
-  if (!layout.ragged()) return extent;
+  if (lengths.data != nullptr || !layout.ragged()) return length_within(lengths, batch, extent);
   return layout.rows_between(layout.start(batch), layout.start(batch + 1), extent);
 }
 

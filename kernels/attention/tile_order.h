@@ -135,7 +135,7 @@ struct SequenceTable {
 };
 
 /// How a kernel finds its tiles: by `dense` with `fixed` or `claimed`, or where lengths are on the
-/// device by `table`.
+/// device by `table`. A padded batch of few tiles spares that launch, and is dense with `lengths`.
 template <class Description>
 struct TileOrder {
   Band band;
@@ -148,6 +148,8 @@ struct TileOrder {
   TileCuts cuts;
   /// If not 0, the size of a dense batch whose units are counted with the batch innermost.
   u32 inner_batch;
+  /// Of the scores' rows and columns. Either may be absent.
+  IndexArray lengths[2];
 };
 
 /// Batch entry `batch` of a dense batch, from entry 1.
@@ -159,6 +161,11 @@ inline Sequence dense_entry(Sequence s, i32 batch) {
   s.lse_start *= batch;
   s.batch = batch;
   return s;
+}
+
+inline void shorten(Sequence& s, const IndexArray (&lengths)[2]) {
+  s.q_length = length_within(lengths[0], s.batch, s.q_length);
+  s.kv_length = length_within(lengths[1], s.batch, s.kv_length);
 }
 
 /// One for each launch that may claim from a table.

@@ -27,6 +27,12 @@ struct NextTile {
             place.rank, static_cast<i32>(order.fixed.tiles_per_unit) - 1 - place.rank};
   }
 
+  static __forceinline__ NextTile padded(const TileOrder<Description>& order, TilePlace place) {
+    NextTile next = dense(order, place);
+    if (!next.finished) shorten(next.sequence, order.lengths);
+    return next;
+  }
+
   /// Tile `index` of a dense batch of which some are cut.
   static __forceinline__ TilePlace place_among_cut(const TileOrder<Description>& order, u32 index) {
     const u32 tiles_per_unit = order.fixed.tiles_per_unit;
@@ -77,20 +83,20 @@ __forceinline__ void find_entry(const SequenceTable<Description>& table, u32 ind
 /// latency of the claim and of the tile's own rows. Claiming sooner would unbalance the end.
 inline constexpr int kClaimLead = 3;
 
-/// With `kMayLackTable`, an empty table stands for `TileOrder::claimed`. The first tile then starts
-/// while the grid before still clears the counter.
-template <bool kDeviceLengths, bool kCuts, bool kMayLackTable = false>
+/// With `kMayClaim`, an empty table stands for `TileOrder::claimed`. The first tile then starts
+/// while the grid before still clears the counter. Otherwise it stands for `TileOrder::lengths`.
+template <bool kDeviceLengths, bool kCuts, bool kPlanned, bool kMayClaim = false>
 class TileSource {
  public:
-  /// Blocks of a cluster get the same tiles. With lengths on the device there is no cluster, and
-  /// the loader arrives on `claim_barrier` when it nears the end of a tile.
+  /// Blocks of a cluster get the same tiles. With lengths on the device there is no cluster. Where
+  /// tiles are claimed, the loader arrives on `claim_barrier` when it nears the end of a tile.
   template <class Description>
   __forceinline__ NextTile<Description> next(const TileOrder<Description>& order, int cluster,
                                              u32 claim_barrier) {
     const u32 round = round_++;
     TileTurn turn = {.slot = -1};
     NextTile<Description> next;
-    if constexpr (!kDeviceLengths) {
+    if (!kDeviceLengths || (!kPlanned && order.table.count == 0)) {
       const u32 block = tile::block_index() >> (cluster - 1);
       const u32 blocks = tile::block_count() >> (cluster - 1);
       TilePlace place;
@@ -100,11 +106,12 @@ class TileSource {
       } else {
         place = order.fixed.place(round, block, blocks);
       }
-      next = NextTile<Description>::dense(order, place);
+      next = kDeviceLengths ? NextTile<Description>::padded(order, place)
+                            : NextTile<Description>::dense(order, place);
     } else {
       u32 index = tile::block_index();
-      const bool lacks_table = kMayLackTable && order.table.count == 0;
-      if (kMayLackTable && round == (lacks_table ? 1 : 0)) tile::wait_for_previous_grid();
+      const bool lacks_table = kMayClaim && order.table.count == 0;
+      if (kMayClaim && round == (lacks_table ? 1 : 0)) tile::wait_for_previous_grid();
       if (round > 0) {
         tile::mbarrier_sleep(claim_barrier, (round - 1) % 2);
         if (tile::lane_index() == 0) {
@@ -131,7 +138,7 @@ template <class Description>
 __forceinline__ NextTile<Description> cut_tile(const TileOrder<Description>& order, u32 number) {
   using Next = NextTile<Description>;
   const u32 index = order.cuts.first + number;
-  if (order.table.count == 0) return Next::dense(order, Next::place_among_cut(order, index));
+  if (order.table.count == 0) return Next::padded(order, Next::place_among_cut(order, index));
   int entry = 0;
   find_entry(order.table, index, entry);
   return Next::listed(order, entry, index);

@@ -171,6 +171,9 @@ std::vector<Kernel> kernels_at(const Variant& variant, int qk_size, int v_size) 
     if (with_twins && pass.may_cut())
       kernels.push_back({tiles_of(pass) + " cuts", pass_kernel(that_cuts(pass)).source, label});
   }
+  if (const auto small = with_small_tiles(first, forward);
+      small && (with_twins || variant.name == "Plain"))
+    kernels.push_back({tiles_of(*small) + " small", forward_kernel(*small).source, label});
   if (with_twins && forward.may_cut()) {
     kernels.push_back(
         {tiles_of(forward) + " cuts", forward_kernel(that_cuts(forward)).source, label});

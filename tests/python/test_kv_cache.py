@@ -12,6 +12,7 @@ from harness.check import assert_matches, check, run
 from harness.device import sample
 from harness.draw import FLOAT8
 from harness.memory import placed
+from treadle import _tuning
 
 DENSE = Case(heads=8, k_heads=2, skv=700, kv_lengths=(700, 333, 17), causal=True)
 PAGED = replace(DENSE, page_size=16)
@@ -216,10 +217,14 @@ def test_a_batch_mixes_prefill_and_decode(size: int, features: dict) -> None:
     case = serving(q_lengths, kv_lengths, heads=heads, k_heads=heads // 4, d=size, **features)
     check(case)
     check(replace(case, sq=140, q_offsets=None, max_q_length=None, q_lengths=q_lengths))
-    # No tile of so short a cache is cut.
-    check(
-        serving([1, 140, 4], [1000, 200, 600], heads=heads, k_heads=heads // 4, d=size, **features)
+    # No tile of so short a cache is cut, and `sm90` would leave it all to the prefill kernel.
+    short = serving(
+        [1, 140, 4], [1000, 200, 600], heads=heads, k_heads=heads // 4, d=size, **features
     )
+    check(short)
+    if device.ENGINE == "sm90":
+        with _tuning.knobs(beside_decode=1):
+            check(short)
 
 
 def test_the_prefill_engine_serves_decode_too() -> None:

@@ -39,6 +39,8 @@ struct Schedule {
   int cluster = 1;
   bool values_transposed = false;
   sm90::BiasOrder bias = {};
+  /// Knobs describe one kernel, whose twin with small tiles then stays out.
+  bool may_shrink = false;
 };
 
 // Sharing K and V gains about 2%, but doubles the tile, and with it what the edges waste.
@@ -64,6 +66,12 @@ Schedule choose_schedule(const AttentionProblem& problem, const ForwardConfig& c
   take_knob(knobs, "cluster", schedule.cluster, 1, config.multicast ? 2 : 1);
   schedule.bias = sm90::BiasOrder::of(problem, facts.l2_bytes, knobs);
   return schedule;
+}
+
+attention::Sequence dense_sequence(const AttentionProblem& problem) {
+  attention::BatchLayout layout = batch_layout(problem, {});
+  layout.batch = 2;
+  return attention::describe_sequence(layout, 1);
 }
 
 ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardConfig& config,
@@ -95,15 +103,14 @@ ForwardParameters parameters_of(const AttentionProblem& problem, const ForwardCo
   if (config.planned() ? sm90::needs_table(problem) : config.device_lengths) {
     p.order.table.count = static_cast<int>(problem.batch()) + (problem.fill_unused_rows ? 2 : 0);
   } else {
-    attention::BatchLayout layout = batch_layout(problem, {});
-    layout.batch = 2;
-    p.order.dense = attention::describe_sequence(layout, 1);
+    p.order.dense = dense_sequence(problem);
     schedule.bias.apply(p.order);
     if (config.planned() && p.order.shape.units > 0) {
       p.order.claimed = {
           static_cast<unsigned>(problem.batch()),
-          static_cast<unsigned>(tile::ceil_div(layout.q_extent, p.order.shape.tokens)),
-          attention::units_in_section(p.order.shape, layout.kv_extent)};
+          static_cast<unsigned>(
+              tile::ceil_div<std::int64_t>(problem.q_extent(), p.order.shape.tokens)),
+          attention::units_in_section(p.order.shape, static_cast<int>(problem.kv_extent()))};
     }
   }
   return p;
@@ -138,6 +145,27 @@ sm90::Workload workload_of(const AttentionProblem& problem, const ForwardConfig&
           .slot_bytes = sizeof(float) * rows * p.cluster * (config.v_size + 2)};
 }
 
+// Kernels that compile side by side, and where each is wanted.
+class KernelList {
+ public:
+  /// With a null `place` it is only loaded.
+  void add(const runtime::Kernel** place, runtime::KernelRequest request) {
+    places_.push_back(place);
+    requests_.push_back(std::move(request));
+  }
+
+  void load(int device) const {
+    const std::vector<const runtime::Kernel*> kernels = runtime::load_kernels(requests_, device);
+    for (std::size_t i = 0; i < kernels.size(); ++i) {
+      if (places_[i] != nullptr) *places_[i] = kernels[i];
+    }
+  }
+
+ private:
+  std::vector<const runtime::Kernel**> places_;
+  std::vector<runtime::KernelRequest> requests_;
+};
+
 class Sm90Forward final : public Executable {
  public:
   Sm90Forward(const AttentionProblem& problem, const ForwardConfig& config,
@@ -156,37 +184,40 @@ class Sm90Forward final : public Executable {
       k_map_.emplace(sm90::in_16_bit_columns(problem.k), parameters_.k.window, 1);
       v_map_.emplace(sm90::in_16_bit_columns(problem.v), parameters_.v.window, 1);
     }
-    const int most =
-        runtime::device_facts(device).sm_count * config.blocks_per_sm() / schedule.cluster;
+    const int sm_count = runtime::device_facts(device).sm_count;
+    const int most = sm_count * config.blocks_per_sm() / schedule.cluster;
+    if (config.may_copy()) copier_ = sm90::DenseCopier::plan(problem, config, sm_count, knobs);
+    const bool may_cut = config.may_cut() && !problem.batch_invariant;
+    if (may_cut) cut_ = sm90::plan_cuts(workload(config, most), knobs);
+    const auto small = schedule.may_shrink ? sm90::with_small_tiles(problem, config) : std::nullopt;
+    const bool is_small = small && shrink_if_faster(config, *small, most, knobs);
+    const ForwardConfig& chosen = is_small ? *small : config;
+    if (has_table_)
+      workspace_bytes_ = sm90::table_bytes<attention::Sequence>(parameters_.order.table.count);
+    drop_table_if_faster(chosen, most, knobs);
     const unsigned clusters =
         sm90::share_out(parameters_.order, problem.batch(), problem.q_extent(), most);
-    std::vector<runtime::KernelRequest> requests = {sm90::forward_kernel(config, function_)};
-    if (config.device_lengths) requests.push_back(sm90::forward_table_kernel());
-    if (config.may_copy()) {
-      copier_ =
-          sm90::DenseCopier::plan(problem, config, runtime::device_facts(device).sm_count, knobs);
-      if (copier_ || sm90::loads_ahead()) requests.push_back(sm90::dense_copy_kernel(config));
-    }
-    const bool may_cut = config.may_cut() && !problem.batch_invariant;
-    if (may_cut) {
-      cut_ =
-          sm90::plan_cuts(workload_of(problem, config, parameters_, most, least_tokens > 0), knobs);
-    }
-    if (cut_ || (may_cut && sm90::loads_ahead())) {
-      form_ = sm90::decode_features(problem).partial_form();
-      requests.push_back(sm90::forward_kernel(sm90::that_cuts(config), function_));
-      requests.push_back(sm90::forward_merge_kernel());
-    }
-    kernels_ = runtime::load_kernels(requests, device);
     shape_ = {.blocks = clusters * schedule.cluster,
-              .threads = static_cast<unsigned>(config.threads()),
+              .threads = static_cast<unsigned>(chosen.threads()),
               .cluster = static_cast<unsigned>(schedule.cluster),
-              .overlaps_previous = config.device_lengths};
+              .overlaps_previous = has_table_};
+
+    const bool all = sm90::loads_ahead();
+    KernelList list;
+    list.add(&forward_, sm90::forward_kernel(chosen, function_));
+    if (small && all)
+      list.add(nullptr, sm90::forward_kernel(is_small ? config : *small, function_));
+    if (config.device_lengths) list.add(&table_, sm90::forward_table_kernel());
+    if (copier_ || (config.may_copy() && all)) list.add(&copy_, sm90::dense_copy_kernel(config));
+    if (cut_ || (may_cut && all)) {
+      form_ = sm90::decode_features(problem).partial_form();
+      list.add(&cutting_, sm90::forward_kernel(sm90::that_cuts(config), function_));
+      list.add(&merge_, sm90::forward_merge_kernel());
+    }
+    list.load(device);
   }
 
-  [[nodiscard]] std::size_t workspace_bytes() const override {
-    return has_table_ ? sm90::table_bytes<attention::Sequence>(parameters_.order.table.count) : 0;
-  }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return workspace_bytes_; }
 
   [[nodiscard]] std::size_t spare_bytes() const override {
     return copier_ ? copy_offset() + copier_->bytes() : cut_.spare_bytes;
@@ -212,7 +243,7 @@ class Sm90Forward final : public Executable {
     p.float8 = sm90::float8_parameters(problem_, execution);
     p.mask = planned_mask(problem_, execution);
     function_.bind(p, execution);
-    const void* const stand_in = has_table_ ? execution.workspace : p.output_data;
+    const void* const stand_in = workspace_bytes_ > 0 ? execution.workspace : p.output_data;
     q_map_.encode(sm90::map_base(problem_.q, execution, stand_in), p.q_map);
     if (k_map_) k_map_->encode(sm90::map_base(problem_.k, execution, stand_in), p.k_map);
     if (v_map_) v_map_->encode(sm90::map_base(problem_.v, execution, stand_in), p.v_map);
@@ -228,11 +259,13 @@ class Sm90Forward final : public Executable {
       sm90::place_table(p.order.table, execution.workspace);
       const attention::ForwardTableParameters table = {sm90::aligned_layout(problem_, execution),
                                                        p.order, least_tokens_};
-      kernels_[1]->launch({.threads = attention::kTableThreads}, &table, execution.stream);
+      table_->launch({.threads = attention::kTableThreads}, &table, execution.stream);
       if (copier_ && execution.spare != nullptr) {
-        copier_->run(*kernels_[2], table.layout,
-                     static_cast<char*>(execution.spare) + copy_offset(), p, execution.stream);
+        copier_->run(*copy_, table.layout, static_cast<char*>(execution.spare) + copy_offset(), p,
+                     execution.stream);
       }
+    } else {
+      sm90::bind_lengths(p.order.lengths, problem_, execution);
     }
     runtime::LaunchShape shape = shape_;
     const bool cuts = cut_ && execution.spare != nullptr;
@@ -243,11 +276,48 @@ class Sm90Forward final : public Executable {
       p.parts = {spare, spare + cut_.cuts.slots() * rows * problem_.v_size()};
       shape.blocks = cut_.blocks * shape.cluster;
     }
-    kernels_[cuts ? kernels_.size() - 2 : 0]->launch(shape, &p, execution.stream);
+    (cuts ? cutting_ : forward_)->launch(shape, &p, execution.stream);
     if (cuts) merge(p, execution);
   }
 
  private:
+  [[nodiscard]] sm90::Workload workload(const ForwardConfig& config, int clusters) const {
+    return workload_of(problem_, config, parameters_, clusters, least_tokens_ > 0);
+  }
+
+  // Two consumers hide less of each other's softmax than three.
+  bool shrink_if_faster(const ForwardConfig& usual, const ForwardConfig& small, int clusters,
+                        Knobs& knobs) {
+    constexpr double kSlowdown = 1.14;
+    constexpr double kLeastGain = 0.03;
+    const double usual_seconds =
+        cut_ ? cut_.seconds : sm90::uncut_seconds(workload(usual, clusters));
+    int& tokens = parameters_.order.shape.tokens;
+    tokens = tokens / usual.consumers * small.consumers;
+    sm90::Workload work = workload(small, clusters);
+    work.step_flops *= kSlowdown;
+    bool shrinks = sm90::uncut_seconds(work) < (1 - kLeastGain) * usual_seconds;
+    take_knob(knobs, "small_tiles", shrinks, 0, 1);
+    if (shrinks) {
+      cut_ = {};
+    } else {
+      tokens = tokens / small.consumers * usual.consumers;
+    }
+    return shrinks;
+  }
+
+  void drop_table_if_faster(const ForwardConfig& config, int clusters, Knobs& knobs) {
+    if (!has_table_ || config.planned() || config.may_copy() || sm90::is_ragged(problem_) ||
+        problem_.kv_starts || problem_.fill_unused_rows || least_tokens_ > 0) {
+      return;
+    }
+    has_table_ = !sm90::suits_no_table(workload(config, clusters));
+    take_knob(knobs, "table", has_table_, 0, 1);
+    if (has_table_) return;
+    parameters_.order.table.count = 0;
+    parameters_.order.dense = dense_sequence(sm90::without_lengths(problem_));
+  }
+
   [[nodiscard]] std::size_t copy_offset() const {
     return tile::round_up<std::size_t>(cut_.spare_bytes, 256);
   }
@@ -258,7 +328,7 @@ class Sm90Forward final : public Executable {
                                            cut_.merging_blocks};
     p.rows.shares.group = tile::Divisor::of(1 << p.pack_shift);
     p.rows.form = form_;
-    kernels_.back()->launch(cut_.merging_shape(), &p, execution.stream);
+    merge_->launch(cut_.merging_shape(), &p, execution.stream);
   }
 
   AttentionProblem problem_;
@@ -269,9 +339,9 @@ class Sm90Forward final : public Executable {
   ForwardParameters parameters_;
   RowWindowMap q_map_, output_map_;
   std::optional<RowWindowMap> k_map_, v_map_;
-  // The forward kernel; the table's and the copy's, if there are those; then perhaps the twin that
-  // cuts, and the merge.
-  std::vector<const runtime::Kernel*> kernels_;
+  const runtime::Kernel *forward_ = nullptr, *cutting_ = nullptr, *merge_ = nullptr,
+                        *table_ = nullptr, *copy_ = nullptr;
+  std::size_t workspace_bytes_ = 0;
   runtime::LaunchShape shape_;
   std::optional<sm90::DenseCopier> copier_;
   sm90::CutPlan cut_;
@@ -286,14 +356,27 @@ std::optional<std::string> decline(const AttentionProblem& problem, Device devic
   return problem.batch_invariant ? sm90::decline_decode_count(problem) : std::nullopt;
 }
 
+// Its two launches cost more than a few short caches take in the prefill kernel.
+bool gains_from_decode(const AttentionProblem& problem, int sm_count) {
+  constexpr std::int64_t kFewKeys = 1024;
+  return problem.batch_invariant || problem.kv_extent() > kFewKeys ||
+         problem.batch() * problem.heads() >> sm90::pack_shift(problem) > sm_count;
+}
+
 std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device,
                                   const Knobs& knobs) {
   Knobs unused = knobs;
   const ForwardConfig config = sm90::choose_config(problem, unused);
-  const Schedule schedule =
-      choose_schedule(problem, config, runtime::device_facts(device.index), unused);
+  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
+  Schedule schedule = choose_schedule(problem, config, facts, unused);
+  schedule.may_shrink = knobs.empty() || knobs.contains("small_tiles");
   std::unique_ptr<Executable> decode;
-  if (sm90::may_hold_decodes(problem)) decode = sm90::build_decode(problem, device.index, unused);
+  if (sm90::may_hold_decodes(problem)) {
+    bool is_used = gains_from_decode(problem, facts.sm_count) || !unused.empty();
+    take_knob(unused, "beside_decode", is_used, problem.batch_invariant ? 1 : 0, 1);
+    if (is_used || sm90::loads_ahead()) decode = sm90::build_decode(problem, device.index, unused);
+    if (!is_used) decode.reset();
+  }
   const int least_tokens = decode ? sm90::most_decode_tokens(problem) + 1 : 0;
   auto forward =
       std::make_unique<Sm90Forward>(problem, config, schedule, least_tokens, device.index, unused);

@@ -10,6 +10,7 @@
 #include "engines/attention/sm90_backward_config.h"
 #include "engines/attention/sm90_backward_plan.h"
 #include "engines/attention/sm90_backward_rows.h"
+#include "engines/attention/sm90_backward_search.h"
 #include "engines/attention/sm90_common.h"
 #include "engines/attention/sm90_short.h"
 #include "engines/attention/sm90_support.h"
@@ -41,10 +42,8 @@ void encode_query_sums_map(const attention::QuerySums& sums, tile::TensorMap& ma
 class Sm90Backward final : public Executable {
  public:
   Sm90Backward(const AttentionBackwardProblem& problem, std::vector<BackwardConfig> passes,
-               const sm90::BackwardPlan& plan, int device,
-               std::unique_ptr<Executable> without_spare = nullptr)
-      : without_spare_(std::move(without_spare)),
-        problem_(problem),
+               const sm90::BackwardPlan& plan, int device)
+      : problem_(problem),
         function_(problem.forward, sm90::ScoreFunction::Pass::kBackward),
         passes_(std::move(passes)),
         plan_(plan),
@@ -68,11 +67,7 @@ class Sm90Backward final : public Executable {
     }
   }
 
-  [[nodiscard]] bool is_single_pass() const { return plan_.single_pass; }
-
-  [[nodiscard]] std::size_t workspace_bytes() const override {
-    return std::max(plan_.at.end, without_spare_ ? without_spare_->workspace_bytes() : 0);
-  }
+  [[nodiscard]] std::size_t workspace_bytes() const override { return plan_.at.end; }
 
   [[nodiscard]] std::size_t spare_bytes() const override { return plan_.spare_bytes(); }
 
@@ -85,10 +80,6 @@ class Sm90Backward final : public Executable {
   }
 
   void run(const Execution& execution) const override {
-    if (without_spare_ && execution.spare == nullptr) {
-      without_spare_->run(execution);
-      return;
-    }
     rows_.run<BackwardParameters>(execution, function_, [&](BackwardParameters& p, bool by_keys) {
       launch_pass(p, execution, plan_.single_pass ? passes_.size() - 1 : (by_keys ? 1 : 0));
     });
@@ -115,8 +106,6 @@ class Sm90Backward final : public Executable {
         &p, execution.stream);
   }
 
-  // Splits the heads that this one has joined for the sake of its cuts.
-  std::unique_ptr<Executable> without_spare_;
   AttentionBackwardProblem problem_;
   sm90::ScoreFunction function_;
   std::vector<BackwardConfig> passes_;
@@ -128,34 +117,36 @@ class Sm90Backward final : public Executable {
   std::vector<RowWindowMap> maps_;
 };
 
-std::unique_ptr<Sm90Backward> build_passes(const AttentionBackwardProblem& problem, Device device,
-                                           const Knobs& knobs) {
-  Knobs unused = knobs;
-  std::vector<BackwardConfig> passes = sm90::choose_passes(problem, unused);
-  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
-  const sm90::BackwardPlan whole = sm90::plan_backward(problem, passes, facts, unused);
-  const sm90::BackwardPlan cut =
-      sm90::with_cuts(whole, problem, passes, !knobs.contains("unit_heads"), facts, unused);
-  refuse_unknown_knobs(unused, "sm90");
-  if (!sm90::loads_ahead())
-    std::erase_if(passes, [&](const auto& pass) { return pass.sums_queries != cut.single_pass; });
-  std::unique_ptr<Executable> without_spare;
-  if (whole.has_parts && !cut.has_parts)
-    without_spare = std::make_unique<Sm90Backward>(problem, passes, whole, device.index);
-  return std::make_unique<Sm90Backward>(problem, std::move(passes), cut, device.index,
-                                        std::move(without_spare));
-}
-
+// The plan that sets the least workspace does not follow the estimates for cuts and small problems.
 std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Device device,
                                   const Knobs& knobs) {
-  std::unique_ptr<Sm90Backward> best = build_passes(problem, device, knobs);
-  if (!best->is_single_pass() || knobs.contains("single_pass") ||
-      sm90::choose_single_pass(problem) == sm90::SinglePass::kAlways) {
+  const runtime::DeviceFacts& facts = runtime::device_facts(device.index);
+  Knobs unused = knobs;
+  const std::vector<BackwardConfig> passes = sm90::choose_passes(problem, unused);
+  Knobs for_frugal = unused;
+  if (sm90::choose_single_pass(problem) != sm90::SinglePass::kAlways)
+    for_frugal.try_emplace("single_pass", 0);
+  const sm90::BackwardPlan frugal = sm90::plan_backward(problem, passes, facts, for_frugal);
+
+  if (knobs.empty()) unused = sm90::search_small_backward(problem, passes, facts);
+  const bool may_join_heads = !unused.contains("unit_heads");
+  const sm90::BackwardPlan whole = sm90::plan_backward(problem, passes, facts, unused);
+  const sm90::BackwardPlan fast =
+      sm90::with_cuts(whole, problem, passes, may_join_heads, facts, unused);
+  refuse_unknown_knobs(unused, "sm90");
+
+  const auto executable_of = [&](const sm90::BackwardPlan& plan) {
+    std::vector<BackwardConfig> loaded = passes;
+    if (!sm90::loads_ahead())
+      std::erase_if(loaded,
+                    [&](const auto& pass) { return pass.sums_queries != plan.single_pass; });
+    return std::make_unique<Sm90Backward>(problem, std::move(loaded), plan, device.index);
+  };
+  std::unique_ptr<Executable> best = executable_of(fast);
+  if (fast.single_pass == frugal.single_pass &&
+      fast.by_keys.unit_heads == frugal.by_keys.unit_heads)
     return best;
-  }
-  Knobs two_passes = knobs;
-  two_passes["single_pass"] = 0;
-  return std::make_unique<GivenSpare>(std::move(best), build_passes(problem, device, two_passes));
+  return std::make_unique<GivenSpare>(std::move(best), executable_of(frugal));
 }
 
 }  // namespace

@@ -66,6 +66,25 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
   return best;
 }
 
+attention::PassSequence dense_sequence(const AttentionBackwardProblem& problem, bool by_keys) {
+  attention::BackwardLayout layout = backward_layout(problem, {});
+  layout.forward.batch = 2;
+  return attention::describe_pass(layout, {}, 1, by_keys);
+}
+
+// The tables keep their place in the workspace, whose size then never falls as the batch grows.
+void drop_tables(BackwardPlan& plan, AttentionBackwardProblem problem) {
+  problem.forward = without_lengths(problem.forward);
+  const AttentionProblem& forward = problem.forward;
+  for (const bool by_keys : {false, true}) {
+    PassTiles& tiles = by_keys ? plan.by_keys : plan.by_queries;
+    tiles.order.table.count = 0;
+    tiles.order.dense = dense_sequence(problem, by_keys);
+    share_out(tiles.order, forward.batch(), by_keys ? forward.kv_extent() : forward.q_extent(),
+              tiles.blocks);
+  }
+}
+
 PassTiles plan_tiles(const AttentionBackwardProblem& problem, const PassShape& pass, bool by_keys,
                      int unit_heads, const BiasOrder& bias, const runtime::DeviceFacts& facts) {
   const AttentionProblem& forward = problem.forward;
@@ -83,9 +102,7 @@ PassTiles plan_tiles(const AttentionBackwardProblem& problem, const PassShape& p
   if (has_device_lengths(problem)) {
     order.table.count = static_cast<int>(forward.batch()) + (problem.fill_unused_rows ? 2 : 0);
   } else {
-    attention::BackwardLayout layout = backward_layout(problem, {});
-    layout.forward.batch = 2;
-    order.dense = attention::describe_pass(layout, {}, 1, by_keys);
+    order.dense = dense_sequence(problem, by_keys);
     bias.apply(order);
   }
   const std::int64_t rows = by_keys ? forward.kv_extent() : forward.q_extent();
@@ -122,6 +139,8 @@ void lay_out_workspace(const AttentionBackwardProblem& problem, BackwardPlan& pl
   if (plan.bias) at.bias_sums = take(plan.bias->workspace_bytes());
 }
 
+}  // namespace
+
 Workload workload_of(const AttentionProblem& problem, const BackwardPlan& plan,
                      const attention::BackwardConfig& pass, const PassTiles& tiles, int sm_count) {
   const std::int64_t batch = std::max<std::int64_t>(problem.batch(), 1);
@@ -149,8 +168,6 @@ Workload workload_of(const AttentionProblem& problem, const BackwardPlan& plan,
                     (pass.by_keys ? tiles.unit_heads : 1),
       .slot_bytes = sizeof(float) * rows * summed};
 }
-
-}  // namespace
 
 bool has_device_lengths(const AttentionBackwardProblem& problem) {
   return problem.forward.mask || has_device_lengths(problem.forward) ||
@@ -230,6 +247,7 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem, const Backwa
   plan.by_queries = plan_tiles(problem, shape.by_queries, false, 1 << pack_shift(forward),
                                plan.bias_order, facts);
   plan.by_keys = plan_tiles(problem, shape.by_keys, true, unit_heads, plan.bias_order, facts);
+  plan.loads_tables = plan.by_queries.order.table.count > 0;
   plan.bias = BiasGradient::of(problem, !plan.single_pass);
   lay_out_workspace(problem, plan);
   return plan;
@@ -263,6 +281,13 @@ BackwardPlan with_cuts(BackwardPlan plan, const AttentionBackwardProblem& proble
       plan.has_parts = false;
       lay_out_workspace(problem, plan);
     }
+  }
+  if (has_device_lengths(problem) && !is_ragged(forward) && !has_ragged_gradient(problem) &&
+      !problem.fill_unused_rows) {
+    bool has_table = !suits_no_table(work(by_keys, plan.by_keys)) ||
+                     !(plan.single_pass || suits_no_table(work(by_queries, plan.by_queries)));
+    take_knob(knobs, "table", has_table, 0, 1);
+    if (!has_table) drop_tables(plan, problem);
   }
   plan.loads_cuts = plan.by_keys.cut || plan.by_queries.cut || loads_ahead();
   return plan;

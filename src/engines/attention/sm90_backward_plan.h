@@ -36,8 +36,9 @@ struct BackwardPlan {
   bool has_parts = false;
   /// The last pass runs alone, and sums dQ too.
   bool single_pass = false;
-  /// Whether to load the kernels that cut tiles.
+  /// Whether to load the kernels that cut tiles, and the one that writes the tables.
   bool loads_cuts = false;
+  bool loads_tables = false;
   std::optional<BiasGradient> bias;
   BiasOrder bias_order;
 
@@ -83,6 +84,8 @@ BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,
 BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,
                            std::span<const attention::BackwardConfig> passes,
                            const runtime::DeviceFacts& facts, Knobs& knobs);
+Workload workload_of(const graph::AttentionProblem& problem, const BackwardPlan& plan,
+                     const attention::BackwardConfig& pass, const PassTiles& tiles, int sm_count);
 /// The plan for an execution that has a spare workspace.
 BackwardPlan with_cuts(BackwardPlan plan, const graph::AttentionBackwardProblem& problem,
                        std::span<const attention::BackwardConfig> passes, bool may_join_heads,

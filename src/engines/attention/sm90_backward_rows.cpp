@@ -20,7 +20,7 @@ std::vector<const runtime::Kernel*> BackwardRows::load_with(
     std::vector<runtime::KernelRequest> requested, bool may_sum_queries, int device) {
   std::vector<BackwardHelper> helpers = {forward().lse ? BackwardHelper::kStatistics
                                                        : BackwardHelper::kClearing};
-  if (plan_.by_queries.order.table.count > 0) helpers.push_back(BackwardHelper::kTables);
+  if (plan_.loads_tables) helpers.push_back(BackwardHelper::kTables);
   if (std::min(forward().k.dims[1], forward().v.dims[1]) < forward().heads()) {
     helpers.push_back(BackwardHelper::kParts);
   }
@@ -89,6 +89,8 @@ attention::TileOrder<attention::PassSequence> BackwardRows::order(const Executio
   auto order = (by_keys ? plan_.by_keys : plan_.by_queries).order;
   if (order.table.count > 0) {
     place_table(order.table, in_workspace<char>(execution, plan_.at.tables[by_keys ? 1 : 0]));
+  } else {
+    bind_lengths(order.lengths, forward(), execution, by_keys);
   }
   return order;
 }

@@ -267,6 +267,17 @@ int section_rows(const AttentionProblem& problem, std::int64_t l2_bytes) {
   return uneven ? static_cast<int>(l2_bytes / 3 / (2 * (problem.qk_size() + problem.v_size()))) : 0;
 }
 
+void bind_lengths(attention::IndexArray (&lengths)[2], const AttentionProblem& problem,
+                  const Execution& execution, bool by_keys) {
+  if (problem.q_lengths) lengths[by_keys ? 1 : 0] = index_array(*problem.q_lengths, execution);
+  if (problem.kv_lengths) lengths[by_keys ? 0 : 1] = index_array(*problem.kv_lengths, execution);
+}
+
+AttentionProblem without_lengths(AttentionProblem problem) {
+  problem.q_lengths = problem.kv_lengths = std::nullopt;
+  return problem;
+}
+
 int alignment_of(const AttentionProblem& problem, const graph::Operand& operand) {
   const bool tiled = operand.id == problem.q.id || operand.id == problem.k.id ||
                      operand.id == problem.v.id || operand.id == problem.output.id ||

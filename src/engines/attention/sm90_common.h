@@ -98,6 +98,12 @@ auto changer_of(Config& config, Fits fits) {
 /// Throws InvalidArgument if a kernel with these needs cannot be built.
 void require_resources(int shared_bytes, int tile_registers, int consumers);
 
+/// The lengths of `TileOrder`, for a padded batch without a table.
+void bind_lengths(attention::IndexArray (&lengths)[2], const graph::AttentionProblem& problem,
+                  const Execution& execution, bool by_keys = false);
+/// The problem with every sequence at its full extent.
+graph::AttentionProblem without_lengths(graph::AttentionProblem problem);
+
 /// Completes `order` for a batch of up to `rows` rows each, and returns how many of `most` blocks
 /// have work.
 template <class Description>

@@ -146,6 +146,15 @@ ForwardConfig choose_config(const graph::AttentionProblem& problem, Knobs& knobs
   return config;
 }
 
+std::optional<ForwardConfig> with_small_tiles(const graph::AttentionProblem& problem,
+                                              ForwardConfig config) {
+  if (config.consumers != 3 || config.planned() || config.all_float8() ||
+      window_span(problem, config) > 0)
+    return std::nullopt;
+  config.consumers = 2;
+  return config;
+}
+
 int page_box_rows(const graph::AttentionProblem& problem, const ForwardConfig& config) {
   return rows_within_pages(problem, problem.window_left ? kWindowBoxRows : config.key_block);
 }

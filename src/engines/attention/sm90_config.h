@@ -20,6 +20,10 @@ attention::ForwardConfig choose_config(const graph::AttentionProblem& problem, K
 /// Rows in a box of `Loader::kPages`. It divides the page sizes and the block of keys.
 int page_box_rows(const graph::AttentionProblem& problem, const attention::ForwardConfig& config);
 
+/// Its twin with two consumers for three, which serves where tiles are few or part empty.
+std::optional<attention::ForwardConfig> with_small_tiles(const graph::AttentionProblem& problem,
+                                                         attention::ForwardConfig config);
+
 runtime::KernelRequest forward_kernel(const attention::ForwardConfig& config,
                                       const ScoreFunction& function = {});
 runtime::KernelRequest forward_table_kernel();

@@ -18,6 +18,7 @@ constexpr double kTurnSeconds = 0.7e-6;
 constexpr double kSmStoreRate = 80e9;
 constexpr double kMergeSeconds = 3e-6;
 constexpr double kMergeRate = 2e12;
+constexpr double kTableSeconds = 2.5e-6;
 constexpr double kLeastPartSeconds = 2.5e-6;
 // Idle SMs leave power to the others, so a small gain on paper is none.
 constexpr double kLeastGain = 0.01;
@@ -28,10 +29,6 @@ struct Costs {
 
   [[nodiscard]] bool is_even() const { return cheapest >= 0.9 * dearest; }
 };
-
-int64_t tiles_of(const Workload& work) {
-  return work.sequences * work.shape.units * tile::ceil_div<int64_t>(work.rows, work.shape.tokens);
-}
 
 Costs costs_of(const Workload& work) {
   const auto visibility = attention::Visibility::of(work.band, static_cast<int>(work.rows),
@@ -50,8 +47,7 @@ Costs costs_of(const Workload& work) {
 
 // Of `tiles` in `parts` each, dealt out from the dearest down.
 double seconds_of(const Workload& work, const Costs& costs, int64_t tiles, int parts) {
-  const double stores =
-      parts > 1 ? static_cast<double>(work.slot_bytes) / work.cluster / kSmStoreRate : 0;
+  const double stores = parts > 1 ? store_seconds(work) : 0;
   const auto turn = [&](double steps) {
     return std::ceil(steps / parts) * work.step_flops / kSmFlops + kTurnSeconds + stores;
   };
@@ -79,10 +75,31 @@ double seconds_of(const Workload& work, const Costs& costs, int64_t tiles, int p
   return most;
 }
 
+LaunchEstimate estimate(const Workload& work, const Costs& costs, int64_t cut_tiles, int parts) {
+  const int64_t whole = tiles_of(work) - cut_tiles;
+  return {.seconds = seconds_of(work, costs, whole, 1) + seconds_of(work, costs, cut_tiles, parts),
+          .blocks = std::min<int64_t>(whole + cut_tiles * parts, work.blocks),
+          .part_bytes = static_cast<double>(cut_tiles * parts * work.slot_bytes)};
+}
+
 double cut_seconds(const Workload& work, const Costs& costs, int64_t cut_tiles, int parts) {
-  const auto bytes = static_cast<double>(cut_tiles * parts * work.slot_bytes);
-  return seconds_of(work, costs, tiles_of(work) - cut_tiles, 1) +
-         seconds_of(work, costs, cut_tiles, parts) + kMergeSeconds + bytes / kMergeRate;
+  const LaunchEstimate launch = estimate(work, costs, cut_tiles, parts);
+  return launch.seconds + merge_seconds(launch.part_bytes);
+}
+
+// Tiles of equal cost go in whole rounds, and only the rest is cut. But sequences of like cost
+// come in any order, so there the same bits in every run take cutting all tiles that may exist.
+int64_t tiles_to_cut(const Workload& work, const Costs& costs) {
+  const int64_t tiles = tiles_of(work);
+  return work.most_tiles.value_or(costs.is_even() ? tiles % work.blocks : tiles);
+}
+
+bool has_room(const Workload& work, int64_t cut_tiles, int parts) {
+  // Sequences may be far shorter than they could be, and blank turns then take their time.
+  const int64_t most_turns = int64_t{work.device_lengths ? 2 : 4} * work.blocks;
+  const int64_t likely = std::min(cut_tiles, tiles_of(work));
+  return likely > 0 && parts * likely <= most_turns &&
+         parts * cut_tiles <= int64_t{4} * work.blocks;
 }
 
 }  // namespace
@@ -91,6 +108,10 @@ std::string CutPlan::details(const char* columns) const {
   if (!*this) return {};
   return support::concat("  cuts ", cuts.count, " of ", cuts.tiles, " tiles along their ", columns,
                          ", in up to ", cuts.parts.value, " parts, given a spare workspace\n");
+}
+
+int64_t tiles_of(const Workload& work) {
+  return work.sequences * work.shape.units * tile::ceil_div<int64_t>(work.rows, work.shape.tokens);
 }
 
 bool loads_ahead() { return runtime::environment("TREADLE_TEST_LOAD_LATE") != "1"; }
@@ -114,24 +135,38 @@ double uncut_seconds(const Workload& work) {
   return tiles_of(work) > 0 ? seconds_of(work, costs_of(work), tiles_of(work), 1) : 0;
 }
 
+std::optional<LaunchEstimate> estimate_launch(const Workload& work, int parts) {
+  if (tiles_of(work) == 0) return std::nullopt;
+  const Costs costs = costs_of(work);
+  if (parts == 1) return estimate(work, costs, 0, 1);
+  const int64_t cut_tiles = tiles_to_cut(work, costs);
+  if (!has_room(work, cut_tiles, parts) || parts > costs.dearest) return std::nullopt;
+  return estimate(work, costs, std::min(cut_tiles, tiles_of(work)), parts);
+}
+
+double store_seconds(const Workload& work) {
+  return static_cast<double>(work.slot_bytes) / work.cluster / kSmStoreRate;
+}
+
+double merge_seconds(double bytes) { return kMergeSeconds + bytes / kMergeRate; }
+
+// In later rounds a block may get only long sequences, which matters little if all are short.
+bool suits_no_table(const Workload& work) {
+  return tiles_of(work) <= work.blocks || uncut_seconds(work) <= 3 * kTableSeconds;
+}
+
 CutPlan plan_cuts(const Workload& work, Knobs& knobs, const std::string& prefix) {
   const int64_t tiles = tiles_of(work);
   const Costs costs = tiles > 0 ? costs_of(work) : Costs{};
-  // Tiles of equal cost go in whole rounds, and only the rest is cut. But sequences of like cost
-  // come in any order, so there the same bits in every run take cutting all tiles that may exist.
-  int64_t cut_tiles = work.most_tiles.value_or(costs.is_even() ? tiles % work.blocks : tiles);
+  int64_t cut_tiles = tiles_to_cut(work, costs);
   int least_steps = static_cast<int>(std::ceil(kLeastPartSeconds * kSmFlops / work.step_flops));
-  // Sequences may be far shorter than they could be, and blank turns then take their time.
-  const int64_t most_turns = int64_t{work.device_lengths ? 2 : 4} * work.blocks;
-  const int64_t most_slots = int64_t{4} * work.blocks;
 
   CutPlan plan = {.seconds = uncut_seconds(work)};
   int parts = 1;
   double least = plan.seconds * (1 - kLeastGain);
   const int64_t likely = std::min(cut_tiles, tiles);
-  for (int count = 2; count <= attention::kMostTileParts && likely > 0; ++count) {
-    if (count * likely > most_turns || count * cut_tiles > most_slots) break;
-    if (count * least_steps > costs.dearest) break;
+  for (int count = 2; count <= attention::kMostTileParts; ++count) {
+    if (!has_room(work, cut_tiles, count) || count * least_steps > costs.dearest) break;
     if (const double seconds = cut_seconds(work, costs, likely, count); seconds < least) {
       least = seconds;
       parts = count;

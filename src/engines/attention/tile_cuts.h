@@ -66,7 +66,24 @@ std::optional<std::int64_t> most_tiles_of(const attention::TileShape& shape, boo
 /// What a score costs, in the tensor cores' operations, if its products have `depth` terms in all.
 double score_flops(const attention::ScoreConfig& score, int depth);
 
+std::int64_t tiles_of(const Workload& work);
 double uncut_seconds(const Workload& work);
+
+/// The estimate of one launch, without the kernel that puts its parts together.
+struct LaunchEstimate {
+  double seconds;
+  std::int64_t blocks;
+  double part_bytes;
+};
+
+/// None if the tiles cannot have so many parts.
+std::optional<LaunchEstimate> estimate_launch(const Workload& work, int parts);
+/// To store one tile's part.
+double store_seconds(const Workload& work);
+double merge_seconds(double bytes);
+
+/// Whether a padded batch is better dealt out blindly than after the launch that sorts it.
+bool suits_no_table(const Workload& work);
 
 /// Applies and removes the knobs `parts`, `cut_tiles` and `least_steps`, each after `prefix`.
 CutPlan plan_cuts(const Workload& work, Knobs& knobs, const std::string& prefix = "");

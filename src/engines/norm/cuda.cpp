@@ -85,7 +85,9 @@ class CudaChain final : public Executable {
     parameters_.nest.blocks = rows.groups * parts;
     if (!rows.carried.empty()) {
       // Behind a full grid, the blocks of a large join would crowd onto the first SMs to fall idle.
-      parameters_.joins_early = rows.carries_scalars || 2 * parameters_.nest.blocks <= sm_count;
+      parameters_.joins_early =
+          rows.carries_scalars ||
+          (config.units == 1 && parts == rounds ? 1 : 2) * parameters_.nest.blocks <= sm_count;
       take_knob(knobs, "early_join", parameters_.joins_early, 0, 1);
     }
     parameters_.nest.reduced = rows.columns.size;

@@ -34,6 +34,8 @@ constexpr std::array kCarriedRegisters = {48, 32};
 constexpr int64_t kFewRows = 160;
 // About what a large GPU runs at once.
 constexpr int64_t kThreadsInWave = 1 << 17;
+// Up to so many, a persistent grid has a thread for each. From a sweep on an H200.
+constexpr int64_t kUnitsForOneEach = 56 << 10;
 // Of an SM, beside the rows that it works on.
 constexpr int kBytesInFlight = 64 * 1024;
 // What an SM of every served GPU has room for.
@@ -138,11 +140,15 @@ void ChainKernel::share_rows(int carried_limit, Knobs& knobs) {
     // A second warp would be mostly idle.
     units = std::max(units, ceil_div(in_row, 32));
   }
-  const bool spreads = !rows.carried.empty() && iterations(rows.loops) <= kFewRows &&
-                       carried_limit == kCarriedRegisters[0];
-  if (spreads) units = 1;
+  const bool may_spread = !rows.carried.empty() && carried_limit == kCarriedRegisters[0];
+  const bool spreads = may_spread && iterations(rows.loops) <= kFewRows;
+  const int64_t all_units = iterations(rows.loops) * in_row;
+  // A block's last sums take two barriers for each unit, which few rows do not repay.
+  const bool is_small = may_spread && !rows.carries_scalars && all_units <= 12 * kThreadsInWave;
+  if (is_small) units = std::min(units, 2);
+  if (spreads || (is_small && all_units <= kUnitsForOneEach)) units = 1;
   // That gained 12% on an H200, at 8 x 4096 rows of 1152 and of 1280.
-  if (has_moving_weights() && in_row >= 64 && iterations(rows.loops) * in_row > 16 * kThreadsInWave)
+  if (has_moving_weights() && in_row >= 64 && all_units > 16 * kThreadsInWave)
     config.is_persistent = true;
   take_knob(knobs, "persistent", config.is_persistent, 0, 1);
 
@@ -157,6 +163,7 @@ void ChainKernel::share_rows(int carried_limit, Knobs& knobs) {
   // Teams of several warps take all 16 of a block's barriers, and an SM then holds few blocks.
   const int few_threads = config.lanes > 32 ? config.lanes : kThreadsForOneRow;
   int threads = config.is_persistent && !spreads ? kPersistentThreads : few_threads;
+  if (is_small && !spreads && 2 * all_units <= kUnitsForOneEach && config.lanes <= 64) threads /= 2;
   take_knob(knobs, "threads", threads, 32, 1024, 32);
   // There are 15 named barriers.
   const int teams = std::clamp(threads / config.lanes, 1, config.lanes > 32 ? 15 : threads);
