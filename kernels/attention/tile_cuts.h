@@ -29,6 +29,8 @@ struct TileCuts {
   /// A tile whose columns give fewer parts of this many leaves its other turns blank. It is a
   /// multiple of the kernel's block.
   tile::Divisor least_columns;
+  /// That block, less 1: a last block counts in full.
+  i32 rounding;
   /// For equal lengths, which then take turns in place of a FixedOrder.
   u32 tiles, section_units;
 
@@ -43,7 +45,7 @@ struct TileCuts {
 
   [[nodiscard]] i32 parts_of(const ColumnRange& columns) const {
     const i32 length = tile::greater(columns.end - columns.begin, 0);
-    return tile::clamp<i32>(least_columns.divide(length), 1, parts.value);
+    return tile::clamp<i32>(least_columns.divide(length + rounding), 1, parts.value);
   }
 };
 

@@ -30,13 +30,17 @@ std::vector<Option> options_of(const Workload& work, bool may_cut) {
   return options;
 }
 
-// The pass by queries runs in waves on the SMs that the other leaves, or else after it.
+// The pass by queries runs in waves on the SMs that the other leaves, or else after it. Short
+// blocks make room sooner, which brings that part of the way to a perfect balance.
 double both_seconds(const LaunchEstimate& by_keys, const LaunchEstimate& by_queries, int sm_count) {
-  const double in_turn = by_keys.seconds + by_queries.seconds;
-  if (by_keys.blocks >= sm_count) return in_turn;
-  const auto waves =
-      static_cast<double>(tile::ceil_div(by_queries.blocks, sm_count - by_keys.blocks));
-  return std::clamp(waves * by_queries.seconds, by_keys.seconds, in_turn);
+  double seconds = by_keys.seconds + by_queries.seconds;
+  if (const std::int64_t idle = sm_count - by_keys.blocks; idle > 0) {
+    const auto waves = static_cast<double>(tile::ceil_div(by_queries.blocks, idle));
+    seconds = std::clamp(waves * by_queries.seconds, by_keys.seconds, seconds);
+  }
+  const double balanced = std::max(
+      {by_keys.seconds, by_queries.seconds, by_keys.mean_seconds + by_queries.mean_seconds});
+  return 0.7 * seconds + 0.3 * std::min(balanced, seconds);
 }
 
 class Search {
@@ -49,12 +53,12 @@ class Search {
     const Knobs choice = {{"single_pass", single_pass}, {"unit_heads", unit_heads}};
     Knobs unused = choice;
     const BackwardPlan plan = plan_backward(problem_, passes_, facts_, unused);
-    const Workload keys = likely_work(plan, single_pass ? passes_.back() : passes_[1]);
+    const Workload keys = work_of(plan, single_pass ? passes_.back() : passes_[1]);
     const auto sum_bytes = static_cast<double>(4 * problem_.forward.heads() * plan.query_rows *
                                                plan.query_sum_columns);
     const std::vector<Option> by_queries = single_pass
-                                               ? std::vector<Option>{{1, {0, 0, sum_bytes}}}
-                                               : options_of(likely_work(plan, passes_[0]), true);
+                                               ? std::vector<Option>{{1, {0, 0, 0, sum_bytes}}}
+                                               : options_of(work_of(plan, passes_[0]), true);
     for (Option by_keys : options_of(keys, !plan.has_parts)) {
       if (plan.has_parts) add_split_heads(by_keys.launch, keys);
       for (const Option& other : by_queries) {
@@ -74,18 +78,10 @@ class Search {
   [[nodiscard]] const Knobs& best() const { return best_; }
 
  private:
-  [[nodiscard]] Workload likely_work(const BackwardPlan& plan,
-                                     const attention::BackwardConfig& pass) const {
-    const graph::AttentionProblem& forward = problem_.forward;
-    Workload work = workload_of(forward, plan, pass, pass.by_keys ? plan.by_keys : plan.by_queries,
-                                facts_.sm_count);
-    // Padded sequences mostly fall short of their extent.
-    if (forward.kv_lengths && !is_ragged(forward)) {
-      const bool is_square = forward.q_extent() == forward.kv_extent();
-      if (pass.by_keys || is_square) work.rows -= work.rows / 4;
-      if (!pass.by_keys || is_square) work.columns -= work.columns / 4;
-    }
-    return work;
+  [[nodiscard]] Workload work_of(const BackwardPlan& plan,
+                                 const attention::BackwardConfig& pass) const {
+    return workload_of(problem_.forward, plan, pass, pass.by_keys ? plan.by_keys : plan.by_queries,
+                       facts_.sm_count);
   }
 
   // Every tile then leaves a part.

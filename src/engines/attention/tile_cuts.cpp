@@ -77,9 +77,13 @@ double seconds_of(const Workload& work, const Costs& costs, int64_t tiles, int p
 
 LaunchEstimate estimate(const Workload& work, const Costs& costs, int64_t cut_tiles, int parts) {
   const int64_t whole = tiles_of(work) - cut_tiles;
-  return {.seconds = seconds_of(work, costs, whole, 1) + seconds_of(work, costs, cut_tiles, parts),
-          .blocks = std::min<int64_t>(whole + cut_tiles * parts, work.blocks),
-          .part_bytes = static_cast<double>(cut_tiles * parts * work.slot_bytes)};
+  return {
+      .seconds = seconds_of(work, costs, whole, 1) + seconds_of(work, costs, cut_tiles, parts),
+      .mean_seconds = static_cast<double>(tiles_of(work)) * costs.mean * work.step_flops /
+                          kSmFlops / work.blocks +
+                      static_cast<double>(whole + cut_tiles * parts) * kTurnSeconds / work.blocks,
+      .blocks = std::min<int64_t>(whole + cut_tiles * parts, work.blocks),
+      .part_bytes = static_cast<double>(cut_tiles * parts * work.slot_bytes)};
 }
 
 double cut_seconds(const Workload& work, const Costs& costs, int64_t cut_tiles, int parts) {
@@ -184,6 +188,7 @@ CutPlan plan_cuts(const Workload& work, Knobs& knobs, const std::string& prefix)
       .count = static_cast<unsigned>(cut_tiles),
       .parts = tile::Divisor::of(parts),
       .least_columns = tile::Divisor::of(least_steps * work.block),
+      .rounding = work.block - 1,
       .tiles = static_cast<unsigned>(work.most_tiles.value_or(tiles)),
       .section_units = static_cast<unsigned>(costs.is_even() ? work.shape.sharing_units : units)};
   // A batch on the device may have more tiles than is likely.

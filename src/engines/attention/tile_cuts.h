@@ -71,7 +71,8 @@ double uncut_seconds(const Workload& work);
 
 /// The estimate of one launch, without the kernel that puts its parts together.
 struct LaunchEstimate {
-  double seconds;
+  /// Of the busiest block, and of the mean SM.
+  double seconds, mean_seconds;
   std::int64_t blocks;
   double part_bytes;
 };
