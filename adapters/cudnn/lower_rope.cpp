@@ -9,6 +9,9 @@ using support::refuse;
 constexpr int kColumnAxis = 3;
 /// A fused region has eight results, of which the rotated halves are two.
 constexpr std::int64_t kMostKeptParts = 6;
+/// A sine and a cosine take longer than moving their pair, so from here on they are stored once.
+constexpr std::int64_t kLeastTableReaders = 8;
+constexpr std::int64_t kLeastTablePairs = 1 << 22;
 
 /// Returns how many of the last columns are rotated.
 std::int64_t checked_width(Lowering& lowering, const TensorEntry& x, const TensorEntry& freqs) {
@@ -52,9 +55,15 @@ void lower_rope(Lowering& lowering) {
   };
   const Tensor angles =
       graph.reshape(graph.slice(table, {{.stop = rows}, {}, {}, {.stop = half}}), {rows, half});
-  const Tensor cos = times(graph.pointwise(kCos, {angles}), graph.constant(scale));
-  const Tensor sin =
-      times(graph.pointwise(kSin, {angles}), graph.constant(is_backward ? -scale : scale));
+  Tensor cos = times(graph.pointwise(kCos, {angles}), graph.constant(scale));
+  Tensor sin = times(graph.pointwise(kSin, {angles}), graph.constant(is_backward ? -scale : scale));
+  if (const std::int64_t readers = entry.dims[0] * entry.dims[1];
+      readers >= kLeastTableReaders && readers * rows * half >= kLeastTablePairs) {
+    // A concatenation is a step of its own.
+    const Tensor both = graph.concatenate({cos, sin}, 1);
+    cos = graph.slice(both, {{}, {0, half}});
+    sin = graph.slice(both, {{}, {half, 2 * half}});
+  }
   // Parts of one shape share a kernel, so the other columns are cut to a half's width if they can
   // be.
   const std::int64_t step = kept % half == 0 && kept / half <= kMostKeptParts ? half : kept;

@@ -61,6 +61,13 @@ def test_both_passes_turn_the_last_columns(dtype: Any, size: int, width: int, st
     session.assert_survives_serialisation(result)
 
 
+def test_many_heads_share_one_table_of_sines() -> None:
+    session, x, freqs = Session(), random(2, 1024, 32, 128).transpose(1, 2), angles(1030, 128)
+    (actual,) = session.run(session.graph.rope(session.input(x), session.input(freqs)))
+    assert engines(session.graph) == [POINTWISE_ENGINE] * 2
+    assert_rounded_from(actual, rotated(x, freqs))
+
+
 def test_the_result_is_an_output_unless_made_virtual_and_feeds_attention() -> None:
     session, freqs = Session(), angles(56, 64)
     q, k, v = (random(2, 2, rows, 64, seed=seed) / 2 for seed, rows in enumerate((40, 56, 56)))
