@@ -21,7 +21,7 @@ _SUITES = (
     "quantize", "matmul-quantized",
     "moe", "moe-train", "moe-random", "moe-fp8",
     "delta", "delta-variants", "delta-decode", "delta-random", "delta-accuracy",
-    "frontend-attention", "frontend-attention-random",
+    "frontend-attention", "frontend-attention-random", "frontend-attention-small",
     "scaling",
     "top-k", "indexer", "indexer-random", "lmsd", "nsa",
 )  # fmt: skip

@@ -145,6 +145,7 @@ SUITES = {
     "delta-random": Suite(delta_rule.random_rows, remarks=floor.remarks),
     "frontend-attention": Suite(attention_rows.listed_rows),
     "frontend-attention-random": Suite(attention_rows.random_rows),
+    "frontend-attention-small": Suite(attention_rows.small_rows),
     "scaling": Suite(scaling.rows, comparable=False, remarks=scaling.remarks),
     "top-k": Suite(selection.top_k_rows, remarks=floor.remarks),
     "indexer": Suite(selection.indexer_rows, remarks=floor.remarks),

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
+from typing import Literal
 
 import torch
 
@@ -17,6 +18,8 @@ LISTED = (
     Sdpa(256, 128, 128, 12, 12, 64, batching="ragged"),
     Sdpa(64, 384, 384, 12, 12, 64, bias="bk"),
     Sdpa(16, 512, 512, 16, 16, 64, order="bhsd", bias="hqk", dbias=True),
+    # Graphs, each with a learnt bias of its own.
+    Sdpa(16, 768, 768, 16, 16, 64, order="bhsd", bias="bhqk", dbias=True),
     # Images: patches, windows with a bias, and latents on a prompt.
     Sdpa(256, 197, 197, 12, 12, 64),
     Sdpa(64, 257, 257, 16, 16, 80),
@@ -72,6 +75,20 @@ def random_work(seed: int) -> list[Sdpa]:
     return works
 
 
+def small_work(seed: int) -> list[Sdpa]:
+    """Return batches so small that launches and idle SMs count as much as arithmetic."""
+    random, works = Random(seed), []
+    for index in range(16):
+        keys, size = round(2 ** random.uniform(7, 11)), (64, 128)[index % 2]
+        queries = random.choice([keys, keys, round(keys ** random.uniform(0.5, 1))])
+        kv_heads, group = random.choice([1, 2, 4, 8, 12]), random.choice([1, 1, 2, 4, 8])
+        batch = max(round(2 ** random.uniform(12, 15) / (keys * kv_heads * group)), 1)
+        work = Sdpa(batch, queries, keys, kv_heads * group, kv_heads, size)
+        batching: Literal["dense", "padded"] = "padded" if index % 8 > 5 else "dense"
+        works.append(replace(work, causal=random.random() < 0.5, batching=batching))
+    return works
+
+
 def _rows(works: Sequence[Sdpa], args: argparse.Namespace) -> list[Row]:
     passes = [one for work in works for one in work.both_passes()]
     return [
@@ -93,3 +110,7 @@ def listed_rows(args: argparse.Namespace) -> list[Row]:
 
 def random_rows(args: argparse.Namespace) -> list[Row]:
     return _rows(random_work(args.seed), args)
+
+
+def small_rows(args: argparse.Namespace) -> list[Row]:
+    return _rows(small_work(args.seed), args)

@@ -226,6 +226,7 @@ class Work:
 
 _TRAINED = (
     Work(LAYER, (4096, 128), dtype=torch.float16),
+    Work(LAYER, (400, 768)),
     Work(LAYER, (2048, 1024)),
     Work(LAYER, (16384, 768)),
     Work(LAYER, (4096, 12288)),
