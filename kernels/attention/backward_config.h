@@ -20,7 +20,7 @@ struct BackwardConfig {
   ScoreConfig score;
   int qk_size;
   int v_size;
-  /// Lengths or offsets are on the device, so tiles come from the table of sequence_table.cuh.
+  /// Lengths or offsets are on the device, so tiles may come from sequence_table.cuh.
   bool device_lengths;
 
   bool by_keys;

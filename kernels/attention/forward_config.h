@@ -17,7 +17,7 @@ struct ForwardConfig {
   bool sinks;
   /// Each row's maximum and sum are written beside LSE.
   bool softmax_terms;
-  /// Lengths or offsets are on the device, so tiles come from the table of sequence_table.cuh.
+  /// Lengths or offsets are on the device, so tiles may come from sequence_table.cuh.
   bool device_lengths;
   Loader loader;
 

@@ -12,14 +12,16 @@ namespace treadle::engines {
 /// alike.
 class GivenSpare final : public Executable {
  public:
-  GivenSpare(std::unique_ptr<Executable> fast, std::unique_ptr<Executable> frugal)
-      : fast_(std::move(fast)), frugal_(std::move(frugal)) {}
+  GivenSpare(std::unique_ptr<Executable> fast, std::unique_ptr<Executable> frugal, bool is_large)
+      : fast_(std::move(fast)),
+        frugal_(std::move(frugal)),
+        is_large_(is_large || fast_bytes() > 0) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return frugal_->workspace_bytes(); }
   [[nodiscard]] std::size_t spare_bytes() const override {
     return fast_bytes() + fast_->spare_bytes();
   }
-  [[nodiscard]] bool has_large_spare() const override { return fast_bytes() > 0; }
+  [[nodiscard]] bool has_large_spare() const override { return is_large_; }
   [[nodiscard]] int alignment(const graph::Operand& operand) const override {
     return fast_->alignment(operand);
   }
@@ -42,6 +44,7 @@ class GivenSpare final : public Executable {
   }
 
   std::unique_ptr<Executable> fast_, frugal_;
+  bool is_large_;
 };
 
 }  // namespace treadle::engines

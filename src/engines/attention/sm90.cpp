@@ -372,7 +372,9 @@ std::unique_ptr<Executable> build(const AttentionProblem& problem, Device device
   schedule.may_shrink = knobs.empty() || knobs.contains("small_tiles");
   std::unique_ptr<Executable> decode;
   if (sm90::may_hold_decodes(problem)) {
-    bool is_used = gains_from_decode(problem, facts.sm_count) || !unused.empty();
+    // The remaining knobs may be the decode kernel's.
+    bool is_used = gains_from_decode(problem, facts.sm_count) ||
+                   unused.size() > unused.count("table") + unused.count("small_tiles");
     take_knob(unused, "beside_decode", is_used, problem.batch_invariant ? 1 : 0, 1);
     if (is_used || sm90::loads_ahead()) decode = sm90::build_decode(problem, device.index, unused);
     if (!is_used) decode.reset();

@@ -124,8 +124,8 @@ std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Devic
   Knobs unused = knobs;
   const std::vector<BackwardConfig> passes = sm90::choose_passes(problem, unused);
   Knobs for_frugal = unused;
-  if (sm90::choose_single_pass(problem) != sm90::SinglePass::kAlways)
-    for_frugal.try_emplace("single_pass", 0);
+  const sm90::SinglePass route = sm90::choose_single_pass(problem);
+  if (route != sm90::SinglePass::kAlways) for_frugal.try_emplace("single_pass", 0);
   const sm90::BackwardPlan frugal = sm90::plan_backward(problem, passes, facts, for_frugal);
 
   if (knobs.empty()) unused = sm90::search_small_backward(problem, passes, facts);
@@ -143,10 +143,13 @@ std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Devic
     return std::make_unique<Sm90Backward>(problem, std::move(loaded), plan, device.index);
   };
   std::unique_ptr<Executable> best = executable_of(fast);
-  if (fast.single_pass == frugal.single_pass &&
+  // Callers of these may count on any size from the least up, whatever the search finds.
+  const bool is_large = passes.back().sums_queries && route == sm90::SinglePass::kGivenSpare &&
+                        !knobs.contains("single_pass");
+  if (!is_large && fast.single_pass == frugal.single_pass &&
       fast.by_keys.unit_heads == frugal.by_keys.unit_heads)
     return best;
-  return std::make_unique<GivenSpare>(std::move(best), executable_of(frugal));
+  return std::make_unique<GivenSpare>(std::move(best), executable_of(frugal), is_large);
 }
 
 }  // namespace

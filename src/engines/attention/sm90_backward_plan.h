@@ -68,7 +68,7 @@ struct BackwardShape {
   double flops_per_tile = 1;
 };
 
-/// Whether tiles come from a table. They do under a mask plan too, since they differ in cost.
+/// Whether tiles may come from a table. They do under a mask plan too, since they differ in cost.
 bool has_device_lengths(const graph::AttentionBackwardProblem& problem);
 bool has_ragged_gradient(const graph::AttentionBackwardProblem& problem);
 

@@ -163,7 +163,6 @@ void ChainKernel::share_rows(int carried_limit, Knobs& knobs) {
   // Teams of several warps take all 16 of a block's barriers, and an SM then holds few blocks.
   const int few_threads = config.lanes > 32 ? config.lanes : kThreadsForOneRow;
   int threads = config.is_persistent && !spreads ? kPersistentThreads : few_threads;
-  if (is_small && !spreads && 2 * all_units <= kUnitsForOneEach && config.lanes <= 64) threads /= 2;
   take_knob(knobs, "threads", threads, 32, 1024, 32);
   // There are 15 named barriers.
   const int teams = std::clamp(threads / config.lanes, 1, config.lanes > 32 ? 15 : threads);
