@@ -127,12 +127,16 @@ sm90::Workload workload_of(const AttentionProblem& problem, const ForwardConfig&
   const std::int64_t queries = total_of(problem.q, problem.q_extent());
   const std::int64_t sequences =
       beside_decode && queries > 0 ? tile::ceil_div(queries, problem.q_extent()) : problem.batch();
+  const std::int64_t tokens = tile::ceil_div(queries, std::max<std::int64_t>(sequences, 1));
+  std::int64_t keys = total_of(problem.k, problem.kv_extent()) / batch;
+  // A cache is seldom full.
+  if (sm90::is_padded(problem) && 2 * tokens <= keys) keys -= keys / 4;
   const int rows = 64 * config.consumers;
   return {.band = p.order.band,
           .shape = p.order.shape,
           .sequences = sequences,
-          .rows = tile::ceil_div(queries, std::max<std::int64_t>(sequences, 1)),
-          .columns = total_of(problem.k, problem.kv_extent()) / batch,
+          .rows = tokens,
+          .columns = keys,
           .device_lengths = config.device_lengths,
           .most_tiles = sm90::most_tiles_of(
               p.order.shape, config.device_lengths, problem.batch(), problem.q_extent(),

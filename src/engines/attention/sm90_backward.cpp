@@ -130,7 +130,8 @@ std::unique_ptr<Executable> build(const AttentionBackwardProblem& problem, Devic
 
   if (knobs.empty()) unused = sm90::search_small_backward(problem, passes, facts);
   const bool may_join_heads = !unused.contains("unit_heads");
-  const sm90::BackwardPlan whole = sm90::plan_backward(problem, passes, facts, unused);
+  const sm90::BackwardPlan whole =
+      sm90::plan_backward(problem, passes, facts, unused, /*has_spare=*/true);
   const sm90::BackwardPlan fast =
       sm90::with_cuts(whole, problem, passes, may_join_heads, facts, unused);
   refuse_unknown_knobs(unused, "sm90");

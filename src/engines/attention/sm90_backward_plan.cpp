@@ -44,7 +44,10 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
                                           problem.window_right.value_or(INT32_MAX) + tile_keys);
   // Under a causal mask the mean tile costs half the dearest. Packed lengths vary more still.
   const bool is_uneven = problem.mask || (problem.window_right && window > queries);
-  const double spread = (is_uneven ? 2 : 1) * (plan.packing.packed_keys ? 2 : 1);
+  double spread = (is_uneven ? 2 : 1) * (plan.packing.packed_keys ? 2 : 1);
+  // A long window is cut short for the last keys.
+  if (shape.has_spare && !is_uneven && window <= queries && 4 * window > queries)
+    spread /= 1 - window / queries / 2;
   const double dearest_queries = std::min(queries * (plan.packing.packed_keys ? 2 : 1), window);
 
   const int sharing = sharing_heads(problem);
@@ -54,8 +57,11 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
     if (sharing % heads != 0) continue;
     const double tiles = tiles_per_unit * static_cast<double>(problem.heads()) / heads;
     const double dearest = 4 * dearest_queries * heads * tile_keys * columns / shape.flops_per_tile;
-    const double rounds = spread == 1 ? std::ceil(tiles / shape.tiles_at_once)
-                                      : std::max(tiles / shape.tiles_at_once / spread, 1.0) + 0.1;
+    double rounds = spread == 1 ? std::ceil(tiles / shape.tiles_at_once)
+                                : std::max(tiles / shape.tiles_at_once / spread, 1.0) + 0.1;
+    // Such sequences mostly fall short of their extent, and leave half of the last round empty.
+    if (shape.has_spare && is_padded(problem))
+      rounds = std::max(0.6 * tiles / shape.tiles_at_once / spread + 0.5, 1.0);
     const double parts = parts_seconds(tiles * tile_keys * columns);
     const double seconds = dearest * rounds + (heads < sharing ? parts : 0);
     if (seconds < least) {
@@ -207,7 +213,7 @@ SinglePass choose_single_pass(const AttentionBackwardProblem& whole) {
 
 BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
                            std::span<const attention::BackwardConfig> passes,
-                           const runtime::DeviceFacts& facts, Knobs& knobs) {
+                           const runtime::DeviceFacts& facts, Knobs& knobs, bool has_spare) {
   bool single_pass =
       passes.back().sums_queries && choose_single_pass(problem) != SinglePass::kNever;
   take_knob(knobs, "single_pass", single_pass, 0, passes.back().sums_queries ? 1 : 0);
@@ -217,7 +223,8 @@ BackwardPlan plan_backward(const AttentionBackwardProblem& problem,
                         .by_keys = shape_of(by_keys),
                         .single_pass = single_pass,
                         .tiles_at_once = facts.sm_count,
-                        .flops_per_tile = 5e12},
+                        .flops_per_tile = 5e12,
+                        .has_spare = has_spare},
                        facts, knobs);
 }
 
@@ -268,7 +275,7 @@ BackwardPlan with_cuts(BackwardPlan plan, const AttentionBackwardProblem& proble
     plan.by_queries.cut = plan_cuts(work(by_queries, plan.by_queries), knobs, "dq_");
   if (!plan.has_parts) {
     plan.by_keys.cut = plan_cuts(work(by_keys, plan.by_keys), knobs, "dk_");
-  } else if (may_join_heads && forward.k.dims[1] == forward.v.dims[1]) {
+  } else if (may_join_heads && !is_padded(forward) && forward.k.dims[1] == forward.v.dims[1]) {
     PassTiles joined = plan_tiles(problem, shape_of(by_keys), true, sharing_heads(forward),
                                   plan.bias_order, facts);
     joined.cut = plan_cuts(work(by_keys, joined), knobs, "dk_");

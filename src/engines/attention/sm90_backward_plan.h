@@ -66,6 +66,8 @@ struct BackwardShape {
   /// The tiles of keys that the GPU works on together, and each one's rate.
   int tiles_at_once = 1;
   double flops_per_tile = 1;
+  /// The plan need not fit the least workspace, and so may split heads for smaller gains.
+  bool has_spare = false;
 };
 
 /// Whether tiles may come from a table. They do under a mask plan too, since they differ in cost.
@@ -83,7 +85,7 @@ BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,
                            Knobs& knobs);
 BackwardPlan plan_backward(const graph::AttentionBackwardProblem& problem,
                            std::span<const attention::BackwardConfig> passes,
-                           const runtime::DeviceFacts& facts, Knobs& knobs);
+                           const runtime::DeviceFacts& facts, Knobs& knobs, bool has_spare = false);
 Workload workload_of(const graph::AttentionProblem& problem, const BackwardPlan& plan,
                      const attention::BackwardConfig& pass, const PassTiles& tiles, int sm_count);
 /// The plan for an execution that has a spare workspace.

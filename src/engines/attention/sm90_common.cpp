@@ -267,6 +267,8 @@ int section_rows(const AttentionProblem& problem, std::int64_t l2_bytes) {
   return uneven ? static_cast<int>(l2_bytes / 3 / (2 * (problem.qk_size() + problem.v_size()))) : 0;
 }
 
+bool is_padded(const AttentionProblem& problem) { return problem.kv_lengths && !problem.k.ragged; }
+
 void bind_lengths(attention::IndexArray (&lengths)[2], const AttentionProblem& problem,
                   const Execution& execution, bool by_keys) {
   if (problem.q_lengths) lengths[by_keys ? 1 : 0] = index_array(*problem.q_lengths, execution);

@@ -98,6 +98,8 @@ auto changer_of(Config& config, Fits fits) {
 /// Throws InvalidArgument if a kernel with these needs cannot be built.
 void require_resources(int shared_bytes, int tile_registers, int consumers);
 
+/// Whether the keys' lengths are on the device, and nothing but their extent bounds them.
+bool is_padded(const graph::AttentionProblem& problem);
 /// The lengths of `TileOrder`, for a padded batch without a table.
 void bind_lengths(attention::IndexArray (&lengths)[2], const graph::AttentionProblem& problem,
                   const Execution& execution, bool by_keys = false);

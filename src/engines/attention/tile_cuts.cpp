@@ -18,7 +18,8 @@ constexpr double kTurnSeconds = 0.7e-6;
 constexpr double kSmStoreRate = 80e9;
 constexpr double kMergeSeconds = 3e-6;
 constexpr double kMergeRate = 2e12;
-constexpr double kTableSeconds = 2.5e-6;
+constexpr double kShortLaunchSeconds = 15e-6;
+constexpr double kClaimSeconds = 2e-6;
 constexpr double kLeastPartSeconds = 2.5e-6;
 // Idle SMs leave power to the others, so a small gain on paper is none.
 constexpr double kLeastGain = 0.01;
@@ -61,7 +62,8 @@ double seconds_of(const Workload& work, const Costs& costs, int64_t tiles, int p
   const auto blocks = static_cast<unsigned>(work.blocks);
   const auto turns = static_cast<unsigned>(tiles * parts);
   const unsigned last = (turns - 1) / blocks;
-  double most = 0;
+  // Under a long window they fall late, and the mean is the better guide.
+  double most = rounds * turn(costs.mean);
   for (const unsigned block :
        {0U, blocks - 1, attention::snake(last, (turns - 1) % blocks, blocks) % blocks}) {
     double seconds = 0;
@@ -154,9 +156,13 @@ double store_seconds(const Workload& work) {
 
 double merge_seconds(double bytes) { return kMergeSeconds + bytes / kMergeRate; }
 
-// In later rounds a block may get only long sequences, which matters little if all are short.
+// In later rounds a block may get only the long sequences. That matters little if there is one
+// sequence, or if the launch is short, or if a tile is over before a claim would be.
 bool suits_no_table(const Workload& work) {
-  return tiles_of(work) <= work.blocks || uncut_seconds(work) <= 3 * kTableSeconds;
+  const int64_t tiles = tiles_of(work);
+  if (tiles <= int64_t{work.sequences == 1 ? 3 : 1} * work.blocks) return true;
+  return uncut_seconds(work) <= kShortLaunchSeconds ||
+         costs_of(work).dearest * work.step_flops / kSmFlops <= kClaimSeconds;
 }
 
 CutPlan plan_cuts(const Workload& work, Knobs& knobs, const std::string& prefix) {
