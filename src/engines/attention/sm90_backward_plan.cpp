@@ -44,10 +44,12 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
                                           problem.window_right.value_or(INT32_MAX) + tile_keys);
   // Under a causal mask the mean tile costs half the dearest. Packed lengths vary more still.
   const bool is_uneven = problem.mask || (problem.window_right && window > queries);
-  double spread = (is_uneven ? 2 : 1) * (plan.packing.packed_keys ? 2 : 1);
-  // A long window is cut short for the last keys.
-  if (shape.has_spare && !is_uneven && window <= queries && 4 * window > queries)
-    spread /= 1 - window / queries / 2;
+  const double spread = (is_uneven ? 2 : 1) * (plan.packing.packed_keys ? 2 : 1);
+  // A long window is cut short for the last keys, and padded sequences mostly fall short of their
+  // extent.
+  const bool has_long_window = !is_uneven && window <= queries && 4 * window > queries;
+  const double filled =
+      (has_long_window ? 1 - window / queries / 2 : 1) * (is_padded(problem) ? 0.6 : 1);
   const double dearest_queries = std::min(queries * (plan.packing.packed_keys ? 2 : 1), window);
 
   const int sharing = sharing_heads(problem);
@@ -59,9 +61,9 @@ int choose_unit_heads(const AttentionProblem& problem, const BackwardPlan& plan,
     const double dearest = 4 * dearest_queries * heads * tile_keys * columns / shape.flops_per_tile;
     double rounds = spread == 1 ? std::ceil(tiles / shape.tiles_at_once)
                                 : std::max(tiles / shape.tiles_at_once / spread, 1.0) + 0.1;
-    // Such sequences mostly fall short of their extent, and leave half of the last round empty.
-    if (shape.has_spare && is_padded(problem))
-      rounds = std::max(0.6 * tiles / shape.tiles_at_once / spread + 0.5, 1.0);
+    // Half of the last round is then empty.
+    if (shape.has_spare && filled < 1)
+      rounds = std::max(filled * tiles / shape.tiles_at_once / spread + 0.5, 1.0);
     const double parts = parts_seconds(tiles * tile_keys * columns);
     const double seconds = dearest * rounds + (heads < sharing ? parts : 0);
     if (seconds < least) {
