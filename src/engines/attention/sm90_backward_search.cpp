@@ -112,12 +112,17 @@ Knobs search_small_backward(const graph::AttentionBackwardProblem& problem,
                             std::span<const attention::BackwardConfig> passes,
                             const runtime::DeviceFacts& facts) {
   if (!passes[1].may_cut()) return {};
+  // Under a narrow window one pass gains nothing for the memory that its sums take.
+  const bool is_narrow =
+      problem.forward.window_left && choose_single_pass(problem) == SinglePass::kNever;
+  const bool may_sum_queries =
+      passes.back().sums_queries && !is_narrow && !has_direct_bias_gradient(problem);
   Search search(problem, passes, facts);
   const int sharing = sharing_heads(problem.forward);
   for (int heads = sharing; heads >= 1; --heads) {
     if (sharing % heads != 0) continue;
     search.weigh(false, heads);
-    if (passes.back().sums_queries && !has_direct_bias_gradient(problem)) search.weigh(true, heads);
+    if (may_sum_queries) search.weigh(true, heads);
   }
   return search.best();
 }
