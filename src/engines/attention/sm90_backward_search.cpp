@@ -12,8 +12,6 @@ namespace {
 // Checked against a sweep of every choice on 60 seeded shapes, on an H200.
 constexpr double kLongestSeconds = 70e-6;
 constexpr std::array kPartCounts = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64};
-// A single pass drains between a block's tiles.
-constexpr double kDrainSeconds = 0.9e-6;
 // Two passes give the same bits in every run, which is worth a little time.
 constexpr double kSinglePassHandicap = 1.03;
 
@@ -65,9 +63,6 @@ class Search {
     const bool may_cut = !plan.has_parts && (unit_heads == 1 || !is_padded(problem_.forward));
     for (Option by_keys : options_of(keys, may_cut)) {
       if (plan.has_parts) add_split_heads(by_keys.launch, keys);
-      if (single_pass)
-        by_keys.launch.seconds +=
-            kDrainSeconds * static_cast<double>((tiles_of(keys) - 1) / keys.blocks);
       for (const Option& other : by_queries) {
         const double bytes = by_keys.launch.part_bytes + other.launch.part_bytes;
         const double seconds = (both_seconds(by_keys.launch, other.launch, facts_.sm_count) +

@@ -156,12 +156,10 @@ double store_seconds(const Workload& work) {
 
 double merge_seconds(double bytes) { return kMergeSeconds + bytes / kMergeRate; }
 
-// In later rounds a block may get only the long sequences. That matters little if there is one
-// sequence, or if the launch is short, or if a tile is over before a claim would be.
+// In later rounds a block may get only the long sequences. That matters little if the launch is
+// short, or if a tile is over before a claim would be.
 bool suits_no_table(const Workload& work) {
-  const int64_t tiles = tiles_of(work);
-  if (tiles <= int64_t{work.sequences == 1 ? 3 : 1} * work.blocks) return true;
-  return uncut_seconds(work) <= kShortLaunchSeconds ||
+  return tiles_of(work) <= work.blocks || uncut_seconds(work) <= kShortLaunchSeconds ||
          costs_of(work).dearest * work.step_flops / kSmFlops <= kClaimSeconds;
 }
 
