@@ -8,6 +8,7 @@ from harness.backward import backward_arguments, check_backward
 from harness.case import Case
 from harness.check import assert_matches, check, run
 from harness.cudnn import Session
+from treadle import _tuning
 
 pytestmark = pytest.mark.devices("emulator", "cuda")
 
@@ -69,7 +70,8 @@ def test_a_margin_is_taken_from_the_sms_of_the_context() -> None:
 @pytest.mark.hopper
 def test_the_backward_pass_keeps_a_margin() -> None:
     case = Case(heads=HEADS)
-    with green.current(2 * SMS):
+    # With two passes, the last launch is one of them and not the rounding of dQ.
+    with green.current(2 * SMS), _tuning.knobs(single_pass=0):
         check_backward(case, backward_arguments(case) | {"sm_margin": SMS})
     assert device.NAME == "cuda" or last_launch() == (2 * SMS, SMS)
 

@@ -30,7 +30,7 @@ class Work:
 
     @property
     def bytes(self) -> int:
-        return 2 * torch.bfloat16.itemsize * math.prod(self.shape)
+        return 2 * int(torch.bfloat16.itemsize) * math.prod(self.shape)
 
     def inputs(self, device: str, seed: int) -> Inputs:
         batch, heads, rows, size = self.shape
